@@ -1,0 +1,66 @@
+//! The gRPC protocol of mini-RocketMQ, and the rules that clients and servers must apply alike.
+
+mod handle;
+mod layout;
+pub mod limits;
+mod message;
+pub mod names;
+#[cfg(feature = "server")]
+pub mod server;
+mod summary;
+pub mod transport;
+
+pub use handle::Handle;
+pub use message::{MessageView, check_body_bytes, compress, encode_with_id, new_message_id};
+
+/// Generated from the `.proto` files. A field of type `Message` is left as its encoded bytes; read
+/// it with [`MessageView`].
+#[allow(clippy::all, rustdoc::all)]
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/mrmq.v1.rs"));
+}
+
+/// Input that breaks a rule or a limit. The text names the cause and the next step.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Returns early with an [`Invalid`] unless the condition holds.
+#[macro_export]
+macro_rules! require {
+    ($condition:expr, $($reason:tt)+) => {
+        if !$condition {
+            return Err($crate::Invalid(format!($($reason)+)).into());
+        }
+    };
+}
+
+impl From<Invalid> for tonic::Status {
+    fn from(invalid: Invalid) -> Self {
+        Self::invalid_argument(invalid.0)
+    }
+}
+
+impl From<tonic::Status> for v1::Refusal {
+    fn from(status: tonic::Status) -> Self {
+        Self { code: status.code().into(), reason: status.message().to_owned() }
+    }
+}
+
+impl From<v1::Refusal> for tonic::Status {
+    fn from(refusal: v1::Refusal) -> Self {
+        Self::new(refusal.code.into(), refusal.reason)
+    }
+}
+
+impl From<std::ops::Range<u64>> for v1::OffsetRange {
+    fn from(range: std::ops::Range<u64>) -> Self {
+        Self { start: range.start, end: range.end }
+    }
+}
+
+impl From<v1::OffsetRange> for std::ops::Range<u64> {
+    fn from(range: v1::OffsetRange) -> Self {
+        range.start..range.end
+    }
+}

@@ -1,0 +1,386 @@
+//! Reads and checks an encoded [`v1::Message`] in place, without copying or allocating.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use prost::Message as _;
+use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
+
+use crate::limits::{MAX_BODY_BYTES, MAX_MESSAGE_ID_BYTES, MAX_PROPERTY_BYTES};
+use crate::v1::{self, BodyEncoding};
+use crate::{Invalid, require};
+
+// The field numbers of `Message` in message.proto.
+const ID: u32 = 1;
+const TAG: u32 = 2;
+const KEYS: u32 = 3;
+const PROPERTIES: u32 = 4;
+const ORDER_KEY: u32 = 5;
+const FLAG: u32 = 6;
+const BORN_TIME_MS: u32 = 7;
+const BODY_ENCODING: u32 = 8;
+const EXPANDED_BYTES: u32 = 9;
+const BODY: u32 = 10;
+
+/// Bounds what unknown or repeated fields can add to a message.
+const MAX_BYTES_BESIDE_BODY: usize = 4 * MAX_PROPERTY_BYTES;
+
+/// RocketMQ carries its own fields in properties with these names.
+const RESERVED_PROPERTIES: [&str; 14] = [
+    "TAGS",
+    "KEYS",
+    "DELAY",
+    "WAIT",
+    "UNIQ_KEY",
+    "RETRY_TOPIC",
+    "REAL_TOPIC",
+    "REAL_QID",
+    "TRAN_MSG",
+    "PGROUP",
+    "ORIGIN_MESSAGE_ID",
+    "RECONSUME_TIME",
+    "MAX_RECONSUME_TIMES",
+    "__SHARDINGKEY",
+];
+
+/// A new UUIDv7, as 32 hex digits.
+pub fn new_message_id() -> [u8; 32] {
+    let mut digits = [0; 32];
+    uuid::Uuid::now_v7().simple().encode_lower(&mut digits);
+    digits
+}
+
+/// Encodes a message whose own id is empty, giving it `id`.
+pub fn encode_with_id(message: &v1::Message, id: &[u8; 32]) -> Bytes {
+    let mut encoded = Vec::with_capacity(2 + id.len() + message.encoded_len());
+    encode_key(ID, WireType::LengthDelimited, &mut encoded);
+    encode_varint(id.len() as u64, &mut encoded);
+    encoded.extend_from_slice(id);
+    message.encode_raw(&mut encoded);
+    encoded.into()
+}
+
+/// Compresses a body as [`BodyEncoding::Lz4`], unless that would save less than an eighth of it.
+pub fn compress(body: &[u8]) -> Option<Vec<u8>> {
+    Some(lz4_flex::block::compress(body)).filter(|compressed| compressed.len() <= body.len() / 8 * 7)
+}
+
+/// The fields of an encoded [`v1::Message`], borrowed from its bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MessageView<'a> {
+    encoded: &'a [u8],
+    pub id: &'a str,
+    pub tag: Option<&'a str>,
+    pub order_key: Option<&'a str>,
+    pub flag: i32,
+    pub born_time_ms: i64,
+    /// The length of the body once it is expanded.
+    pub body_bytes: usize,
+    pub compressed: bool,
+    stored_body: &'a [u8],
+    has_lists: bool,
+}
+
+impl<'a> MessageView<'a> {
+    pub fn parse(encoded: &'a [u8]) -> Result<Self, Invalid> {
+        Self::parse_fields(encoded)
+            .ok_or_else(|| Invalid("the message is malformed; encode it as a mrmq.v1.Message".into()))
+    }
+
+    fn parse_fields(encoded: &'a [u8]) -> Option<Self> {
+        let mut view = Self { encoded, ..Self::default() };
+        let mut rest = encoded;
+        while !rest.is_empty() {
+            match next_field(&mut rest)? {
+                (ID, Value::Bytes(id)) => view.id = text(id)?,
+                (TAG, Value::Bytes(tag)) => view.tag = Some(text(tag)?).filter(|tag| !tag.is_empty()),
+                (KEYS, Value::Bytes(key)) => view.has_lists = text(key).map(|_| true)?,
+                (PROPERTIES, Value::Bytes(entry)) => view.has_lists = property(entry).map(|_| true)?,
+                (ORDER_KEY, Value::Bytes(key)) => {
+                    view.order_key = Some(text(key)?).filter(|key| !key.is_empty())
+                }
+                (FLAG, Value::Number(flag)) => view.flag = flag as i32,
+                (BORN_TIME_MS, Value::Number(time_ms)) => view.born_time_ms = time_ms as i64,
+                (BODY_ENCODING, Value::Number(encoding)) => {
+                    view.compressed = BodyEncoding::try_from(encoding as i32).ok()? == BodyEncoding::Lz4;
+                }
+                (EXPANDED_BYTES, Value::Number(bytes)) => view.body_bytes = bytes as u32 as usize,
+                (BODY, Value::Bytes(body)) => view.stored_body = body,
+                (ID..=BODY, _) => return None,
+                _ => {}
+            }
+        }
+        if !view.compressed {
+            view.body_bytes = view.stored_body.len();
+        }
+        Some(view)
+    }
+
+    fn repeated(&self, number: u32) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let mut rest = if self.has_lists { self.encoded } else { &[] };
+        std::iter::from_fn(move || next_field(&mut rest)).filter_map(move |field| match field {
+            (found, Value::Bytes(bytes)) if found == number => Some(bytes),
+            _ => None,
+        })
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.repeated(KEYS).filter_map(text)
+    }
+
+    pub fn properties(&self) -> impl Iterator<Item = (&'a str, &'a str)> + use<'a> {
+        self.repeated(PROPERTIES).filter_map(property)
+    }
+
+    pub fn property(&self, name: &str) -> Option<&'a str> {
+        // Of two entries with one name, protobuf keeps the later.
+        self.properties().filter(|(found, _)| *found == name).last().map(|(_, value)| value)
+    }
+
+    /// The encoded length that the message would have uncompressed. Batch limits, buffers and credit
+    /// count this, so that compression changes none of them.
+    pub fn size_bytes(&self) -> usize {
+        self.encoded.len() - self.stored_body.len() + self.body_bytes.max(self.stored_body.len())
+    }
+
+    /// The body as its producer gave it. It never expands past its declared length.
+    pub fn body(&self) -> Result<Cow<'a, [u8]>, Invalid> {
+        if !self.compressed {
+            return Ok(Cow::Borrowed(self.stored_body));
+        }
+        check_body_bytes(self.body_bytes, MAX_BODY_BYTES)?;
+        let mut body = vec![0; self.body_bytes];
+        require!(
+            lz4_flex::block::decompress_into(self.stored_body, &mut body)
+                .is_ok_and(|bytes| bytes == body.len()),
+            "the body is not an LZ4 block that expands to the {} bytes it declares; correct expanded_bytes, or \
+             send it uncompressed",
+            self.body_bytes
+        );
+        Ok(Cow::Owned(body))
+    }
+
+    /// The same message with an uncompressed body.
+    pub fn expand(encoded: Bytes) -> Result<Bytes, Invalid> {
+        let view = MessageView::parse(&encoded)?;
+        if !view.compressed {
+            return Ok(encoded);
+        }
+        let body = view.body()?.into_owned().into();
+        let message = v1::Message::decode(encoded).map_err(|error| Invalid(error.to_string()))?;
+        Ok(v1::Message { body, body_encoding: 0, expanded_bytes: 0, ..message }.encode_to_vec().into())
+    }
+
+    /// Checks every limit. It does not expand a compressed body; [`Self::body`] does.
+    pub fn check(&self, max_body_bytes: usize) -> Result<(), Invalid> {
+        check_body_bytes(self.body_bytes, max_body_bytes)?;
+        check_body_bytes(self.stored_body.len(), max_body_bytes)?;
+        require!(
+            self.id.len() <= MAX_MESSAGE_ID_BYTES && !has_control(self.id),
+            "the message id must be at most {MAX_MESSAGE_ID_BYTES} bytes, with no control characters"
+        );
+
+        let labels = || self.tag.into_iter().chain(self.order_key).chain(self.keys());
+        let property_bytes = labels().map(|label| label.len() + 2).sum::<usize>()
+            + self.properties().map(|(name, value)| name.len() + value.len() + 2).sum::<usize>();
+        require!(
+            property_bytes <= MAX_PROPERTY_BYTES,
+            "the tag, keys and properties take {property_bytes} bytes, over the limit of {MAX_PROPERTY_BYTES}; \
+             move the large ones into the body"
+        );
+        require!(
+            self.encoded.len() - self.stored_body.len() <= MAX_BYTES_BESIDE_BODY,
+            "the message has over {MAX_BYTES_BESIDE_BODY} bytes beside its body; leave out unknown and repeated fields"
+        );
+
+        for label in labels() {
+            require!(
+                !label.trim().is_empty() && !has_control(label),
+                "the tag or key {label:?} is blank or has a control character; use printable text"
+            );
+        }
+        if let Some(tag) = self.tag {
+            require!(
+                tag != "*" && !tag.contains('|') && tag.trim() == tag,
+                "no filter could name the tag {tag:?}; use one tag that is not *, with no | and no blanks around it"
+            );
+        }
+        self.properties().try_for_each(|(name, value)| check_property(name, value))
+    }
+}
+
+/// Checks the length of a body before anything is done with it.
+pub fn check_body_bytes(body_bytes: usize, max_body_bytes: usize) -> Result<(), Invalid> {
+    require!(body_bytes > 0, "the body is empty; a message needs at least one byte");
+    require!(
+        body_bytes <= max_body_bytes,
+        "the body is {body_bytes} bytes, over the limit of {max_body_bytes}; split it, or store it elsewhere and \
+         send a reference"
+    );
+    Ok(())
+}
+
+fn check_property(name: &str, value: &str) -> Result<(), Invalid> {
+    require!(
+        !name.trim().is_empty() && !has_control(name),
+        "the property name {name:?} is blank or has a control character; use printable text"
+    );
+    require!(!RESERVED_PROPERTIES.contains(&name), "the property name {name:?} is reserved; choose another");
+    require!(!value.trim().is_empty(), "the property {name:?} is blank; give it a value or leave it out");
+    // RocketMQ's classic protocol separates properties with bytes 1 and 2, and no environment
+    // variable can hold byte 0.
+    require!(
+        value.bytes().all(|byte| byte > 2),
+        "the property {name:?} contains byte 0, 1 or 2; put binary data in the body"
+    );
+    Ok(())
+}
+
+fn has_control(text: &str) -> bool {
+    text.bytes().fold(false, |found, byte| found | byte.is_ascii_control())
+}
+
+fn text(bytes: &[u8]) -> Option<&str> {
+    str::from_utf8(bytes).ok()
+}
+
+fn property(mut entry: &[u8]) -> Option<(&str, &str)> {
+    let (mut name, mut value) = ("", "");
+    while !entry.is_empty() {
+        match next_field(&mut entry)? {
+            (1, Value::Bytes(bytes)) => name = text(bytes)?,
+            (2, Value::Bytes(bytes)) => value = text(bytes)?,
+            _ => return None,
+        }
+    }
+    Some((name, value))
+}
+
+enum Value<'a> {
+    Number(u64),
+    Bytes(&'a [u8]),
+    Fixed,
+}
+
+/// Takes one field off the front of `rest`; `None` at the end or if it is malformed.
+fn next_field<'a>(rest: &mut &'a [u8]) -> Option<(u32, Value<'a>)> {
+    if rest.is_empty() {
+        return None;
+    }
+    let (number, wire_type) = decode_key(rest).ok()?;
+    let value = match wire_type {
+        WireType::Varint => Value::Number(decode_varint(rest).ok()?),
+        WireType::LengthDelimited => {
+            let len = usize::try_from(decode_varint(rest).ok()?).ok()?;
+            Value::Bytes(rest.split_off(..len)?)
+        }
+        WireType::ThirtyTwoBit => rest.split_off(..4).map(|_| Value::Fixed)?,
+        WireType::SixtyFourBit => rest.split_off(..8).map(|_| Value::Fixed)?,
+        WireType::StartGroup | WireType::EndGroup => return None,
+    };
+    Some((number, value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample() -> v1::Message {
+        v1::Message {
+            id: "id-1".into(),
+            tag: "paid".into(),
+            keys: vec!["k1".into(), "k2".into()],
+            properties: [("region".into(), "eu".into())].into(),
+            order_key: "order-7".into(),
+            flag: -3,
+            born_time_ms: 1_700_000_000_000,
+            body: "hello".into(),
+            ..Default::default()
+        }
+    }
+
+    fn check(message: &v1::Message) -> Result<(), Invalid> {
+        MessageView::parse(&message.encode_to_vec())?.check(1000)
+    }
+
+    #[test]
+    fn reads_what_prost_writes() {
+        let encoded = sample().encode_to_vec();
+        let view = MessageView::parse(&encoded).unwrap();
+        assert_eq!((view.id, view.tag, view.order_key), ("id-1", Some("paid"), Some("order-7")));
+        assert_eq!((view.flag, view.born_time_ms), (-3, 1_700_000_000_000));
+        assert_eq!(view.keys().collect::<Vec<_>>(), ["k1", "k2"]);
+        assert_eq!((view.property("region"), view.property("other")), (Some("eu"), None));
+        assert_eq!(&*view.body().unwrap(), b"hello");
+    }
+
+    #[test]
+    fn accepts_nothing_that_prost_would_refuse() {
+        let encoded = sample().encode_to_vec();
+        for at in 0..encoded.len() {
+            let truncated = encoded[..at].to_vec();
+            let flipped = (0..8).map(|bit| {
+                let mut damaged = encoded.clone();
+                damaged[at] ^= 1 << bit;
+                damaged
+            });
+            for damaged in flipped.chain([truncated]) {
+                if let Ok(view) = MessageView::parse(&damaged) {
+                    let decoded = v1::Message::decode(&*damaged).unwrap();
+                    assert_eq!((view.id, view.stored_body), (&*decoded.id, &*decoded.body));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn limits_hold_at_their_boundaries() {
+        let with_body = |bytes| v1::Message { body: vec![7; bytes].into(), ..sample() };
+        assert!(check(&with_body(1000)).is_ok());
+        assert!(check(&with_body(1001)).unwrap_err().0.contains("over the limit of 1000"));
+        assert!(check(&with_body(0)).unwrap_err().0.contains("empty"));
+
+        let with_value = |bytes| v1::Message {
+            properties: [("p".into(), "v".repeat(bytes))].into(),
+            body: "b".into(),
+            ..Default::default()
+        };
+        assert!(check(&with_value(MAX_PROPERTY_BYTES - 3)).is_ok());
+        assert!(check(&with_value(MAX_PROPERTY_BYTES - 2)).unwrap_err().0.contains("32768 bytes"));
+    }
+
+    #[test]
+    fn refuses_labels_that_could_not_be_used() {
+        for tag in ["*", "a||b", " a", "a\n", " "] {
+            assert!(check(&v1::Message { tag: tag.into(), ..sample() }).is_err(), "{tag:?}");
+        }
+        for (name, value) in [("TAGS", "x"), ("", "x"), ("p", " "), ("p", "a\u{1}b")] {
+            let properties = [(name.into(), value.into())].into();
+            assert!(check(&v1::Message { properties, ..sample() }).is_err(), "{name:?}={value:?}");
+        }
+    }
+
+    #[test]
+    fn a_compressed_body_expands_only_to_its_declared_length() {
+        let body = vec![b'a'; 900];
+        let declaring = |expanded_bytes| v1::Message {
+            body: compress(&body).unwrap().into(),
+            body_encoding: BodyEncoding::Lz4.into(),
+            expanded_bytes,
+            ..sample()
+        };
+        let expand = |message: v1::Message| MessageView::expand(message.encode_to_vec().into());
+        let expanded = v1::Message::decode(expand(declaring(900)).unwrap()).unwrap();
+        assert_eq!(expanded, v1::Message { body: body.clone().into(), ..sample() });
+        assert!(expand(declaring(899)).is_err());
+        assert!(expand(declaring(901)).is_err());
+        assert!(expand(declaring(u32::MAX)).unwrap_err().0.contains("over the limit"));
+        assert!(check(&declaring(1001)).is_err());
+    }
+
+    #[test]
+    fn compression_is_skipped_where_it_does_not_pay() {
+        let noise: Vec<u8> = (0..512).flat_map(|_| uuid::Uuid::new_v4().into_bytes()).collect();
+        assert_eq!(compress(&noise), None);
+    }
+}

@@ -1,0 +1,96 @@
+//! What the name server and the broker share as gRPC servers.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
+use tonic_health::ServingStatus;
+use tonic_health::server::HealthReporter;
+
+use crate::transport::HTTP2_FRAME_BYTES;
+use crate::{Invalid, require};
+
+const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+/// How long a stopping server waits for clients that do not hang up.
+const STOP_GRACE: Duration = Duration::from_secs(2);
+
+/// Refuses to expose a server beyond this host by accident.
+pub fn check_exposure(address: SocketAddr, allow_anonymous: bool) -> Result<(), Invalid> {
+    require!(
+        address.ip().to_canonical().is_loopback() || allow_anonymous,
+        "listening on {address} would let anyone who can reach it use this server; listen on 127.0.0.1, or pass \
+         --allow-anonymous if the network is trusted"
+    );
+    Ok(())
+}
+
+/// Some services, with gRPC health and reflection beside them.
+pub struct GrpcServer {
+    routes: Routes,
+    pub health: HealthReporter,
+}
+
+impl GrpcServer {
+    /// `names` are the full names of the services in `routes`.
+    pub async fn new(routes: Routes, names: &[&str]) -> io::Result<Self> {
+        let (health, health_service) = tonic_health::server::health_reporter();
+        for name in names {
+            health.set_service_status(name, ServingStatus::Serving).await;
+        }
+        let reflection = || {
+            let builder = tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
+            names.iter().fold(builder.with_service_name("grpc.health.v1.Health"), |b, name| {
+                b.with_service_name(*name)
+            })
+        };
+        let routes = routes
+            .add_service(health_service)
+            .add_service(reflection().build_v1().map_err(io::Error::other)?)
+            .add_service(reflection().build_v1alpha().map_err(io::Error::other)?);
+        Ok(Self { routes, health })
+    }
+
+    /// Serves until `stop`. A connection that answers no ping for `silence_limit` is closed.
+    pub async fn serve(
+        self,
+        listener: TcpListener,
+        silence_limit: Duration,
+        stop: CancellationToken,
+    ) -> io::Result<()> {
+        let serving = Server::builder()
+            .http2_keepalive_interval(Some(silence_limit / 3))
+            .http2_keepalive_timeout(Some(silence_limit / 3 * 2))
+            .max_concurrent_streams(1024)
+            .max_frame_size(HTTP2_FRAME_BYTES)
+            // The windows are also the most that a client can make the server buffer unread.
+            .initial_stream_window_size(1 << 20)
+            .initial_connection_window_size(16 << 20)
+            .add_routes(self.routes)
+            .serve_with_incoming_shutdown(
+                TcpIncoming::from(listener).with_nodelay(Some(true)),
+                stop.cancelled(),
+            );
+        let grace_over = async {
+            stop.cancelled().await;
+            tokio::time::sleep(STOP_GRACE).await;
+        };
+        tokio::select! {
+            result = serving => result.map_err(io::Error::other),
+            () = grace_over => Ok(()),
+        }
+    }
+}
+
+/// Reports every service, and the server as a whole, as not serving.
+pub async fn report_unhealthy(health: &HealthReporter, names: &[&str]) {
+    for name in names.iter().chain(&[""]) {
+        health.set_service_status(name, ServingStatus::NotServing).await;
+    }
+}
