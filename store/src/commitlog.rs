@@ -1,0 +1,85 @@
+//! The mapped segments, as the writer, the flusher and readers share them.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock};
+use uuid::Uuid;
+
+use crate::error::while_trying;
+use crate::format::Salt;
+use crate::mapping::{Appender, LogMap};
+use crate::segment::SegmentFile;
+use crate::{Disk, Position, Result};
+
+pub(crate) struct Segment {
+    pub file: SegmentFile,
+    pub map: Arc<LogMap>,
+}
+
+pub(crate) struct CommitLog {
+    pub store_id: Uuid,
+    pub salt: Salt,
+    pub disk: Arc<dyn Disk>,
+    segments: RwLock<Vec<Arc<Segment>>>,
+    /// The segments that may still need a sync, oldest first. No other holds a descriptor.
+    unsynced: Mutex<VecDeque<(Arc<Segment>, Arc<File>)>>,
+}
+
+impl CommitLog {
+    pub(crate) fn new(store_id: Uuid, disk: Arc<dyn Disk>) -> Self {
+        Self {
+            store_id,
+            salt: Salt::of(store_id),
+            disk,
+            segments: RwLock::default(),
+            unsynced: Mutex::default(),
+        }
+    }
+
+    fn map(&self, segment: SegmentFile, file: &File, end: Position) -> Result<(Arc<Segment>, Appender)> {
+        let filled = (end - segment.header.base) as usize;
+        let (map, appender) = LogMap::open(file, filled).map_err(while_trying("map", &segment.path))?;
+        let segment = Arc::new(Segment { file: segment, map });
+        self.segments.write().push(Arc::clone(&segment));
+        Ok((segment, appender))
+    }
+
+    pub(crate) fn add_sealed(&self, segment: SegmentFile) -> Result<()> {
+        let (file, end) = (segment.open()?, segment.header.end());
+        self.map(segment, &file, end).map(drop)
+    }
+
+    /// Adds the segment that is to be appended to, from `end` on.
+    pub(crate) fn add_last(&self, segment: SegmentFile, file: File, end: Position) -> Result<Appender> {
+        let (segment, appender) = self.map(segment, &file, end)?;
+        self.unsynced.lock().push_back((segment, Arc::new(file)));
+        Ok(appender)
+    }
+
+    /// The segment that holds `position`, or the nearest one.
+    pub(crate) fn segment_at(&self, position: Position) -> Arc<Segment> {
+        let segments = self.segments.read();
+        let after = segments.partition_point(|segment| segment.file.header.base <= position);
+        Arc::clone(&segments[after.saturating_sub(1)])
+    }
+
+    /// Makes everything below `end` durable. It must all have been written. Only one thread may call this.
+    pub(crate) fn sync(&self, end: Position) -> Result<()> {
+        let due: Vec<_> =
+            self.unsynced.lock().iter().filter(|(s, _)| s.file.header.base < end).cloned().collect();
+        for (segment, file) in due {
+            let path = &segment.file.path;
+            segment
+                .map
+                .prepare_sync()
+                .and_then(|()| self.disk.sync(path, &file))
+                .map_err(while_trying("sync", path))?;
+            if segment.file.header.end() < end {
+                self.unsynced.lock().pop_front();
+            }
+        }
+        Ok(())
+    }
+}

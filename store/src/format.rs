@@ -1,0 +1,247 @@
+//! The bytes of the CommitLog. All numbers are little-endian.
+//!
+//! ```text
+//! segment  = segment header, unit..., seal (absent from the last segment), zeros
+//! unit     = unit header, record..., zeros up to a multiple of 8 bytes
+//! record   = checksum u32, length u32, kind u8, slot (messages only), payload
+//! ```
+//!
+//! A unit is kept or lost as a whole. Its checksum covers its position and its records' checksums.
+//! A record's own checksum lets it be checked when it is read alone.
+
+use bytes::{Buf, BufMut};
+use uuid::Uuid;
+
+use crate::{Offset, Position, QueueKey, TopicId};
+
+/// Rises when an older version could no longer read what this one writes.
+pub const FORMAT_VERSION: u32 = 1;
+
+pub(crate) const SEGMENT_HEADER_BYTES: usize = 48;
+pub(crate) const UNIT_HEADER_BYTES: usize = 24;
+pub(crate) const UNIT_ALIGNMENT: usize = 8;
+const RECORD_HEADER_BYTES: usize = 9;
+
+const SEGMENT_MAGIC: &[u8; 8] = b"mrmq-log";
+const UNIT_MAGIC: u32 = u32::from_le_bytes(*b"unit");
+const SEAL_MAGIC: u32 = u32::from_le_bytes(*b"seal");
+const MESSAGE_KIND: u8 = 1;
+const EVENT_KIND: u8 = 2;
+
+/// Seeds every checksum. It comes from the store's id, so that neither another store's bytes nor
+/// a unit forged inside a message body can pass for this store's.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Salt(u32);
+
+impl Salt {
+    pub(crate) fn of(store_id: Uuid) -> Self {
+        Self(crc32fast::hash(store_id.as_bytes()))
+    }
+
+    fn checksum(self, position: Position, bytes: &[u8]) -> u32 {
+        let mut hasher =
+            crc32fast::Hasher::new_with_initial(self.0 ^ (position.0 ^ (position.0 >> 32)) as u32);
+        hasher.update(bytes);
+        hasher.finalize()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SegmentHeader {
+    pub store_id: Uuid,
+    pub base: Position,
+    pub len_bytes: u64,
+}
+
+pub(crate) enum BadSegment {
+    NewerFormat(u32),
+    Damaged,
+}
+
+impl SegmentHeader {
+    pub(crate) fn end(&self) -> Position {
+        self.base + self.len_bytes
+    }
+
+    pub(crate) fn first_unit(&self) -> Position {
+        self.base + SEGMENT_HEADER_BYTES as u64
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut bytes = SEGMENT_MAGIC.to_vec();
+        bytes.put_u32_le(FORMAT_VERSION);
+        bytes.put_slice(self.store_id.as_bytes());
+        bytes.put_u64_le(self.base.0);
+        bytes.put_u64_le(self.len_bytes);
+        bytes.put_u32_le(crc32fast::hash(&bytes));
+        bytes
+    }
+
+    pub(crate) fn decode(bytes: &[u8; SEGMENT_HEADER_BYTES]) -> Result<Self, BadSegment> {
+        let mut rest = bytes.strip_prefix(SEGMENT_MAGIC).ok_or(BadSegment::Damaged)?;
+        // Only the magic and the version are sure to mean the same in a newer format.
+        let version = rest.get_u32_le();
+        if version > FORMAT_VERSION {
+            return Err(BadSegment::NewerFormat(version));
+        }
+        let store_id = Uuid::from_u128(rest.get_u128());
+        let header = Self { store_id, base: Position(rest.get_u64_le()), len_bytes: rest.get_u64_le() };
+        if header.encode() == bytes { Ok(header) } else { Err(BadSegment::Damaged) }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct UnitHeader {
+    /// Ends its segment. The log goes on in the next.
+    pub is_seal: bool,
+    pub records_bytes: u32,
+    pub records_checksum: u32,
+    /// How far the log was known to be on the disk when this unit was written.
+    pub flushed: Position,
+}
+
+impl UnitHeader {
+    /// With the header and the padding.
+    pub(crate) fn unit_bytes(&self) -> usize {
+        (UNIT_HEADER_BYTES + self.records_bytes as usize).next_multiple_of(UNIT_ALIGNMENT)
+    }
+
+    pub(crate) fn encode(&self, salt: Salt, position: Position) -> [u8; UNIT_HEADER_BYTES] {
+        let mut bytes = [0; UNIT_HEADER_BYTES];
+        let (fields, mut checksum) = bytes.split_at_mut(UNIT_HEADER_BYTES - 4);
+        let mut rest = &mut *fields;
+        rest.put_u32_le(if self.is_seal { SEAL_MAGIC } else { UNIT_MAGIC });
+        rest.put_u32_le(self.records_bytes);
+        rest.put_u32_le(self.records_checksum);
+        rest.put_u64_le(self.flushed.0);
+        checksum.put_u32_le(salt.checksum(position, fields));
+        bytes
+    }
+
+    /// `bytes` is the log from `position` on. `None` if no intact header starts there.
+    pub(crate) fn decode(salt: Salt, position: Position, bytes: &[u8]) -> Option<Self> {
+        let bytes = bytes.first_chunk::<UNIT_HEADER_BYTES>()?;
+        let mut rest = &bytes[..];
+        let is_seal = match rest.get_u32_le() {
+            UNIT_MAGIC => false,
+            SEAL_MAGIC => true,
+            _ => return None,
+        };
+        let (records_bytes, records_checksum) = (rest.get_u32_le(), rest.get_u32_le());
+        let header = Self { is_seal, records_bytes, records_checksum, flushed: Position(rest.get_u64_le()) };
+        (header.encode(salt, position) == *bytes).then_some(header)
+    }
+
+    /// Like [`Self::decode`], but `None` unless the whole unit is intact.
+    pub(crate) fn decode_whole(salt: Salt, position: Position, bytes: &[u8]) -> Option<Self> {
+        let header = Self::decode(salt, position, bytes)?;
+        let (mut checksums, mut seen_bytes) = (crc32fast::Hasher::new(), 0);
+        for record in header.records(position, bytes.get(..header.unit_bytes())?) {
+            record.is_intact(salt).then_some(())?;
+            checksums.update(&record.bytes[..4]);
+            seen_bytes += record.bytes.len();
+        }
+        let is_whole =
+            seen_bytes == header.records_bytes as usize && checksums.finalize() == header.records_checksum;
+        is_whole.then_some(header)
+    }
+
+    /// The records of the unit that starts `bytes`, unchecked.
+    pub(crate) fn records<'a>(
+        &self,
+        position: Position,
+        bytes: &'a [u8],
+    ) -> impl Iterator<Item = Record<'a>> + use<'a> {
+        let mut rest =
+            bytes.get(UNIT_HEADER_BYTES..UNIT_HEADER_BYTES + self.records_bytes as usize).unwrap_or(&[]);
+        let mut next = position + UNIT_HEADER_BYTES as u64;
+        std::iter::from_fn(move || {
+            let record = Record::at(next, rest)?;
+            rest = &rest[record.bytes.len()..];
+            next = next + record.bytes.len() as u64;
+            Some(record)
+        })
+    }
+}
+
+/// Where a message belongs, and what its index needs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slot {
+    pub queue: QueueKey,
+    pub offset: Offset,
+    pub store_time_ms: i64,
+    pub tag_hash: u32,
+}
+
+pub(crate) enum Contents<'a> {
+    Message(Slot, &'a [u8]),
+    Event(&'a [u8]),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Record<'a> {
+    pub position: Position,
+    /// The header included.
+    bytes: &'a [u8],
+}
+
+impl<'a> Record<'a> {
+    /// `bytes` is the log from `position` on. `None` if the record there would run past their end.
+    pub(crate) fn at(position: Position, bytes: &'a [u8]) -> Option<Self> {
+        let len = bytes.get(4..)?.try_get_u32_le().ok()? as usize;
+        Some(Self { position, bytes: bytes.get(..RECORD_HEADER_BYTES + len)? })
+    }
+
+    pub(crate) fn is_intact(&self, salt: Salt) -> bool {
+        let (mut checksum, rest) = self.bytes.split_at(4);
+        checksum.get_u32_le() == salt.checksum(self.position, rest)
+    }
+
+    /// `None` for a kind that this version does not know.
+    pub(crate) fn contents(&self) -> Option<Contents<'a>> {
+        let (header, mut rest) = self.bytes.split_at(RECORD_HEADER_BYTES);
+        match header[RECORD_HEADER_BYTES - 1] {
+            EVENT_KIND => Some(Contents::Event(rest)),
+            MESSAGE_KIND => {
+                let slot = Slot {
+                    queue: QueueKey {
+                        topic: TopicId(rest.try_get_u32_le().ok()?),
+                        queue: rest.try_get_u32_le().ok()?,
+                    },
+                    offset: Offset(rest.try_get_u64_le().ok()?),
+                    store_time_ms: rest.try_get_i64_le().ok()?,
+                    tag_hash: rest.try_get_u32_le().ok()?,
+                };
+                Some(Contents::Message(slot, rest))
+            }
+            _ => None,
+        }
+    }
+
+    /// Adds to `log` a message, or with no slot an event, and returns its checksum.
+    pub(crate) fn write(
+        log: &mut Vec<u8>,
+        salt: Salt,
+        position: Position,
+        slot: Option<Slot>,
+        write_payload: impl FnOnce(&mut Vec<u8>),
+    ) -> [u8; 4] {
+        let start = log.len();
+        log.put_u64_le(0);
+        log.put_u8(if slot.is_some() { MESSAGE_KIND } else { EVENT_KIND });
+        if let Some(slot) = slot {
+            log.put_u32_le(slot.queue.topic.0);
+            log.put_u32_le(slot.queue.queue);
+            log.put_u64_le(slot.offset.0);
+            log.put_i64_le(slot.store_time_ms);
+            log.put_u32_le(slot.tag_hash);
+        }
+        write_payload(log);
+        let record = &mut log[start..];
+        let len = (record.len() - RECORD_HEADER_BYTES) as u32;
+        record[4..8].copy_from_slice(&len.to_le_bytes());
+        let checksum = salt.checksum(position, &record[4..]).to_le_bytes();
+        record[..4].copy_from_slice(&checksum);
+        checksum
+    }
+}

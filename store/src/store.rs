@@ -1,0 +1,169 @@
+//! The handle through which a running store is used.
+
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, oneshot};
+use tokio::time::{Instant, timeout_at};
+use uuid::Uuid;
+
+use crate::confirm::{Completion, Confirmer};
+use crate::error::while_trying;
+use crate::recovery::recover;
+use crate::writer::Command;
+use crate::{Error, Machine, Options, Position, QueueKey, Reader, Result, Writer};
+
+/// The most that can be queued or waiting for confirmation.
+const QUEUE_BYTES: usize = 32 << 20;
+/// What a job counts for at least, so that small ones are bounded in number too.
+const JOB_OVERHEAD_BYTES: usize = 512;
+
+pub struct Store<M> {
+    commands: mpsc::Sender<Command<M>>,
+    room: Arc<Semaphore>,
+    confirmer: Arc<Confirmer<M>>,
+    reader: Reader,
+    flush_timeout: Duration,
+    writer: Mutex<Option<JoinHandle<Result<()>>>>,
+}
+
+impl<M: Machine> Store<M> {
+    /// Recovers the store in `options.dir`, or makes a new one. It blocks while it does.
+    ///
+    /// `on_confirm` is told the state after each confirmed batch and the queues that the batch added
+    /// to, before any of its jobs is answered. It must be quick, and must not call the store.
+    pub fn open(
+        options: Options,
+        on_confirm: impl FnMut(&M, &mut dyn Iterator<Item = QueueKey>) + Send + 'static,
+    ) -> Result<Self> {
+        let (tail, mut derived) = recover::<M>(&options)?;
+        derived.indexer.take_touched().iter().for_each(|(queue, end)| queue.confirm(*end));
+        let confirmer =
+            Arc::new(Confirmer::new(options.flush, tail.end, derived.state.clone(), Box::new(on_confirm)));
+        let reader = Reader { log: Arc::clone(&tail.log), queues: Arc::clone(&derived.indexer.table) };
+        let (commands, inbox) = mpsc::channel();
+
+        let (log, flusher) = (Arc::clone(&tail.log), Arc::clone(&confirmer));
+        let Options { dir, flush_timeout, flush_interval, .. } = options.clone();
+        let writer = Writer::new(options, tail, derived, Arc::clone(&confirmer));
+        let run = move || {
+            thread::scope(|scope| {
+                let flush = || flusher.run_flusher(&log, flush_interval);
+                let spawned = thread::Builder::new().name("mrmq-flusher".into()).spawn_scoped(scope, flush);
+                let _guard = StopFlusher(&flusher);
+                spawned.map_err(while_trying("start a flusher for", "the store".as_ref()))?;
+                writer.run(&inbox)
+            })
+        };
+        let writer = thread::Builder::new().name("mrmq-writer".into()).spawn(run);
+        let writer = Mutex::new(Some(writer.map_err(while_trying("start a writer for", &dir))?));
+        Ok(Self {
+            commands,
+            room: Arc::new(Semaphore::new(QUEUE_BYTES)),
+            confirmer,
+            reader,
+            flush_timeout,
+            writer,
+        })
+    }
+
+    pub fn id(&self) -> Uuid {
+        self.reader.log.store_id
+    }
+
+    pub fn reader(&self) -> &Reader {
+        &self.reader
+    }
+
+    /// The state as of the last confirmed batch.
+    pub fn state(&self) -> Arc<M> {
+        Arc::clone(&self.confirmer.state.lock())
+    }
+
+    pub fn confirmed_position(&self) -> Position {
+        self.confirmer.confirmed()
+    }
+
+    /// Why the store has stopped taking writes, if it has.
+    pub fn failure(&self) -> Option<String> {
+        self.confirmer.failure()
+    }
+
+    /// Waits for [`Self::failure`].
+    pub async fn failed(&self) {
+        drop(self.confirmer.failure.subscribe().wait_for(Option::is_some).await);
+    }
+
+    /// Queues a job that holds about `bytes` of memory, waiting for room if need be. Jobs run in the
+    /// order that they were queued. A job must not block or read the log.
+    pub async fn submit<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        job: impl FnOnce(&mut Writer<M>) -> T + Send + 'static,
+    ) -> Result<Confirmation<T>> {
+        let closed = || Error::Stopped("it is shutting down".into());
+        let wanted =
+            Arc::clone(&self.room).acquire_many_owned((bytes + JOB_OVERHEAD_BYTES).min(QUEUE_BYTES) as u32);
+        let room = tokio::time::timeout(self.flush_timeout, wanted)
+            .await
+            .map_err(|_| Error::Busy)?
+            .map_err(|_| closed())?;
+        let (reply, answer) = oneshot::channel();
+        let run = move |writer: Result<&mut Writer<M>>| match writer.map(job) {
+            Ok(output) => Some(Box::new(move |confirmed: Result<()>| {
+                drop(room);
+                drop(reply.send(confirmed.map(|()| output)));
+            }) as Completion),
+            Err(error) => {
+                drop(reply.send(Err(error)));
+                None
+            }
+        };
+        self.commands.send(Command::Run(Box::new(run))).map_err(|_| closed())?;
+        Ok(Confirmation { answer, timeout: self.flush_timeout, queued_at: Instant::now() })
+    }
+
+    /// Finishes the jobs that are queued, flushes, writes a checkpoint and unlocks the directory. It
+    /// blocks while it does.
+    pub fn close(&self) -> Result<()> {
+        self.room.close();
+        drop(self.commands.send(Command::Close));
+        let writer = self.writer.lock().take();
+        writer.map_or(Ok(()), |writer| {
+            writer.join().unwrap_or_else(|_| Err(Error::Unconfirmed(WRITER_GONE.into())))
+        })
+    }
+}
+
+const WRITER_GONE: &str = "the store's writer has stopped";
+
+/// Ends the flusher when the writer ends, however that comes about.
+struct StopFlusher<'a, M>(&'a Confirmer<M>);
+
+impl<M> Drop for StopFlusher<'_, M> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.0.fail(&WRITER_GONE);
+        }
+        self.0.close();
+    }
+}
+
+/// A queued job's answer. Dropping this does not withdraw the job.
+pub struct Confirmation<T> {
+    answer: oneshot::Receiver<Result<T>>,
+    timeout: Duration,
+    queued_at: Instant,
+}
+
+impl<T> Confirmation<T> {
+    /// The job's output, once all that it wrote or saw is confirmed.
+    pub async fn wait(self) -> Result<T> {
+        match timeout_at(self.queued_at + self.timeout, self.answer).await {
+            Ok(answer) => answer.unwrap_or_else(|_| Err(Error::Unconfirmed(WRITER_GONE.into()))),
+            Err(_) => Err(Error::FlushTimeout(self.timeout)),
+        }
+    }
+}

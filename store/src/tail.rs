@@ -1,0 +1,140 @@
+//! The end of the CommitLog, where units are built and added.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::commitlog::CommitLog;
+use crate::format::{Record, SEGMENT_HEADER_BYTES, Salt, SegmentHeader, Slot, UNIT_HEADER_BYTES, UnitHeader};
+use crate::mapping::Appender;
+use crate::segment::LogDir;
+use crate::{Indexer, Offset, Position, QueueKey, Result};
+
+/// Segments are whole multiples of this, which no platform's page size exceeds.
+const SEGMENT_GRAIN_BYTES: u64 = 64 << 10;
+
+/// Records that will be kept or lost together, while they are being put together.
+pub struct Unit<'a> {
+    bytes: &'a mut Vec<u8>,
+    position: Position,
+    salt: Salt,
+    checksums: crc32fast::Hasher,
+    indexer: &'a Indexer,
+    /// The queues that this unit adds to, and where they will end.
+    queue_ends: BTreeMap<QueueKey, Offset>,
+    store_time_ms: i64,
+}
+
+/// A finished [`Unit`], whose bytes are in the buffer that it was built in.
+pub(crate) struct BuiltUnit {
+    pub header: UnitHeader,
+    pub queue_ends: BTreeMap<QueueKey, Offset>,
+}
+
+impl<'a> Unit<'a> {
+    pub(crate) fn begin(
+        bytes: &'a mut Vec<u8>,
+        tail: &Tail,
+        indexer: &'a Indexer,
+        store_time_ms: i64,
+    ) -> Self {
+        bytes.clear();
+        bytes.resize(UNIT_HEADER_BYTES, 0);
+        Self {
+            bytes,
+            position: tail.end,
+            salt: tail.log.salt,
+            checksums: crc32fast::Hasher::new(),
+            indexer,
+            queue_ends: BTreeMap::new(),
+            store_time_ms,
+        }
+    }
+
+    /// Adds an event for the machine, and returns where it can be read back.
+    pub fn event(&mut self, write_payload: impl FnOnce(&mut Vec<u8>)) -> Position {
+        self.record(None, write_payload)
+    }
+
+    /// Adds a message to the end of a queue.
+    pub fn message(
+        &mut self,
+        queue: QueueKey,
+        tag_hash: u32,
+        write_payload: impl FnOnce(&mut Vec<u8>),
+    ) -> Offset {
+        let end = self.queue_ends.entry(queue).or_insert_with(|| self.indexer.end_offset(queue));
+        let offset = std::mem::replace(end, *end + 1);
+        self.record(Some(Slot { queue, offset, store_time_ms: self.store_time_ms, tag_hash }), write_payload);
+        offset
+    }
+
+    fn record(&mut self, slot: Option<Slot>, write_payload: impl FnOnce(&mut Vec<u8>)) -> Position {
+        let position = self.position + self.bytes.len() as u64;
+        self.checksums.update(&Record::write(self.bytes, self.salt, position, slot, write_payload));
+        position
+    }
+
+    pub(crate) fn finish(self, flushed: Position) -> BuiltUnit {
+        let records_bytes =
+            u32::try_from(self.bytes.len() - UNIT_HEADER_BYTES).expect("callers bound their units");
+        let header = UnitHeader {
+            is_seal: false,
+            records_bytes,
+            records_checksum: self.checksums.finalize(),
+            flushed,
+        };
+        self.bytes[..UNIT_HEADER_BYTES].copy_from_slice(&header.encode(self.salt, self.position));
+        self.bytes.resize(header.unit_bytes(), 0);
+        BuiltUnit { header, queue_ends: self.queue_ends }
+    }
+}
+
+/// Owned by the writer, which is why nothing else can append.
+pub(crate) struct Tail {
+    pub dir: LogDir,
+    pub log: Arc<CommitLog>,
+    pub appender: Appender,
+    /// Where the next unit goes.
+    pub end: Position,
+    pub segment_end: Position,
+    pub new_segment_bytes: u64,
+}
+
+/// The header of a segment at `base` with room for a unit of `unit_bytes`.
+pub(crate) fn plan_segment(
+    store_id: uuid::Uuid,
+    base: Position,
+    usual_bytes: u64,
+    unit_bytes: usize,
+) -> SegmentHeader {
+    let needed_bytes = (SEGMENT_HEADER_BYTES + unit_bytes + UNIT_HEADER_BYTES) as u64;
+    SegmentHeader {
+        store_id,
+        base,
+        len_bytes: usual_bytes.max(needed_bytes).next_multiple_of(SEGMENT_GRAIN_BYTES),
+    }
+}
+
+impl Tail {
+    /// Whether the segment has room for a unit, and for a seal after it.
+    pub(crate) fn fits(&self, unit_bytes: usize) -> bool {
+        (unit_bytes + UNIT_HEADER_BYTES) as u64 <= self.segment_end - self.end
+    }
+
+    pub(crate) fn append(&mut self, unit: &[u8]) {
+        self.appender.append(unit);
+        self.end = self.end + unit.len() as u64;
+    }
+
+    /// Moves on to a new segment that fits `unit_bytes`. If that fails, nothing has changed.
+    pub(crate) fn roll(&mut self, unit_bytes: usize, flushed: Position) -> Result<()> {
+        let header = plan_segment(self.log.store_id, self.segment_end, self.new_segment_bytes, unit_bytes);
+        // The new segment comes first, so recovery knows that a seal with nothing after it is damage.
+        let (segment, file) = self.dir.create(&*self.log.disk, header)?;
+        let appender = self.log.add_last(segment, file, header.first_unit())?;
+        let seal = UnitHeader { is_seal: true, records_bytes: 0, records_checksum: 0, flushed };
+        self.append(&seal.encode(self.log.salt, self.end));
+        (self.appender, self.end, self.segment_end) = (appender, header.first_unit(), header.end());
+        Ok(())
+    }
+}
