@@ -1,0 +1,62 @@
+//! The name server of mini-RocketMQ. It lists the live brokers and the topic layouts that they hold,
+//! and pushes each change to whoever watches. It stores nothing: brokers refill it when it restarts.
+
+mod service;
+mod table;
+
+use std::io;
+use std::time::Duration;
+
+use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
+use mrmq_proto::server::{GrpcServer, check_exposure};
+use mrmq_proto::v1::name_server_server::{NameServerServer, SERVICE_NAME};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+
+/// A name server's settings.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// How often to look for silent brokers.
+    pub scan_interval: Duration,
+    /// How long a broker may be silent before it is dropped.
+    pub broker_expiry: Duration,
+    /// Allows listening beyond loopback.
+    pub allow_anonymous: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            scan_interval: Duration::from_secs(10),
+            broker_expiry: Duration::from_secs(120),
+            allow_anonymous: false,
+        }
+    }
+}
+
+/// Runs a name server on `listener` until `stop` is cancelled.
+pub async fn serve(config: Config, listener: TcpListener, stop: CancellationToken) -> io::Result<()> {
+    check_exposure(listener.local_addr()?, config.allow_anonymous).map_err(io::Error::other)?;
+    let service = service::Service::new(stop.clone());
+    let grpc = NameServerServer::new(service.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES);
+    let server = GrpcServer::new(Routes::new(grpc), &[SERVICE_NAME]).await?;
+    let scan = async {
+        loop {
+            tokio::time::sleep(config.scan_interval).await;
+            for broker in service.change(|table| table.expire(config.broker_expiry)) {
+                tracing::warn!(
+                    broker,
+                    "dropped a broker that sent no heartbeat for {:?}",
+                    config.broker_expiry
+                );
+            }
+        }
+    };
+    // Pings only clear away dead connections. Whether a broker is alive is the scan's to decide.
+    let silence_limit = Duration::from_secs(180).max(config.broker_expiry * 2);
+    tokio::select! {
+        result = server.serve(listener, silence_limit, stop) => result,
+        never = scan => never,
+    }
+}

@@ -1,0 +1,154 @@
+//! The `NameServer` gRPC service.
+
+use std::sync::Arc;
+
+use mrmq_proto::v1::name_server_server::NameServer;
+use mrmq_proto::v1::{GetRoutesRequest, Registration, Routes, WatchRoutesRequest};
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::table::{Revision, RouteTable, Ticket, dropped};
+
+const MAX_STREAMS: usize = 50_000;
+
+type RouteSender = mpsc::Sender<Result<Routes, Status>>;
+type RouteStream = ReceiverStream<Result<Routes, Status>>;
+
+#[derive(Clone)]
+pub(crate) struct Service {
+    table: Arc<Mutex<RouteTable>>,
+    revision: watch::Sender<Revision>,
+    streams: Arc<Semaphore>,
+    stop: CancellationToken,
+}
+
+impl Service {
+    pub(crate) fn new(stop: CancellationToken) -> Self {
+        let streams = Arc::new(Semaphore::new(MAX_STREAMS));
+        Self { table: Arc::default(), revision: watch::Sender::default(), streams, stop }
+    }
+
+    /// Changes the table, and wakes the watchers if that made a difference.
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut RouteTable) -> T) -> T {
+        let mut table = self.table.lock();
+        let result = change(&mut table);
+        self.revision.send_if_modified(|revision| std::mem::replace(revision, table.revision()) != *revision);
+        result
+    }
+
+    /// Runs `work` to feed a response stream, until it fails, the client leaves or the server stops.
+    fn stream<Work>(
+        &self,
+        work: impl FnOnce(Self, RouteSender) -> Work,
+    ) -> Result<Response<RouteStream>, Status>
+    where
+        Work: Future<Output = Result<(), Status>> + Send + 'static,
+    {
+        let slot = Arc::clone(&self.streams).try_acquire_owned().map_err(|_| {
+            Status::resource_exhausted(format!(
+                "a name server holds at most {MAX_STREAMS} streams; add another"
+            ))
+        })?;
+        // One slot is enough: a slow watcher gets the changes it missed as one message.
+        let (sender, receiver) = mpsc::channel(1);
+        let (work, stop) = (work(self.clone(), sender.clone()), self.stop.clone());
+        tokio::spawn(stop.run_until_cancelled_owned(async move {
+            let _slot = slot;
+            tokio::select! {
+                Err(status) = work => drop(sender.send(Err(status)).await),
+                () = sender.closed() => {}
+            }
+        }));
+        Ok(Response::new(ReceiverStream::new(receiver)))
+    }
+
+    /// Sends the routes and then each change, for as long as `ticket`, if there is one, is listed.
+    async fn push_routes(&self, sender: &RouteSender, ticket: Option<Ticket>) -> Result<(), Status> {
+        let mut changes = self.revision.subscribe();
+        let mut seen = Revision::default();
+        while let Ok(slot) = sender.reserve().await {
+            {
+                let table = self.table.lock();
+                if ticket.is_some_and(|ticket| !table.is_listed(ticket)) {
+                    return Err(dropped());
+                }
+                slot.send(Ok(table.routes_since(seen)));
+                seen = table.revision();
+            }
+            // The sender lives in `self`, so this cannot fail.
+            drop(changes.wait_for(|revision| *revision > seen).await);
+        }
+        Ok(())
+    }
+
+    async fn keep_listed(
+        self,
+        sender: RouteSender,
+        mut inbound: Streaming<Registration>,
+    ) -> Result<(), Status> {
+        let mut first = inbound.message().await?.unwrap_or_default();
+        let Some(info) = first.broker.take() else {
+            return Err(Status::invalid_argument("the first registration must name the broker"));
+        };
+        let name = info.name.clone();
+        let listing = Listing { service: &self, ticket: self.change(|table| table.admit(info))?, name };
+        self.change(|table| table.update(listing.ticket, first))?;
+        tracing::info!(broker = listing.name, "broker registered");
+        let listen = async {
+            while let Some(registration) = inbound.message().await? {
+                self.change(|table| table.update(listing.ticket, registration))?;
+            }
+            Err(Status::cancelled("the broker closed its registration"))
+        };
+        tokio::select! {
+            result = listen => result,
+            result = self.push_routes(&sender, Some(listing.ticket)) => result,
+        }
+    }
+}
+
+/// Takes a broker off the table when its stream ends, however it ends.
+struct Listing<'a> {
+    service: &'a Service,
+    ticket: Ticket,
+    name: String,
+}
+
+impl Drop for Listing<'_> {
+    fn drop(&mut self) {
+        self.service.change(|table| table.remove(self.ticket));
+        tracing::info!(broker = self.name, "broker left");
+    }
+}
+
+#[tonic::async_trait]
+impl NameServer for Service {
+    type WatchRoutesStream = RouteStream;
+    type RegisterStream = RouteStream;
+
+    async fn get_routes(&self, request: Request<GetRoutesRequest>) -> Result<Response<Routes>, Status> {
+        let mut topics = request.into_inner().topics;
+        topics.sort_unstable();
+        topics.dedup();
+        let table = self.table.lock();
+        if topics.is_empty() {
+            return Ok(Response::new(table.routes_since(Revision::default())));
+        }
+        let layouts = topics.iter().filter_map(|topic| table.layout(topic).cloned()).collect();
+        Ok(Response::new(Routes { brokers: table.brokers(), layouts }))
+    }
+
+    async fn watch_routes(&self, _: Request<WatchRoutesRequest>) -> Result<Response<RouteStream>, Status> {
+        self.stream(|service, sender| async move { service.push_routes(&sender, None).await })
+    }
+
+    async fn register(
+        &self,
+        request: Request<Streaming<Registration>>,
+    ) -> Result<Response<RouteStream>, Status> {
+        self.stream(|service, sender| service.keep_listed(sender, request.into_inner()))
+    }
+}

@@ -1,0 +1,156 @@
+//! The route table: what the live brokers have registered, merged.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use mrmq_proto::limits::{MAX_BROKERS, MAX_TOPICS};
+use mrmq_proto::v1::{BrokerInfo, Registration, Routes, TopicLayout};
+use mrmq_proto::{names, transport};
+use tokio::time::Instant;
+use tonic::Status;
+
+/// A broker registers its live topics and as many deleted ones.
+const MAX_LAYOUTS: usize = 2 * MAX_TOPICS;
+
+/// Identifies one `Register` stream, so that a stream that was replaced cannot undo its successor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket(u64);
+
+/// Counts changes to the table. A watcher remembers the last one that it has sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Revision(u64);
+
+struct Registered {
+    ticket: Ticket,
+    info: BrokerInfo,
+    layouts: HashMap<String, TopicLayout>,
+    last_heard: Instant,
+}
+
+#[derive(Default)]
+pub(crate) struct RouteTable {
+    brokers: BTreeMap<String, Registered>,
+    /// The newest layout of each topic that a live broker holds, by when it became so.
+    layouts: BTreeMap<Revision, TopicLayout>,
+    revision_of_topic: HashMap<String, Revision>,
+    revision: Revision,
+}
+
+impl RouteTable {
+    pub(crate) fn revision(&self) -> Revision {
+        self.revision
+    }
+
+    fn advance(&mut self) -> Revision {
+        self.revision.0 += 1;
+        self.revision
+    }
+
+    /// Lists a broker, in place of its own earlier registration if there is one.
+    pub(crate) fn admit(&mut self, info: BrokerInfo) -> Result<Ticket, Status> {
+        check_info(&info)?;
+        if let Some(Registered { info: holder, ticket, .. }) = self.brokers.get(&info.name) {
+            if holder.store_id != info.store_id && holder.address != info.address {
+                return Err(Status::already_exists(format!(
+                    "the broker at {} is already registered as {}; stop it, or give this one another --name",
+                    holder.address, holder.name
+                )));
+            }
+            self.remove(*ticket);
+        }
+        if self.brokers.len() >= MAX_BROKERS {
+            return Err(Status::resource_exhausted(format!(
+                "a name server lists at most {MAX_BROKERS} brokers"
+            )));
+        }
+        let ticket = Ticket(self.advance().0);
+        let registered = Registered { ticket, info, layouts: HashMap::new(), last_heard: Instant::now() };
+        self.brokers.insert(registered.info.name.clone(), registered);
+        Ok(ticket)
+    }
+
+    /// Notes a heartbeat, and any layouts that came with it.
+    pub(crate) fn update(&mut self, ticket: Ticket, registration: Registration) -> Result<(), Status> {
+        registration.layouts.iter().try_for_each(TopicLayout::check)?;
+        let Some(broker) = self.brokers.values_mut().find(|broker| broker.ticket == ticket) else {
+            return Err(dropped());
+        };
+        broker.last_heard = Instant::now();
+        let topics: Vec<_> = registration.layouts.iter().map(|layout| layout.topic.clone()).collect();
+        broker.layouts.extend(topics.iter().cloned().zip(registration.layouts));
+        if broker.layouts.len() > MAX_LAYOUTS {
+            // The broker registers afresh, without the tombstones that it has forgotten since.
+            return Err(Status::resource_exhausted(format!(
+                "a broker registers at most {MAX_LAYOUTS} layouts"
+            )));
+        }
+        topics.iter().for_each(|topic| self.merge(topic));
+        Ok(())
+    }
+
+    pub(crate) fn is_listed(&self, ticket: Ticket) -> bool {
+        self.brokers.values().any(|broker| broker.ticket == ticket)
+    }
+
+    pub(crate) fn remove(&mut self, ticket: Ticket) {
+        self.remove_where(|broker| broker.ticket == ticket);
+    }
+
+    /// Drops the brokers that have been silent for `limit`, and returns their names.
+    pub(crate) fn expire(&mut self, limit: Duration) -> Vec<String> {
+        self.remove_where(|broker| broker.last_heard.elapsed() >= limit)
+    }
+
+    fn remove_where(&mut self, is_gone: impl Fn(&Registered) -> bool) -> Vec<String> {
+        let gone: Vec<_> = self.brokers.extract_if(.., |_, broker| is_gone(broker)).collect();
+        for (_, broker) in &gone {
+            broker.layouts.keys().for_each(|topic| self.merge(topic));
+            self.advance();
+        }
+        gone.into_iter().map(|(name, _)| name).collect()
+    }
+
+    fn merge(&mut self, topic: &str) {
+        let held = self.brokers.values().filter_map(|broker| broker.layouts.get(topic));
+        let newest = held.max_by_key(|layout| layout.version).cloned();
+        if newest.as_ref() == self.layout(topic) {
+            return;
+        }
+        if let Some(old) = self.revision_of_topic.remove(topic) {
+            self.layouts.remove(&old);
+        }
+        if let Some(newest) = newest {
+            let revision = self.advance();
+            self.revision_of_topic.insert(topic.to_owned(), revision);
+            self.layouts.insert(revision, newest);
+        }
+    }
+
+    pub(crate) fn layout(&self, topic: &str) -> Option<&TopicLayout> {
+        self.layouts.get(self.revision_of_topic.get(topic)?)
+    }
+
+    pub(crate) fn brokers(&self) -> Vec<BrokerInfo> {
+        self.brokers.values().map(|broker| broker.info.clone()).collect()
+    }
+
+    /// Every broker, and the layouts that changed after `seen`.
+    pub(crate) fn routes_since(&self, seen: Revision) -> Routes {
+        let layouts = self.layouts.range(Revision(seen.0 + 1)..).map(|(_, layout)| layout.clone());
+        Routes { brokers: self.brokers(), layouts: layouts.collect() }
+    }
+}
+
+pub(crate) fn dropped() -> Status {
+    Status::aborted("this registration expired or was replaced; register again")
+}
+
+fn check_info(info: &BrokerInfo) -> Result<(), mrmq_proto::Invalid> {
+    names::check_broker(&info.name)?;
+    names::check_broker(&info.cluster)?;
+    mrmq_proto::require!(
+        info.address.len() <= 300 && info.store_id.len() <= 64,
+        "the address or store id is too long"
+    );
+    transport::check_address(&info.address).map(drop)
+}
