@@ -7,6 +7,8 @@ mod tests;
 
 use std::fmt;
 
+use mrmq_proto::v1::{self, filter::Expression};
+
 /// The longest expression of either kind.
 pub(crate) const MAX_EXPRESSION_BYTES: usize = 4096;
 
@@ -41,6 +43,14 @@ impl Filter {
         check_length(expression)?;
         let condition = sql::parse(expression)?;
         Ok(Filter(Kind::Sql { text: expression.trim().to_owned(), condition }))
+    }
+
+    pub(crate) fn from_wire(filter: &v1::Filter) -> Result<Filter, FilterError> {
+        match &filter.expression {
+            None => Ok(Filter(Kind::Everything)),
+            Some(Expression::Tags(tags)) => Self::tags(tags),
+            Some(Expression::Sql(sql)) => Self::sql(sql),
+        }
     }
 
     /// Whether this is the tag wildcard. An SQL filter never is, even one that is always true.

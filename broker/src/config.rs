@@ -1,0 +1,254 @@
+//! A broker's settings, and the RocketMQ key that names each.
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mrmq_proto::limits::{DEFAULT_MAX_BODY_BYTES, DEFAULT_QUEUES, MAX_BODY_BYTES, MAX_DELAY, MAX_QUEUES};
+use mrmq_proto::transport::{DEFAULT_NAMESERVER, check_address, parse_addresses};
+use mrmq_proto::{Invalid, names, require};
+use mrmq_store::FlushMode;
+
+use crate::clock::{SystemClock, TimeSource};
+use crate::limits::MAX_BACKOFF_STEPS;
+
+const DEFAULT_DELAY_LEVELS_SECS: [u64; 18] =
+    [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub cluster: String,
+    pub name: String,
+    /// Where the `mrmq` command listens. [`Broker::start`](crate::Broker::start) uses the listener it is given.
+    pub listen: SocketAddr,
+    /// The host that clients are told to use. The default is the listener's own address.
+    pub advertised_host: Option<String>,
+    /// Allows listening beyond loopback.
+    pub allow_anonymous: bool,
+    pub nameservers: Vec<String>,
+    pub heartbeat_interval: Duration,
+    pub store: mrmq_store::Options,
+    pub max_body_bytes: usize,
+    pub auto_create_topics: bool,
+    pub auto_create_groups: bool,
+    pub default_queues: u32,
+    /// Never empty.
+    pub delay_levels: Vec<Duration>,
+    pub first_transaction_check: Duration,
+    pub transaction_check_interval: Duration,
+    pub max_transaction_checks: u32,
+    /// A client that answers no ping for this long loses its sessions. The SDK stops starting orderly
+    /// messages after 8 s without contact, so two thirds of this must be longer than that.
+    pub client_silence_limit: Duration,
+    pub time: Arc<dyn TimeSource>,
+}
+
+impl Config {
+    pub fn new(data_dir: impl Into<std::path::PathBuf>) -> Self {
+        Self {
+            cluster: "DefaultCluster".into(),
+            name: "broker-a".into(),
+            listen: ([127, 0, 0, 1], 10911).into(),
+            advertised_host: None,
+            allow_anonymous: false,
+            nameservers: vec![DEFAULT_NAMESERVER.into()],
+            heartbeat_interval: Duration::from_secs(30),
+            store: mrmq_store::Options::new(data_dir),
+            max_body_bytes: DEFAULT_MAX_BODY_BYTES,
+            auto_create_topics: true,
+            auto_create_groups: true,
+            default_queues: DEFAULT_QUEUES,
+            delay_levels: DEFAULT_DELAY_LEVELS_SECS.map(Duration::from_secs).into(),
+            first_transaction_check: Duration::from_secs(6),
+            transaction_check_interval: Duration::from_secs(60),
+            max_transaction_checks: 15,
+            client_silence_limit: Duration::from_secs(15),
+            time: Arc::new(SystemClock::default()),
+        }
+    }
+
+    /// Sets the setting that `key` names.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<(), Invalid> {
+        let (key, value) = (key.trim(), value.trim());
+        let Some(setting) = SETTINGS.iter().find(|setting| setting.key == key) else {
+            return Err(Invalid(format!(
+                "{key:?} is not a broker setting; `mrmq broker --print-config` lists them"
+            )));
+        };
+        (setting.set)(self, value).map_err(|cause| Invalid(format!("{key} cannot be {value:?}: {cause}")))
+    }
+
+    /// Every setting's key and value, in a form that [`Self::set`] reads back.
+    pub fn settings(&self) -> impl Iterator<Item = (&'static str, String)> {
+        SETTINGS.iter().map(|setting| (setting.key, (setting.get)(self)))
+    }
+
+    /// Levels count from 1. One past the last is the last.
+    pub(crate) fn delay_of_level(&self, level: u32) -> Duration {
+        self.delay_levels.iter().take(level as usize).next_back().copied().unwrap_or_default()
+    }
+}
+
+struct Setting {
+    key: &'static str,
+    get: fn(&Config) -> String,
+    set: fn(&mut Config, &str) -> Result<(), Invalid>,
+}
+
+const HOUR_MS: u64 = 3_600_000;
+
+#[rustfmt::skip]
+const SETTINGS: &[Setting] = &[
+    Setting { key: "brokerClusterName", get: |c| c.cluster.clone(),
+              set: |c, v| names::check_broker(v).map(|()| c.cluster = v.into()) },
+    Setting { key: "brokerName", get: |c| c.name.clone(),
+              set: |c, v| names::check_broker(v).map(|()| c.name = v.into()) },
+    Setting { key: "brokerIP1", get: |c| c.advertised_host.clone().unwrap_or_default(),
+              set: |c, v| host(v).map(|host| c.advertised_host = host) },
+    Setting { key: "listenPort", get: |c| c.listen.port().to_string(),
+              set: |c, v| number(v, 0..=65_535).map(|port| c.listen.set_port(port as u16)) },
+    Setting { key: "namesrvAddr", get: |c| c.nameservers.join(";"),
+              set: |c, v| parse_addresses(v).map(|addresses| c.nameservers = addresses) },
+    Setting { key: "registerNameServerPeriod", get: |c| show_ms(c.heartbeat_interval),
+              set: |c, v| millis(v, 10..=60_000).map(|time| c.heartbeat_interval = time) },
+    Setting { key: "storePathRootDir", get: |c| c.store.dir.display().to_string(),
+              set: |c, v| directory(v).map(|dir| c.store.dir = dir) },
+    Setting { key: "flushDiskType", get: |c| show_flush_mode(c.store.flush).into(),
+              set: |c, v| flush_mode(v).map(|mode| c.store.flush = mode) },
+    Setting { key: "syncFlushTimeout", get: |c| show_ms(c.store.flush_timeout),
+              set: |c, v| millis(v, 1..=HOUR_MS).map(|time| c.store.flush_timeout = time) },
+    Setting { key: "flushIntervalCommitLog", get: |c| show_ms(c.store.flush_interval),
+              set: |c, v| millis(v, 1..=HOUR_MS).map(|time| c.store.flush_interval = time) },
+    Setting { key: "mappedFileSizeCommitLog", get: |c| c.store.segment_bytes.to_string(),
+              set: |c, v| number(v, 64 << 10..=4 << 30).map(|bytes| c.store.segment_bytes = bytes) },
+    Setting { key: "maxMessageSize", get: |c| c.max_body_bytes.to_string(),
+              set: |c, v| number(v, 1..=MAX_BODY_BYTES as u64).map(|bytes| c.max_body_bytes = bytes as usize) },
+    Setting { key: "autoCreateTopicEnable", get: |c| c.auto_create_topics.to_string(),
+              set: |c, v| boolean(v).map(|on| c.auto_create_topics = on) },
+    Setting { key: "autoCreateSubscriptionGroup", get: |c| c.auto_create_groups.to_string(),
+              set: |c, v| boolean(v).map(|on| c.auto_create_groups = on) },
+    Setting { key: "defaultTopicQueueNums", get: |c| c.default_queues.to_string(),
+              set: |c, v| number(v, 1..=MAX_QUEUES.into()).map(|queues| c.default_queues = queues as u32) },
+    Setting { key: "messageDelayLevel", get: |c| show_delay_levels(&c.delay_levels),
+              set: |c, v| delay_levels(v).map(|levels| c.delay_levels = levels) },
+    Setting { key: "transactionTimeOut", get: |c| show_ms(c.first_transaction_check),
+              set: |c, v| millis(v, 1..=24 * HOUR_MS).map(|time| c.first_transaction_check = time) },
+    Setting { key: "transactionCheckInterval", get: |c| show_ms(c.transaction_check_interval),
+              set: |c, v| millis(v, 1..=24 * HOUR_MS).map(|time| c.transaction_check_interval = time) },
+    Setting { key: "transactionCheckMax", get: |c| c.max_transaction_checks.to_string(),
+              set: |c, v| number(v, 0..=1_000_000).map(|checks| c.max_transaction_checks = checks as u32) },
+];
+
+fn number(text: &str, range: RangeInclusive<u64>) -> Result<u64, Invalid> {
+    let number = text.parse().ok().filter(|number| range.contains(number));
+    number.ok_or_else(|| Invalid(format!("use a whole number from {} to {}", range.start(), range.end())))
+}
+
+fn millis(text: &str, range: RangeInclusive<u64>) -> Result<Duration, Invalid> {
+    number(text, range)
+        .map(Duration::from_millis)
+        .map_err(|cause| Invalid(format!("{cause}, in milliseconds")))
+}
+
+fn show_ms(time: Duration) -> String {
+    time.as_millis().to_string()
+}
+
+fn boolean(text: &str) -> Result<bool, Invalid> {
+    text.to_ascii_lowercase().parse().map_err(|_| Invalid("use true or false".into()))
+}
+
+fn directory(text: &str) -> Result<std::path::PathBuf, Invalid> {
+    require!(!text.is_empty(), "name a directory");
+    Ok(text.into())
+}
+
+fn host(text: &str) -> Result<Option<String>, Invalid> {
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let host = text.parse::<std::net::Ipv6Addr>().map_or_else(|_| text.to_owned(), |ip| format!("[{ip}]"));
+    require!(check_address(&format!("{host}:1")).is_ok(), "use a host name or an IP address, with no port");
+    Ok(Some(host))
+}
+
+fn show_flush_mode(mode: FlushMode) -> &'static str {
+    match mode {
+        FlushMode::Sync => "SYNC_FLUSH",
+        FlushMode::Async => "ASYNC_FLUSH",
+    }
+}
+
+fn flush_mode(text: &str) -> Result<FlushMode, Invalid> {
+    let named = [FlushMode::Sync, FlushMode::Async]
+        .into_iter()
+        .find(|mode| show_flush_mode(*mode).eq_ignore_ascii_case(text));
+    named.ok_or_else(|| Invalid("use SYNC_FLUSH or ASYNC_FLUSH".into()))
+}
+
+fn show_delay_levels(levels: &[Duration]) -> String {
+    let show = |level: &Duration| {
+        let units = [(24 * HOUR_MS, "d"), (HOUR_MS, "h"), (60_000, "m"), (1000, "s")];
+        let ms = level.as_millis() as u64;
+        let (size_ms, unit) =
+            units.into_iter().find(|(size_ms, _)| ms.is_multiple_of(*size_ms)).unwrap_or((1, "ms"));
+        format!("{}{unit}", ms / size_ms)
+    };
+    levels.iter().map(show).collect::<Vec<_>>().join(" ")
+}
+
+fn delay_levels(text: &str) -> Result<Vec<Duration>, Invalid> {
+    let level = |word: &str| {
+        // In lower case, because to the parser "M" is a month.
+        let delay =
+            humantime::parse_duration(&word.to_ascii_lowercase()).ok().filter(|delay| *delay <= MAX_DELAY);
+        delay.ok_or_else(|| {
+            Invalid(format!("{word:?} is not a delay of up to 40 days, such as 30s, 5m, 2h or 1d"))
+        })
+    };
+    let levels = text.split_whitespace().map(level).collect::<Result<Vec<_>, _>>()?;
+    require!((1..=MAX_BACKOFF_STEPS).contains(&levels.len()), "list 1 to {MAX_BACKOFF_STEPS} delays");
+    Ok(levels)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn printed_settings_read_back_the_same() {
+        let mut config = Config::new("data");
+        for (key, value) in
+            [("flushDiskType", " async_flush "), ("brokerIP1", "::1"), ("messageDelayLevel", "50ms  90S 1D")]
+        {
+            config.set(key, value).unwrap();
+        }
+        let printed: Vec<_> = config.settings().collect();
+        assert!(printed.contains(&("flushDiskType", "ASYNC_FLUSH".into())));
+        assert!(printed.contains(&("messageDelayLevel", "50ms 90s 1d".into())));
+        let mut copy = Config::new("elsewhere");
+        printed.iter().for_each(|(key, value)| copy.set(key, value).unwrap());
+        assert_eq!(copy.settings().collect::<Vec<_>>(), printed);
+    }
+
+    #[test]
+    fn the_default_levels_are_rocketmqs() {
+        let config = Config::new("data");
+        assert_eq!(
+            show_delay_levels(&config.delay_levels),
+            "1s 5s 10s 30s 1m 2m 3m 4m 5m 6m 7m 8m 9m 10m 20m 30m 1h 2h"
+        );
+        let minutes = |level| config.delay_of_level(level).as_secs() / 60;
+        assert_eq!([0, 16, 18, 19].map(minutes), [0, 30, 120, 120]);
+    }
+
+    #[test]
+    fn bad_settings_are_refused_by_name() {
+        let refusal = |key, value| Config::new("data").set(key, value).unwrap_err().0;
+        assert!(refusal("flushDiskTyp", "SYNC_FLUSH").contains("\"flushDiskTyp\" is not a broker setting"));
+        assert!(refusal("maxMessageSize", "4M").starts_with("maxMessageSize cannot be \"4M\""));
+        assert!(refusal("messageDelayLevel", "1s 41d").contains("\"41d\""));
+        assert!(refusal("brokerIP1", "host:10911").contains("no port"));
+    }
+}

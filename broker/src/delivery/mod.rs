@@ -1,0 +1,123 @@
+//! The delivery engine. One mechanism serves every mode: a member *leases* messages from a *lane*,
+//! which is one queue as one group reads it. Modes differ only in who may take a lease.
+//!
+//! A `session` claims free offsets in its `lane`s, reads them (`fetch`), and leases what it read.
+//! Acknowledgements are saved in batches, here; a `failure` is logged before anything follows it.
+
+mod assignment;
+mod failure;
+mod fetch;
+mod group;
+mod lane;
+mod member;
+mod membership;
+mod policy;
+mod session;
+mod subscribe;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+pub(crate) use failure::Cause;
+pub(crate) use group::LiveGroup;
+pub(crate) use lane::Lane;
+pub(crate) use membership::ensure_group;
+pub(crate) use policy::{Policy, check_retry_policy};
+pub(crate) use session::Session;
+pub(crate) use subscribe::offsets_at_time;
+
+use crate::clock::SteadyMs;
+use crate::core::Core;
+use crate::error::Result;
+use crate::event::Event;
+use crate::limits::MAX_SESSIONS;
+use crate::state::GroupName;
+
+const SAVE_INTERVAL: Duration = Duration::from_millis(200);
+/// How long an unnamed broadcast instance has to come back after its session is lost.
+const UNNAMED_INSTANCE_GRACE_MS: i64 = 60_000;
+/// Unnamed instances are looked for once in this many saves.
+const SAVES_PER_SWEEP: usize = 10;
+
+pub(crate) struct Delivery {
+    /// The groups that have members, or have something in memory that the log does not.
+    groups: DashMap<String, Arc<Mutex<LiveGroup>>>,
+    sessions: Arc<Semaphore>,
+    /// Held from checking who is connected until the change that depends on it is stored.
+    pub membership: tokio::sync::Mutex<()>,
+    /// Held while progress is on its way to the log, so that a second saver waits for it too.
+    saving: tokio::sync::Mutex<()>,
+}
+
+impl Default for Delivery {
+    fn default() -> Self {
+        let (groups, membership, saving) = Default::default();
+        Self { groups, sessions: Arc::new(Semaphore::new(MAX_SESSIONS)), membership, saving }
+    }
+}
+
+impl Delivery {
+    fn live(&self, group: &str) -> Option<Arc<Mutex<LiveGroup>>> {
+        self.groups.get(group).map(|live| Arc::clone(&live))
+    }
+
+    pub(crate) fn has_members(&self, group: &str) -> bool {
+        self.live(group).is_some_and(|live| !live.lock().seats.is_empty())
+    }
+}
+
+impl Core {
+    /// Looks at a group as it is now, whether or not it has members.
+    pub(crate) fn inspect_group<T>(&self, name: &str, look: impl FnOnce(&LiveGroup) -> T) -> T {
+        let live = self.delivery.live(name).unwrap_or_else(|| Arc::new(Mutex::new(LiveGroup::new(name))));
+        look(live.lock().current(self))
+    }
+
+    /// Returns once all that has been acknowledged so far is in the log.
+    pub(crate) async fn save_progress(&self) -> Result<()> {
+        let _saving = self.delivery.saving.lock().await;
+        let groups: Vec<_> = self.delivery.groups.iter().map(|live| Arc::clone(&live)).collect();
+        let unsaved: Vec<_> = groups.iter().map(|live| live.lock().unsaved_progress()).collect();
+        let events: Vec<_> =
+            unsaved.iter().flatten().map(|(_, progress)| Event::Progress(progress.clone())).collect();
+        if !events.is_empty() {
+            self.log(events).await?;
+            groups.iter().zip(unsaved).for_each(|(live, saved)| live.lock().note_saved(saved));
+        }
+        self.delivery.groups.retain(|_, live| !live.lock().current(self).is_idle());
+        Ok(())
+    }
+
+    pub(crate) async fn run_group_upkeep(self: Arc<Self>) {
+        let (mut absent_since, mut was_failing) = (HashMap::new(), false);
+        for round in (0..SAVES_PER_SWEEP).cycle().take_while(|_| self.store.failure().is_none()) {
+            tokio::time::sleep(SAVE_INTERVAL).await;
+            let mut outcome = self.save_progress().await;
+            if round == 0 {
+                outcome = outcome.and(self.forget_absent_instances(&mut absent_since).await);
+            }
+            if let (Err(error), false) = (&outcome, was_failing) {
+                tracing::warn!("consumers' progress is not being saved: {error}");
+            }
+            was_failing = outcome.is_err();
+        }
+    }
+
+    async fn forget_absent_instances(&self, absent_since: &mut HashMap<String, SteadyMs>) -> Result<()> {
+        let _membership = self.delivery.membership.lock().await;
+        let (groups, now) = (self.store.state().catalog.groups.clone(), self.clock.steady());
+        let absent = groups
+            .keys()
+            .filter(|name| GroupName(name).is_unnamed_instance() && !self.delivery.has_members(name));
+        *absent_since =
+            absent.map(|name| (name.clone(), absent_since.get(name).copied().unwrap_or(now))).collect();
+        let expired = absent_since.iter().filter(|(_, since)| now.0 - since.0 >= UNNAMED_INSTANCE_GRACE_MS);
+        let deletions: Vec<_> = expired.map(|(name, _)| Event::GroupDeleted(name.clone())).collect();
+        if deletions.is_empty() { Ok(()) } else { self.log(deletions).await }
+    }
+}

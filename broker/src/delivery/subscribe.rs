@@ -1,0 +1,230 @@
+//! Subscribing: agreeing on a filter and a mode, and settling where the group starts.
+
+use std::fmt;
+
+use futures_util::future::join_all;
+use mrmq_proto::transport::Connection;
+use mrmq_proto::v1::start_position::Position as Start;
+use mrmq_proto::v1::{self, GroupRequest};
+use mrmq_proto::{Invalid, names, require};
+use mrmq_store::{Offset, QueueKey, Reader};
+
+use super::membership::Membership;
+use crate::core::{Core, Writer, append_events};
+use crate::envelope::tag_hash;
+use crate::error::{Error, Result};
+use crate::event::{CursorRef, Event, Progress, Subscribed};
+use crate::filter::Filter;
+use crate::limits::MAX_SUBSCRIPTIONS_PER_GROUP;
+use crate::state::GroupName;
+use crate::topics::PEER_TIMEOUT;
+
+/// How a group reads a topic.
+pub(crate) struct Terms {
+    pub stored: Subscribed,
+    pub(super) filter: Filter,
+    /// Sorted. A message whose hash is not here cannot pass a tag filter.
+    pub(super) tag_hashes: Option<Vec<u32>>,
+}
+
+impl Terms {
+    pub(super) fn parse(stored: Subscribed) -> Result<Self, Invalid> {
+        let filter = Filter::from_wire(&stored.filter).map_err(|error| Invalid(error.to_string()))?;
+        let mut tag_hashes: Option<Vec<_>> =
+            filter.tag_list().map(|tags| tags.iter().map(|tag| tag_hash(Some(tag))).collect());
+        tag_hashes.iter_mut().for_each(|hashes| hashes.sort_unstable());
+        Ok(Self { stored, filter, tag_hashes })
+    }
+}
+
+impl fmt::Display for Terms {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {}", if self.stored.orderly { "orderly" } else { "concurrent" }, self.filter)
+    }
+}
+
+impl Membership {
+    /// Returns where the group started on the topic, as in [`Subscribed::start_time_ms`].
+    pub(super) async fn subscribe(&self, subscription: v1::Subscription) -> Result<Option<i64>> {
+        let v1::Subscription { topic, filter, start, revision } = subscription;
+        let (core, group, join) = (&self.core, &self.group_name, &self.member.join);
+        names::check_readable_topic(&topic)?;
+        require!(
+            topic.strip_prefix(names::DEAD_LETTER_PREFIX) != Some(group),
+            "{group} cannot consume its own dead letters; use another group, or `mrmq dlq resend`"
+        );
+        let (filter, orderly) = (filter.unwrap_or_default(), join.orderly);
+        let wanted = Terms::parse(Subscribed {
+            group: group.clone(),
+            topic: topic.clone(),
+            filter,
+            orderly,
+            revision,
+            ..Default::default()
+        })?;
+        let mut start = start.and_then(|start| start.position).filter(|start| *start != Start::Last(false));
+        if start == Some(Start::Last(true))
+            && core.store.state().catalog.subscription(group, &topic).is_none()
+        {
+            start = core
+                .start_on_other_masters(group, &topic)
+                .await
+                .map_or(start, |time_ms| time_ms.map(Start::TimeMs));
+        }
+
+        let _membership = core.delivery.membership.lock().await;
+        self.check_models_agree(&topic)?;
+        if self.replaces_terms(&wanted)? {
+            core.store_terms(wanted.stored, start).await?;
+        }
+        self.with_group(|group| {
+            let terms = group
+                .topics
+                .get(&topic)
+                .cloned()
+                .ok_or_else(|| Error::TryAgain(format!("{topic} was just deleted")))?;
+            if let Some(seat) = group.seat(&self.member) {
+                seat.revisions.insert(topic, revision);
+                seat.warn_if_standing_by(&terms);
+            }
+            group.assign();
+            Ok(terms.stored.start_time_ms)
+        })
+    }
+
+    pub(super) fn unsubscribe(&self, topics: &[String]) {
+        self.with_group(|group| {
+            if let Some(seat) = group.seat(&self.member) {
+                topics.iter().for_each(|topic| _ = seat.revisions.remove(topic));
+            }
+            group.assign();
+        });
+    }
+
+    /// Whether the group's terms must change for this member. It is an error if others rely on them.
+    fn replaces_terms(&self, wanted: &Terms) -> Result<bool> {
+        let Subscribed { topic, revision, orderly, .. } = &wanted.stored;
+        self.with_group(|group| {
+            let Some(held) = group.topics.get(topic) else { return Ok(true) };
+            if *revision != held.stored.revision || (*orderly == held.stored.orderly && wanted.filter == held.filter) {
+                return Ok(*revision > held.stored.revision);
+            }
+            match group.seats.iter().find(|(_, seat)| seat.member != self.member && seat.is_active_on(held)) {
+                None => Ok(true),
+                Some((other, _)) => Err(Error::Conflict(format!(
+                    "member {other} of {} reads {topic} as ({held}), and this one asks for ({wanted}); make them agree, \
+                     use another group, or subscribe with a revision above {revision} to take over",
+                    group.name
+                ))),
+            }
+        })
+    }
+
+    /// Refuses to mix broadcast and clustering members on one topic.
+    fn check_models_agree(&self, topic: &str) -> Result<()> {
+        let (name, state) = (GroupName(&self.group_name), self.core.store.state());
+        let others = state
+            .catalog
+            .family(name.base())
+            .filter(|(other, _)| GroupName(other).is_instance() != name.is_instance());
+        let is_reading = |other: &str| {
+            let live = self.core.delivery.live(other);
+            live.is_some_and(|live| live.lock().seats.values().any(|seat| seat.revisions.contains_key(topic)))
+        };
+        if others.into_iter().any(|(other, _)| is_reading(other)) {
+            let (theirs, ours) =
+                if name.is_instance() { ("clustering", "broadcast") } else { ("broadcast", "clustering") };
+            return Err(Error::Conflict(format!(
+                "members of {} read {topic} in {theirs} mode, and this one asks for {ours}; make them agree, or use another group",
+                name.base()
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// The offset in each queue of its first message at or after a time.
+pub(crate) fn offsets_at_time(log: &Reader, queues: &[QueueKey], time_ms: i64) -> Result<Vec<Offset>> {
+    let find =
+        |queue: &QueueKey| log.queue(*queue).map_or(Ok(Offset(0)), |mut queue| queue.offset_at_time(time_ms));
+    Ok(queues.iter().map(find).collect::<Result<_, _>>()?)
+}
+
+impl Core {
+    /// Where the group started on the topic, if it subscribed while this broker was away.
+    async fn start_on_other_masters(&self, group: &str, topic: &str) -> Option<Option<i64>> {
+        let ask = async |address: String| {
+            let mut admin = Connection::to(&address).ok()?.admin();
+            let status = tokio::time::timeout(
+                PEER_TIMEOUT,
+                admin.describe_group(GroupRequest { group: group.into() }),
+            )
+            .await;
+            let subscriptions = status.ok()?.ok()?.into_inner().subscriptions;
+            subscriptions
+                .into_iter()
+                .find(|found| found.group == group && found.topic == topic)
+                .map(|found| found.start_time_ms)
+        };
+        let others = self.masters().into_iter().filter(|master| master.name != self.config.name);
+        join_all(others.map(|master| ask(master.address))).await.into_iter().flatten().min()
+    }
+
+    /// `start` applies only if the group has never subscribed to the topic.
+    async fn store_terms(&self, terms: Subscribed, start: Option<Start>) -> Result<()> {
+        let readable = self.store.state().catalog.readable(&terms.topic);
+        let queues: Vec<_> = readable
+            .into_iter()
+            .flat_map(|(topic, queues)| (0..queues).map(move |queue| QueueKey { topic, queue }))
+            .collect();
+        let mut at_time = Vec::new();
+        if let Some(Start::TimeMs(time_ms)) = start {
+            let queues = queues.clone();
+            at_time = self.read(move |log| offsets_at_time(log, &queues, time_ms)).await?;
+        }
+        let now_ms = self.clock.wall_ms();
+        self.write(0, move |writer: &mut Writer| {
+            let catalog = &writer.state().catalog;
+            let group = catalog
+                .groups
+                .get(&terms.group)
+                .ok_or_else(|| Error::TryAgain("the group was just deleted".into()))?;
+            if let Some(old) = group.subscriptions.get(&terms.topic) {
+                let Subscribed { start_time_ms, generation, .. } = old.terms;
+                return append_events(
+                    writer,
+                    &[Event::Subscribed(Subscribed { start_time_ms, generation, ..terms })],
+                );
+            }
+            if group.subscriptions.len() >= MAX_SUBSCRIPTIONS_PER_GROUP {
+                return Err(Error::Limit(format!(
+                    "a group can read at most {MAX_SUBSCRIPTIONS_PER_GROUP} topics; use another"
+                )));
+            }
+            let (start_time_ms, mut offsets) = match start {
+                None => (None, Vec::new()),
+                Some(Start::TimeMs(time_ms)) => (Some(time_ms), at_time),
+                Some(Start::Last(_)) => {
+                    (Some(now_ms), queues.iter().map(|queue| writer.end_offset(*queue)).collect())
+                }
+            };
+            // A topic that was made anew in the meantime starts at its first message.
+            if catalog.readable(&terms.topic).map(|(id, _)| id) != readable.map(|(id, _)| id) {
+                offsets.clear();
+            }
+            let generation = catalog.next_generation();
+            let passed_over = queues.iter().zip(offsets).map(|(key, offset)| {
+                let cursor = CursorRef {
+                    group: terms.group.clone(),
+                    topic: terms.topic.clone(),
+                    generation,
+                    queue: Some(key.queue),
+                };
+                Event::Progress(Progress::new(cursor, std::iter::once(Offset(0)..offset)))
+            });
+            let subscribed = Event::Subscribed(Subscribed { start_time_ms, generation, ..terms.clone() });
+            append_events(writer, &std::iter::once(subscribed).chain(passed_over).collect::<Vec<_>>())
+        })
+        .await
+    }
+}

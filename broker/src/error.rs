@@ -1,0 +1,47 @@
+use mrmq_proto::Invalid;
+use mrmq_proto::v1::TopicLayout;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why the broker did not do something. Each protocol adapter maps these to its own codes.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error("{0}")]
+    NotFound(String),
+    /// The request is sound, but not in the present state of things.
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    Limit(String),
+    /// The sender's idea of a topic differs from `held`, which has no shards if the topic is not here.
+    #[error("{reason}")]
+    Layout { reason: String, held: TopicLayout },
+    /// Nothing was done, and the same request may succeed shortly.
+    #[error("{0}")]
+    TryAgain(String),
+    #[error(transparent)]
+    Store(#[from] mrmq_store::Error),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+impl Error {
+    pub(crate) fn stopping() -> Self {
+        Self::TryAgain("the broker is shutting down".into())
+    }
+
+    pub(crate) fn no_group(group: &str) -> Self {
+        Self::NotFound(format!("there is no group {group:?}; `mrmq group list` shows those that exist"))
+    }
+
+    pub(crate) fn no_topic(topic: &str) -> Self {
+        Self::NotFound(format!("there is no topic {topic:?}; create it with `mrmq topic create`"))
+    }
+
+    /// Whether a write that ended with this error may have been stored all the same.
+    pub(crate) fn outcome_is_unknown(&self) -> bool {
+        matches!(self, Self::Store(mrmq_store::Error::FlushTimeout(_) | mrmq_store::Error::Unconfirmed(_)))
+    }
+}

@@ -1,0 +1,118 @@
+//! The `Admin` and `Peer` services.
+
+use mrmq_proto::v1::admin_server::Admin;
+use mrmq_proto::v1::peer_server::Peer;
+use mrmq_proto::v1::reset_group_request::To;
+use mrmq_proto::v1::start_position::Position;
+use mrmq_proto::v1::{self, TopicLayout};
+use mrmq_store::Offset;
+use tonic::{Request, Status};
+
+use super::{Reply, Service, given, reply};
+use crate::admin::{ALL_DEAD_LETTERS, ResetTo, Selection};
+
+#[tonic::async_trait]
+impl Admin for Service {
+    async fn create_topic(&self, request: Request<v1::CreateTopicRequest>) -> Reply<TopicLayout> {
+        let v1::CreateTopicRequest { topic, queues, on_first_send } = request.into_inner();
+        reply(self.0.create_topic(&topic, queues, on_first_send).await)
+    }
+
+    async fn update_topic(&self, request: Request<v1::UpdateTopicRequest>) -> Reply<TopicLayout> {
+        let v1::UpdateTopicRequest { topic, queues, force } = request.into_inner();
+        reply(self.0.update_topic(&topic, queues, force).await)
+    }
+
+    async fn delete_topic(&self, request: Request<v1::TopicRequest>) -> Reply<TopicLayout> {
+        reply(self.0.delete_topic(&request.get_ref().topic).await)
+    }
+
+    async fn describe_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::TopicStatus> {
+        reply(self.0.describe_topic(request.into_inner().topic).await)
+    }
+
+    async fn put_group(&self, request: Request<v1::PutGroupRequest>) -> Reply<v1::GroupSettings> {
+        let v1::PutGroupRequest { group, settings, create } = request.into_inner();
+        reply(self.0.put_group(group, settings.unwrap_or_default(), create).await)
+    }
+
+    async fn list_groups(&self, _: Request<v1::ListGroupsRequest>) -> Reply<v1::GroupList> {
+        reply(Ok(v1::GroupList { groups: self.0.list_groups() }))
+    }
+
+    async fn describe_group(&self, request: Request<v1::GroupRequest>) -> Reply<v1::GroupStatus> {
+        reply(self.0.describe_group(&request.get_ref().group).await)
+    }
+
+    async fn reset_group(&self, request: Request<v1::ResetGroupRequest>) -> Reply<v1::Moves> {
+        let v1::ResetGroupRequest { group, topic, queue, to, dry_run } = request.into_inner();
+        let to = match to.ok_or_else(|| {
+            Status::invalid_argument("the reset has no target; give a position or an offset")
+        })? {
+            To::Offset(offset) => ResetTo::Offset(Offset(offset)),
+            To::Position(start) => match start.position {
+                Some(Position::TimeMs(time_ms)) => ResetTo::TimeMs(time_ms),
+                Some(Position::Last(true)) => ResetTo::Offset(Offset(u64::MAX)),
+                Some(Position::Last(false)) | None => ResetTo::Offset(Offset(0)),
+            },
+        };
+        let moves = self.0.reset_group(&Selection { group, topic: given(topic), queue }, to, dry_run).await;
+        reply(moves.map(|moves| v1::Moves { moves }))
+    }
+
+    async fn skip_blocked(&self, request: Request<v1::SkipBlockedRequest>) -> Reply<v1::Moves> {
+        let v1::SkipBlockedRequest { group, topic, queue } = request.into_inner();
+        reply(
+            self.0
+                .skip_blocked(&Selection { group, topic: given(topic), queue })
+                .await
+                .map(|moves| v1::Moves { moves }),
+        )
+    }
+
+    async fn delete_group(&self, request: Request<v1::GroupRequest>) -> Reply<v1::DeleteGroupResponse> {
+        reply(self.0.delete_group(&request.get_ref().group).await.map(|()| v1::DeleteGroupResponse {}))
+    }
+
+    async fn list_dead_letters(
+        &self,
+        request: Request<v1::ListDeadLettersRequest>,
+    ) -> Reply<v1::DeadLetterPage> {
+        reply(self.0.list_dead_letters(&request.get_ref().group, Offset(request.get_ref().from_offset)).await)
+    }
+
+    async fn clear_dead_letters(
+        &self,
+        request: Request<v1::ClearDeadLettersRequest>,
+    ) -> Reply<v1::ClearDeadLettersResponse> {
+        let v1::ClearDeadLettersRequest { group, resend, message_ids, offsets } = request.into_inner();
+        let offsets = offsets.map_or(ALL_DEAD_LETTERS, |offsets| Offset(offsets.start)..Offset(offsets.end));
+        reply(self.0.clear_dead_letters(group, resend, message_ids.into_iter().collect(), offsets).await)
+    }
+
+    async fn list_transactions(
+        &self,
+        request: Request<v1::ListTransactionsRequest>,
+    ) -> Reply<v1::TransactionPage> {
+        let v1::ListTransactionsRequest { producer_group, after_handle } = request.into_inner();
+        let page =
+            self.0.list_transactions(given(producer_group).as_deref(), given(after_handle).as_deref()).await;
+        reply(page.map(|transactions| v1::TransactionPage { transactions }))
+    }
+
+    async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Reply<v1::BrokerStatus> {
+        reply(Ok(self.0.status()))
+    }
+}
+
+#[tonic::async_trait]
+impl Peer for Service {
+    async fn put_layout(&self, request: Request<v1::PutLayoutRequest>) -> Reply<TopicLayout> {
+        let v1::PutLayoutRequest { layout, only_if_absent } = request.into_inner();
+        reply(self.0.put_layout(layout.unwrap_or_default(), only_if_absent).await)
+    }
+
+    async fn drain_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::DrainTopicResponse> {
+        reply(self.0.drain_topic(&request.get_ref().topic).await.map(|()| v1::DrainTopicResponse {}))
+    }
+}

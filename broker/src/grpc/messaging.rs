@@ -1,0 +1,190 @@
+//! The `Messaging` service.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt};
+use mrmq_proto::limits::REMEMBERED_FRAMES;
+use mrmq_proto::v1::messaging_server::Messaging;
+use mrmq_proto::v1::{self, Decision, SendFrame, SendReply, send_request};
+use mrmq_proto::{Invalid, require};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Request, Response, Status, Streaming};
+
+use super::{Reply, Service, given, reply};
+use crate::core::Core;
+use crate::delivery::Session;
+use crate::error::{Error, Result};
+use crate::publish::{Delay, Publish, Publisher, Publishing};
+use crate::state::FrameId;
+
+/// Responses that may wait for a consumer to read them.
+const RESPONSE_BACKLOG: usize = 2;
+
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
+
+fn peer_address<T>(request: &Request<T>) -> String {
+    request.remote_addr().map(|address| address.to_string()).unwrap_or_default()
+}
+
+/// A stream's requests, which end if it breaks, and fail if one of them cannot be decoded.
+fn decoded<T: Send + 'static>(requests: Streaming<T>) -> BoxStream<'static, Result<T>> {
+    let is_malformed = |status: &Status| {
+        status.code() == Code::OutOfRange
+            || status.code() == Code::Internal && std::error::Error::source(status).is_none()
+    };
+    let decoded = requests.scan((), move |(), request| {
+        std::future::ready(match request {
+            Ok(request) => Some(Ok(request)),
+            Err(status) if is_malformed(&status) => Some(Err(Invalid(format!(
+                "the request is malformed ({}); encode it as mrmq.v1 says",
+                status.message()
+            ))
+            .into())),
+            Err(_) => None,
+        })
+    });
+    decoded.boxed()
+}
+
+impl From<v1::SendRequest> for Publish {
+    fn from(request: v1::SendRequest) -> Self {
+        let v1::SendRequest { topic, messages, queue, layout, delay, transaction_group } = request;
+        let delay = delay.map(|delay| match delay {
+            send_request::Delay::DelayLevel(level) => Delay::Level(level),
+            send_request::Delay::DelayMs(ms) => Delay::For(Duration::from_millis(ms)),
+            send_request::Delay::DeliverAtMs(time_ms) => Delay::UntilMs(time_ms),
+        });
+        Self { topic, messages, queue, layout, delay, transaction_group: given(transaction_group) }
+    }
+}
+
+async fn publish_frame(publisher: &Publisher, frame: SendFrame) -> Result<Publishing> {
+    let SendFrame { producer_id, sequence, sends } = frame;
+    let producer =
+        producer_id[..].try_into().map_err(|_| Invalid("the producer id must be 16 bytes".into()))?;
+    require!(sequence > 0, "frames are numbered from 1");
+    publisher
+        .publish_frame(FrameId { producer, sequence }, sends.into_iter().map(Publish::from).collect())
+        .await
+}
+
+/// Hands frames to the writer as they come, without waiting for their replies.
+async fn read_frames(
+    publisher: Publisher,
+    frames: Streaming<SendFrame>,
+    pending: mpsc::Sender<(u64, Result<Publishing>)>,
+) {
+    let mut frames = decoded(frames);
+    while let Some(frame) = frames.next().await {
+        let Ok(slot) = pending.reserve().await else { return };
+        let sequence = frame.as_ref().map_or(0, |frame| frame.sequence);
+        let publishing = async { publish_frame(&publisher, frame?).await }.await;
+        let is_last = publishing.is_err();
+        slot.send((sequence, publishing));
+        if is_last {
+            return;
+        }
+    }
+}
+
+async fn reply_to_frame(
+    core: &Core,
+    sequence: u64,
+    publishing: Result<Publishing>,
+) -> Result<SendReply, Status> {
+    match async { publishing?.results(core).await }.await {
+        Ok(results) => Ok(SendReply { sequence, results, interruption: None }),
+        Err(error) if error.outcome_is_unknown() || matches!(error, Error::Invalid(_)) => Err(error.into()),
+        Err(error) => {
+            let layout = if let Error::Layout { held, .. } = &error { Some(held.clone()) } else { None };
+            Ok(SendReply {
+                sequence,
+                results: Vec::new(),
+                interruption: Some(v1::Interruption { refusal: Some(error.into()), layout }),
+            })
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Messaging for Service {
+    async fn send(&self, request: Request<v1::SendRequest>) -> Reply<v1::SendResult> {
+        reply(
+            Publisher::new(Arc::clone(&self.0), peer_address(&request))
+                .publish(request.into_inner().into())
+                .await,
+        )
+    }
+
+    type SendStreamStream = Replies<SendReply>;
+
+    async fn send_stream(&self, request: Request<Streaming<SendFrame>>) -> Reply<Self::SendStreamStream> {
+        let publisher = Publisher::new(Arc::clone(&self.0), peer_address(&request));
+        let (pending, in_order) = mpsc::channel(REMEMBERED_FRAMES);
+        self.0.spawn_until_stop(read_frames(publisher, request.into_inner(), pending));
+        let replies = stream::unfold(Some((Arc::clone(&self.0), in_order)), async |open| {
+            let (core, mut in_order) = open?;
+            let (sequence, publishing) = in_order.recv().await?;
+            let reply = reply_to_frame(&core, sequence, publishing).await;
+            let goes_on = reply.as_ref().is_ok_and(|reply| reply.interruption.is_none());
+            Some((reply, goes_on.then_some((core, in_order))))
+        });
+        Ok(Response::new(replies.fuse().boxed()))
+    }
+
+    async fn cancel_delayed(
+        &self,
+        request: Request<v1::CancelDelayedRequest>,
+    ) -> Reply<v1::CancelDelayedResponse> {
+        reply(self.0.cancel_delayed(&request.get_ref().handle).await.map(|()| v1::CancelDelayedResponse {}))
+    }
+
+    async fn end_transaction(
+        &self,
+        request: Request<v1::EndTransactionRequest>,
+    ) -> Reply<v1::EndTransactionResponse> {
+        let request = request.get_ref();
+        require!(
+            request.decision() != Decision::Unspecified,
+            "the decision is missing; use COMMIT or ROLLBACK"
+        );
+        reply(
+            self.0
+                .end_transaction(&request.handle, request.decision() == Decision::Commit)
+                .await
+                .map(|()| v1::EndTransactionResponse {}),
+        )
+    }
+
+    type WatchTransactionsStream = Replies<v1::TransactionCheck>;
+
+    async fn watch_transactions(
+        &self,
+        request: Request<v1::WatchTransactionsRequest>,
+    ) -> Reply<Self::WatchTransactionsStream> {
+        let checks = ReceiverStream::new(self.0.checkers.join(request.into_inner().producer_group)?);
+        Ok(Response::new(checks.map(Ok).take_until(self.0.stop.clone().cancelled_owned()).boxed()))
+    }
+
+    type ConsumeStream = Replies<v1::ConsumeResponse>;
+
+    async fn consume(&self, request: Request<Streaming<v1::ConsumeRequest>>) -> Reply<Self::ConsumeStream> {
+        let (responses, outbound) = mpsc::channel(RESPONSE_BACKLOG);
+        let session = Session::run(
+            Arc::clone(&self.0),
+            peer_address(&request),
+            decoded(request.into_inner()),
+            responses,
+        );
+        let failure = self
+            .0
+            .tasks
+            .spawn(session)
+            .map(|ended| stream::iter(ended.unwrap_or_else(|_| Err(Error::stopping())).err()));
+        let failure = failure.flatten_stream().map(|error| Err(error.into()));
+        Ok(Response::new(ReceiverStream::new(outbound).map(Ok).chain(failure).boxed()))
+    }
+}

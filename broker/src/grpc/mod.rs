@@ -1,0 +1,78 @@
+//! The adapter for our own gRPC API. It translates, and holds no rules.
+
+mod admin;
+mod messaging;
+
+use std::sync::Arc;
+
+use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
+use mrmq_proto::server::{GrpcServer, report_unhealthy};
+use mrmq_proto::v1::{self, admin_server, messaging_server, peer_server};
+use tokio::net::TcpListener;
+use tonic::service::Routes;
+use tonic::{Code, Response, Status};
+
+use crate::core::Core;
+use crate::error::{Error, Result};
+
+const SERVICES: [&str; 3] =
+    [messaging_server::SERVICE_NAME, admin_server::SERVICE_NAME, peer_server::SERVICE_NAME];
+
+#[derive(Clone)]
+struct Service(Arc<Core>);
+
+type Reply<T> = Result<Response<T>, Status>;
+
+fn reply<T>(result: Result<T>) -> Reply<T> {
+    Ok(Response::new(result?))
+}
+
+/// In proto3, an empty string is how a field is left out.
+fn given(text: String) -> Option<String> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+pub(crate) async fn serve(core: &Arc<Core>, listener: TcpListener) -> Result<()> {
+    let service = Service(Arc::clone(core));
+    let routes = Routes::new(
+        messaging_server::MessagingServer::new(service.clone())
+            .max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES),
+    )
+    .add_service(admin_server::AdminServer::new(service.clone()))
+    .add_service(peer_server::PeerServer::new(service));
+    let server = GrpcServer::new(routes, &SERVICES).await?;
+    let health = server.health.clone();
+    core.spawn_until_stop({
+        let core = Arc::clone(core);
+        async move {
+            core.store.failed().await;
+            report_unhealthy(&health, &SERVICES).await;
+        }
+    });
+    Ok(server.serve(listener, core.config.client_silence_limit, core.stop.clone()).await?)
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        use mrmq_store::Error as Store;
+        let code = match &error {
+            Error::Invalid(_) => Code::InvalidArgument,
+            Error::NotFound(_) => Code::NotFound,
+            Error::Layout { held, .. } if held.is_deleted() => Code::NotFound,
+            Error::Conflict(_) | Error::Layout { .. } => Code::FailedPrecondition,
+            Error::Limit(_) | Error::Store(Store::Busy | Store::Io { .. }) => Code::ResourceExhausted,
+            Error::TryAgain(_) | Error::Store(Store::Stopped(_)) => Code::Aborted,
+            Error::Store(Store::FlushTimeout(_)) => Code::DeadlineExceeded,
+            Error::Store(Store::Unconfirmed(_)) => Code::Unknown,
+            Error::Store(Store::Damaged { .. } | Store::IndexDamaged { .. }) => Code::DataLoss,
+            Error::Store(_) | Error::Io(_) => Code::Internal,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+impl From<Error> for v1::Refusal {
+    fn from(error: Error) -> Self {
+        Status::from(error).into()
+    }
+}

@@ -1,0 +1,24 @@
+//! Ceilings on what clients can make a broker hold. `docs/limits.md` lists them for users.
+
+/// Each broadcast instance counts as a group.
+pub(crate) const MAX_GROUPS: usize = 10_000;
+pub(crate) const MAX_SUBSCRIPTIONS_PER_GROUP: usize = 4096;
+/// Over all topics.
+pub(crate) const MAX_BROKER_QUEUES: u64 = 32_768;
+/// Consumer sessions, and separately the producers that wait for transaction checks.
+pub(crate) const MAX_SESSIONS: usize = 10_000;
+pub(crate) const REMEMBERED_PRODUCERS: usize = 10_000;
+/// Sends are refused at this many delayed messages and retries.
+pub(crate) const MAX_TIMERS_FOR_SENDS: usize = 4_000_000;
+/// Retries have some room beyond that. After it, a failed message waits in its own queue.
+pub(crate) const MAX_TIMERS: usize = 5_000_000;
+pub(crate) const MAX_TRANSACTIONS: usize = 100_000;
+pub(crate) const REMEMBERED_DECISIONS: usize = 100_000;
+/// A queue leases nothing new while this many of its messages wait to be retried in place.
+pub(crate) const MAX_FAILING_PER_QUEUE: usize = 1024;
+/// A larger credit is read as this.
+pub(crate) const MAX_CREDIT_BYTES: u64 = 256 << 20;
+pub(crate) const MAX_BACKOFF_STEPS: usize = 64;
+/// One response, or one unit of copied messages, stops growing at this size.
+pub(crate) const PAGE_BYTES: usize = 512 << 10;
+pub(crate) const PAGE_MESSAGES: usize = 4096;

@@ -1,0 +1,350 @@
+//! Taking messages in: check them, choose their queues, append them, and recognise a resend.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use mrmq_proto::limits::{MAX_BATCH_MESSAGES, MAX_DELAY, MAX_GRPC_MESSAGE_BYTES, MAX_SENDS_PER_FRAME};
+use mrmq_proto::v1::{self, LayoutVersion, SendResult, TopicLayout};
+use mrmq_proto::{MessageView, names, new_message_id, require};
+use mrmq_store::{Confirmation, Position, QueueKey, Unit};
+use prost::Message as _;
+
+use crate::core::{Core, Writer};
+use crate::envelope::tag_hash;
+use crate::error::{Error, Result};
+use crate::event::{Envelope, Event, FrameStored, HalfStored, Held};
+use crate::limits::{MAX_TIMERS_FOR_SENDS, MAX_TRANSACTIONS};
+use crate::state::{Due, FrameId, State};
+
+/// Messages for one queue, to be stored at consecutive offsets or not at all.
+pub(crate) struct Publish {
+    pub topic: String,
+    /// Each an encoded [`v1::Message`].
+    pub messages: Vec<Bytes>,
+    pub queue: Option<u32>,
+    /// The layout by which the sender worked out `queue` from an order key.
+    pub layout: Option<LayoutVersion>,
+    pub delay: Option<Delay>,
+    pub transaction_group: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Delay {
+    Level(u32),
+    For(Duration),
+    UntilMs(i64),
+}
+
+/// One connection's sends, which must be stored in order or not at all.
+pub(crate) struct Publisher {
+    core: Arc<Core>,
+    born_host: Bytes,
+    /// Set by the first frame that is interrupted, so that none behind it overtakes its resend.
+    interrupted: Arc<AtomicBool>,
+}
+
+/// A [`Publish`] that has passed every check that does not depend on the state.
+struct Checked {
+    topic: String,
+    /// With their tag hashes.
+    messages: Vec<(Envelope, u32)>,
+    queue: Option<u32>,
+    layout: Option<LayoutVersion>,
+    order_key: Option<String>,
+    hold: Option<Hold>,
+}
+
+enum Hold {
+    Timer(Due),
+    Transaction { producer_group: String },
+}
+
+enum Outcome {
+    Stored(Vec<SendResult>),
+    /// The frame's number has been used. Its results are in the log, if it was ever stored.
+    Repeated(Option<Position>),
+}
+
+/// A frame that is on its way through the writer.
+pub(crate) struct Publishing(Confirmation<Result<Outcome>>);
+
+impl Publishing {
+    /// One result for each send. After an error, nothing was stored, unless the outcome is unknown.
+    pub(crate) async fn results(self, core: &Core) -> Result<Vec<SendResult>> {
+        match self.0.wait().await?? {
+            Outcome::Stored(results) => Ok(results),
+            Outcome::Repeated(None) => Ok(Vec::new()),
+            Outcome::Repeated(Some(position)) => {
+                match Event::decode(core.read(move |log| Ok(log.event(position)?)).await?) {
+                    Ok(Event::FrameStored(frame)) => Ok(frame.results),
+                    _ => Err(Error::NotFound(format!(
+                        "the results of that frame are not at position {position}"
+                    ))),
+                }
+            }
+        }
+    }
+}
+
+impl Publisher {
+    pub(crate) fn new(core: Arc<Core>, born_host: String) -> Self {
+        Self { core, born_host: born_host.into(), interrupted: Arc::default() }
+    }
+
+    /// Stores one send, and returns its result with the ids of its messages.
+    pub(crate) async fn publish(&self, publish: Publish) -> Result<SendResult> {
+        let (checked, bytes) = self.check(publish, MAX_GRPC_MESSAGE_BYTES)?;
+        let ids = checked.messages.iter().map(|(envelope, _)| Ok(envelope.view()?.id.to_owned()));
+        let message_ids = ids.collect::<Result<_>>()?;
+        let results = self.submit(None, vec![Ok(checked)], bytes).await?.results(&self.core).await?;
+        Ok(SendResult { message_ids, ..results.into_iter().next().unwrap_or_default() })
+    }
+
+    /// Queues a frame behind this publisher's earlier ones.
+    pub(crate) async fn publish_frame(&self, frame: FrameId, sends: Vec<Publish>) -> Result<Publishing> {
+        require!(
+            sends.len() <= MAX_SENDS_PER_FRAME,
+            "a frame can hold at most {MAX_SENDS_PER_FRAME} sends; split it"
+        );
+        let mut frame_bytes = 0;
+        let check = |publish| {
+            let (checked, bytes) =
+                self.check(publish, MAX_GRPC_MESSAGE_BYTES - frame_bytes).map_err(refusal)?;
+            frame_bytes += bytes;
+            Ok(checked)
+        };
+        let sends = sends.into_iter().map(check).collect();
+        self.submit(Some(frame), sends, frame_bytes).await
+    }
+
+    /// Also returns the send's uncompressed size, which may not exceed `room_bytes`.
+    fn check(&self, publish: Publish, room_bytes: usize) -> Result<(Checked, usize)> {
+        let Publish { topic, messages, queue, layout, delay, transaction_group } = publish;
+        names::check_topic(&topic)?;
+        let (count, max_bytes) = (messages.len(), self.core.config.max_body_bytes);
+        require!(
+            (1..=MAX_BATCH_MESSAGES).contains(&count),
+            "a send needs 1 to {MAX_BATCH_MESSAGES} messages, not {count}"
+        );
+        let (hold, due_time_ms) = self.hold_for(delay, transaction_group, count)?;
+
+        let mut checked =
+            Checked { topic, messages: Vec::with_capacity(count), queue, layout, order_key: None, hold };
+        let mut bytes = 0;
+        for mut message in messages {
+            let view = MessageView::parse(&message)?;
+            view.check(max_bytes)?;
+            bytes += view.size_bytes();
+            require!(
+                count == 1 || bytes <= max_bytes,
+                "the batch is over the limit of {max_bytes} bytes; split it"
+            );
+            require!(
+                bytes <= room_bytes,
+                "the frame expands to over {MAX_GRPC_MESSAGE_BYTES} bytes; split it"
+            );
+            // A body that cannot be expanded would fail every consumer, so it is tried here.
+            view.body()?;
+            if checked.messages.is_empty() {
+                checked.order_key = view.order_key.filter(|_| queue.is_none()).map(str::to_owned);
+            }
+            require!(
+                queue.is_some() || view.order_key == checked.order_key.as_deref(),
+                "the messages of a batch go to one queue, so they must have the same order key; send a batch for each key"
+            );
+            let tag_hash = tag_hash(view.tag);
+            if view.id.is_empty() {
+                // A field that comes later in a protobuf message replaces an earlier one.
+                let id = String::from_utf8_lossy(&new_message_id()).into_owned();
+                message =
+                    [&message[..], &v1::Message { id, ..Default::default() }.encode_to_vec()].concat().into();
+            }
+            let envelope =
+                Envelope { message, born_host: self.born_host.clone(), due_time_ms, ..Envelope::default() };
+            checked.messages.push((envelope, tag_hash));
+        }
+        Ok((checked, bytes))
+    }
+
+    /// Also returns the wall time at which the message falls due, or 0.
+    fn hold_for(
+        &self,
+        delay: Option<Delay>,
+        transaction_group: Option<String>,
+        count: usize,
+    ) -> Result<(Option<Hold>, i64)> {
+        if let Some(producer_group) = transaction_group {
+            names::check_group(&producer_group)?;
+            require!(delay.is_none(), "a transactional message cannot have a delay; use one or the other");
+            require!(count == 1, "a batch cannot be transactional; send one message for each transaction");
+            return Ok((Some(Hold::Transaction { producer_group }), 0));
+        }
+        let Some(delay) = delay else { return Ok((None, 0)) };
+        require!(count == 1, "a batch cannot have a delay; send delayed messages one by one");
+        let now_ms = self.core.clock.wall_ms();
+        let wait = match delay {
+            Delay::Level(level) => self.core.config.delay_of_level(level),
+            Delay::For(wait) => wait,
+            Delay::UntilMs(time_ms) => Duration::from_millis(time_ms.saturating_sub(now_ms).max(0) as u64),
+        };
+        require!(
+            wait <= MAX_DELAY,
+            "the delay is {} s, over the limit of 40 days; use a shorter one",
+            wait.as_secs()
+        );
+        let wait_ms = wait.as_millis() as u64;
+        let due = match delay {
+            _ if wait_ms == 0 => return Ok((None, 0)),
+            Delay::UntilMs(time_ms) => Due::WallMs(time_ms),
+            Delay::Level(_) | Delay::For(_) => Due::Steady(self.core.clock.steady_after(wait_ms)),
+        };
+        Ok((Some(Hold::Timer(due)), now_ms + wait_ms as i64))
+    }
+
+    async fn submit(
+        &self,
+        frame: Option<FrameId>,
+        sends: Vec<Result<Checked, SendResult>>,
+        bytes: usize,
+    ) -> Result<Publishing> {
+        let core = Arc::clone(&self.core);
+        if core.config.auto_create_topics {
+            let state = core.store.state();
+            for send in sends.iter().flatten().filter(|send| state.catalog.live_topic(&send.topic).is_none())
+            {
+                core.create_topic(&send.topic, None, true).await?;
+            }
+        }
+        let interrupted = Arc::clone(&self.interrupted);
+        let job = move |writer: &mut Writer| {
+            if interrupted.load(Ordering::Relaxed) {
+                return Err(Error::TryAgain("an earlier frame on this stream was not stored".into()));
+            }
+            core.store_frame(writer, frame, &sends)
+                .inspect_err(|_| interrupted.store(true, Ordering::Relaxed))
+        };
+        Ok(Publishing(self.core.store.submit(bytes, job).await?))
+    }
+}
+
+fn refusal(error: Error) -> SendResult {
+    SendResult { refusal: Some(error.into()), ..SendResult::default() }
+}
+
+impl Core {
+    /// On the writer: appends a whole frame as one unit, or none of it.
+    fn store_frame(
+        &self,
+        writer: &mut Writer,
+        frame: Option<FrameId>,
+        sends: &[Result<Checked, SendResult>],
+    ) -> Result<Outcome> {
+        let state = writer.state();
+        if let Some(frame) = frame.filter(|frame| state.producers.has_passed(*frame)) {
+            return Ok(Outcome::Repeated(state.producers.results_of(frame)));
+        }
+        let mut placed = Vec::with_capacity(sends.len());
+        for send in sends {
+            placed.push(match send.as_ref().map(|send| (send, self.place(state, send))) {
+                Ok((send, Ok(queue))) => Ok((send, queue)),
+                // A limit lasts, so it must not hold up the sends that share the frame.
+                Ok((_, Err(error @ Error::Limit(_)))) if frame.is_some() => Err(refusal(error)),
+                Ok((_, Err(error))) => return Err(error),
+                Err(refused) => Err(refused.clone()),
+            });
+        }
+        let now_ms = self.clock.wall_ms();
+        let results = writer.append(now_ms, |unit, _| {
+            let store = |placed: &Result<(&Checked, QueueKey), SendResult>| match placed {
+                Ok((send, queue)) => self.store_send(unit, send, *queue, now_ms),
+                Err(refused) => refused.clone(),
+            };
+            let results: Vec<_> = placed.iter().map(store).collect();
+            if let Some(FrameId { producer, sequence }) = frame {
+                let stored = FrameStored {
+                    producer_id: producer.into(),
+                    sequence,
+                    results: results.clone(),
+                    position: None,
+                };
+                Event::FrameStored(stored).log(unit);
+            }
+            results
+        })?;
+        Ok(Outcome::Stored(results))
+    }
+
+    /// Chooses a send's queue.
+    fn place(&self, state: &State, send: &Checked) -> Result<QueueKey> {
+        let (topic, broker) = (&send.topic, &self.config.name);
+        let Some((found, id)) = state.catalog.live_topic(topic) else {
+            let tombstone = state.catalog.topics.get(topic).map(|deleted| deleted.layout.clone());
+            let held =
+                tombstone.unwrap_or_else(|| TopicLayout { topic: topic.clone(), ..TopicLayout::default() });
+            return Err(Error::Layout { reason: Error::no_topic(topic).to_string(), held });
+        };
+        let layout = &found.layout;
+        let mismatch = |reason| Err(Error::Layout { reason, held: layout.clone() });
+        if send.layout.is_some() && send.layout != layout.version {
+            return mismatch(format!("{broker} has another layout of {topic}; fetch the route again"));
+        }
+        if (send.layout.is_some() || send.order_key.is_some()) && self.keyed_holds.is_held(layout) {
+            return Err(Error::TryAgain(format!(
+                "the layout of {topic} is being changed; try again in a moment"
+            )));
+        }
+        let queues = layout.queues_on(broker);
+        let keyed = send.order_key.as_ref().and_then(|key| layout.queues().nth(layout.index_for_key(key)?));
+        let queue = match (send.queue, keyed) {
+            (Some(queue), _) => queue,
+            (None, Some((owner, _))) if owner != broker => {
+                return mismatch(format!("that order key belongs to a queue on {owner}; send it there"));
+            }
+            (None, Some((_, queue))) => queue,
+            (None, None) => fastrand::u32(..queues.max(1)),
+        };
+        if queue >= queues {
+            return mismatch(format!(
+                "{topic} has {queues} queues on {broker}, numbered from 0, so there is no queue {queue}"
+            ));
+        }
+        match send.hold {
+            Some(Hold::Timer(_)) if state.timers.len() >= MAX_TIMERS_FOR_SENDS => Err(Error::Limit(format!(
+                "{broker} already holds {MAX_TIMERS_FOR_SENDS} delayed messages; wait for some to fall due"
+            ))),
+            Some(Hold::Transaction { .. }) if state.transactions.undecided.len() >= MAX_TRANSACTIONS => {
+                Err(Error::Limit(format!(
+                    "{broker} already holds {MAX_TRANSACTIONS} undecided transactions; see `mrmq transaction list`"
+                )))
+            }
+            _ => Ok(QueueKey { topic: id, queue }),
+        }
+    }
+
+    fn store_send(&self, unit: &mut Unit<'_>, send: &Checked, queue: QueueKey, now_ms: i64) -> SendResult {
+        let mut result = SendResult { queue: queue.queue, ..SendResult::default() };
+        for (envelope, tag_hash) in &send.messages {
+            match &send.hold {
+                None => _ = result.offset.get_or_insert(envelope.publish_hashed(unit, queue, *tag_hash).0),
+                Some(Hold::Timer(due)) => {
+                    result.handle = self.handle(due.ms(), due.hold(queue, envelope.clone()).log(unit))
+                }
+                Some(Hold::Transaction { producer_group }) => {
+                    let first_check_ms = self.config.first_transaction_check.as_millis() as u64;
+                    let half = Event::HalfStored(HalfStored {
+                        held: Held::new(queue, envelope.clone()),
+                        topic: send.topic.clone(),
+                        producer_group: producer_group.clone(),
+                        store_time_ms: now_ms,
+                        checks: 0,
+                        next_check_steady_ms: self.clock.steady_after(first_check_ms).0,
+                    });
+                    result.handle = self.handle(now_ms, half.log(unit));
+                }
+            }
+        }
+        result
+    }
+}

@@ -1,0 +1,89 @@
+//! All that the broker knows for certain: the sum of the events in its log.
+//!
+//! The maps are persistent, so a clone costs a few pointers. The writer changes its own copy, and
+//! everyone else reads the clone that was taken at the last confirmed batch, with no lock.
+
+mod catalog;
+mod producers;
+mod timers;
+mod transactions;
+
+use std::sync::Arc;
+
+use mrmq_store::{Indexer, Machine, Position, QueueKey};
+
+pub(crate) use catalog::{Catalog, Failing, Group, GroupName, QueueView};
+pub(crate) use producers::FrameId;
+pub(crate) use timers::{Due, TimerId};
+pub(crate) use transactions::Half;
+
+use crate::event::{Event, Started};
+
+#[derive(Clone, Default)]
+pub(crate) struct State {
+    /// The present epoch.
+    pub started: Arc<Started>,
+    pub clock_skew_ms: i64,
+    pub catalog: Catalog,
+    pub timers: timers::Timers,
+    pub transactions: transactions::Transactions,
+    pub producers: producers::Producers,
+}
+
+impl State {
+    /// Drops some queues, and every message that was waiting to enter them.
+    fn remove_queues(&mut self, queues: &mut Indexer, is_removed: impl Fn(QueueKey) -> bool) {
+        queues.remove_queues(&is_removed);
+        self.timers.remove_for(&is_removed);
+        self.transactions.remove_for(&is_removed);
+    }
+}
+
+impl Machine for State {
+    fn apply(&mut self, position: Position, event: &[u8], queues: &mut Indexer) -> Result<(), String> {
+        match Event::decode(event)? {
+            Event::Started(started) => self.started = Arc::new(started),
+            Event::ClockStepped(skew_ms) => self.clock_skew_ms = skew_ms,
+            Event::Counters(counters) => self.catalog.set_counters(counters),
+            Event::TopicSet(set) => {
+                if let Some(is_removed) = self.catalog.set_topic(set) {
+                    self.remove_queues(queues, is_removed);
+                }
+            }
+            Event::GroupSet(set) => self.catalog.set_group(set),
+            Event::GroupDeleted(group) => {
+                if let Some(is_removed) = self.catalog.delete_group(&group) {
+                    self.remove_queues(queues, is_removed);
+                }
+            }
+            Event::Subscribed(subscribed) => self.catalog.subscribe(subscribed),
+            Event::Progress(progress) => self.catalog.note_progress(progress),
+            Event::FailedInPlace(failed) => self.catalog.note_failure(failed),
+            Event::DeadLettersCleared(cleared) => self.catalog.clear_dead_letters(cleared),
+            Event::TimerSet(timer) => self.timers.set(position, &timer),
+            Event::TimerEnded(ended) => {
+                self.timers.end(TimerId { due_ms: ended.due_ms, position: Position(ended.position) })
+            }
+            Event::HalfStored(half) => self.transactions.store(position, half),
+            Event::HalfChecked(checked) => self.transactions.note_check(checked),
+            Event::HalfDecided(decided) => self.transactions.decide(decided),
+            Event::FrameStored(frame) => self.producers.note_frame(position, &frame)?,
+        }
+        Ok(())
+    }
+
+    fn snapshot(&self, emit: &mut dyn FnMut(&[u8])) {
+        let events = [Event::Started(Started::clone(&self.started)), Event::ClockStepped(self.clock_skew_ms)]
+            .into_iter()
+            .chain(self.catalog.snapshot())
+            .chain(self.timers.snapshot())
+            .chain(self.transactions.snapshot())
+            .chain(self.producers.snapshot());
+        let mut buffer = Vec::new();
+        for event in events {
+            buffer.clear();
+            event.encode(&mut buffer);
+            emit(&buffer);
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Moves delayed messages and retries into their queues when they fall due.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use mrmq_store::Reader;
+
+use crate::core::{Core, append_events};
+use crate::error::{Error, Result};
+use crate::event::{Envelope, Event};
+use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
+use crate::state::TimerId;
+
+/// The longest sleep, and so how late a step of the wall clock is noticed.
+const LONGEST_SLEEP_MS: i64 = 200;
+/// A smaller difference between the clocks is taken for noise in reading them.
+const SMALLEST_STEP_MS: i64 = 100;
+const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
+
+impl Core {
+    pub(crate) async fn run_timers(self: Arc<Self>) {
+        let mut earliest = self.signals.earliest_timers.subscribe();
+        // Timers whose records are damaged. They stay in the log, and must not hold up the rest.
+        let mut unreadable = Vec::new();
+        while self.store.failure().is_none() {
+            earliest.mark_unchanged();
+            let pause = self.fire_due_timers(&mut unreadable).await.unwrap_or_else(|error| {
+                tracing::warn!("delayed messages are held up: {error}");
+                PAUSE_AFTER_ERROR
+            });
+            if !pause.is_zero() {
+                drop(tokio::time::timeout(pause, earliest.changed()).await);
+            }
+        }
+    }
+
+    /// Fires one page of timers, and returns how long to sleep.
+    async fn fire_due_timers(&self, unreadable: &mut Vec<TimerId>) -> Result<Duration> {
+        let state = self.store.state();
+        let skew_ms = self.clock.skew_ms();
+        if (skew_ms - state.clock_skew_ms).abs() >= SMALLEST_STEP_MS {
+            tracing::warn!(by_ms = skew_ms - state.clock_skew_ms, "the wall clock has stepped");
+            self.log(vec![Event::ClockStepped(skew_ms)]).await?;
+        }
+
+        let (wall_ms, steady) = (self.clock.wall_ms(), self.clock.steady());
+        let mut due = state.timers.due(wall_ms, steady, PAGE_MESSAGES + unreadable.len());
+        due.retain(|id| !unreadable.contains(id));
+        if due.is_empty() {
+            let waits = state.timers.earliest_ms().into_iter().zip([wall_ms, steady.0]);
+            let waits =
+                waits.filter_map(|(due_ms, now_ms)| Some(due_ms? - now_ms)).filter(|wait_ms| *wait_ms > 0);
+            return Ok(Duration::from_millis(waits.fold(LONGEST_SLEEP_MS, i64::min) as u64));
+        }
+        drop(state);
+
+        let (mut messages, mut bytes) = (Vec::new(), 0);
+        for (id, envelope) in self.read(move |log| Ok(read_page(log, due))).await? {
+            match envelope {
+                Ok(envelope) => {
+                    bytes += envelope.message.len();
+                    messages.push((id, envelope));
+                }
+                Err(error) => {
+                    tracing::error!("a delayed message cannot be delivered: {error}");
+                    unreadable.push(id);
+                }
+            }
+        }
+        self.write(bytes, move |writer| {
+            Ok(writer.append(wall_ms, |unit, state| {
+                // One that was cancelled since it was read is no longer pending.
+                for (id, envelope) in &messages {
+                    if let Some(queue) = state.timers.queue_of(*id) {
+                        id.ended().log(unit);
+                        envelope.publish(unit, queue);
+                    }
+                }
+            })?)
+        })
+        .await?;
+        Ok(Duration::ZERO)
+    }
+
+    pub(crate) async fn cancel_delayed(&self, handle: &str) -> Result<()> {
+        let (due_ms, position) = self.parse_handle(handle)?;
+        let id = TimerId { due_ms, position };
+        self.write(0, move |writer| {
+            // Retries are timers too, but they are not a producer's to cancel.
+            let state = writer.state();
+            let is_retry = |queue: mrmq_store::QueueKey| {
+                state.catalog.groups.values().any(|g| g.retry_topic == queue.topic)
+            };
+            match state.timers.queue_of(id) {
+                Some(queue) if !is_retry(queue) => append_events(writer, &[id.ended()]),
+                _ => Err(Error::NotFound(
+                    "that message is not waiting: it has been delivered or cancelled".into(),
+                )),
+            }
+        })
+        .await
+    }
+}
+
+fn read_page(log: &Reader, due: Vec<TimerId>) -> Vec<(TimerId, Result<Envelope>)> {
+    let mut bytes = 0;
+    let read = |id: TimerId| {
+        let envelope = (bytes < PAGE_BYTES).then(|| Envelope::read_held(log, id.position))?;
+        bytes += envelope.as_ref().map_or(0, |envelope| envelope.message.len());
+        Some((id, envelope))
+    };
+    due.into_iter().map_while(read).collect()
+}

@@ -1,0 +1,290 @@
+//! Creating, changing and deleting topics. The broker that is asked does it for all the masters; one
+//! that is away learns the newest layout from a name server when it returns.
+
+use std::time::Duration;
+
+use dashmap::DashMap;
+use futures_util::future::join_all;
+use mrmq_proto::limits::MAX_TOPICS;
+use mrmq_proto::names;
+use mrmq_proto::transport::{Connection, describe};
+use mrmq_proto::v1::peer_client::PeerClient;
+use mrmq_proto::v1::{BrokerInfo, LayoutVersion, PutLayoutRequest, Shard, TopicLayout, TopicRequest};
+use mrmq_store::{Offset, QueueKey};
+use tokio::time::{Instant, timeout};
+use tonic::{Code, Status};
+
+use crate::core::{Core, append_events};
+use crate::error::{Error, Result};
+use crate::event::{Event, TopicSet};
+use crate::limits::MAX_BROKER_QUEUES;
+use crate::state::Catalog;
+
+/// A master that takes longer is treated as away.
+pub(crate) const PEER_TIMEOUT: Duration = Duration::from_secs(1);
+/// Short enough for a held send to get through within a producer's default timeout.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(1500);
+/// How long a drained topic stays held if its new layout never comes.
+const HOLD_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The topics whose keyed sends are refused while their layout is changed.
+#[derive(Default)]
+pub(crate) struct KeyedHolds(DashMap<String, (Option<LayoutVersion>, Instant)>);
+
+impl KeyedHolds {
+    pub(crate) fn is_held(&self, layout: &TopicLayout) -> bool {
+        self.0.get(&layout.topic).is_some_and(|hold| hold.0 == layout.version && Instant::now() < hold.1)
+    }
+}
+
+impl Core {
+    /// Returns the topic's layout, which is the one that it has if it exists anywhere.
+    pub(crate) async fn create_topic(
+        &self,
+        topic: &str,
+        queues: Option<u32>,
+        on_first_send: bool,
+    ) -> Result<TopicLayout> {
+        names::check_topic(topic)?;
+        let masters = self.masters();
+        let newest = self.newest_layout(topic, &masters).await;
+        // Only a deletion raises the incarnation. Two brokers that create one topic while apart must
+        // agree on it, because a higher one discards the other's messages.
+        let incarnation =
+            newest.as_ref().and_then(|layout| layout.version).map_or(0, |version| version.incarnation);
+        let mut layout = match newest.filter(|layout| !layout.is_deleted()) {
+            Some(existing) => existing,
+            None if on_first_send && !self.config.auto_create_topics => return Err(Error::no_topic(topic)),
+            None => {
+                let queues = queues.unwrap_or(self.config.default_queues);
+                let shards = masters.iter().map(|master| Shard { broker: master.name.clone(), queues });
+                TopicLayout::new(topic, incarnation.saturating_add(1), 1, shards.collect())
+            }
+        };
+        layout.check()?;
+        // In name order, so that two creators meet at the first master and one adopts the other's layout.
+        for master in &masters {
+            let held = self.put_layout_on(master, layout.clone(), true).await?;
+            layout = held.filter(|held| !held.is_deleted()).unwrap_or(layout);
+        }
+        Ok(layout)
+    }
+
+    /// Sets the number of queues on each broker group, and extends the topic to new groups.
+    pub(crate) async fn update_topic(
+        &self,
+        topic: &str,
+        queues: Option<u32>,
+        force: bool,
+    ) -> Result<TopicLayout> {
+        let masters = self.masters();
+        let old = self.live_layout(topic, &masters).await?;
+        let usual_queues = queues.or(old.shards.iter().map(|shard| shard.queues).max()).unwrap_or(1);
+        let newcomers = masters.iter().filter(|master| old.queues_on(&master.name) == 0);
+        let shards = (old
+            .shards
+            .iter()
+            .map(|shard| Shard { queues: queues.unwrap_or(shard.queues), ..shard.clone() }))
+        .chain(newcomers.map(|master| Shard { broker: master.name.clone(), queues: usual_queues }));
+        let new = successor(&old, shards.collect());
+        new.check()?;
+        if new.shards == old.shards {
+            return Ok(old);
+        }
+        if !force {
+            let drains = old.shards.iter().map(|shard| self.drain_on(&shard.broker, &masters, topic));
+            join_all(drains).await.into_iter().collect::<Result<()>>()?;
+        }
+        self.spread(new, &masters).await
+    }
+
+    pub(crate) async fn delete_topic(&self, topic: &str) -> Result<TopicLayout> {
+        let masters = self.masters();
+        self.spread(successor(&self.live_layout(topic, &masters).await?, Vec::new()), &masters).await
+    }
+
+    async fn spread(&self, layout: TopicLayout, masters: &[BrokerInfo]) -> Result<TopicLayout> {
+        let puts =
+            join_all(masters.iter().map(|master| self.put_layout_on(master, layout.clone(), false))).await;
+        let held = puts.into_iter().collect::<Result<Vec<_>>>()?;
+        if held.into_iter().flatten().any(|held| held.version > layout.version) {
+            return Err(Error::Conflict(format!(
+                "{} was changed by someone else just now; look, and try again",
+                layout.topic
+            )));
+        }
+        Ok(layout)
+    }
+
+    async fn live_layout(&self, topic: &str, masters: &[BrokerInfo]) -> Result<TopicLayout> {
+        names::check_topic(topic)?;
+        self.newest_layout(topic, masters)
+            .await
+            .filter(|layout| !layout.is_deleted())
+            .ok_or_else(|| Error::no_topic(topic))
+    }
+
+    /// The newest layout, or tombstone, that any master that answers has.
+    async fn newest_layout(&self, topic: &str, masters: &[BrokerInfo]) -> Option<TopicLayout> {
+        // Nothing is older than this, so offering it only brings back what is held.
+        let oldest =
+            TopicLayout { topic: topic.into(), version: Some(LayoutVersion::default()), shards: Vec::new() };
+        let held =
+            join_all(masters.iter().map(|master| self.put_layout_on(master, oldest.clone(), false))).await;
+        held.into_iter().flatten().flatten().max_by_key(|layout| layout.version)
+    }
+
+    /// Returns what the master then holds, or `None` if it is away.
+    async fn put_layout_on(
+        &self,
+        master: &BrokerInfo,
+        layout: TopicLayout,
+        only_if_absent: bool,
+    ) -> Result<Option<TopicLayout>> {
+        if master.name == self.config.name {
+            return self.put_layout(layout, only_if_absent).await.map(Some);
+        }
+        let mut peer = PeerClient::new(Connection::to(&master.address)?.0);
+        match timeout(
+            PEER_TIMEOUT,
+            peer.put_layout(PutLayoutRequest { layout: Some(layout), only_if_absent }),
+        )
+        .await
+        {
+            Ok(Ok(held)) => Ok(Some(held.into_inner())),
+            Ok(Err(status)) if status.code() == Code::ResourceExhausted => {
+                Err(Error::Limit(describe(&status)))
+            }
+            Ok(Err(_)) | Err(_) => Ok(None),
+        }
+    }
+
+    /// Stores a layout if it is newer than the one held, and returns the one that is held then.
+    pub(crate) async fn put_layout(&self, layout: TopicLayout, only_if_absent: bool) -> Result<TopicLayout> {
+        layout.check()?;
+        let broker = self.config.name.clone();
+        if let Err(held) = plan_layout(&self.store.state().catalog, &broker, layout.clone(), only_if_absent) {
+            return Ok(held);
+        }
+        self.write(0, move |writer| {
+            let catalog = &writer.state().catalog;
+            let set = match plan_layout(catalog, &broker, layout, only_if_absent) {
+                Ok(set) => set,
+                Err(held) => return Ok(held),
+            };
+            let old = catalog.live_topic(&set.layout.topic).map(|(topic, _)| topic.readable_queues);
+            let more_queues = set.readable_queues.saturating_sub(old.unwrap_or(0));
+            let is_new = old.is_none() && set.id.is_some();
+            if is_new && catalog.live_topics >= MAX_TOPICS || catalog.readable_queues + u64::from(more_queues) > MAX_BROKER_QUEUES {
+                return Err(Error::Limit(format!(
+                    "{broker} can hold at most {MAX_TOPICS} topics and {MAX_BROKER_QUEUES} queues; delete some topics"
+                )));
+            }
+            let layout = set.layout.clone();
+            append_events(writer, &[Event::TopicSet(set)]).map(|()| layout)
+        })
+        .await
+    }
+
+    async fn drain_on(&self, broker: &str, masters: &[BrokerInfo], topic: &str) -> Result<()> {
+        if broker == self.config.name {
+            return self.drain_topic(topic).await;
+        }
+        let drain = async {
+            let master = masters
+                .iter()
+                .find(|master| master.name == broker)
+                .ok_or_else(|| Status::unavailable("it is down"))?;
+            let mut peer = PeerClient::new(Connection::to(&master.address)?.0);
+            let drained =
+                timeout(DRAIN_TIMEOUT + PEER_TIMEOUT, peer.drain_topic(TopicRequest { topic: topic.into() }))
+                    .await;
+            drained.map_err(|_| Status::unavailable("it does not answer"))?.map(drop)
+        };
+        drain.await.map_err(|status| match status.code() {
+            Code::FailedPrecondition => Error::Conflict(describe(&status)),
+            _ => Error::Conflict(format!(
+                "{broker} may hold ordered messages of {topic} that are not yet consumed, and {}; bring it back, or pass --force",
+                describe(&status)
+            )),
+        })
+    }
+
+    /// Holds keyed sends, and waits for every orderly group to consume what was sent before.
+    pub(crate) async fn drain_topic(&self, topic: &str) -> Result<()> {
+        let Some(version) =
+            self.store.state().catalog.live_topic(topic).map(|(found, _)| found.layout.version)
+        else {
+            return Ok(());
+        };
+        let holds = &self.keyed_holds.0;
+        holds.retain(|_, (_, until)| Instant::now() < *until);
+        holds.insert(topic.into(), (version, Instant::now() + HOLD_TIMEOUT));
+        let drained = self.wait_for_orderly_groups(topic).await;
+        if drained.is_err() {
+            holds.remove(topic);
+        }
+        drained
+    }
+
+    async fn wait_for_orderly_groups(&self, topic: &str) -> Result<()> {
+        // Through the writer, so that the ends include every send that got in before the hold.
+        let name = topic.to_owned();
+        let ends = self.write(0, move |writer| {
+            let (topic, queues) = writer.state().catalog.readable(&name).unwrap_or_default();
+            Ok((0..queues).map(|queue| writer.end_offset(QueueKey { topic, queue })).collect::<Vec<_>>())
+        });
+        let (ends, deadline) = (ends.await?, Instant::now() + DRAIN_TIMEOUT);
+        loop {
+            self.save_progress().await?;
+            let Some(group) = orderly_group_behind(&self.store.state().catalog, topic, &ends) else {
+                return Ok(());
+            };
+            if Instant::now() >= deadline {
+                return Err(Error::Conflict(format!(
+                    "the orderly group {group} has yet to consume some of {topic}, and a new layout could reorder its \
+                     keys; let it catch up, or pass --force"
+                )));
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+}
+
+fn successor(old: &TopicLayout, shards: Vec<Shard>) -> TopicLayout {
+    let version = old.version.unwrap_or_default();
+    TopicLayout::new(&old.topic, version.incarnation, version.change.saturating_add(1), shards)
+}
+
+/// The event that stores `layout`, or else the layout that stands instead.
+fn plan_layout(
+    catalog: &Catalog,
+    broker: &str,
+    layout: TopicLayout,
+    only_if_absent: bool,
+) -> Result<TopicSet, TopicLayout> {
+    let held = catalog.topics.get(&layout.topic);
+    let held_version = held.and_then(|held| held.layout.version).unwrap_or_default();
+    let version = layout.version.unwrap_or_default();
+    let continued = held.filter(|held| held.id.is_some() && held_version.incarnation == version.incarnation);
+    if version <= held_version || only_if_absent && continued.is_some() {
+        return Err(held.map_or(layout, |held| held.layout.clone()));
+    }
+    if layout.is_deleted() {
+        return Ok(TopicSet { layout, id: None, readable_queues: 0 });
+    }
+    let id = continued.and_then(|held| held.id).unwrap_or(catalog.next_topic_id());
+    let readable_queues = layout.queues_on(broker).max(continued.map_or(0, |held| held.readable_queues));
+    Ok(TopicSet { layout, id: Some(id.0), readable_queues })
+}
+
+fn orderly_group_behind(catalog: &Catalog, topic: &str, ends: &[Offset]) -> Option<String> {
+    let (name, _) = catalog.groups.iter().find(|(_, group)| {
+        let orderly = group.subscriptions.get(topic).filter(|subscription| subscription.terms.orderly);
+        orderly.is_some_and(|subscription| {
+            let mut queues = catalog.queues_of(group, subscription).zip(ends);
+            queues.any(|(queue, end)| queue.done().gaps(&(Offset(0)..*end)).next().is_some())
+        })
+    })?;
+    Some(name.clone())
+}

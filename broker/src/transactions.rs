@@ -1,0 +1,199 @@
+//! Deciding half messages, and asking producers about the ones that stay undecided.
+
+use std::ops::Bound;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use dashmap::DashMap;
+use mrmq_proto::v1::{PendingTransaction, TransactionCheck};
+use mrmq_proto::{MessageView, names};
+use mrmq_store::Position;
+use tokio::sync::mpsc;
+
+use crate::core::Core;
+use crate::error::{Error, Result};
+use crate::event::{Envelope, Event, HalfChecked, HalfDecided};
+use crate::limits::{MAX_SESSIONS, PAGE_BYTES, PAGE_MESSAGES};
+use crate::state::{Half, State};
+
+const SCAN_INTERVAL: Duration = Duration::from_millis(200);
+/// Checks that may wait to be sent to one producer.
+const CHECK_BACKLOG: usize = 4;
+/// How long a round waits for a producer to make room before it gives up on that producer.
+const CHECKER_PATIENCE: Duration = Duration::from_millis(50);
+
+/// The connected producers that answer checks, by producer group.
+#[derive(Default)]
+pub(crate) struct Checkers(DashMap<String, Vec<mpsc::Sender<TransactionCheck>>>);
+
+impl Checkers {
+    pub(crate) fn join(&self, producer_group: String) -> Result<mpsc::Receiver<TransactionCheck>> {
+        names::check_group(&producer_group)?;
+        self.0.retain(|_, checkers| {
+            checkers.retain(|checker| !checker.is_closed());
+            !checkers.is_empty()
+        });
+        if self.0.iter().map(|checkers| checkers.len()).sum::<usize>() >= MAX_SESSIONS {
+            return Err(Error::Limit(format!(
+                "{MAX_SESSIONS} transactional producers are connected already; close some"
+            )));
+        }
+        let (checker, checks) = mpsc::channel(CHECK_BACKLOG);
+        self.0.entry(producer_group).or_default().push(checker);
+        Ok(checks)
+    }
+
+    /// Successive checks of one transaction go to different producers, in case one cannot tell.
+    fn pick(
+        &self,
+        half: &Half,
+        stalled: &[mpsc::Sender<TransactionCheck>],
+    ) -> Option<mpsc::Sender<TransactionCheck>> {
+        let checkers = self.0.get(&half.producer_group)?;
+        let is_ready = |checker: &&mpsc::Sender<_>| {
+            !checker.is_closed() && !stalled.iter().any(|s| s.same_channel(checker))
+        };
+        let ready: Vec<_> = checkers.iter().filter(is_ready).collect();
+        Some(ready[(half.checks as usize).checked_rem(ready.len())?].clone())
+    }
+}
+
+impl Core {
+    /// The first decision wins, because it is made on the writer.
+    pub(crate) async fn end_transaction(&self, handle: &str, commit: bool) -> Result<()> {
+        let (store_time_ms, position) = self.parse_handle(handle)?;
+        let decision = HalfDecided { position: position.0, store_time_ms, committed: commit };
+        if undecided(&self.store.state(), decision)?.is_none() {
+            return Ok(());
+        }
+        let envelope =
+            if commit { Some(self.read(move |log| Envelope::read_held(log, position)).await?) } else { None };
+        let now_ms = self.clock.wall_ms();
+        self.write(envelope.as_ref().map_or(0, |envelope| envelope.message.len()), move |writer| {
+            let Some(queue) = undecided(writer.state(), decision)?.map(|half| half.queue) else {
+                return Ok(());
+            };
+            Ok(writer.append(now_ms, |unit, _| {
+                Event::HalfDecided(decision).log(unit);
+                envelope.iter().for_each(|envelope| _ = envelope.publish(unit, queue));
+            })?)
+        })
+        .await
+    }
+
+    pub(crate) async fn run_transaction_checks(self: Arc<Self>) {
+        while self.store.failure().is_none() {
+            tokio::time::sleep(SCAN_INTERVAL).await;
+            if let Err(error) = self.check_transactions().await {
+                tracing::warn!("transaction checks are held up: {error}");
+            }
+        }
+    }
+
+    async fn check_transactions(&self) -> Result<()> {
+        let (undecided, now) = (self.store.state().transactions.undecided.clone(), self.clock.steady());
+        let next_check_steady_ms =
+            self.clock.steady_after(self.config.transaction_check_interval.as_millis() as u64).0;
+        let is_due = |half: &Half| half.next_check <= now && half.checks < self.config.max_transaction_checks;
+        let (mut checked, mut stalled) = (Vec::new(), Vec::new());
+        for (&position, half) in undecided.iter().filter(|(_, half)| is_due(half)) {
+            // With no producer to reach, the check is not made and does not count.
+            let Some(checker) = self.checkers.pick(half, &stalled) else { continue };
+            let Ok(Ok(slot)) = tokio::time::timeout(CHECKER_PATIENCE, checker.clone().reserve_owned()).await
+            else {
+                stalled.push(checker);
+                continue;
+            };
+            match self.read_half(position).await {
+                Ok(message) => {
+                    let handle = self.handle(half.store_time_ms, position);
+                    slot.send(TransactionCheck {
+                        handle,
+                        topic: half.topic.clone(),
+                        message,
+                        check: half.checks + 1,
+                    });
+                }
+                Err(error) => tracing::error!("a half message cannot be checked: {error}"),
+            }
+            if half.checks + 1 == self.config.max_transaction_checks {
+                tracing::warn!(
+                    half.producer_group,
+                    "last check of a transaction; see `mrmq transaction list`"
+                );
+            }
+            checked.push(Event::HalfChecked(HalfChecked { position: position.0, next_check_steady_ms }));
+            if checked.len() == PAGE_MESSAGES {
+                break;
+            }
+        }
+        if checked.is_empty() { Ok(()) } else { self.log(checked).await }
+    }
+
+    async fn read_half(&self, position: Position) -> Result<Bytes> {
+        self.read(move |log| Ok(MessageView::expand(Envelope::read_held(log, position)?.message)?)).await
+    }
+
+    /// One page of undecided transactions, of one producer group or of all.
+    pub(crate) async fn list_transactions(
+        &self,
+        group: Option<&str>,
+        after_handle: Option<&str>,
+    ) -> Result<Vec<PendingTransaction>> {
+        let after = after_handle.map(|handle| self.parse_handle(handle)).transpose()?;
+        let after = after.map_or(Bound::Unbounded, |(_, position)| Bound::Excluded(position));
+        let undecided = self.store.state().transactions.undecided.clone();
+        let (mut page, mut bytes) = (Vec::new(), 0);
+        for (&position, half) in undecided.range((after, Bound::Unbounded)) {
+            if bytes >= PAGE_BYTES || page.len() >= PAGE_MESSAGES {
+                break;
+            }
+            if group.is_none_or(|group| group == half.producer_group) {
+                let message = self.read_half(position).await?;
+                bytes += message.len();
+                page.push(PendingTransaction {
+                    handle: self.handle(half.store_time_ms, position),
+                    producer_group: half.producer_group.clone(),
+                    topic: half.topic.clone(),
+                    message,
+                    store_time_ms: half.store_time_ms,
+                    checks: half.checks,
+                    checks_exhausted: half.checks >= self.config.max_transaction_checks,
+                });
+            }
+        }
+        Ok(page)
+    }
+}
+
+/// The half message that `decision` is about, or `None` if it has been decided that way already.
+fn undecided(state: &State, decision: HalfDecided) -> Result<Option<&Half>> {
+    let position = Position(decision.position);
+    // The time tells a handle from one for the same position in a tail that a power cut took.
+    if let Some(half) = state
+        .transactions
+        .undecided
+        .get(&position)
+        .filter(|half| half.store_time_ms == decision.store_time_ms)
+    {
+        return Ok(Some(half));
+    }
+    match state
+        .transactions
+        .decided
+        .get(&position)
+        .filter(|first| first.store_time_ms == decision.store_time_ms)
+    {
+        Some(first) if first.committed == decision.committed => Ok(None),
+        Some(first) => {
+            let outcome = if first.committed { "committed" } else { "rolled back" };
+            Err(Error::Conflict(format!(
+                "that transaction has already been {outcome}, and the first decision stands"
+            )))
+        }
+        None => Err(Error::NotFound(
+            "there is no such transaction: it was decided long ago, or its topic was deleted".into(),
+        )),
+    }
+}
