@@ -1,0 +1,108 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE, parse_addresses};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::cluster::Cluster;
+use crate::lifecycle::Lifecycle;
+use crate::{Admin, ConsumerBuilder, Error, ProducerBuilder, Result, StartFrom};
+
+/// The way in to one cluster. Clones share its connections.
+///
+/// ```no_run
+/// # #[tokio::main] async fn main() -> mrmq_client::Result<()> {
+/// let mq = mrmq_client::Client::new("ns1:9876;ns2:9876")?;
+/// let producer = mq.producer().build()?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Client {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) producers: Arc<Children>,
+    pub(crate) consumers: Arc<Children>,
+}
+
+/// The producers or the consumers that are still running.
+#[derive(Default)]
+pub(crate) struct Children(Mutex<Vec<Arc<Lifecycle>>>);
+
+impl Children {
+    pub(crate) fn add(&self) -> Arc<Lifecycle> {
+        let (mut children, child) = (self.0.lock(), Arc::default());
+        children.retain(|child| !child.has_ended());
+        children.push(Arc::clone(&child));
+        child
+    }
+
+    async fn stop(&self, timeout: Duration) -> Result<()> {
+        let mut children = std::mem::take(&mut *self.0.lock());
+        children.retain(|child| !child.has_ended());
+        join_all(children.iter().map(|child| child.stop(timeout))).await.into_iter().collect()
+    }
+}
+
+impl Client {
+    /// Takes the name servers' addresses, with `;` or `,` between them. It does not wait for them, so a
+    /// program can start before its cluster does. It must be called inside a Tokio runtime.
+    pub fn new(nameservers: &str) -> Result<Self> {
+        let nameservers = parse_addresses(nameservers)?;
+        require_runtime()?;
+        Ok(Self {
+            cluster: Arc::new(Cluster::watch(nameservers)),
+            producers: Arc::default(),
+            consumers: Arc::default(),
+        })
+    }
+
+    /// Takes the name servers from `NAMESRV_ADDR`. The default is `127.0.0.1:9876`.
+    pub fn from_env() -> Result<Self> {
+        Self::new(&nameservers_from_env())
+    }
+
+    /// Begins a [`Producer`](crate::Producer).
+    pub fn producer(&self) -> ProducerBuilder {
+        ProducerBuilder::new(self.clone())
+    }
+
+    /// Begins a [`Consumer`](crate::Consumer) in `group`. `start` applies only the first time that the
+    /// group subscribes to a topic; after that it resumes where it stopped.
+    pub fn consumer(&self, group: impl Into<String>, start: StartFrom) -> ConsumerBuilder {
+        ConsumerBuilder::new(self.clone(), group.into(), start)
+    }
+
+    /// Manages topics, groups, dead letters and transactions.
+    pub fn admin(&self) -> Admin {
+        Admin::new(Arc::clone(&self.cluster))
+    }
+
+    /// Drains this client's consumers, whose handlers may still send, and then flushes its producers.
+    ///
+    /// The consumers get at most four fifths of `timeout`. It is an error if any work was left undone.
+    pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
+        let started = Instant::now();
+        let drained = self.consumers.stop(timeout / 5 * 4).await;
+        self.producers.stop(timeout.saturating_sub(started.elapsed()).max(timeout / 5)).await.and(drained)
+    }
+}
+
+pub(crate) fn nameservers_from_env() -> String {
+    let set = std::env::var_os(NAMESERVER_VARIABLE).filter(|value| !value.is_empty());
+    set.map_or(DEFAULT_NAMESERVER.into(), |value| value.to_string_lossy().into_owned())
+}
+
+pub(crate) fn require_runtime() -> Result<()> {
+    let runtime = tokio::runtime::Handle::try_current();
+    runtime.map(drop).map_err(|_| {
+        Error::invalid("there is no Tokio runtime here; call this inside one, or use mrmq_client::blocking")
+    })
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}

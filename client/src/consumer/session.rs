@@ -1,0 +1,212 @@
+//! A consumer's stream to one broker, made again whenever it breaks.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{self, Stream, StreamExt};
+use mrmq_proto::transport::Backoff;
+use mrmq_proto::v1::{ConsumeRequest, ConsumeResponse};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, MissedTickBehavior, sleep};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::Status;
+
+use super::Shared;
+use super::inbox::Mailbox;
+use super::roster::{Roster, Stage, Standing};
+use crate::cluster::Broker;
+use crate::{Error, Result};
+
+/// How often a session shows that it is awake, and reports the handlers that have started and not ended.
+const TICK: Duration = Duration::from_millis(250);
+/// The pause before asking again for a subscription that was refused after it had once been granted.
+const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
+
+pub(super) async fn stay_joined(shared: Arc<Shared>, broker: Arc<Broker>) {
+    let (name, mut backoff) = (&broker.info.name, Backoff::default());
+    loop {
+        let (requests, outbound) = mpsc::unbounded_channel();
+        let (asked, unanswered) = Default::default();
+        let mailbox = shared.inbox.open(name);
+        let mut session = Session {
+            shared: &shared,
+            broker: name,
+            mailbox,
+            requests,
+            asked,
+            unanswered,
+            ask_again_at: None,
+            is_leaving: false,
+        };
+        let outcome = session.run(&broker, outbound, &mut backoff).await;
+        drop(session);
+        let has_left = outcome.is_ok() || shared.roster.borrow().stage == Stage::Leaving;
+        if let Some(error) = outcome.as_ref().err().filter(|_| backoff.is_fresh() && shared.has_started()) {
+            tracing::warn!(group = shared.join.group, "not consuming from {name}, and trying again: {error}");
+        }
+        let standing = Standing { answers: BTreeMap::new(), failure: outcome.err(), has_left };
+        shared.roster.send_modify(|roster| _ = roster.standings.insert(name.clone(), standing));
+        if has_left {
+            return;
+        }
+        sleep(backoff.next_pause()).await;
+    }
+}
+
+struct Session<'a> {
+    shared: &'a Shared,
+    broker: &'a str,
+    mailbox: Mailbox,
+    /// Only changes of subscription go here, each after the last has been answered.
+    requests: mpsc::UnboundedSender<ConsumeRequest>,
+    /// The serial of what was last asked for on each topic.
+    asked: BTreeMap<String, u64>,
+    /// The serials that have no answer yet, in order.
+    unanswered: VecDeque<u64>,
+    ask_again_at: Option<Instant>,
+    is_leaving: bool,
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.mailbox.end();
+    }
+}
+
+impl Session<'_> {
+    /// Succeeds once the member has left, with its progress stored.
+    async fn run(
+        &mut self,
+        broker: &Broker,
+        outbound: mpsc::UnboundedReceiver<ConsumeRequest>,
+        backoff: &mut Backoff,
+    ) -> Result<()> {
+        let (name, mut client) = (self.broker, broker.connection.messaging());
+        let broken = |status: Status| Error::from_status(name, &status);
+        let first = ConsumeRequest {
+            join: Some(self.shared.join.clone()),
+            credit: Some(self.shared.credit),
+            ..Default::default()
+        };
+        let requests = stream::iter([first])
+            .chain(stream::select(UnboundedReceiverStream::new(outbound), reports(self.mailbox.clone())));
+        let mut responses = client.consume(requests).await.map_err(broken)?.into_inner();
+        let mut first_response = responses.message().await.map_err(broken)?.unwrap_or_default();
+        self.mailbox.receive(&mut first_response);
+        backoff.reset();
+        self.shared
+            .roster
+            .send_modify(|roster| _ = roster.standings.insert(name.into(), Standing::default()));
+        // What was finished since the last session goes first, so that it is not leased again.
+        drop(self.requests.send(ConsumeRequest {
+            reports: self.mailbox.take_reports().unwrap_or_default(),
+            ..Default::default()
+        }));
+
+        let mut roster = self.shared.roster.subscribe();
+        roster.mark_changed();
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let response = tokio::select! {
+                response = responses.message() => Some(response.map_err(broken)?),
+                _ = roster.changed() => {
+                    self.follow(&roster.borrow_and_update());
+                    None
+                }
+                now = ticks.tick() => {
+                    self.mailbox.bell.notify_one();
+                    if self.ask_again_at.take_if(|at| *at <= now).is_some() {
+                        self.follow(&roster.borrow());
+                    }
+                    None
+                }
+            };
+            if !self.mailbox.stay_awake() {
+                return Err(Error::unavailable(
+                    "this process was frozen for so long that its queues may have moved",
+                ));
+            }
+            match response {
+                Some(Some(response)) => self.on_response(response),
+                Some(None) if self.is_leaving => return Ok(()),
+                Some(None) => return Err(broken(Status::unavailable("it has closed the stream"))),
+                None => {}
+            }
+        }
+    }
+
+    /// Asks the broker for whatever it lacks of what the consumer wants.
+    fn follow(&mut self, roster: &Roster) {
+        let mut request = ConsumeRequest::default();
+        if roster.stage == Stage::Leaving && !std::mem::replace(&mut self.is_leaving, true) {
+            request = ConsumeRequest {
+                reports: self.mailbox.take_reports().unwrap_or_default(),
+                leave: true,
+                ..request
+            };
+        } else if self.unanswered.is_empty() && !self.is_leaving {
+            let is_running = roster.stage == Stage::Running;
+            let unwanted =
+                self.asked.extract_if(.., |topic, _| !is_running || !roster.wanted.contains_key(topic));
+            request.unsubscribe = unwanted.map(|(topic, _)| topic).collect();
+            for (topic, wanted) in roster.wanted.iter().filter(|_| is_running) {
+                let was_refused = || {
+                    roster
+                        .standings
+                        .get(self.broker)
+                        .and_then(|standing| standing.answers.get(topic))
+                        .is_some_and(|(_, answer)| answer.is_err())
+                };
+                if self.asked.insert(topic.clone(), wanted.serial) != Some(wanted.serial)
+                    || self.ask_again_at.is_none() && was_refused()
+                {
+                    request.subscribe.push(wanted.subscription.clone());
+                    self.unanswered.push_back(wanted.serial);
+                }
+            }
+        }
+        if request != ConsumeRequest::default() {
+            // If the stream has broken, its other half will say why.
+            drop(self.requests.send(request));
+        }
+    }
+
+    fn on_response(&mut self, mut response: ConsumeResponse) {
+        self.mailbox.receive(&mut response);
+        let group = &self.shared.join.group;
+        for warning in response.warnings {
+            tracing::warn!(group, broker = self.broker, "{warning}");
+        }
+        for answer in response.subscribed {
+            if let Some(refusal) = &answer.refusal {
+                self.ask_again_at = Some(Instant::now() + REFUSAL_PAUSE);
+                if self.shared.has_started() {
+                    tracing::warn!(
+                        group,
+                        broker = self.broker,
+                        "not consuming {}: {}",
+                        answer.topic,
+                        refusal.reason
+                    );
+                }
+            }
+            let serial = self.unanswered.pop_front().unwrap_or_default();
+            self.shared.roster.send_modify(|roster| roster.note_answer(self.broker, serial, answer));
+        }
+    }
+}
+
+/// Takes reports only as fast as the connection takes them, so that they gather into ranges meanwhile.
+fn reports(mailbox: Mailbox) -> impl Stream<Item = ConsumeRequest> {
+    stream::unfold(mailbox, async |mailbox| {
+        loop {
+            mailbox.bell.notified().await;
+            let reports = mailbox.take_reports()?;
+            if !reports.is_empty() {
+                return Some((ConsumeRequest { reports, ..Default::default() }, mailbox));
+            }
+        }
+    })
+}

@@ -1,0 +1,109 @@
+use std::sync::Arc;
+
+use mrmq_proto::Invalid;
+use mrmq_proto::transport::describe;
+use mrmq_proto::v1::Refusal;
+use tonic::{Code, Status};
+
+use crate::Undelivered;
+
+/// The SDK's result type.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why something was not done. Its text names the cause and the next step.
+///
+/// ```
+/// use mrmq_client::{Client, ErrorKind};
+///
+/// let error = Client::new("no port").unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::Invalid);
+/// ```
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{text}")]
+pub struct Error {
+    kind: ErrorKind,
+    text: Arc<str>,
+    undelivered: Option<Arc<Undelivered>>,
+}
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The input breaks a rule or a limit. Trying it again will not help.
+    Invalid,
+    /// The topic, group or message is not there.
+    NotFound,
+    /// The request is sound, but not in the present state of things.
+    Conflict,
+    /// A broker is out of something, such as disk space.
+    Exhausted,
+    /// No server gave an answer in time. Try again.
+    Unavailable,
+    /// The producer's buffer had no room.
+    BufferFull,
+    /// The producer or consumer has been shut down.
+    Closed,
+    /// A flush or a shutdown left work undone.
+    Incomplete,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, text: impl Into<Arc<str>>) -> Self {
+        Self { kind, text: text.into(), undelivered: None }
+    }
+
+    pub(crate) fn invalid(text: impl Into<Arc<str>>) -> Self {
+        Self::new(ErrorKind::Invalid, text)
+    }
+
+    pub(crate) fn unavailable(text: impl Into<Arc<str>>) -> Self {
+        Self::new(ErrorKind::Unavailable, text)
+    }
+
+    pub(crate) fn closed(what: &str) -> Self {
+        Self::new(ErrorKind::Closed, format!("the {what} has been shut down; make a new one"))
+    }
+
+    /// What `broker` answered, or why it did not.
+    pub(crate) fn from_status(broker: &str, status: &Status) -> Self {
+        let kind = match status.code() {
+            Code::InvalidArgument | Code::OutOfRange => ErrorKind::Invalid,
+            Code::NotFound => ErrorKind::NotFound,
+            Code::FailedPrecondition | Code::AlreadyExists => ErrorKind::Conflict,
+            Code::ResourceExhausted => ErrorKind::Exhausted,
+            _ => return Self::unavailable(format!("{broker}: {}", describe(status))),
+        };
+        Self::new(kind, describe(status))
+    }
+
+    pub(crate) fn from_refusal(broker: &str, refusal: Refusal) -> Self {
+        Self::from_status(broker, &refusal.into())
+    }
+
+    /// What can be done about it.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// On an error from a producer's shutdown: what it did not deliver.
+    pub fn undelivered(&self) -> Option<&Undelivered> {
+        self.undelivered.as_deref()
+    }
+}
+
+impl From<Invalid> for Error {
+    fn from(invalid: Invalid) -> Self {
+        Self::invalid(invalid.0)
+    }
+}
+
+impl From<Undelivered> for Error {
+    fn from(undelivered: Undelivered) -> Self {
+        Self {
+            kind: ErrorKind::Incomplete,
+            text: undelivered.to_string().into(),
+            undelivered: Some(Arc::new(undelivered)),
+        }
+    }
+}

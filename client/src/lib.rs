@@ -1,0 +1,50 @@
+//! The Rust SDK of mini-RocketMQ.
+//!
+//! A [`Client`] finds the brokers through the name servers, and makes [`Producer`]s, [`Consumer`]s and
+//! an [`Admin`]. It runs on Tokio; [`blocking`] is for code that does not.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//! use mrmq_client::{Client, Delivery, Message, StartFrom};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let mq = Client::from_env()?;
+//! let billing = mq
+//!     .consumer("billing", StartFrom::First)
+//!     .subscribe("orders")
+//!     .start(|delivery: Delivery| async move {
+//!         println!("{}", delivery.text()?);
+//!         Ok(())
+//!     })
+//!     .await?;
+//!
+//! let producer = mq.producer().build()?;
+//! producer.send(Message::new("orders", "order 42 is paid").tag("paid")).await?;
+//!
+//! mq.shutdown(Duration::from_secs(25)).await?;
+//! # Ok(()) }
+//! ```
+#![warn(missing_docs)]
+
+pub mod admin;
+pub mod blocking;
+mod client;
+mod cluster;
+mod consumer;
+mod error;
+mod lifecycle;
+mod producer;
+mod received;
+
+pub use admin::Admin;
+pub use client::Client;
+pub use consumer::{
+    BatchFailure, Consumer, ConsumerBuilder, Deliveries, Delivery, Failure, StartFrom, Subscription,
+    Unsettled,
+};
+pub use error::{Error, ErrorKind, Result};
+pub use producer::{
+    Decision, HalfMessage, Message, MessageId, Producer, ProducerBuilder, ProducerStats, Queue, Receipt,
+    SendError, SendHandle, Transaction, Undelivered, UndeliveredMessage, WhenFull,
+};
+pub use received::Received;

@@ -1,0 +1,315 @@
+//! A message to send, and its encoding.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bytes::Bytes;
+use mrmq_proto::limits::{MAX_BATCH_MESSAGES, MAX_DELAY};
+use mrmq_proto::v1::{self, BodyEncoding, send_request::Delay};
+use mrmq_proto::{MessageView, names, new_message_id, require};
+use prost::Message as _;
+use serde::Serialize;
+use smallvec::SmallVec;
+
+use super::builder::Settings;
+use crate::received::{duration_to_ms, time_to_ms};
+use crate::{Error, Result};
+
+/// The most that encoding adds to a message's own fields: its id, its time and its compression.
+const STAMP_BYTES: usize = 64;
+
+/// A message to send. It is checked when it is sent.
+///
+/// ```
+/// use std::time::Duration;
+/// use mrmq_client::Message;
+///
+/// let paid = Message::new("orders", "order 42 is paid").tag("paid").key("42").order_key("42");
+/// let reminder = Message::new("reminders", "42").property("channel", "sms").delay(Duration::from_secs(1800));
+/// ```
+#[derive(Clone, Debug)]
+pub struct Message {
+    topic: String,
+    fields: v1::Message,
+    route: Option<Route>,
+    delay: Option<Delay>,
+}
+
+/// One of a topic's queues.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Queue {
+    /// The broker group that holds it.
+    pub broker: Arc<str>,
+    /// Its number on that broker group, from 0.
+    pub id: u32,
+}
+
+/// A UUIDv7 as 32 hex digits. A message keeps it through every resend and retry.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct MessageId([u8; 32]);
+
+type Selector = Arc<dyn Fn(&[Queue]) -> usize + Send + Sync>;
+
+/// How a send's queue is chosen, if not in turn.
+#[derive(Clone)]
+pub(super) enum Route {
+    OrderKey(String),
+    Queue(Queue),
+    Selector(Selector),
+}
+
+/// One send, checked and encoded: a message, or a batch.
+pub(super) struct Outgoing {
+    pub topic: String,
+    pub messages: SmallVec<[Bytes; 1]>,
+    pub ids: SmallVec<[MessageId; 1]>,
+    pub route: Option<Route>,
+    pub delay: Option<Delay>,
+    pub is_transaction: bool,
+    /// Uncompressed.
+    pub size_bytes: usize,
+    /// What a broker compares with its cap: the body of a message, or the size of a batch.
+    pub capped_bytes: usize,
+}
+
+impl Message {
+    /// A message for `topic`, which is created on its first send. The body cannot be empty.
+    pub fn new(topic: impl Into<String>, body: impl Into<Bytes>) -> Self {
+        Self {
+            topic: topic.into(),
+            fields: v1::Message { body: body.into(), ..Default::default() },
+            route: None,
+            delay: None,
+        }
+    }
+
+    /// A message whose body is `value` as JSON.
+    pub fn json(topic: impl Into<String>, value: &(impl Serialize + ?Sized)) -> Result<Self> {
+        let body = serde_json::to_vec(value)
+            .map_err(|error| Error::invalid(format!("the value has no JSON form: {error}")))?;
+        Ok(Self::new(topic, body))
+    }
+
+    /// Sets the one label that tag filters look at.
+    pub fn tag(mut self, tag: impl Into<String>) -> Self {
+        self.fields.tag = tag.into();
+        self
+    }
+
+    /// Adds a business key, such as an order number.
+    pub fn key(mut self, key: impl Into<String>) -> Self {
+        self.fields.keys.push(key.into());
+        self
+    }
+
+    /// Sets a property, which SQL filters can look at.
+    pub fn property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.fields.properties.insert(name.into(), value.into());
+        self
+    }
+
+    /// Sets a number that is free for the application's use.
+    pub fn flag(mut self, flag: i32) -> Self {
+        self.fields.flag = flag;
+        self
+    }
+
+    /// Sends every message with this key to one queue, in the order that they were sent. If that queue's
+    /// broker is down, the send fails rather than go elsewhere.
+    pub fn order_key(mut self, key: impl Into<String>) -> Self {
+        self.fields.order_key = key.into();
+        if matches!(self.route, None | Some(Route::OrderKey(_))) {
+            self.route = Some(Route::OrderKey(self.fields.order_key.clone()));
+        }
+        self
+    }
+
+    /// Sends it to this queue and no other. See [`Producer::queues`](crate::Producer::queues).
+    pub fn queue(mut self, queue: Queue) -> Self {
+        self.route = Some(Route::Queue(queue));
+        self
+    }
+
+    /// Sends it to the queue whose index `selector` returns, given all of the topic's queues.
+    ///
+    /// ```
+    /// # use mrmq_client::Message;
+    /// let customer = 7;
+    /// let message = Message::new("orders", "hello").select_queue(move |queues| customer % queues.len());
+    /// ```
+    pub fn select_queue(mut self, selector: impl Fn(&[Queue]) -> usize + Send + Sync + 'static) -> Self {
+        self.route = Some(Route::Selector(Arc::new(selector)));
+        self
+    }
+
+    /// Holds it back for this long, up to 40 days. Setting the broker's clock does not change that.
+    pub fn delay(mut self, delay: Duration) -> Self {
+        self.delay = Some(Delay::DelayMs(duration_to_ms(delay)));
+        self
+    }
+
+    /// Holds it back by one of the broker's delay levels, from 1. By default they are
+    /// `1s 5s 10s 30s 1m 2m 3m 4m 5m 6m 7m 8m 9m 10m 20m 30m 1h 2h`.
+    pub fn delay_level(mut self, level: u32) -> Self {
+        self.delay = Some(Delay::DelayLevel(level));
+        self
+    }
+
+    /// Holds it back until this time on the broker's clock, up to 40 days ahead.
+    pub fn deliver_at(mut self, time: SystemTime) -> Self {
+        let time_ms = duration_to_ms(time.duration_since(UNIX_EPOCH).unwrap_or_default());
+        self.delay = Some(Delay::DeliverAtMs(time_ms.try_into().unwrap_or(i64::MAX)));
+        self
+    }
+
+    /// Splits a list, in order, into batches that each have one topic and one route, and fit `max_bytes`.
+    pub(super) fn split(messages: impl IntoIterator<Item = Self>, max_bytes: usize) -> Vec<Vec<Self>> {
+        let (mut batches, mut bytes) = (Vec::<Vec<Self>>::new(), 0);
+        for message in messages {
+            let size_bytes = message.fields.encoded_len() + STAMP_BYTES;
+            bytes += size_bytes;
+            match batches.last_mut().filter(|batch| {
+                bytes <= max_bytes && batch.len() < MAX_BATCH_MESSAGES && batch[0].goes_with(&message)
+            }) {
+                Some(batch) => batch.push(message),
+                None => {
+                    bytes = size_bytes;
+                    batches.push(vec![message]);
+                }
+            }
+        }
+        batches
+    }
+
+    fn goes_with(&self, other: &Self) -> bool {
+        self.topic == other.topic
+            && self.route == other.route
+            && self.delay.is_none()
+            && other.delay.is_none()
+    }
+}
+
+impl Outgoing {
+    pub(super) fn encode(
+        mut messages: impl ExactSizeIterator<Item = Message>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let count = messages.len();
+        require!(
+            count <= MAX_BATCH_MESSAGES,
+            "a batch can have at most {MAX_BATCH_MESSAGES} messages; use `split_batch`"
+        );
+        let Message { topic, fields, route, delay } =
+            messages.next().ok_or_else(|| Error::invalid("the batch is empty"))?;
+        names::check_topic(&topic)?;
+        require!(
+            route != Some(Route::OrderKey(String::new())),
+            "the order key is empty; give it a value or leave it out"
+        );
+        if let Some(Delay::DelayMs(ms)) = delay {
+            require!(
+                Duration::from_millis(ms) <= MAX_DELAY,
+                "the delay is {} s, over the limit of 40 days; use a shorter one",
+                ms / 1000
+            );
+        }
+        let (encoded, ids) = (SmallVec::with_capacity(count), SmallVec::with_capacity(count));
+        let mut outgoing = Self {
+            topic,
+            messages: encoded,
+            ids,
+            route,
+            delay,
+            is_transaction: false,
+            size_bytes: 0,
+            capped_bytes: 0,
+        };
+        let born_time_ms = time_to_ms(SystemTime::now());
+        outgoing.add(fields, born_time_ms, settings)?;
+        for Message { topic, fields, route, delay } in messages {
+            require!(
+                delay.is_none() && outgoing.delay.is_none(),
+                "a batch cannot have a delay; send delayed messages one by one"
+            );
+            require!(
+                topic == outgoing.topic,
+                "a batch has one topic, not {:?} and {topic:?}; use `split_batch`",
+                outgoing.topic
+            );
+            require!(
+                route == outgoing.route,
+                "a batch goes to one queue, so its messages need the same order key or queue; use `split_batch`"
+            );
+            outgoing.add(fields, born_time_ms, settings)?;
+            outgoing.capped_bytes = outgoing.size_bytes;
+            let max_bytes = settings.max_body_bytes;
+            require!(
+                outgoing.size_bytes <= max_bytes,
+                "the batch is over the limit of {max_bytes} bytes; use `split_batch`"
+            );
+        }
+        Ok(outgoing)
+    }
+
+    fn add(&mut self, mut fields: v1::Message, born_time_ms: i64, settings: &Settings) -> Result<()> {
+        let body_bytes = fields.body.len();
+        mrmq_proto::check_body_bytes(body_bytes, settings.max_body_bytes)?;
+        if let Some(compressed) =
+            (body_bytes >= settings.compress_from_bytes).then(|| mrmq_proto::compress(&fields.body)).flatten()
+        {
+            (fields.body, fields.body_encoding, fields.expanded_bytes) =
+                (compressed.into(), BodyEncoding::Lz4.into(), body_bytes as u32);
+        }
+        fields.born_time_ms = born_time_ms;
+        let id = MessageId(new_message_id());
+        let encoded = mrmq_proto::encode_with_id(&fields, &id.0);
+        let view = MessageView::parse(&encoded)?;
+        view.check(settings.max_body_bytes)?;
+        self.size_bytes += view.size_bytes();
+        self.capped_bytes = body_bytes;
+        self.messages.push(encoded);
+        self.ids.push(id);
+        Ok(())
+    }
+}
+
+impl PartialEq for Route {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::OrderKey(a), Self::OrderKey(b)) => a == b,
+            (Self::Queue(a), Self::Queue(b)) => a == b,
+            (Self::Selector(a), Self::Selector(b)) => Arc::ptr_eq(a, b),
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Debug for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OrderKey(key) => f.debug_tuple("OrderKey").field(key).finish(),
+            Self::Queue(queue) => queue.fmt(f),
+            Self::Selector(_) => f.write_str("Selector"),
+        }
+    }
+}
+
+impl MessageId {
+    /// The digits, as [`Received::id`](crate::Received::id) gives them.
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(&self.0).unwrap_or_default()
+    }
+}
+
+impl fmt::Display for MessageId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl fmt::Debug for MessageId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self.as_str(), f)
+    }
+}

@@ -1,0 +1,274 @@
+//! Sending. Callers encode their messages and queue them for one task, the `dispatcher`, which chooses
+//! queues and packs all that is waiting into frames, on one `link` to each broker.
+#![expect(clippy::vec_box, reason = "a send moves through several queues, and a pointer is cheaper to move")]
+
+mod builder;
+mod dispatcher;
+mod ledger;
+mod link;
+mod message;
+mod outcome;
+mod routing;
+mod transaction;
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mrmq_proto::Handle;
+use mrmq_proto::v1::CancelDelayedRequest;
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, TryAcquireError, mpsc, oneshot};
+use tokio::time::{Instant, timeout_at};
+
+pub use builder::{ProducerBuilder, WhenFull};
+pub use message::{Message, MessageId, Queue};
+pub use outcome::{ProducerStats, Receipt, SendError, SendHandle, Undelivered, UndeliveredMessage};
+pub(crate) use transaction::end_transaction;
+pub use transaction::{Decision, HalfMessage, Transaction};
+
+use self::builder::Settings;
+use self::dispatcher::{Command, Dispatcher};
+use self::ledger::{Pending, Reply};
+use self::message::Outgoing;
+use self::outcome::Resend;
+use self::transaction::Checker;
+use crate::cluster::Cluster;
+use crate::lifecycle::Lifecycle;
+use crate::{Client, Error, ErrorKind, Result};
+
+/// What a send counts for in the buffer beside its messages, so that small ones are bounded too.
+const SEND_OVERHEAD_BYTES: usize = 256;
+
+/// Sends messages to any topic. Clones are cheap, and share one buffer and one stream to each broker.
+///
+/// Sends that are waiting at the same moment travel and are flushed together, so the way to go fast is to
+/// have many in flight. Call [`shutdown`](Self::shutdown) before the process exits.
+///
+/// ```no_run
+/// use mrmq_client::Message;
+///
+/// # async fn example(mq: mrmq_client::Client) -> Result<(), Box<dyn std::error::Error>> {
+/// let producer = mq.producer().build()?;
+/// let receipt = producer.send(Message::new("orders", "one, and wait")).await?;
+///
+/// let mut handles = Vec::new();
+/// for n in 0..1000 {
+///     handles.push(producer.send_async(Message::new("orders", format!("order {n}"))).await?);
+/// }
+/// for handle in handles {
+///     handle.await?;
+/// }
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Producer {
+    shared: Arc<Shared>,
+    /// Bounded by `Shared::room`. The dispatcher ends once every sender has gone and its work is done.
+    commands: mpsc::UnboundedSender<Command>,
+}
+
+struct Shared {
+    settings: Settings,
+    cluster: Arc<Cluster>,
+    lifecycle: Arc<Lifecycle>,
+    commands: mpsc::WeakUnboundedSender<Command>,
+    /// The free bytes of the buffer.
+    room: Semaphore,
+    stats: Mutex<ProducerStats>,
+    /// The transactions that this producer is running now, by message id.
+    open_transactions: Mutex<HashSet<String>>,
+}
+
+impl Shared {
+    fn buffer_bytes_of(&self, outgoing: &Outgoing) -> usize {
+        (outgoing.size_bytes + SEND_OVERHEAD_BYTES).min(self.settings.buffer_bytes)
+    }
+
+    fn deadline(&self) -> Instant {
+        Instant::now() + self.settings.timeout
+    }
+}
+
+impl Producer {
+    fn start(client: &Client, settings: Settings, checker: Option<Checker>) -> Self {
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let shared = Arc::new(Shared {
+            room: Semaphore::new(settings.buffer_bytes),
+            settings,
+            cluster: Arc::clone(&client.cluster),
+            lifecycle: client.producers.add(),
+            commands: commands.downgrade(),
+            stats: Mutex::default(),
+            open_transactions: Mutex::default(),
+        });
+        let (dispatcher, checks) =
+            (Dispatcher::new(Arc::clone(&shared)), transaction::answer_checks(Arc::clone(&shared), checker));
+        shared.lifecycle.spawn(async move {
+            tokio::select! {
+                outcome = dispatcher.run(inbox) => outcome,
+                never = checks => never,
+            }
+        });
+        Self { shared, commands }
+    }
+
+    /// Sends a message, and waits until it is stored.
+    pub async fn send(&self, message: Message) -> Result<Receipt, SendError> {
+        self.send_async(message).await?.await
+    }
+
+    /// Queues a message and returns at once, unless the buffer is full. Messages with one order key are
+    /// stored in the order that they were queued.
+    pub async fn send_async(&self, message: Message) -> Result<SendHandle, SendError> {
+        self.queue_with_handle(self.encode(message)?, false).await
+    }
+
+    /// Like [`send_async`](Self::send_async), but calls `callback` with the outcome, unless this returns an
+    /// error. The callback runs on the producer's own task, so it must be quick and must not block.
+    pub async fn send_with_callback(
+        &self,
+        message: Message,
+        callback: impl FnOnce(Result<Receipt, SendError>) + Send + 'static,
+    ) -> Result<(), SendError> {
+        self.queue(self.encode(message)?, Reply::Callback(Box::new(callback)), false).await
+    }
+
+    /// Queues a message that gets no reply and no retry. A failure shows only in [`stats`](Self::stats),
+    /// [`flush`](Self::flush) and [`shutdown`](Self::shutdown).
+    pub async fn send_oneway(&self, message: Message) -> Result<(), SendError> {
+        self.queue(self.encode(message)?, Reply::Nobody, false).await
+    }
+
+    /// Stores messages of one topic in one queue at consecutive offsets, all of them or none.
+    ///
+    /// ```no_run
+    /// # use mrmq_client::{Message, Producer, SendError};
+    /// # async fn example(producer: Producer, messages: Vec<Message>) -> Result<(), SendError> {
+    /// for batch in producer.split_batch(messages) {
+    ///     producer.send_batch(batch).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn send_batch(&self, messages: Vec<Message>) -> Result<Receipt, SendError> {
+        self.send_batch_async(messages).await?.await
+    }
+
+    /// Queues a batch, as [`send_async`](Self::send_async) does a message.
+    pub async fn send_batch_async(&self, messages: Vec<Message>) -> Result<SendHandle, SendError> {
+        self.queue_with_handle(Outgoing::encode(messages.into_iter(), &self.shared.settings)?, false).await
+    }
+
+    /// Splits a list, in order, into batches that [`send_batch`](Self::send_batch) takes: a new one begins
+    /// where the size would pass the cap, or where the topic or the queue changes.
+    pub fn split_batch(&self, messages: impl IntoIterator<Item = Message>) -> Vec<Vec<Message>> {
+        Message::split(messages, self.shared.settings.max_body_bytes)
+    }
+
+    /// Checks a message as a send would, without sending it. A broker may have a lower cap on its size.
+    pub fn check(&self, message: &Message) -> Result<()> {
+        self.encode(message.clone()).map(drop)
+    }
+
+    /// All of a topic's queues, whether or not their brokers are up. It creates the topic as a send would.
+    pub async fn queues(&self, topic: &str) -> Result<Vec<Queue>> {
+        Ok(routing::queues_of(&*self.shared.cluster.layout_for_sending(topic, self.shared.deadline()).await?))
+    }
+
+    /// Withdraws a delayed message, by its [`Receipt::handle`]. The error is [`ErrorKind::NotFound`] if it
+    /// has already been delivered or cancelled.
+    pub async fn cancel_delayed(&self, handle: &str) -> Result<()> {
+        let broker =
+            self.shared.cluster.broker(&handle.parse::<Handle>()?.broker, self.shared.deadline()).await?;
+        broker
+            .answer(
+                broker.connection.messaging().cancel_delayed(CancelDelayedRequest { handle: handle.into() }),
+            )
+            .await
+            .map(drop)
+    }
+
+    /// Waits until every send that is on its way has ended. It is an error if any of those failed.
+    pub async fn flush(&self) -> Result<()> {
+        let (reply, flushed) = oneshot::channel();
+        drop(self.commands.send(Command::Flush(reply)));
+        flushed.await.unwrap_or_else(|_| Err(Error::closed("producer")))
+    }
+
+    /// How many messages have been stored, have failed and have been dropped.
+    pub fn stats(&self) -> ProducerStats {
+        *self.shared.stats.lock()
+    }
+
+    /// Takes no more sends, on any clone, and waits up to `timeout` for those on their way. If any message was
+    /// not acknowledged, the error's [`undelivered`](Error::undelivered) says which.
+    pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
+        self.shared.lifecycle.stop(timeout).await
+    }
+
+    fn encode(&self, message: Message) -> Result<Outgoing> {
+        Outgoing::encode(std::iter::once(message), &self.shared.settings)
+    }
+
+    async fn resend(&self, outgoing: Outgoing, may_be_stored: bool) -> Result<Receipt, SendError> {
+        self.queue_with_handle(outgoing, may_be_stored).await?.await
+    }
+
+    async fn queue_with_handle(
+        &self,
+        outgoing: Outgoing,
+        may_be_stored: bool,
+    ) -> Result<SendHandle, SendError> {
+        let (reply, outcome) = oneshot::channel();
+        self.queue(outgoing, Reply::Handle(reply), may_be_stored).await.map(|()| SendHandle(outcome))
+    }
+
+    async fn queue(&self, outgoing: Outgoing, reply: Reply, may_be_stored: bool) -> Result<(), SendError> {
+        let (shared, deadline) = (&self.shared, self.shared.deadline());
+        let refuse = |error, outgoing| {
+            SendError::new(error, may_be_stored, Resend { shared: Arc::clone(shared), outgoing, fate: None })
+        };
+        let full = || {
+            let text = format!(
+                "the producer's buffer of {} bytes is full; send less, or check the brokers",
+                shared.settings.buffer_bytes
+            );
+            Error::new(ErrorKind::BufferFull, text)
+        };
+        let bytes = shared.buffer_bytes_of(&outgoing) as u32;
+        let room = match (shared.room.try_acquire_many(bytes), shared.settings.when_full) {
+            (Ok(room), _) => Ok(room),
+            (Err(TryAcquireError::Closed), _) => Err(Error::closed("producer")),
+            (Err(_), WhenFull::Wait) => match timeout_at(deadline, shared.room.acquire_many(bytes)).await {
+                Ok(room) => room.map_err(|_| Error::closed("producer")),
+                Err(_) => Err(full()),
+            },
+            (Err(_), WhenFull::Fail) => Err(full()),
+            (Err(_), WhenFull::Drop) => {
+                shared.stats.lock().dropped += outgoing.ids.len() as u64;
+                reply.give(Err(refuse(full(), outgoing)));
+                return Ok(());
+            }
+        };
+        match room {
+            // The dispatcher gives the room back when the send ends.
+            Ok(room) => room.forget(),
+            Err(error) => return Err(refuse(error, outgoing)),
+        }
+        let retries_left = if matches!(reply, Reply::Nobody) { 0 } else { shared.settings.retries };
+        let pending = Box::new(Pending { outgoing, reply, deadline, serial: 0, retries_left, may_be_stored });
+        match self.commands.send(Command::Send(pending)) {
+            Err(mpsc::error::SendError(Command::Send(pending))) => {
+                Err(refuse(Error::closed("producer"), pending.outgoing))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Producer").field("stats", &self.stats()).finish_non_exhaustive()
+    }
+}

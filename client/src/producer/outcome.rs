@@ -1,0 +1,218 @@
+//! How a send ends.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use smallvec::SmallVec;
+use tokio::sync::oneshot;
+
+use super::message::Outgoing;
+use super::{MessageId, Producer, Queue, Shared};
+use crate::{Error, ErrorKind};
+
+/// Proof that a send is stored, as safely as its broker is set to store it.
+///
+/// ```
+/// fn log(receipt: &mrmq_client::Receipt) {
+///     println!("{} is in queue {} of {}", receipt.id(), receipt.queue().id, receipt.queue().broker);
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Receipt {
+    pub(super) ids: SmallVec<[MessageId; 1]>,
+    pub(super) stored: Stored,
+}
+
+/// Where a broker put a send.
+#[derive(Clone, Debug)]
+pub(super) struct Stored {
+    pub queue: Queue,
+    pub offset: Option<u64>,
+    pub handle: String,
+}
+
+impl Receipt {
+    /// The message's id; of a batch, the first.
+    pub fn id(&self) -> MessageId {
+        self.ids[0]
+    }
+
+    /// The ids of all the messages, in order.
+    pub fn ids(&self) -> &[MessageId] {
+        &self.ids
+    }
+
+    /// The queue that it is in, or will enter.
+    pub fn queue(&self) -> &Queue {
+        &self.stored.queue
+    }
+
+    /// The offset of the first message; the rest of a batch follow it. A delayed or half message has none.
+    pub fn offset(&self) -> Option<u64> {
+        self.stored.offset
+    }
+
+    /// Names a delayed message to [`Producer::cancel_delayed`]. It is text, to be kept wherever suits.
+    pub fn handle(&self) -> Option<&str> {
+        Some(&*self.stored.handle).filter(|handle| !handle.is_empty())
+    }
+}
+
+/// A send that was not acknowledged. It is either certainly not stored, or [may be](Self::may_be_stored).
+///
+/// ```no_run
+/// # use mrmq_client::{Message, Producer, Receipt, SendError};
+/// # async fn example(producer: Producer, message: Message) -> Result<Receipt, SendError> {
+/// match producer.send(message).await {
+///     Err(error) if error.may_be_stored() => error.retry().await,
+///     outcome => outcome,
+/// }
+/// # }
+/// ```
+pub struct SendError {
+    error: Error,
+    may_be_stored: bool,
+    resend: Option<Box<Resend>>,
+}
+
+pub(super) struct Resend {
+    pub shared: Arc<Shared>,
+    pub outgoing: Outgoing,
+    /// Tells, once the broker has said, whether the last attempt was stored after all.
+    pub fate: Option<oneshot::Receiver<Option<Stored>>>,
+}
+
+impl SendError {
+    pub(super) fn new(error: Error, may_be_stored: bool, resend: Resend) -> Self {
+        Self { error, may_be_stored, resend: Some(Box::new(resend)) }
+    }
+
+    /// What can be done about it.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind()
+    }
+
+    /// Whether the outcome is unknown: a broker may have stored the send, and consumers may get it.
+    pub fn may_be_stored(&self) -> bool {
+        self.may_be_stored
+    }
+
+    /// The ids that the messages were given. There are none if they were refused before that.
+    pub fn ids(&self) -> &[MessageId] {
+        self.resend.as_ref().map_or(&[], |resend| &resend.outgoing.ids)
+    }
+
+    /// Sends it again, with the same ids and a new timeout. If the last attempt was stored after all, this
+    /// returns its receipt and stores nothing. A send that can never succeed gives the same error.
+    pub async fn retry(self) -> Result<Receipt, SendError> {
+        let Self { error, may_be_stored, resend } = self;
+        let Some(mut resend) = resend else { return Err(error.into()) };
+        if let Some(fate) = &mut resend.fate {
+            match tokio::time::timeout(resend.shared.settings.timeout, fate).await {
+                Ok(Ok(Some(stored))) => return Ok(Receipt { ids: resend.outgoing.ids, stored }),
+                Ok(_) => resend.fate = None,
+                Err(_) => return Err(Self::new(error, may_be_stored, *resend)),
+            }
+        }
+        match resend.shared.commands.upgrade() {
+            Some(commands) => {
+                Producer { shared: resend.shared, commands }.resend(resend.outgoing, may_be_stored).await
+            }
+            None => Err(Self::new(Error::closed("producer"), may_be_stored, *resend)),
+        }
+    }
+}
+
+impl From<Error> for SendError {
+    fn from(error: Error) -> Self {
+        Self { error, may_be_stored: false, resend: None }
+    }
+}
+
+impl From<SendError> for Error {
+    fn from(error: SendError) -> Self {
+        Self::new(error.kind(), error.to_string())
+    }
+}
+
+impl fmt::Display for SendError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}: {}",
+            if self.may_be_stored { "may or may not be stored" } else { "not stored" },
+            self.error
+        )
+    }
+}
+
+impl fmt::Debug for SendError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SendError")
+            .field("error", &self.error)
+            .field("may_be_stored", &self.may_be_stored)
+            .finish()
+    }
+}
+
+impl std::error::Error for SendError {}
+
+/// A send that is on its way. Await it for the outcome; dropping it does not withdraw the send.
+#[derive(Debug)]
+pub struct SendHandle(pub(super) oneshot::Receiver<Result<Receipt, SendError>>);
+
+impl Future for SendHandle {
+    type Output = Result<Receipt, SendError>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let lost = |_| {
+            Err(SendError { error: Error::closed("producer's runtime"), may_be_stored: true, resend: None })
+        };
+        Poll::Ready(ready!(Pin::new(&mut self.0).poll(context)).unwrap_or_else(lost))
+    }
+}
+
+/// Counts of messages, since the producer started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProducerStats {
+    /// Acknowledged.
+    pub stored: u64,
+    /// Queued, and then not acknowledged.
+    pub failed: u64,
+    /// Never queued, under [`WhenFull::Drop`](crate::WhenFull::Drop).
+    pub dropped: u64,
+}
+
+/// What a producer had not delivered when it was shut down. See [`Error::undelivered`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Undelivered {
+    /// The messages that were still on their way, and did not get there.
+    pub messages: Vec<UndeliveredMessage>,
+    /// How many had failed before that with nobody to tell: one-way sends, and those whose handle was dropped.
+    pub failed_unobserved: u64,
+}
+
+/// One message of an [`Undelivered`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct UndeliveredMessage {
+    /// Its topic.
+    pub topic: String,
+    /// Its id.
+    pub id: MessageId,
+    /// See [`SendError::may_be_stored`].
+    pub may_be_stored: bool,
+    /// Why it was not acknowledged.
+    pub error: Error,
+}
+
+impl fmt::Display for Undelivered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} messages were not acknowledged", self.messages.len() as u64 + self.failed_unobserved)?;
+        self.messages.first().map_or(Ok(()), |first| write!(f, "; the first because {}", first.error))
+    }
+}

@@ -1,0 +1,231 @@
+//! Messages that are published only if some local work commits.
+
+use std::ops::Deref;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryStreamExt};
+use mrmq_proto::Handle;
+use mrmq_proto::transport::{Backoff, describe};
+use mrmq_proto::v1::{self, EndTransactionRequest, TransactionCheck, WatchTransactionsRequest};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Message, MessageId, Producer, SendError, Shared};
+use crate::cluster::{Broker, Cluster};
+use crate::{Error, ErrorKind, Received, Result};
+
+const CONCURRENT_CHECKS: usize = 16;
+/// A checker that takes longer has answered [`Decision::Unknown`].
+const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) type Checker = Arc<dyn Fn(HalfMessage) -> BoxFuture<'static, Decision> + Send + Sync>;
+
+/// What became of the local work behind a transactional message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    /// It was done, so publish the message.
+    Commit,
+    /// It was not done and never will be, so discard the message.
+    Rollback,
+    /// It is too soon to say. The broker asks again.
+    Unknown,
+}
+
+/// A transactional message that has no decision yet.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct HalfMessage {
+    /// Names it to [`Admin::resolve_transaction`](crate::Admin::resolve_transaction).
+    pub handle: String,
+    /// The topic that it is for.
+    pub topic: String,
+    /// How many times a producer has been asked about it.
+    pub checks: u32,
+    message: Received,
+}
+
+impl HalfMessage {
+    pub(crate) fn decode(handle: String, topic: String, checks: u32, message: Bytes) -> Result<Self> {
+        Ok(Self { handle, topic, checks, message: Received::decode(message)? })
+    }
+}
+
+impl Deref for HalfMessage {
+    type Target = Received;
+
+    fn deref(&self) -> &Received {
+        &self.message
+    }
+}
+
+/// A message that is stored, and hidden until it is committed.
+///
+/// Record its [`id`](Self::id) in your local transaction. If this is dropped, or the process dies, the
+/// broker asks a [checker](crate::ProducerBuilder::transaction_checker) of the group, which looks for that record.
+///
+/// ```no_run
+/// use mrmq_client::{Decision, Message};
+///
+/// # async fn is_recorded(_: &str) -> bool { true }
+/// # async fn save_order(_: &str) -> std::io::Result<()> { Ok(()) }
+/// # async fn example(mq: mrmq_client::Client) -> Result<(), Box<dyn std::error::Error>> {
+/// let producer = mq
+///     .producer()
+///     .group("checkout")
+///     .transaction_checker(|half| async move {
+///         if is_recorded(half.id()).await { Decision::Commit } else { Decision::Unknown }
+///     })
+///     .build()?;
+///
+/// let transaction = producer.begin(Message::new("orders", "order 42 is placed")).await?;
+/// match save_order(transaction.id().as_str()).await {
+///     Ok(()) => transaction.commit().await?,
+///     Err(_) => transaction.rollback().await?,
+/// }
+/// # Ok(()) }
+/// ```
+#[must_use = "the message stays hidden until it is committed"]
+pub struct Transaction {
+    shared: Arc<Shared>,
+    id: MessageId,
+    handle: String,
+}
+
+impl Producer {
+    /// Stores a half message. Do the local work only after this has succeeded.
+    pub async fn begin(&self, message: Message) -> Result<Transaction, SendError> {
+        let mut outgoing = self.encode(message)?;
+        if self.shared.settings.group.is_none() {
+            return Err(
+                Error::invalid("a transaction needs a producer group; set `group` on the builder").into()
+            );
+        }
+        if outgoing.delay.is_some() {
+            return Err(
+                Error::invalid("a transactional message cannot have a delay; use one or the other").into()
+            );
+        }
+        outgoing.is_transaction = true;
+        let mut transaction =
+            Transaction { shared: Arc::clone(&self.shared), id: outgoing.ids[0], handle: String::new() };
+        self.shared.open_transactions.lock().insert(transaction.id.to_string());
+        transaction.handle = self.resend(outgoing, false).await?.stored.handle;
+        Ok(transaction)
+    }
+}
+
+impl Transaction {
+    /// The message's id, which the checker sees too.
+    pub fn id(&self) -> MessageId {
+        self.id
+    }
+
+    /// Names it to [`Admin::resolve_transaction`](crate::Admin::resolve_transaction).
+    pub fn handle(&self) -> &str {
+        &self.handle
+    }
+
+    /// Publishes the message. The error is [`ErrorKind::Conflict`] if it has been rolled back already. After
+    /// any other error, the checker settles it.
+    pub async fn commit(self) -> Result<()> {
+        end_transaction(&self.shared.cluster, &self.handle, true, self.shared.deadline()).await
+    }
+
+    /// Discards the message. Its errors mirror those of [`commit`](Self::commit).
+    pub async fn rollback(self) -> Result<()> {
+        end_transaction(&self.shared.cluster, &self.handle, false, self.shared.deadline()).await
+    }
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        self.shared.open_transactions.lock().remove(self.id.as_str());
+    }
+}
+
+impl std::fmt::Debug for Transaction {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Transaction").field("id", &self.id).field("handle", &self.handle).finish()
+    }
+}
+
+/// A repeat is harmless, so this tries until `deadline`.
+pub(crate) async fn end_transaction(
+    cluster: &Cluster,
+    handle: &str,
+    commit: bool,
+    deadline: Instant,
+) -> Result<()> {
+    let (owner, mut backoff) = (handle.parse::<Handle>()?.broker, Backoff::default());
+    let decision = if commit { v1::Decision::Commit } else { v1::Decision::Rollback }.into();
+    loop {
+        let broker = cluster.broker(&owner, deadline).await?;
+        match broker
+            .answer(
+                broker
+                    .connection
+                    .messaging()
+                    .end_transaction(EndTransactionRequest { handle: handle.into(), decision }),
+            )
+            .await
+        {
+            Err(error) if error.kind() == ErrorKind::Unavailable && Instant::now() < deadline => {
+                sleep(backoff.next_pause()).await
+            }
+            outcome => return outcome.map(drop),
+        }
+    }
+}
+
+pub(super) async fn answer_checks<Never>(shared: Arc<Shared>, checker: Option<Checker>) -> Never {
+    let Some(checker) = checker else { return std::future::pending().await };
+    shared
+        .cluster
+        .for_each_broker(|broker| answer_broker(Arc::clone(&shared), Arc::clone(&checker), broker))
+        .await
+}
+
+async fn answer_broker(shared: Arc<Shared>, checker: Checker, broker: Arc<Broker>) {
+    let (producer_group, mut backoff) =
+        (shared.settings.group.clone().unwrap_or_default(), Backoff::default());
+    loop {
+        let answering = async {
+            let request = WatchTransactionsRequest { producer_group: producer_group.clone() };
+            let checks = broker.connection.messaging().watch_transactions(request).await?.into_inner();
+            backoff.reset();
+            checks
+                .try_for_each_concurrent(CONCURRENT_CHECKS, |check| answer(&shared, &checker, check).map(Ok))
+                .await
+        };
+        if let Err(status) = answering.await {
+            tracing::debug!(
+                broker = broker.info.name,
+                "not answering transaction checks: {}",
+                describe(&status)
+            );
+        }
+        sleep(backoff.next_pause()).await;
+    }
+}
+
+async fn answer(shared: &Shared, checker: &Checker, check: TransactionCheck) {
+    let Ok(half) = HalfMessage::decode(check.handle.clone(), check.topic, check.check, check.message) else {
+        return;
+    };
+    // The checker could not yet see the work of a transaction that is still running here.
+    if shared.open_transactions.lock().contains(half.id()) {
+        return;
+    }
+    let decided =
+        timeout(CHECK_TIMEOUT, AssertUnwindSafe(async { checker(half).await }).catch_unwind()).await;
+    if let Ok(Ok(decision @ (Decision::Commit | Decision::Rollback))) = decided
+        && let Err(error) =
+            end_transaction(&shared.cluster, &check.handle, decision == Decision::Commit, shared.deadline())
+                .await
+    {
+        tracing::warn!(handle = check.handle, "a transaction check was not answered: {error}");
+    }
+}

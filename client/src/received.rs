@@ -1,0 +1,117 @@
+use std::borrow::Cow;
+use std::fmt;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bytes::Bytes;
+use mrmq_proto::MessageView;
+use serde::Deserialize;
+
+use crate::Result;
+
+/// A message as its producer sent it. Deliveries, dead letters and half messages all lead to one.
+///
+/// ```
+/// # use mrmq_client::Received;
+/// fn describe(message: &Received) -> String {
+///     format!("{} tagged {:?}, {} bytes", message.id(), message.tag(), message.body().len())
+/// }
+/// ```
+#[derive(Clone)]
+pub struct Received {
+    encoded: Bytes,
+    body: Bytes,
+}
+
+impl Received {
+    pub(crate) fn decode(encoded: Bytes) -> Result<Self> {
+        let body = match MessageView::parse(&encoded)?.body()? {
+            Cow::Borrowed(body) => encoded.slice_ref(body),
+            Cow::Owned(expanded) => expanded.into(),
+        };
+        Ok(Self { encoded, body })
+    }
+
+    fn view(&self) -> MessageView<'_> {
+        // It parsed when this was made.
+        MessageView::parse(&self.encoded).unwrap_or_default()
+    }
+
+    /// The same on every delivery and retry, so it serves to recognise a duplicate.
+    pub fn id(&self) -> &str {
+        self.view().id
+    }
+
+    /// The body. It shares memory with the messages that came with it, so copy it to keep it for long.
+    pub fn body(&self) -> &Bytes {
+        &self.body
+    }
+
+    /// The body as UTF-8.
+    pub fn text(&self) -> Result<&str, std::str::Utf8Error> {
+        str::from_utf8(&self.body)
+    }
+
+    /// The body, parsed as JSON.
+    pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T, serde_json::Error> {
+        serde_json::from_slice(&self.body)
+    }
+
+    /// See [`Message::tag`](crate::Message::tag).
+    pub fn tag(&self) -> Option<&str> {
+        self.view().tag
+    }
+
+    /// See [`Message::key`](crate::Message::key).
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.view().keys()
+    }
+
+    /// See [`Message::order_key`](crate::Message::order_key).
+    pub fn order_key(&self) -> Option<&str> {
+        self.view().order_key
+    }
+
+    /// One property's value.
+    pub fn property(&self, name: &str) -> Option<&str> {
+        self.view().property(name)
+    }
+
+    /// Every property, as (name, value).
+    pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.view().properties()
+    }
+
+    /// See [`Message::flag`](crate::Message::flag).
+    pub fn flag(&self) -> i32 {
+        self.view().flag
+    }
+
+    /// When it was sent, by the producer's clock.
+    pub fn born_time(&self) -> SystemTime {
+        time_from_ms(self.view().born_time_ms)
+    }
+}
+
+impl fmt::Debug for Received {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Received")
+            .field("id", &self.id())
+            .field("tag", &self.tag())
+            .field("body_bytes", &self.body.len())
+            .finish()
+    }
+}
+
+pub(crate) fn time_from_ms(time_ms: i64) -> SystemTime {
+    UNIX_EPOCH.checked_add(Duration::from_millis(time_ms.max(0) as u64)).unwrap_or(UNIX_EPOCH)
+}
+
+/// Rounded down.
+pub(crate) fn time_to_ms(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis().try_into().unwrap_or(i64::MAX))
+}
+
+/// Rounded up, so that nothing happens early.
+pub(crate) fn duration_to_ms(duration: Duration) -> u64 {
+    duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
+}
