@@ -1,1 +1,11 @@
+//! The `mrmq` command, and an [`EmbeddedCluster`] for testing programs that use mini-RocketMQ.
 
+mod commands;
+mod embedded;
+mod output;
+mod values;
+
+#[doc(hidden)]
+pub use commands::run_command_line;
+pub use embedded::EmbeddedCluster;
+pub use mrmq_broker::Config as BrokerConfig;

@@ -1,0 +1,214 @@
+//! `mrmq consume`
+
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use mrmq_client::{Client, ConsumerBuilder, Deliveries, Delivery, StartFrom, Subscription, Unsettled};
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio_util::sync::CancellationToken;
+
+use super::group::RetrySettings;
+use super::{exec, stop_on_signal};
+use crate::output::{Output, printable, progress, show_time, with_message};
+use crate::values;
+
+/// With no `--group`, this is an unnamed broadcast instance of a group that is never stored.
+const NO_GROUP: &str = "mrmq-console";
+const MESSAGES_PER_WRITE: usize = 256;
+const PREFETCH_MESSAGES: usize = 2048;
+/// How long a write that is under way may take to finish after a signal.
+const WRITE_GRACE: Duration = Duration::from_secs(2);
+
+/// Print a topic's messages, or run a command for each
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  mrmq consume orders --idle-exit 2s                       look, and leave no trace
+  mrmq consume orders --group billing --tags 'created || paid' --json
+  mrmq consume orders --group mail --exec ./notify.sh --max-retries 3")]
+pub(super) struct Consume {
+    topic: String,
+    /// Share the messages with this group's other members, and resume where it stopped
+    #[arg(long, short, value_name = "G")]
+    group: Option<String>,
+    /// Only messages with one of these tags, as 'a || b'
+    #[arg(long, value_name = "TAGS", conflicts_with = "sql")]
+    tags: Option<String>,
+    /// Only messages whose properties make this SQL92 condition true
+    #[arg(long, value_name = "EXPR")]
+    sql: Option<String>,
+    /// Raise this to change the group's filter or mode while other members run
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    revision: u32,
+    /// Where a group that is new to the topic starts
+    #[arg(long, value_name = "first|last|TIME", default_value = "first", value_parser = values::position)]
+    from: StartFrom,
+    /// Take each queue's messages in order, and retry a failure before any behind it
+    #[arg(long)]
+    orderly: bool,
+    /// Get every message, instead of sharing them with the group
+    #[arg(long)]
+    broadcast: bool,
+    /// Broadcast, and resume where the last instance of this name stopped
+    #[arg(long, value_name = "NAME", requires = "group")]
+    instance: Option<String>,
+    #[command(flatten)]
+    retry: RetrySettings,
+    /// Run this in a shell for each message, with the body on stdin; a non-zero exit is a failure. It gets MRMQ_ID,
+    /// MRMQ_TOPIC, MRMQ_BROKER, MRMQ_QUEUE, MRMQ_OFFSET, MRMQ_ATTEMPT, MRMQ_TAG, MRMQ_KEYS, MRMQ_ORDER_KEY and MRMQ_PROPERTIES
+    #[arg(long, value_name = "CMD")]
+    exec: Option<String>,
+    /// How many commands may run at once
+    #[arg(long, value_name = "N", default_value_t = 1, requires = "exec", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    concurrency: u16,
+    /// Exit after this many deliveries
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+    /// Exit once no message has come for this long
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    idle_exit: Option<Duration>,
+}
+
+/// Hands out deliveries until it is time to exit.
+struct Feed {
+    deliveries: Deliveries,
+    remaining: u64,
+    idle_exit: Option<Duration>,
+    stop: CancellationToken,
+}
+
+impl Feed {
+    /// Empty when it is time to exit. Time does not count as idle while `is_busy`.
+    async fn next(&mut self, max: usize, is_busy: bool) -> Vec<Unsettled> {
+        let max = self.remaining.min(max as u64) as usize;
+        let patience = self.idle_exit.filter(|_| !is_busy).unwrap_or(Duration::MAX);
+        let batch = tokio::select! {
+            biased;
+            () = async {}, if max == 0 => Vec::new(),
+            () = self.stop.cancelled() => Vec::new(),
+            batch = self.deliveries.recv_many(max) => batch,
+            () = tokio::time::sleep(patience) => Vec::new(),
+        };
+        self.remaining -= batch.len() as u64;
+        batch
+    }
+}
+
+impl Consume {
+    fn builder(&self, mq: &Client) -> ConsumerBuilder {
+        let subscription = Subscription::new(&*self.topic).revision(self.revision);
+        let subscription =
+            self.tags.iter().fold(subscription, |subscription, tags| subscription.tags([tags]));
+        let subscription = self.sql.iter().fold(subscription, Subscription::sql);
+        // Commands are slow, so what is fetched ahead for them is better left to other members.
+        let prefetch =
+            if self.exec.is_some() { usize::from(self.concurrency) * 2 } else { PREFETCH_MESSAGES };
+        let prefetch = self.count.unwrap_or(u64::MAX).clamp(1, prefetch as u64) as usize;
+
+        let mut builder = mq
+            .consumer(self.group.as_deref().unwrap_or(NO_GROUP), self.from)
+            .subscribe(subscription)
+            .prefetch_messages(prefetch);
+        if self.orderly {
+            builder = builder.orderly();
+        }
+        if self.broadcast || self.group.is_none() {
+            builder = builder.broadcast();
+        }
+        let builder = self.instance.iter().fold(builder, ConsumerBuilder::broadcast_as);
+        let builder = self.retry.max_retries.into_iter().fold(builder, ConsumerBuilder::max_retries);
+        self.retry
+            .consume_timeout
+            .into_iter()
+            .fold(builder, ConsumerBuilder::consume_timeout)
+            .backoff(self.retry.backoff.clone())
+    }
+
+    pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
+        let (stop, deliveries) = (stop_on_signal()?, self.builder(&mq).stream().await?);
+        let mut feed =
+            Feed { deliveries, remaining: self.count.unwrap_or(u64::MAX), idle_exit: self.idle_exit, stop };
+        let outcome = match &self.exec {
+            Some(command) => run_commands(&mut feed, command, self.concurrency.into()).await,
+            None => print_all(&mut feed, output, self.count).await,
+        };
+        let left = feed.deliveries.shutdown(Duration::ZERO).await;
+        outcome.and(left.map_err(Into::into))
+    }
+}
+
+async fn print_all(feed: &mut Feed, output: Output, count: Option<u64>) -> Result<()> {
+    let is_terminal = io::stdout().is_terminal();
+    let bar = if count.is_some() && !is_terminal {
+        progress("consumed", count)
+    } else {
+        indicatif::ProgressBar::hidden()
+    };
+    let (mut stdout, mut lines) = (tokio::io::stdout(), Vec::new());
+    loop {
+        let batch = feed.next(MESSAGES_PER_WRITE, false).await;
+        if batch.is_empty() {
+            bar.finish_and_clear();
+            return Ok(());
+        }
+        lines.clear();
+        for delivery in &batch {
+            if output.json {
+                lines.extend(printable(&describe(delivery).to_string()).as_bytes());
+            } else if is_terminal {
+                lines.extend(printable(&String::from_utf8_lossy(delivery.body())).as_bytes());
+            } else {
+                lines.extend(&**delivery.body());
+            }
+            lines.push(b'\n');
+        }
+        let written = tokio::select! {
+            written = async { stdout.write_all(&lines).await.and(stdout.flush().await) } => written,
+            () = async { feed.stop.cancelled().await; tokio::time::sleep(WRITE_GRACE).await } => Err(io::ErrorKind::TimedOut.into()),
+        };
+        if let Err(error) = written {
+            batch.into_iter().for_each(Unsettled::release);
+            return Err(anyhow::Error::from(error)
+                .context("cannot write to stdout, so the unwritten messages were given back"));
+        }
+        bar.inc(batch.len() as u64);
+        batch.into_iter().for_each(Unsettled::ack);
+    }
+}
+
+async fn run_commands(feed: &mut Feed, command: &str, concurrency: usize) -> Result<()> {
+    let (stop, mut is_feeding) = (feed.stop.clone(), true);
+    let mut running = FuturesUnordered::new();
+    loop {
+        let busy = running.len();
+        tokio::select! {
+            Some(()) = running.next() => {}
+            batch = feed.next(1, busy > 0), if is_feeding && busy < concurrency => {
+                is_feeding = !batch.is_empty();
+                running.extend(batch.into_iter().map(|delivery| exec::run(command, delivery, &stop)));
+            }
+            else => return Ok(()),
+        }
+    }
+}
+
+fn describe(delivery: &Delivery) -> Value {
+    let mut object = json!({
+        "id": delivery.id(),
+        "topic": delivery.topic(),
+        "broker": delivery.broker(),
+        "queue": delivery.queue(),
+        "offset": delivery.offset(),
+        "attempt": delivery.attempt(),
+        "store_time": show_time(delivery.store_time()),
+    });
+    if let Some(origin) = delivery.origin() {
+        object["origin"] = json!({"topic": origin.topic, "queue": origin.queue, "offset": origin.offset, "error": origin.error});
+    }
+    with_message(object, delivery)
+}

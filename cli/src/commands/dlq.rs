@@ -1,0 +1,80 @@
+//! `mrmq dlq`
+
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand};
+use futures_util::TryStreamExt;
+use mrmq_client::Client;
+use serde_json::json;
+
+use crate::output::{Output, show_time, with_message};
+
+/// List, resend or purge a group's dead letters
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  mrmq dlq list billing\n  mrmq dlq resend billing --id 019b76daa8007e4f9d2c5b1a3f6e8d70"
+)]
+pub(super) struct Dlq {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Show the messages that a group gave up on, each with its last error
+    List { group: String },
+    /// Deliver them again, to this group only, from attempt 1
+    Resend(Letters),
+    /// Discard them
+    Purge(Letters),
+}
+
+#[derive(Args)]
+struct Letters {
+    group: String,
+    /// Only the message with this id [default: all]
+    #[arg(long)]
+    id: Vec<String>,
+}
+
+impl Dlq {
+    pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
+        let admin = mq.admin();
+        let (cleared, Letters { group, id }, done) = match self.action {
+            Action::List { group } => return list(&mq, &group, output).await,
+            Action::Resend(letters) => {
+                (admin.resend_dead_letters(&letters.group, &letters.id).await?, letters, "resent")
+            }
+            Action::Purge(letters) => {
+                (admin.purge_dead_letters(&letters.group, &letters.id).await?, letters, "purged")
+            }
+        };
+        output.result(
+            json!({"group": group, done: cleared.messages}),
+            format!("{} dead letters of {group} are {done}", cleared.messages),
+        )?;
+        ensure!(
+            cleared.orphaned == 0,
+            "{} were left, because their topic has been deleted; `mrmq dlq purge` discards them",
+            cleared.orphaned
+        );
+        let distinct = id.iter().collect::<std::collections::BTreeSet<_>>().len() as u64;
+        ensure!(
+            cleared.messages >= distinct,
+            "not every id is among the dead letters of {group}; see `mrmq dlq list`"
+        );
+        Ok(())
+    }
+}
+
+async fn list(mq: &Client, group: &str, output: Output) -> Result<()> {
+    let mut letters = mq.admin().dead_letters(group).await?;
+    let mut rows = output.rows(&["id", "topic", "tag", "attempt", "dead_since", "body", "error"]);
+    while let Some(letter) = letters.try_next().await? {
+        let object = json!({
+            "id": letter.id(), "topic": letter.origin.topic, "broker": letter.broker, "queue": letter.origin.queue, "offset": letter.origin.offset,
+            "attempt": letter.attempts, "dead_since": show_time(letter.dead_time), "error": letter.origin.error,
+        });
+        rows.add(&with_message(object, &letter))?;
+    }
+    Ok(rows.finish("there are no dead letters")?)
+}

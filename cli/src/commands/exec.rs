@@ -1,0 +1,80 @@
+//! Running `mrmq consume --exec`'s command for one message.
+
+use std::io;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use mrmq_client::{Delivery, Unsettled};
+use serde_json::Value;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{ChildStderr, Command};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use crate::output::note;
+
+/// How much of the end of its stderr is kept as a failure's text.
+const KEPT_STDERR_BYTES: usize = 512;
+/// How long stderr is read after the command has exited. Something that it started may hold it open.
+const STDERR_GRACE: Duration = Duration::from_millis(50);
+
+pub(super) async fn run(command: &str, delivery: Unsettled, stop: &CancellationToken) {
+    let mut stderr_tail = Vec::new();
+    let cause = match timeout(delivery.consume_timeout(), execute(command, &delivery, &mut stderr_tail)).await
+    {
+        Ok(Ok(status)) if status.success() => return delivery.ack(),
+        // Ctrl-C reaches the command too, and that is not the message's fault.
+        _ if stop.is_cancelled() => return delivery.release(),
+        Ok(Ok(status)) => status.to_string(),
+        Ok(Err(error)) => format!("the command could not be run: {error}"),
+        Err(_) => "the consume timeout expired".into(),
+    };
+    note(format_args!("message {} failed on attempt {}: {cause}", delivery.id(), delivery.attempt()));
+    match String::from_utf8_lossy(&stderr_tail).trim() {
+        "" => delivery.fail(cause),
+        said => delivery.fail(format_args!("{cause}: {said}")),
+    }
+}
+
+/// The message reaches the command only as data: on stdin, and in variables.
+async fn execute(command: &str, delivery: &Delivery, stderr_tail: &mut Vec<u8>) -> io::Result<ExitStatus> {
+    let properties: Value = delivery.properties().collect();
+    let mut child = Command::new("sh")
+        .args(["-c", command])
+        .env("MRMQ_ID", delivery.id())
+        .env("MRMQ_TOPIC", delivery.topic())
+        .env("MRMQ_BROKER", delivery.broker())
+        .env("MRMQ_QUEUE", delivery.queue().to_string())
+        .env("MRMQ_OFFSET", delivery.offset().to_string())
+        .env("MRMQ_ATTEMPT", delivery.attempt().to_string())
+        .env("MRMQ_TAG", delivery.tag().unwrap_or_default())
+        .env("MRMQ_KEYS", delivery.keys().collect::<Vec<_>>().join(" "))
+        .env("MRMQ_ORDER_KEY", delivery.order_key().unwrap_or_default())
+        .env("MRMQ_PROPERTIES", properties.to_string())
+        .stdin(Stdio::piped())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()?;
+    let (Some(mut stdin), Some(stderr)) = (child.stdin.take(), child.stderr.take()) else {
+        return Err(io::ErrorKind::BrokenPipe.into());
+    };
+    // A command need not read its input.
+    let feeding = async move { drop(stdin.write_all(delivery.body()).await) };
+    let mut piping = std::pin::pin!(async { tokio::join!(feeding, pass_on(stderr, stderr_tail)) });
+    tokio::select! {
+        _ = &mut piping => child.wait().await,
+        status = child.wait() => {
+            drop(timeout(STDERR_GRACE, piping).await);
+            status
+        }
+    }
+}
+
+async fn pass_on(mut from: ChildStderr, tail: &mut Vec<u8>) {
+    let mut buffer = [0; 4096];
+    while let Ok(bytes @ 1..) = from.read(&mut buffer).await {
+        drop(io::Write::write_all(&mut io::stderr(), &buffer[..bytes]));
+        tail.extend(&buffer[..bytes]);
+        tail.drain(..tail.len().saturating_sub(KEPT_STDERR_BYTES));
+    }
+}

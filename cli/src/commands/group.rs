@@ -1,0 +1,312 @@
+//! `mrmq group`
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand};
+use mrmq_client::admin::{
+    ByBroker, Expression, GroupSettings, GroupStatus, GroupSummary, Move, ResetTo, RetryPolicy, Selection,
+};
+use mrmq_client::{Client, StartFrom};
+use serde_json::{Value, json};
+
+use crate::output::{Output, cell, print_line};
+use crate::values;
+
+/// Look at and manage consumer groups
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  mrmq group describe billing
+  mrmq group update billing --max-retries 5 --backoff 1s,10s,1m
+  mrmq group reset billing --to '2h ago' --dry-run")]
+pub(super) struct Group {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Create a group. It starts on a topic when a member first subscribes
+    Create {
+        group: String,
+        #[command(flatten)]
+        retry: RetrySettings,
+    },
+    /// List the groups and the named broadcast instances
+    List,
+    /// Show a group's members, subscriptions and progress
+    Describe { group: String },
+    /// Change a group's retry settings. A member's own override them
+    Update {
+        group: String,
+        #[command(flatten)]
+        retry: RetrySettings,
+    },
+    /// Move a group back or forward, even while its members run
+    Reset {
+        group: String,
+        /// Where to move it
+        #[arg(long, value_name = "first|last|TIME", value_parser = values::position, required_unless_present = "offset")]
+        to: Option<StartFrom>,
+        /// Or an offset
+        #[arg(long, value_name = "N", conflicts_with = "to")]
+        offset: Option<u64>,
+        #[command(flatten)]
+        queues: Queues,
+        /// Only show how it would move
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Stop delivering to a group. Its members stay connected
+    Pause { group: String },
+    /// Deliver to a paused group again
+    Resume { group: String },
+    /// Dead-letter the message that blocks an orderly queue
+    Skip {
+        group: String,
+        #[command(flatten)]
+        queues: Queues,
+    },
+    /// Delete a group, with its progress, retries and dead letters
+    Delete { group: String },
+}
+
+#[derive(Args)]
+pub(super) struct RetrySettings {
+    /// N retries are N + 1 deliveries, and then a dead letter [default: 16, or no limit when orderly]
+    #[arg(long, value_name = "N")]
+    pub max_retries: Option<u32>,
+    /// The wait before each retry; the last one repeats [default: 10s up to 2h, or 1s when orderly]
+    #[arg(long, value_name = "1s,5s,..", value_delimiter = ',', value_parser = values::duration)]
+    pub backoff: Vec<Duration>,
+    /// How long handling a message may take before it fails [default: 15m]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    pub consume_timeout: Option<Duration>,
+}
+
+#[derive(Args)]
+struct Queues {
+    /// Only this topic
+    #[arg(long)]
+    topic: Option<String>,
+    /// Only this broker group
+    #[arg(long)]
+    broker: Option<String>,
+    /// Only the queue with this number
+    #[arg(long, value_name = "N")]
+    queue: Option<u32>,
+}
+
+impl From<Queues> for Selection {
+    fn from(Queues { topic, broker, queue }: Queues) -> Self {
+        Self { topic, broker, queue }
+    }
+}
+
+impl From<RetrySettings> for GroupSettings {
+    fn from(retry: RetrySettings) -> Self {
+        let ms = |duration: Duration| duration.as_millis().try_into().unwrap_or(u64::MAX);
+        let (backoff_ms, consume_timeout_ms) =
+            (retry.backoff.into_iter().map(ms).collect(), retry.consume_timeout.map(ms));
+        Self {
+            retry: Some(RetryPolicy { max_retries: retry.max_retries, backoff_ms, consume_timeout_ms }),
+            paused: None,
+        }
+    }
+}
+
+impl Group {
+    pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
+        let admin = mq.admin();
+        let (group, done) = match self.action {
+            Action::Create { group, retry } => {
+                admin.create_group(&group, retry.into()).await.map(|()| (group, "created"))?
+            }
+            Action::Update { group, retry } => {
+                let settings = GroupSettings::from(retry);
+                ensure!(
+                    settings.retry != Some(RetryPolicy::default()),
+                    "nothing to change; give --max-retries, --backoff or --consume-timeout"
+                );
+                admin.update_group(&group, settings).await.map(|()| (group, "updated"))?
+            }
+            Action::Pause { group } => admin.set_paused(&group, true).await.map(|()| (group, "paused"))?,
+            Action::Resume { group } => admin.set_paused(&group, false).await.map(|()| (group, "resumed"))?,
+            Action::Delete { group } => admin.delete_group(&group).await.map(|()| (group, "deleted"))?,
+            Action::List => {
+                return Ok(output.table(
+                    &SUMMARY_COLUMNS,
+                    admin.list_groups().await?.iter().map(summary),
+                    "there are no groups",
+                )?);
+            }
+            Action::Describe { group } => {
+                return show_status(output, &describe(admin.describe_group(&group).await?));
+            }
+            Action::Reset { group, to, offset, queues, dry_run } => {
+                let to = to.map_or(ResetTo::Offset(offset.unwrap_or(0)), ResetTo::Position);
+                let moves = admin.reset_group(&group, queues.into(), to, dry_run).await?;
+                return show_moves(
+                    output,
+                    &moves,
+                    !dry_run,
+                    "the group reads no such queue; see `mrmq group describe`",
+                );
+            }
+            Action::Skip { group, queues } => {
+                let moves = admin.skip_blocked(&group, queues.into()).await?;
+                return show_moves(
+                    output,
+                    &moves,
+                    true,
+                    "no such queue is blocked; see `mrmq group describe`",
+                );
+            }
+        };
+        Ok(output.result(json!({"group": group, done: true}), format!("{group} is {done}"))?)
+    }
+}
+
+const SUMMARY_COLUMNS: [&str; 7] = ["group", "topics", "member_count", "lag", "retrying", "dead", "paused"];
+
+fn summary(group: &GroupSummary) -> Value {
+    json!({
+        "group": group.group, "topics": group.topics, "member_count": group.member_ids.len(), "lag": group.lag,
+        "retrying": group.retrying, "dead": group.dead, "paused": group.paused,
+    })
+}
+
+/// One object for the whole group, over all brokers.
+fn describe(brokers: ByBroker<GroupStatus>) -> Value {
+    let (mut total, mut retry) = (GroupSummary::default(), RetryPolicy::default());
+    let (mut subscriptions, mut members, mut queues) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
+    for (broker, status) in brokers {
+        total.add(status.summary.unwrap_or_default());
+        retry = status.settings.and_then(|settings| settings.retry).unwrap_or(retry);
+        subscriptions.extend(
+            status.subscriptions.into_iter().map(|terms| ((terms.group.clone(), terms.topic.clone()), terms)),
+        );
+        for mut member in status.members {
+            member.in_flight += members
+                .get(&member.member_id)
+                .map_or(0, |known: &mrmq_client::admin::MemberStatus| known.in_flight);
+            members.insert(member.member_id.clone(), member);
+        }
+        queues.extend(status.queues.into_iter().map(|queue| (broker.clone(), queue)));
+    }
+    queues.sort_by_key(|(broker, queue)| {
+        (queue.group.clone(), queue.topic.clone(), broker.clone(), queue.queue.unwrap_or(u32::MAX))
+    });
+
+    let mut object = summary(&total);
+    object["lag_ms"] = queues.iter().map(|(_, queue)| queue.lag_ms).max().unwrap_or(0).into();
+    object["in_flight"] = queues.iter().map(|(_, queue)| queue.in_flight).sum::<u64>().into();
+    object["max_retries"] = json!(retry.max_retries);
+    object["backoff_ms"] = json!(retry.backoff_ms);
+    object["consume_timeout_ms"] = json!(retry.consume_timeout_ms);
+    object["subscriptions"] = (subscriptions.into_values())
+        .map(|terms| {
+            let filter = match terms.filter.and_then(|filter| filter.expression) {
+                Some(Expression::Tags(text) | Expression::Sql(text)) => text,
+                None => "*".into(),
+            };
+            json!({"group": terms.group, "topic": terms.topic, "filter": filter, "orderly": terms.orderly, "revision": terms.revision})
+        })
+        .collect();
+    object["members"] = (members.into_values())
+        .map(|member| {
+            json!({
+                "member": member.member_id, "address": member.address, "broadcast": member.broadcast, "topics": member.topics,
+                "standing_by": member.standing_by, "in_flight": member.in_flight,
+            })
+        })
+        .collect();
+    object["queues"] = (queues.into_iter())
+        .map(|(broker, queue)| {
+            json!({
+                "group": queue.group, "topic": queue.topic, "broker": broker, "queue": queue_name(queue.queue), "offset": queue.offset,
+                "end_offset": queue.end_offset, "lag": queue.lag, "lag_ms": queue.lag_ms, "in_flight": queue.in_flight, "members": queue.member_ids,
+                "blocked": queue.blocked.map(|at| json!({"offset": at.offset, "failures": at.failures, "error": at.error})),
+            })
+        })
+        .collect();
+    object
+}
+
+fn queue_name(queue: Option<u32>) -> Value {
+    queue.map_or("retry".into(), Value::from)
+}
+
+fn show_status(output: Output, status: &Value) -> Result<()> {
+    if output.json {
+        return Ok(print_line(status)?);
+    }
+    let list = |name: &str| status[name].as_array().cloned().unwrap_or_default();
+    // The group is worth a column only where there are instances to tell apart.
+    let first = usize::from(list("subscriptions").iter().all(|terms| terms["group"] == status["group"]));
+    let totals = [
+        "group",
+        "lag",
+        "lag_ms",
+        "in_flight",
+        "retrying",
+        "dead",
+        "paused",
+        "max_retries",
+        "backoff_ms",
+        "consume_timeout_ms",
+    ];
+    output.table(&totals, [status.clone()], "")?;
+    print_line("")?;
+    output.table(
+        &["group", "topic", "filter", "orderly", "revision"][first..],
+        list("subscriptions"),
+        "it has never subscribed",
+    )?;
+    print_line("")?;
+    output.table(
+        &["member", "address", "topics", "standing_by", "in_flight"],
+        list("members"),
+        "it has no members",
+    )?;
+    print_line("")?;
+    let columns = [
+        "group",
+        "topic",
+        "broker",
+        "queue",
+        "offset",
+        "end_offset",
+        "lag",
+        "lag_ms",
+        "in_flight",
+        "members",
+    ];
+    output.table(&columns[first..], list("queues"), "it reads no queues yet")?;
+    for queue in list("queues").iter().filter(|queue| !queue["blocked"].is_null()) {
+        let [topic, broker, number] = ["topic", "broker", "queue"].map(|field| cell(field, &queue[field]));
+        let [offset, failures, error] =
+            ["offset", "failures", "error"].map(|field| cell(field, &queue["blocked"][field]));
+        print_line(format_args!(
+            "blocked: {topic} on {broker}, queue {number} at offset {offset}, after {failures} failures: {error}"
+        ))?;
+    }
+    Ok(())
+}
+
+fn show_moves(output: Output, moves: &ByBroker<Vec<Move>>, applied: bool, if_none: &str) -> Result<()> {
+    ensure!(moves.values().any(|moves| !moves.is_empty()), "{if_none}");
+    let rows = moves.iter().flat_map(|(broker, moves)| moves.iter().map(move |moved| (broker, moved))).map(|(broker, moved)| {
+        json!({
+            "group": moved.group, "topic": moved.topic, "broker": broker, "queue": queue_name(moved.queue),
+            "from_offset": moved.from_offset, "to_offset": moved.to_offset, "applied": applied,
+        })
+    });
+    Ok(output.table(
+        &["group", "topic", "broker", "queue", "from_offset", "to_offset", "applied"],
+        rows,
+        "",
+    )?)
+}

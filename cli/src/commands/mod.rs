@@ -1,0 +1,155 @@
+//! The command line. Each subcommand has a file.
+
+mod bench;
+mod cluster;
+mod consume;
+mod dlq;
+mod exec;
+mod group;
+mod message;
+mod send;
+mod serve;
+mod store;
+mod topic;
+mod transaction;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use mrmq_client::Client;
+use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing_subscriber::EnvFilter;
+
+use crate::output::{Output, note};
+
+/// What a shell reports for a process that wrote to a closed pipe.
+const BROKEN_PIPE_STATUS: u8 = 141;
+
+/// mini-RocketMQ: a message queue with tags, order, retries, dead letters, delays and transactions.
+#[derive(Parser)]
+#[command(
+    name = "mrmq",
+    version,
+    max_term_width = 110,
+    after_help = "\
+Examples:
+  mrmq dev                                  start a name server and a broker
+  mrmq send orders 'order 42 is paid'       send a message
+  mrmq consume orders --group billing       receive it"
+)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Dev(serve::Dev),
+    Nameserver(serve::Nameserver),
+    Broker(serve::Broker),
+    Send(WithClient<send::Send>),
+    Consume(WithClient<consume::Consume>),
+    Topic(WithClient<topic::Topic>),
+    Group(WithClient<group::Group>),
+    Dlq(WithClient<dlq::Dlq>),
+    Message(WithClient<message::Message>),
+    Transaction(WithClient<transaction::Transaction>),
+    Cluster(WithClient<cluster::Cluster>),
+    Store(store::Store),
+    Bench(WithClient<bench::Bench>),
+}
+
+#[derive(Args)]
+#[group(skip)]
+struct WithClient<C: Args> {
+    #[command(flatten)]
+    command: C,
+    /// Name servers, with ; or , between them
+    #[arg(short, long, global = true, value_name = "ADDRS", env = NAMESERVER_VARIABLE, display_order = 100)]
+    nameserver: Option<String>,
+    /// Print one JSON object a line
+    #[arg(long, global = true, display_order = 101)]
+    json: bool,
+}
+
+impl<C: Args> WithClient<C> {
+    async fn run(self, run: impl AsyncFnOnce(C, Client, Output) -> Result<()>) -> Result<()> {
+        let nameservers =
+            self.nameserver.as_deref().filter(|list| !list.is_empty()).unwrap_or(DEFAULT_NAMESERVER);
+        run(self.command, Client::new(nameservers)?, Output { json: self.json }).await
+    }
+}
+
+impl Command {
+    async fn run(self) -> Result<()> {
+        match self {
+            Self::Dev(command) => command.run().await,
+            Self::Nameserver(command) => command.run().await,
+            Self::Broker(command) => command.run().await,
+            Self::Send(command) => command.run(send::Send::run).await,
+            Self::Consume(command) => command.run(consume::Consume::run).await,
+            Self::Topic(command) => command.run(topic::Topic::run).await,
+            Self::Group(command) => command.run(group::Group::run).await,
+            Self::Dlq(command) => command.run(dlq::Dlq::run).await,
+            Self::Message(command) => command.run(message::Message::run).await,
+            Self::Transaction(command) => command.run(transaction::Transaction::run).await,
+            Self::Cluster(command) => command.run(cluster::Cluster::run).await,
+            Self::Store(command) => command.run(),
+            Self::Bench(command) => command.run(bench::Bench::run).await,
+        }
+    }
+}
+
+/// All of the `mrmq` binary's `main`.
+pub fn run_command_line() -> ExitCode {
+    let CommandLine { command } = CommandLine::parse();
+    let filter = EnvFilter::builder().with_default_directive(tracing::Level::INFO.into()).from_env_lossy();
+    let logs =
+        tracing_subscriber::fmt().with_env_filter(filter).with_target(false).log_internal_errors(false);
+    logs.with_ansi(io::stderr().is_terminal()).with_writer(io::stderr).init();
+
+    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(command.run());
+        // A thread may be stuck on stdin or stdout, and nothing that matters is left to wait for.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            BROKEN_PIPE_STATUS.into()
+        }
+        Err(error) => {
+            note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// A token that SIGTERM or Ctrl-C cancels. A second signal ends the process at once.
+fn stop_on_signal() -> Result<CancellationToken> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = CancellationToken::new();
+    let signalled = stop.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            if signalled.is_cancelled() {
+                std::process::exit(130);
+            }
+            signalled.cancel();
+        }
+    });
+    Ok(stop)
+}

@@ -1,0 +1,244 @@
+//! `mrmq send`
+
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, BufWriter, IsTerminal, Read, Write};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use clap::Args;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use futures_util::FutureExt;
+use mrmq_client::{Client, ErrorKind, Message, Producer, Receipt, SendError, SendHandle};
+use mrmq_proto::limits::MAX_BODY_BYTES;
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+
+use crate::output::{Output, note, progress};
+use crate::values;
+
+const LINES_IN_FLIGHT: usize = 8192;
+/// Failed lines beyond this many are only counted.
+const FAILURES_SHOWN: u64 = 20;
+
+/// Send a message, or each line of stdin as a message
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  mrmq send orders 'order 42 is paid' --tag paid --key 42 --order-key 42
+  mrmq send reminders 42 --delay 30m
+  mrmq send logs --json < app.log")]
+pub(super) struct Send {
+    /// It is created on its first send
+    topic: String,
+    /// With no body and no --file, each line of stdin that is not blank is a message
+    #[arg(allow_negative_numbers = true)]
+    body: Option<OsString>,
+    /// Send this file, whole, as one message; - is stdin
+    #[arg(long, value_name = "F", conflicts_with = "body")]
+    file: Option<PathBuf>,
+    /// The label that tag filters look at
+    #[arg(long, value_name = "T")]
+    tag: Option<String>,
+    /// A business key, such as an order number
+    #[arg(long, value_name = "K")]
+    key: Vec<String>,
+    /// Messages with one order key go to one queue, in order
+    #[arg(long, value_name = "K")]
+    order_key: Option<String>,
+    /// A property, for SQL filters to look at
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = values::assignment)]
+    property: Vec<(String, String)>,
+    /// Hold it back for this long, up to 40 days
+    #[arg(long, group = "hold", value_name = "DURATION", value_parser = values::duration)]
+    delay: Option<Duration>,
+    /// Hold it back by a level: 1s 5s 10s 30s 1m 2m 3m 4m 5m 6m 7m 8m 9m 10m 20m 30m 1h 2h
+    #[arg(long, group = "hold", value_name = "N")]
+    delay_level: Option<u32>,
+    /// Hold it back until this time
+    #[arg(long, group = "hold", value_name = "TIME", value_parser = values::time)]
+    deliver_at: Option<SystemTime>,
+    /// Store it as a half message of this producer group, for `mrmq transaction resolve` to commit
+    #[arg(long, value_name = "GROUP")]
+    transaction: Option<String>,
+    /// How long each send may take
+    #[arg(long, value_name = "DURATION", default_value = "3s", value_parser = values::duration)]
+    timeout: Duration,
+}
+
+/// A line of stdin on its way to the broker.
+type Sending = (u64, Result<SendHandle, SendError>);
+
+impl Send {
+    fn message(&self, body: impl Into<Bytes>) -> Message {
+        let message = Message::new(&*self.topic, body);
+        let message = self.tag.iter().fold(message, Message::tag);
+        let message = self.key.iter().fold(message, Message::key);
+        let message = self.order_key.iter().fold(message, Message::order_key);
+        let message =
+            self.property.iter().fold(message, |message, (name, value)| message.property(name, value));
+        let message = self.delay.into_iter().fold(message, Message::delay);
+        let message = self.delay_level.into_iter().fold(message, Message::delay_level);
+        self.deliver_at.into_iter().fold(message, Message::deliver_at)
+    }
+
+    pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
+        // Each broker's own cap applies, whatever it is set to.
+        let builder = mq.producer().timeout(self.timeout).max_body_bytes(MAX_BODY_BYTES);
+        let producer =
+            self.transaction.iter().fold(builder, |builder, group| builder.group(group)).build()?;
+        producer.check(&self.message("any body"))?;
+        let body = match (&self.body, &self.file) {
+            (Some(body), _) => body.clone().into_vec(),
+            (None, Some(path)) => {
+                read_body(path).with_context(|| format!("cannot send {}", path.display()))?
+            }
+            (None, None) if self.transaction.is_some() => {
+                bail!("a batch of lines cannot be a transaction; give one body")
+            }
+            (None, None) => return self.send_lines(producer, output).await,
+        };
+        if self.transaction.is_some() {
+            let transaction = producer.begin(self.message(body)).await?;
+            let (id, handle) = (transaction.id(), transaction.handle());
+            let sentence = format!("{id} is held until `mrmq transaction resolve {handle} commit`");
+            return Ok(output.result(json!({"line": 1, "id": id.as_str(), "handle": handle}), sentence)?);
+        }
+        let receipt = producer.send(self.message(body)).await?;
+        let (id, queue) = (receipt.id(), receipt.queue());
+        let sentence = match receipt.offset() {
+            Some(offset) => {
+                format!("{id} is stored on {}, in queue {} at offset {offset}", queue.broker, queue.id)
+            }
+            None => format!(
+                "{id} is delayed; `mrmq message cancel {}` withdraws it",
+                receipt.handle().unwrap_or_default()
+            ),
+        };
+        Ok(output.result(describe(1, &receipt), sentence)?)
+    }
+
+    /// A line that is refused does not stop the rest. Any other failure does.
+    async fn send_lines(self, producer: Producer, output: Output) -> Result<()> {
+        if io::stdin().is_terminal() {
+            note("type a message on each line, and Ctrl-D to finish");
+        }
+        let (sending, mut in_order) = mpsc::channel(LINES_IN_FLIGHT);
+        let (topic, runtime) = (self.topic.clone(), Handle::current());
+        let reading = tokio::task::spawn_blocking(move || self.read_lines(&producer, &runtime, &sending));
+        let bar = if io::stdin().is_terminal() || output.json {
+            indicatif::ProgressBar::hidden()
+        } else {
+            progress("sent", None)
+        };
+        let (mut stdout, mut last_line, mut failed, mut has_stopped) =
+            (BufWriter::new(io::stdout()), 0, 0, false);
+        while let Some((line, handle)) = flush_if_waiting(&mut stdout, in_order.recv()).await? {
+            last_line = line;
+            match flush_if_waiting(&mut stdout, async { handle?.await }).await? {
+                Ok(receipt) if output.json => {
+                    writeln!(stdout, "{}", describe(line, &receipt)).map(|()| bar.inc(1))?
+                }
+                Ok(_) => bar.inc(1),
+                Err(error) => {
+                    failed += 1;
+                    if failed <= FAILURES_SHOWN {
+                        bar.suspend(|| note(format_args!("line {line}: {error}")));
+                    }
+                    if error.kind() != ErrorKind::Invalid {
+                        has_stopped = true;
+                        in_order.close();
+                    }
+                }
+            }
+        }
+        stdout.flush()?;
+        let sent = bar.position();
+        bar.finish_and_clear();
+        ensure!(
+            !has_stopped,
+            "{failed} lines failed and {sent} were stored; nothing after line {last_line} was sent"
+        );
+        reading.await?.with_context(|| format!("{sent} lines were stored, up to line {last_line}"))?;
+        ensure!(failed == 0, "{failed} lines failed, and the other {sent} were stored");
+        if !output.json {
+            output.result(Value::Null, format_args!("{sent} messages are stored in {topic}"))?;
+        }
+        Ok(())
+    }
+
+    fn read_lines(
+        &self,
+        producer: &Producer,
+        runtime: &Handle,
+        sending: &mpsc::Sender<Sending>,
+    ) -> Result<()> {
+        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(io::stdin());
+        let mut input = BufReader::with_capacity(64 << 10, text);
+        for number in 1.. {
+            let mut line = Vec::new();
+            let limit = MAX_BODY_BYTES + "\r\n".len();
+            if input.by_ref().take(limit as u64).read_until(b'\n', &mut line).context("cannot read stdin")?
+                == 0
+            {
+                break;
+            }
+            ensure!(
+                line.len() < limit || line.ends_with(b"\n"),
+                "line {number} is over the limit of {MAX_BODY_BYTES} bytes; split it"
+            );
+            for ending in [b'\n', b'\r'] {
+                line.pop_if(|last| *last == ending);
+            }
+            if line.trim_ascii().is_empty() {
+                continue;
+            }
+            // The slot comes first, so that no line is sent whose outcome would go unreported.
+            let queued = runtime.block_on(async {
+                let slot = sending.reserve().await.ok()?;
+                slot.send((number, producer.send_async(self.message(line)).await));
+                Some(())
+            });
+            if queued.is_none() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// So that what has been acknowledged is printed without delay, and yet in few writes.
+async fn flush_if_waiting<T>(stdout: &mut impl Write, next: impl Future<Output = T>) -> io::Result<T> {
+    let mut next = std::pin::pin!(next);
+    match next.as_mut().now_or_never() {
+        Some(ready) => Ok(ready),
+        None => {
+            stdout.flush()?;
+            Ok(next.await)
+        }
+    }
+}
+
+fn read_body(path: &std::path::Path) -> Result<Vec<u8>> {
+    let source: Box<dyn Read> =
+        if path.as_os_str() == "-" { Box::new(io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let mut body = Vec::new();
+    source.take(MAX_BODY_BYTES as u64 + 1).read_to_end(&mut body)?;
+    ensure!(
+        body.len() <= MAX_BODY_BYTES,
+        "it is over the limit on a body, which is 4 MiB by default and 16 MiB at most; split it"
+    );
+    Ok(body)
+}
+
+fn describe(line: u64, receipt: &Receipt) -> Value {
+    let queue = receipt.queue();
+    let mut object = json!({"line": line, "id": receipt.id().as_str(), "broker": &*queue.broker, "queue": queue.id, "offset": receipt.offset()});
+    if let Some(handle) = receipt.handle() {
+        object["handle"] = handle.into();
+    }
+    object
+}

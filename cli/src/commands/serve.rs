@@ -1,0 +1,205 @@
+//! The commands that run servers.
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use clap::{Args, ValueEnum};
+use mrmq_broker::Config;
+use mrmq_proto::server::check_exposure;
+use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE};
+use mrmq_store::FlushMode;
+use tokio::net::TcpListener;
+
+use super::stop_on_signal;
+use crate::embedded::Servers;
+use crate::output::print_line;
+use crate::values;
+
+/// Run a name server and a broker in one process
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  mrmq dev
+  mrmq dev --listen 127.0.0.1:19876 --data-dir ./data --set 'messageDelayLevel=1s 2s 3s'")]
+pub(super) struct Dev {
+    /// The name server's address
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_NAMESERVER)]
+    listen: String,
+    /// The broker's address [default: 127.0.0.1:10911, or a free port if --listen is changed]
+    #[arg(long, value_name = "ADDR")]
+    broker_listen: Option<String>,
+    #[command(flatten)]
+    settings: BrokerSettings,
+}
+
+/// Run a name server
+#[derive(Args)]
+#[command(after_help = "Example:\n  mrmq nameserver --listen 127.0.0.1:9876")]
+pub(super) struct Nameserver {
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_NAMESERVER)]
+    listen: String,
+    /// Allow listening beyond loopback, where anyone who can connect may use the server
+    #[arg(long)]
+    allow_anonymous: bool,
+}
+
+/// Run a broker
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  mrmq broker -n 'ns1:9876;ns2:9876' --name broker-a --data-dir /var/lib/mrmq"
+)]
+pub(super) struct Broker {
+    /// Name servers, with ; or , between them [default: 127.0.0.1:9876]
+    #[arg(short, long, value_name = "ADDRS", env = NAMESERVER_VARIABLE)]
+    nameserver: Option<String>,
+    /// [default: 127.0.0.1:10911]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// The name of its broker group [default: broker-a]
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    settings: BrokerSettings,
+}
+
+#[derive(Args)]
+struct BrokerSettings {
+    /// Where the broker keeps its data [default: in ~/.mrmq]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Whether a send is acknowledged only once it is on the disk [default: sync]
+    #[arg(long, ignore_case = true)]
+    flush: Option<Flush>,
+    /// Change a broker setting; --print-config lists them
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::assignment)]
+    set: Vec<(String, String)>,
+    /// Allow listening beyond loopback, where anyone who can connect may use the server
+    #[arg(long)]
+    allow_anonymous: bool,
+    /// Print the effective settings, and exit
+    #[arg(long)]
+    print_config: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Flush {
+    Sync,
+    Async,
+}
+
+/// The directory of that name among those that `mrmq` uses unless told otherwise.
+pub(super) fn default_data_dir(name: &str) -> PathBuf {
+    std::env::home_dir().unwrap_or_default().join(".mrmq").join(name)
+}
+
+impl BrokerSettings {
+    fn apply(&self, config: &mut Config) -> Result<()> {
+        self.set.iter().try_for_each(|(key, value)| config.set(key, value))?;
+        config.allow_anonymous = self.allow_anonymous;
+        if let Some(dir) = &self.data_dir {
+            config.store.dir = dir.clone();
+        }
+        if let Some(flush) = self.flush {
+            config.store.flush =
+                if matches!(flush, Flush::Sync) { FlushMode::Sync } else { FlushMode::Async };
+        }
+        Ok(())
+    }
+}
+
+async fn resolve(address: &str, flag: &str) -> Result<std::net::SocketAddr> {
+    let found = tokio::net::lookup_host(address)
+        .await
+        .ok()
+        .and_then(|found| found.min_by_key(|address| address.is_ipv6()));
+    found.ok_or_else(|| {
+        anyhow!(
+            "{flag} {address:?} is not an address of this host; write host:port, such as {DEFAULT_NAMESERVER}"
+        )
+    })
+}
+
+async fn listen(address: std::net::SocketAddr, flag: &str, allow_anonymous: bool) -> Result<TcpListener> {
+    check_exposure(address, allow_anonymous)?;
+    TcpListener::bind(address).await.map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => anyhow!(
+            "{address} is already in use; stop what is listening there, or choose another port with {flag}"
+        ),
+        _ => anyhow!("cannot listen on {address}: {error}; choose another address with {flag}"),
+    })
+}
+
+fn print_config(config: &Config) -> Result<()> {
+    Ok(config.settings().try_for_each(|(key, value)| print_line(format_args!("{key}={value}")))?)
+}
+
+/// A server runs on whether or not anyone reads what it prints.
+fn announce(what: &str, value: impl std::fmt::Display) {
+    drop(print_line(format_args!("{what}: {value}")));
+}
+
+impl Dev {
+    pub(super) async fn run(self) -> Result<()> {
+        let mut config = Config::new(default_data_dir("dev"));
+        if self.listen != DEFAULT_NAMESERVER {
+            config.listen.set_port(0);
+        }
+        self.settings.apply(&mut config)?;
+        let address = resolve(&self.listen, "--listen").await?;
+        config.nameservers = vec![address.to_string()];
+        if let Some(address) = &self.broker_listen {
+            config.listen = resolve(address, "--broker-listen").await?;
+        }
+        if self.settings.print_config {
+            return print_config(&config);
+        }
+        let for_nameserver = listen(address, "--listen", config.allow_anonymous).await?;
+        let for_broker = listen(config.listen, "--broker-listen", config.allow_anonymous).await?;
+        let data_dir = std::path::absolute(&config.store.dir)?;
+        let servers = Servers::start(config, for_nameserver, for_broker, stop_on_signal()?).await?;
+        announce("name server", &servers.nameserver);
+        announce("broker", servers.broker.address());
+        announce("data", data_dir.display());
+        servers.stopped().await
+    }
+}
+
+impl Nameserver {
+    pub(super) async fn run(self) -> Result<()> {
+        let listener =
+            listen(resolve(&self.listen, "--listen").await?, "--listen", self.allow_anonymous).await?;
+        let (config, stop) = (
+            mrmq_nameserver::Config { allow_anonymous: self.allow_anonymous, ..Default::default() },
+            stop_on_signal()?,
+        );
+        announce("name server", listener.local_addr()?);
+        Ok(mrmq_nameserver::serve(config, listener, stop).await?)
+    }
+}
+
+impl Broker {
+    pub(super) async fn run(self) -> Result<()> {
+        let mut config = Config::new(default_data_dir("store"));
+        self.settings.apply(&mut config)?;
+        for (key, value) in
+            [("namesrvAddr", self.nameserver.filter(|list| !list.is_empty())), ("brokerName", self.name)]
+        {
+            value.map(|value| config.set(key, &value)).transpose()?;
+        }
+        if let Some(address) = &self.listen {
+            config.listen = resolve(address, "--listen").await?;
+        }
+        if self.settings.print_config {
+            return print_config(&config);
+        }
+        let (listener, data_dir) = (
+            listen(config.listen, "--listen", config.allow_anonymous).await?,
+            std::path::absolute(&config.store.dir)?,
+        );
+        let broker = mrmq_broker::Broker::start(config, listener, stop_on_signal()?).await?;
+        announce("broker", broker.address());
+        announce("data", data_dir.display());
+        Ok(broker.stopped().await?)
+    }
+}

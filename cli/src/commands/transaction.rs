@@ -1,0 +1,79 @@
+//! `mrmq transaction`
+
+use anyhow::Result;
+use clap::{Args, Subcommand, ValueEnum};
+use futures_util::TryStreamExt;
+use mrmq_client::Client;
+use serde_json::json;
+
+use crate::output::{Output, show_time, with_message};
+
+/// List and resolve transactions that have no decision
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  mrmq transaction list\n  mrmq transaction resolve broker-a:1767225600000:4096 commit"
+)]
+pub(super) struct Transaction {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Show them, oldest first
+    List {
+        /// Only this producer group's
+        #[arg(long, short)]
+        group: Option<String>,
+    },
+    /// Decide one in its producer's place. The first decision stands
+    Resolve {
+        /// As `mrmq transaction list` shows it
+        handle: String,
+        #[arg(ignore_case = true)]
+        decision: Decision,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Decision {
+    Commit,
+    Rollback,
+}
+
+impl Transaction {
+    pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
+        match self.action {
+            Action::List { group } => {
+                let mut transactions = mq.admin().transactions(group.as_deref()).await?;
+                let mut rows = output.rows(&[
+                    "handle",
+                    "group",
+                    "topic",
+                    "id",
+                    "since",
+                    "checks",
+                    "checks_exhausted",
+                    "body",
+                ]);
+                while let Some(undecided) = transactions.try_next().await? {
+                    let half = &undecided.half;
+                    let object = json!({
+                        "handle": half.handle, "group": undecided.producer_group, "topic": half.topic, "id": half.id(),
+                        "since": show_time(undecided.store_time), "checks": half.checks, "checks_exhausted": undecided.checks_exhausted,
+                    });
+                    rows.add(&with_message(object, half))?;
+                }
+                Ok(rows.finish("every transaction is decided")?)
+            }
+            Action::Resolve { handle, decision } => {
+                let commit = decision == Decision::Commit;
+                mq.admin().resolve_transaction(handle.trim(), commit).await?;
+                Ok(output.result(
+                    json!({"handle": handle, "committed": commit}),
+                    if commit { "it is committed" } else { "it is rolled back" },
+                )?)
+            }
+        }
+    }
+}

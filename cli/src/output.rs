@@ -1,0 +1,184 @@
+//! Results on stdout: tables for people, and one JSON object a line for scripts.
+
+use std::borrow::Cow;
+use std::io::{self, Write};
+use std::time::{Duration, SystemTime};
+
+use base64::Engine;
+use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressStyle};
+use mrmq_client::Received;
+use serde_json::{Map, Value, json};
+
+/// A table cell is cut to this many characters.
+const MAX_CELL_CHARS: usize = 100;
+/// How many rows are gathered to line up their columns, so that a long list needs no more memory.
+const ROWS_PER_TABLE: usize = 1000;
+
+/// Writes control characters as escapes, so that text from elsewhere cannot drive the terminal.
+pub(crate) fn printable(text: &str) -> Cow<'_, str> {
+    let is_unsafe = |c: char| {
+        c.is_control() && c != '\t' || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    if !text.contains(is_unsafe) {
+        return text.into();
+    }
+    // This spelling also keeps a line of JSON valid.
+    text.chars().map(|c| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() }).collect()
+}
+
+pub(crate) fn print_line(line: impl std::fmt::Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", printable(&line.to_string()))
+}
+
+pub(crate) fn note(line: impl std::fmt::Display) {
+    // There is nowhere left to report that stderr has failed.
+    drop(writeln!(io::stderr(), "{}", printable(&line.to_string())));
+}
+
+/// A progress bar, or a counter if the total is unknown. It shows only when stderr is a terminal.
+pub(crate) fn progress(what: &'static str, total: Option<u64>) -> ProgressBar {
+    let template = if total.is_some() {
+        "{msg} {wide_bar} {human_pos}/{human_len} ({eta})"
+    } else {
+        "{spinner} {msg} {human_pos}"
+    };
+    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner());
+    total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style).with_message(what)
+}
+
+pub(crate) fn show_time(time: SystemTime) -> Value {
+    jiff::Timestamp::try_from(time).map_or(Value::Null, |time| format!("{time:.3}").into())
+}
+
+pub(crate) fn show_time_ms(time_ms: Option<i64>) -> Value {
+    time_ms
+        .and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok())
+        .map_or(Value::Null, |time| show_time(time.into()))
+}
+
+/// Adds a message's own fields to an object.
+pub(crate) fn with_message(mut object: Value, message: &Received) -> Value {
+    let properties: Map<_, _> =
+        message.properties().map(|(name, value)| (name.to_owned(), value.into())).collect();
+    object["tag"] = json!(message.tag());
+    object["keys"] = message.keys().collect();
+    object["order_key"] = json!(message.order_key());
+    object["properties"] = properties.into();
+    match message.text() {
+        Ok(text) => object["body"] = text.into(),
+        Err(_) => {
+            object["body_base64"] = base64::engine::general_purpose::STANDARD.encode(message.body()).into()
+        }
+    }
+    object
+}
+
+/// How a command shows its results.
+#[derive(Clone, Copy)]
+pub(crate) struct Output {
+    pub json: bool,
+}
+
+/// Objects that are shown as lines of JSON, or as a table of some of their fields.
+pub(crate) struct Rows<'a> {
+    output: Output,
+    columns: &'a [&'a str],
+    pending: Vec<Vec<String>>,
+    is_empty: bool,
+}
+
+impl Output {
+    /// One result: `object` for scripts, or `sentence` for people.
+    pub(crate) fn result(self, object: Value, sentence: impl std::fmt::Display) -> io::Result<()> {
+        if self.json { print_line(object) } else { print_line(sentence) }
+    }
+
+    pub(crate) fn rows<'a>(self, columns: &'a [&'a str]) -> Rows<'a> {
+        Rows { output: self, columns, pending: Vec::new(), is_empty: true }
+    }
+
+    pub(crate) fn table(
+        self,
+        columns: &[&str],
+        objects: impl IntoIterator<Item = Value>,
+        if_empty: &str,
+    ) -> io::Result<()> {
+        let mut rows = self.rows(columns);
+        objects.into_iter().try_for_each(|object| rows.add(&object))?;
+        rows.finish(if_empty)
+    }
+}
+
+impl Rows<'_> {
+    pub(crate) fn add(&mut self, object: &Value) -> io::Result<()> {
+        self.is_empty = false;
+        if self.output.json {
+            return print_line(object);
+        }
+        self.pending.push(self.columns.iter().map(|column| cell(column, &object[column])).collect());
+        if self.pending.len() == ROWS_PER_TABLE { self.print_pending() } else { Ok(()) }
+    }
+
+    fn print_pending(&mut self) -> io::Result<()> {
+        if self.pending.is_empty() {
+            return Ok(());
+        }
+        let heading = |column: &&str| {
+            column.replace("lag_ms", "lag time").trim_end_matches("_ms").replace('_', " ").to_uppercase()
+        };
+        let mut table = Table::new();
+        table
+            .load_style(presets::NOTHING)
+            .set_header(self.columns.iter().map(heading))
+            .add_rows(self.pending.drain(..));
+        table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+        writeln!(io::stdout(), "{}", table.trim_fmt())
+    }
+
+    pub(crate) fn finish(mut self, if_empty: &str) -> io::Result<()> {
+        if self.is_empty && !self.output.json {
+            note(if_empty);
+        }
+        self.print_pending()
+    }
+}
+
+/// A column whose name ends in `_ms` is a duration, and one that ends in `_bytes` a size.
+pub(crate) fn cell(column: &str, value: &Value) -> String {
+    let text = match (value, value.as_u64()) {
+        (_, Some(ms)) if column.ends_with("_ms") => {
+            humantime::format_duration(Duration::from_millis(if ms >= 10_000 {
+                ms / 1000 * 1000
+            } else {
+                ms
+            }))
+            .to_string()
+        }
+        (_, Some(bytes)) if column.ends_with("_bytes") => indicatif::BinaryBytes(bytes).to_string(),
+        (Value::Null, _) => String::new(),
+        (Value::Bool(yes), _) => if *yes { "yes" } else { "no" }.into(),
+        (Value::String(text), _) => text.clone(),
+        (Value::Array(items), _) => {
+            items.iter().take(MAX_CELL_CHARS).map(|item| cell(column, item)).collect::<Vec<_>>().join(", ")
+        }
+        (other, _) => other.to_string(),
+    };
+    match text.char_indices().nth(MAX_CELL_CHARS) {
+        _ if text.is_empty() => "-".into(),
+        Some((cut, _)) if column != "error" => format!("{}…", printable(&text[..cut])),
+        _ => printable(&text).replace('\t', " "),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_cannot_drive_a_terminal() {
+        assert_eq!(printable("a\x1b[2J\u{9b}b\r"), r"a\u001b[2J\u009bb\u000d");
+        let object = json!({"body": "\u{9b}\u{202e}\x1b"});
+        assert_eq!(serde_json::from_str::<Value>(&printable(&object.to_string())).unwrap(), object);
+    }
+}
