@@ -24,6 +24,8 @@ pub struct Config {
     pub listen: SocketAddr,
     /// The host that clients are told to use. The default is the listener's own address.
     pub advertised_host: Option<String>,
+    /// The `host:port` for clients that reach a name server through loopback, as those outside a container do.
+    pub published_address: Option<String>,
     /// Allows listening beyond loopback.
     pub allow_anonymous: bool,
     pub nameservers: Vec<String>,
@@ -51,6 +53,7 @@ impl Config {
             name: "broker-a".into(),
             listen: ([127, 0, 0, 1], 10911).into(),
             advertised_host: None,
+            published_address: None,
             allow_anonymous: false,
             nameservers: vec![DEFAULT_NAMESERVER.into()],
             heartbeat_interval: Duration::from_secs(30),
@@ -106,6 +109,8 @@ const SETTINGS: &[Setting] = &[
               set: |c, v| names::check_broker(v).map(|()| c.name = v.into()) },
     Setting { key: "brokerIP1", get: |c| c.advertised_host.clone().unwrap_or_default(),
               set: |c, v| host(v).map(|host| c.advertised_host = host) },
+    Setting { key: "publishedAddress", get: |c| c.published_address.clone().unwrap_or_default(),
+              set: |c, v| optional_address(v).map(|address| c.published_address = address) },
     Setting { key: "listenPort", get: |c| c.listen.port().to_string(),
               set: |c, v| number(v, 0..=65_535).map(|port| c.listen.set_port(port as u16)) },
     Setting { key: "namesrvAddr", get: |c| c.nameservers.join(";"),
@@ -171,6 +176,13 @@ fn host(text: &str) -> Result<Option<String>, Invalid> {
     let host = text.parse::<std::net::Ipv6Addr>().map_or_else(|_| text.to_owned(), |ip| format!("[{ip}]"));
     require!(check_address(&format!("{host}:1")).is_ok(), "use a host name or an IP address, with no port");
     Ok(Some(host))
+}
+
+fn optional_address(text: &str) -> Result<Option<String>, Invalid> {
+    Some(text)
+        .filter(|text| !text.is_empty())
+        .map(|text| check_address(text).map(|_| text.into()))
+        .transpose()
 }
 
 fn show_flush_mode(mode: FlushMode) -> &'static str {

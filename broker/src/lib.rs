@@ -121,6 +121,7 @@ async fn open(config: Config, listening_on: SocketAddr, stop: CancellationToken)
             cluster: config.cluster.clone(),
             name: config.name.clone(),
             address,
+            published_address: config.published_address.clone().unwrap_or_default(),
             store_id: store.id().to_string(),
             max_body_bytes: config.max_body_bytes as u32,
         },

@@ -1,1 +1,79 @@
+//! What the tests and the benchmarks use to run real servers, and to make things go wrong for them.
 
+mod clock;
+mod cluster;
+mod disk;
+mod process;
+mod proxy;
+mod seen;
+
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
+
+pub use clock::TestClock;
+pub use cluster::{Node, TestCluster};
+pub use disk::FaultyDisk;
+pub use process::{Finished, Process, binary, mrmq};
+pub use proxy::Proxy;
+pub use seen::Seen;
+
+/// Far longer than anything takes that is going to happen at all.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits for a condition, which may itself await.
+#[macro_export]
+macro_rules! eventually {
+    ($condition:expr) => {{
+        let deadline = std::time::Instant::now() + $crate::PATIENCE;
+        while !$condition {
+            assert!(
+                std::time::Instant::now() < deadline,
+                "this never became true: {}",
+                stringify!($condition)
+            );
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
+    }};
+}
+
+/// Waits for a future that ought to finish.
+pub async fn soon<T>(future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, future).await.expect("it did not finish")
+}
+
+/// A free loopback address that a server can come back on, because the kernel never hands out its port.
+pub fn steady_address() -> String {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    loop {
+        let step = u32::from(NEXT.fetch_add(1, Ordering::Relaxed));
+        let address = format!("127.0.0.1:{}", 12_000 + (std::process::id() % 400 * 50 + step) % 20_000);
+        if std::net::TcpListener::bind(&address).is_ok() {
+            return address;
+        }
+    }
+}
+
+/// Bytes that do not compress.
+pub fn noise(bytes: usize) -> Vec<u8> {
+    let mut noise = vec![0; bytes];
+    fastrand::fill(&mut noise);
+    noise
+}
+
+#[cfg(doctest)]
+mod docs_compile {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+    #[doc = include_str!("../../docs/sending.md")]
+    struct Sending;
+    #[doc = include_str!("../../docs/consuming.md")]
+    struct Consuming;
+    #[doc = include_str!("../../docs/retries.md")]
+    struct Retries;
+    #[doc = include_str!("../../docs/order.md")]
+    struct Order;
+    #[doc = include_str!("../../docs/delays.md")]
+    struct Delays;
+    #[doc = include_str!("../../docs/transactions.md")]
+    struct Transactions;
+}

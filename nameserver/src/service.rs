@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use mrmq_proto::server::DialledLoopback;
 use mrmq_proto::v1::name_server_server::NameServer;
 use mrmq_proto::v1::{GetRoutesRequest, Registration, Routes, WatchRoutesRequest};
 use parking_lot::Mutex;
@@ -66,7 +67,12 @@ impl Service {
     }
 
     /// Sends the routes and then each change, for as long as `ticket`, if there is one, is listed.
-    async fn push_routes(&self, sender: &RouteSender, ticket: Option<Ticket>) -> Result<(), Status> {
+    async fn push_routes(
+        &self,
+        sender: &RouteSender,
+        ticket: Option<Ticket>,
+        from: Option<DialledLoopback>,
+    ) -> Result<(), Status> {
         let mut changes = self.revision.subscribe();
         let mut seen = Revision::default();
         while let Ok(slot) = sender.reserve().await {
@@ -75,7 +81,7 @@ impl Service {
                 if ticket.is_some_and(|ticket| !table.is_listed(ticket)) {
                     return Err(dropped());
                 }
-                slot.send(Ok(table.routes_since(seen)));
+                slot.send(Ok(as_seen(table.routes_since(seen), from)));
                 seen = table.revision();
             }
             // The sender lives in `self`, so this cannot fail.
@@ -105,9 +111,19 @@ impl Service {
         };
         tokio::select! {
             result = listen => result,
-            result = self.push_routes(&sender, Some(listing.ticket)) => result,
+            result = self.push_routes(&sender, Some(listing.ticket), None) => result,
         }
     }
+}
+
+/// A client that came through a published port must use the brokers' published ports too.
+fn as_seen(mut routes: Routes, from: Option<DialledLoopback>) -> Routes {
+    for broker in
+        routes.brokers.iter_mut().filter(|broker| from.is_some() && !broker.published_address.is_empty())
+    {
+        broker.address = broker.published_address.clone();
+    }
+    routes
 }
 
 /// Takes a broker off the table when its stream ends, however it ends.
@@ -130,19 +146,24 @@ impl NameServer for Service {
     type RegisterStream = RouteStream;
 
     async fn get_routes(&self, request: Request<GetRoutesRequest>) -> Result<Response<Routes>, Status> {
+        let from = request.extensions().get().copied();
         let mut topics = request.into_inner().topics;
         topics.sort_unstable();
         topics.dedup();
         let table = self.table.lock();
         if topics.is_empty() {
-            return Ok(Response::new(table.routes_since(Revision::default())));
+            return Ok(Response::new(as_seen(table.routes_since(Revision::default()), from)));
         }
         let layouts = topics.iter().filter_map(|topic| table.layout(topic).cloned()).collect();
-        Ok(Response::new(Routes { brokers: table.brokers(), layouts }))
+        Ok(Response::new(as_seen(Routes { brokers: table.brokers(), layouts }, from)))
     }
 
-    async fn watch_routes(&self, _: Request<WatchRoutesRequest>) -> Result<Response<RouteStream>, Status> {
-        self.stream(|service, sender| async move { service.push_routes(&sender, None).await })
+    async fn watch_routes(
+        &self,
+        request: Request<WatchRoutesRequest>,
+    ) -> Result<Response<RouteStream>, Status> {
+        let from = request.extensions().get().copied();
+        self.stream(|service, sender| async move { service.push_routes(&sender, None, from).await })
     }
 
     async fn register(

@@ -149,7 +149,7 @@ fn check_info(info: &BrokerInfo) -> Result<(), mrmq_proto::Invalid> {
     names::check_broker(&info.name)?;
     names::check_broker(&info.cluster)?;
     mrmq_proto::require!(
-        info.address.len() <= 300 && info.store_id.len() <= 64,
+        info.address.len().max(info.published_address.len()) <= 300 && info.store_id.len() <= 64,
         "the address or store id is too long"
     );
     transport::check_address(&info.address).map(drop)

@@ -1,16 +1,19 @@
 //! What the name server and the broker share as gRPC servers.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
+use tonic::body::Body;
+use tonic::codegen::http;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
+use tower::util::MapRequestLayer;
 
 use crate::transport::HTTP2_FRAME_BYTES;
 use crate::{Invalid, require};
@@ -27,6 +30,18 @@ pub fn check_exposure(address: SocketAddr, allow_anonymous: bool) -> Result<(), 
          --allow-anonymous if the network is trusted"
     );
     Ok(())
+}
+
+/// Marks a request whose client dialled a loopback address, whatever forwarded it from there.
+#[derive(Clone, Copy)]
+pub struct DialledLoopback;
+
+fn note_dialled_host(mut request: http::Request<Body>) -> http::Request<Body> {
+    let host = request.uri().host().unwrap_or_default().trim_matches(['[', ']']);
+    if host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+        request.extensions_mut().insert(DialledLoopback);
+    }
+    request
 }
 
 /// Some services, with gRPC health and reflection beside them.
@@ -72,6 +87,7 @@ impl GrpcServer {
             // The windows are also the most that a client can make the server buffer unread.
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size(16 << 20)
+            .layer(MapRequestLayer::new(note_dialled_host))
             .add_routes(self.routes)
             .serve_with_incoming_shutdown(
                 TcpIncoming::from(listener).with_nodelay(Some(true)),

@@ -1,0 +1,194 @@
+//! Real servers on loopback, inside the test's own process.
+
+use std::sync::Arc;
+
+use mrmq_broker::{Broker, Config};
+use mrmq_client::admin::{DeadLetter, GroupSummary, ProgressStatus};
+use mrmq_client::{Client, ConsumerBuilder, Message, Producer, ProducerBuilder, StartFrom};
+use mrmq_proto::transport::Connection;
+use tempfile::TempDir;
+use tokio::net::TcpListener;
+use tokio_stream::StreamExt;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::{PATIENCE, TestClock, eventually, soon, steady_address};
+
+/// A broker that can be stopped and started.
+pub struct Node {
+    pub config: Config,
+    running: Option<(Broker, DropGuard)>,
+    _data: TempDir,
+}
+
+impl Node {
+    pub async fn try_start(&mut self) -> Result<(), mrmq_broker::Error> {
+        let stop = CancellationToken::new().drop_guard();
+        let listener = TcpListener::bind(self.config.listen).await?;
+        self.running =
+            Some((Broker::start(self.config.clone(), listener, stop.token().clone()).await?, stop));
+        Ok(())
+    }
+
+    pub async fn start(&mut self) {
+        self.try_start().await.unwrap();
+    }
+
+    pub async fn try_stop(&mut self) -> Result<(), mrmq_broker::Error> {
+        let (broker, stop) = self.running.take().expect("it is running");
+        drop(stop);
+        soon(broker.stopped()).await
+    }
+
+    pub async fn stop(&mut self) {
+        self.try_stop().await.unwrap();
+    }
+
+    pub async fn restart(&mut self) {
+        self.stop().await;
+        self.start().await;
+    }
+
+    /// For plain gRPC calls.
+    pub fn connect(&self) -> Connection {
+        Connection::to(&self.config.listen.to_string()).unwrap()
+    }
+}
+
+pub struct TestCluster {
+    pub nameserver: String,
+    pub nodes: Vec<Node>,
+    pub clock: Arc<TestClock>,
+    pub mq: Client,
+    _stop_nameserver: DropGuard,
+}
+
+impl TestCluster {
+    pub async fn without_brokers() -> Self {
+        let (listener, stop) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), CancellationToken::new());
+        let nameserver = listener.local_addr().unwrap().to_string();
+        tokio::spawn(mrmq_nameserver::serve(Default::default(), listener, stop.clone()));
+        Self {
+            mq: Client::new(&nameserver).unwrap(),
+            nameserver,
+            nodes: Vec::new(),
+            clock: Arc::default(),
+            _stop_nameserver: stop.drop_guard(),
+        }
+    }
+
+    pub async fn start() -> Self {
+        Self::with(&[]).await
+    }
+
+    /// One broker, with these settings.
+    pub async fn with(settings: &[(&str, &str)]) -> Self {
+        let mut cluster = Self::without_brokers().await;
+        cluster.add("broker-a", settings).start().await;
+        cluster
+    }
+
+    pub async fn with_two_masters() -> Self {
+        let mut cluster = Self::start().await;
+        cluster.add("broker-b", &[]).start().await;
+        // A broker hears of another a moment after the name server does, and a new topic's layout shows that.
+        let admin = cluster.mq.admin();
+        eventually!({
+            let shards = admin.create_topic("probe", None).await.unwrap().shards.len();
+            admin.delete_topic("probe").await.unwrap();
+            shards == 2
+        });
+        cluster
+    }
+
+    /// Adds a broker that is not yet started.
+    pub fn add(&mut self, name: &str, settings: &[(&str, &str)]) -> &mut Node {
+        let data = tempfile::tempdir().unwrap();
+        let mut config = Config::new(data.path());
+        (config.name, config.nameservers, config.time) =
+            (name.into(), vec![self.nameserver.clone()], self.clock.clone());
+        (config.listen, config.store.segment_bytes) = (steady_address().parse().unwrap(), 1 << 20);
+        settings.iter().for_each(|(key, value)| config.set(key, value).unwrap());
+        self.nodes.push_mut(Node { config, running: None, _data: data })
+    }
+
+    pub async fn restart(&mut self) {
+        self.nodes[0].restart().await;
+        self.reconnected().await;
+    }
+
+    /// A call made on an old connection before its end is noticed would fail.
+    pub async fn reconnected(&self) {
+        eventually!(self.mq.admin().cluster_status().await.unwrap().brokers.values().all(Result::is_ok));
+    }
+
+    /// Its timeout is long, so that a busy machine fails no send.
+    pub fn patient(&self) -> ProducerBuilder {
+        self.mq.producer().timeout(PATIENCE)
+    }
+
+    pub fn producer(&self) -> Producer {
+        self.patient().build().unwrap()
+    }
+
+    pub fn consumer(&self, group: &str, topic: &str) -> ConsumerBuilder {
+        self.mq.consumer(group, StartFrom::First).subscribe(topic)
+    }
+
+    pub async fn send_all(&self, messages: impl IntoIterator<Item = Message>) {
+        let producer = self.producer();
+        for message in messages {
+            producer.send_oneway(message).await.unwrap();
+        }
+        producer.shutdown(PATIENCE).await.unwrap();
+    }
+
+    /// Sends each number as a body.
+    pub async fn send_numbers(&self, topic: &str, numbers: std::ops::Range<u64>) {
+        self.send_all(numbers.map(|number| Message::new(topic, number.to_string()))).await;
+    }
+
+    /// How many messages are in a topic's queues, and how many wait to enter them.
+    pub async fn stored_and_delayed(&self, topic: &str) -> (u64, u64) {
+        let queues = self
+            .mq
+            .admin()
+            .describe_topic(topic)
+            .await
+            .unwrap()
+            .into_values()
+            .flat_map(|status| status.queues);
+        queues.fold((0, 0), |(stored, delayed), queue| (stored + queue.end_offset, delayed + queue.delayed))
+    }
+
+    pub async fn summary(&self, group: &str) -> GroupSummary {
+        let mut total = GroupSummary::default();
+        self.mq
+            .admin()
+            .describe_group(group)
+            .await
+            .unwrap()
+            .into_values()
+            .for_each(|status| total.add(status.summary.unwrap()));
+        total
+    }
+
+    pub async fn progress(&self, group: &str) -> Vec<ProgressStatus> {
+        self.mq
+            .admin()
+            .describe_group(group)
+            .await
+            .unwrap()
+            .into_values()
+            .flat_map(|status| status.queues)
+            .collect()
+    }
+
+    /// Waits until a group has nothing left to be delivered.
+    pub async fn settled(&self, group: &str) {
+        eventually!(matches!(self.summary(group).await, GroupSummary { lag: 0, retrying: 0, .. }));
+    }
+
+    pub async fn dead_letters(&self, group: &str) -> Vec<DeadLetter> {
+        self.mq.admin().dead_letters(group).await.unwrap().map(Result::unwrap).collect().await
+    }
+}

@@ -1,0 +1,333 @@
+//! What is left after the disk fails, and what the broker makes of it.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use futures_util::TryStreamExt;
+use mrmq_client::admin::Selection;
+
+use crate::prelude::*;
+
+async fn on_faulty_disk(settings: &[(&str, &str)]) -> (TestCluster, Arc<FaultyDisk>) {
+    let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
+    let node = cluster.add("broker-a", settings);
+    (node.config.store.disk, node.config.store.segment_bytes, node.config.store.checkpoint_bytes) =
+        (disk.clone(), 128 << 10, 200 << 10);
+    node.start().await;
+    (cluster, disk)
+}
+
+fn data_dir(cluster: &TestCluster) -> PathBuf {
+    cluster.nodes[0].config.store.dir.clone()
+}
+
+/// The segment that holds `text`, and where in it.
+fn find(dir: &Path, text: &str) -> (fs::File, u64, PathBuf) {
+    let search = |entry: std::io::Result<fs::DirEntry>| {
+        let path = entry.unwrap().path();
+        let at = fs::read(&path).unwrap().windows(text.len()).position(|window| window == text.as_bytes())?;
+        Some((fs::File::options().write(true).open(&path).unwrap(), at as u64, path))
+    };
+    fs::read_dir(dir.join("commitlog")).unwrap().find_map(search).unwrap()
+}
+
+fn keep_only_the_log(dir: &Path) {
+    fs::remove_dir_all(dir.join("consumequeue")).unwrap();
+    drop(fs::remove_file(dir.join("checkpoint")));
+    assert_eq!(fs::read_dir(dir).unwrap().count(), 1);
+}
+
+/// Everything in the topic, by its place.
+async fn read_all(cluster: &TestCluster) -> BTreeMap<(u32, u64), Delivery> {
+    let (mq, seen) = (Client::new(&cluster.nameserver).unwrap(), Seen::default());
+    let queues = mq.admin().describe_topic("t").await.unwrap().remove("broker-a").unwrap().queues;
+    let consumer = mq
+        .consumer("reader", StartFrom::First)
+        .subscribe("t")
+        .broadcast()
+        .start(seen.handler())
+        .await
+        .unwrap();
+    let all = seen.wait_for(queues.iter().map(|queue| queue.end_offset as usize).sum()).await;
+    consumer.shutdown(PATIENCE).await.unwrap();
+    all.into_iter().map(|got| ((got.queue(), got.offset()), got)).collect()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_power_cut_loses_nothing_acknowledged() {
+    let (mut cluster, disk) = on_faulty_disk(&[]).await;
+    let (acknowledged, mut lost_pages) = (Arc::new(parking_lot::Mutex::new(BTreeMap::new())), 0);
+    for seed in 0..12 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let producer =
+            Client::new(&cluster.nameserver).unwrap().producer().timeout(PATIENCE).build().unwrap();
+        let mut send = async |count: usize| {
+            for _ in 0..count {
+                let (body, acknowledged) =
+                    (bytes::Bytes::from(noise(random.usize(1..3000))), Arc::clone(&acknowledged));
+                let message = Message::new("t", body.clone());
+                let note = move |outcome: Result<mrmq_client::Receipt, _>| {
+                    acknowledged.lock().extend(
+                        outcome.ok().map(|receipt| ((receipt.queue().id, receipt.offset().unwrap()), body)),
+                    );
+                };
+                producer.send_with_callback(message, note).await.unwrap();
+            }
+        };
+        send(20 + seed as usize * 15).await;
+        eventually!(producer.stats().stored >= 20);
+        let stalled_before = disk.stalled_syncs();
+        disk.set_stalled(true);
+        send(150).await;
+        eventually!(disk.stalled_syncs() > stalled_before);
+        disk.cut_power();
+        assert!(cluster.nodes[0].try_stop().await.is_err());
+        drop(producer.shutdown(Duration::ZERO).await);
+
+        lost_pages += disk.lose_unsynced(&data_dir(&cluster), seed);
+        cluster.nodes[0].start().await;
+        let stored = read_all(&cluster).await;
+        for (place, body) in acknowledged.lock().iter() {
+            assert_eq!(stored.get(place).map(|got| got.body()), Some(body), "seed {seed}, at {place:?}");
+        }
+    }
+    assert!(lost_pages > 0, "the cuts must lose something, or they show nothing");
+}
+
+#[tokio::test]
+async fn async_flush_answers_before_the_disk_does_and_sync_flush_never() {
+    let (cluster, disk) = on_faulty_disk(&[("flushDiskType", "ASYNC_FLUSH")]).await;
+    cluster.send_numbers("t", 0..4).await;
+    disk.set_stalled(true);
+    cluster.send_numbers("t", 4..8).await;
+    eventually!(disk.stalled_syncs() > 0);
+    disk.set_stalled(false);
+
+    let (cluster, disk) = on_faulty_disk(&[("syncFlushTimeout", "1000")]).await;
+    let producer = cluster.patient().retries(0).build().unwrap();
+    producer.send(Message::new("t", "0")).await.unwrap();
+    disk.set_stalled(true);
+    let error = producer.send(Message::new("t", "1")).await.unwrap_err();
+    assert_says(&error, &["may or may not be stored", "FLUSH_DISK_TIMEOUT"]);
+    assert_eq!(cluster.stored_and_delayed("t").await.0, 1, "readers see only what is flushed");
+    disk.set_stalled(false);
+    error.retry().await.unwrap();
+    assert_eq!(cluster.stored_and_delayed("t").await.0, 2);
+}
+
+#[tokio::test]
+async fn sends_in_flight_together_share_a_flush() {
+    let (cluster, disk) = on_faulty_disk(&[]).await;
+    let before = disk.syncs();
+    cluster.send_numbers("t", 0..2000).await;
+    assert!(disk.syncs() - before < 200, "{} syncs", disk.syncs() - before);
+}
+
+#[tokio::test]
+async fn a_failed_sync_is_never_acknowledged_nor_retried_into_success() {
+    let (mut cluster, disk) = on_faulty_disk(&[]).await;
+    let producer = cluster.patient().retries(0).build().unwrap();
+    producer.send(Message::new("t", "kept")).await.unwrap();
+    disk.fail_one_sync();
+    assert!(producer.send(Message::new("t", "in doubt")).await.unwrap_err().may_be_stored());
+
+    let error = cluster
+        .mq
+        .producer()
+        .timeout(ms(1000))
+        .build()
+        .unwrap()
+        .send(Message::new("t", "refused"))
+        .await
+        .unwrap_err();
+    assert_says(&error, &["not stored", "takes no writes", "injected disk fault"]);
+    assert_says(
+        &cluster.mq.admin().cluster_status().await.unwrap().brokers["broker-a"].as_ref().unwrap().failure,
+        &["injected disk fault"],
+    );
+    let mut health = tonic_health::pb::health_client::HealthClient::new(cluster.nodes[0].connect().0);
+    let answer = health.check(tonic_health::pb::HealthCheckRequest::default()).await.unwrap();
+    assert_eq!(answer.get_ref().status(), tonic_health::pb::health_check_response::ServingStatus::NotServing);
+
+    assert!(cluster.nodes[0].try_stop().await.is_err());
+    disk.lose_unsynced(&data_dir(&cluster), 1);
+    cluster.nodes[0].start().await;
+    let texts: Vec<_> =
+        read_all(&cluster).await.into_values().map(|got| got.text().unwrap().to_owned()).collect();
+    assert!(texts.contains(&"kept".into()) && !texts.contains(&"refused".into()), "{texts:?}");
+}
+
+#[tokio::test]
+async fn a_full_disk_refuses_sends_until_there_is_room_again() {
+    let (cluster, disk) = on_faulty_disk(&[]).await;
+    cluster.send_numbers("t", 0..4).await;
+    disk.set_full(true);
+    let error = cluster
+        .mq
+        .producer()
+        .timeout(ms(1000))
+        .build()
+        .unwrap()
+        .send(Message::new("t", noise(200_000)))
+        .await
+        .unwrap_err();
+    assert_eq!((error.kind(), error.may_be_stored()), (ErrorKind::Exhausted, false));
+    assert_says(&error, &["No space left"]);
+    disk.set_full(false);
+    cluster.producer().send(Message::new("t", noise(200_000))).await.unwrap();
+    assert_eq!(read_all(&cluster).await.len(), 5);
+}
+
+#[tokio::test]
+async fn a_torn_tail_is_cut_and_what_lay_beyond_it_never_comes_back() {
+    let (mut cluster, disk) = on_faulty_disk(&[]).await;
+    let keyed = |body: &'static str| Message::new("t", body).order_key("k");
+    cluster.send_all([keyed("acknowledged")]).await;
+    disk.set_stalled(true);
+    for body in ["torn in half", "whole, but behind the tear"] {
+        let mut client = cluster.nodes[0].connect().messaging();
+        let message = prost::Message::encode_to_vec(&mrmq_proto::v1::Message {
+            body: body.into(),
+            order_key: "k".into(),
+            ..Default::default()
+        });
+        tokio::spawn(async move {
+            client
+                .send(mrmq_proto::v1::SendRequest {
+                    topic: "t".into(),
+                    messages: vec![message.into()],
+                    ..Default::default()
+                })
+                .await
+        });
+        let segment = data_dir(&cluster).join("commitlog").join("0".repeat(20));
+        eventually!(fs::read(&segment).unwrap().windows(body.len()).any(|window| window == body.as_bytes()));
+    }
+    disk.cut_power();
+    drop(cluster.nodes[0].try_stop().await);
+    let (file, at, _) = find(&data_dir(&cluster), "torn in half");
+    file.write_all_at(&[0; 4], at).unwrap();
+
+    cluster.nodes[0].config.store.disk = Arc::new(mrmq_store::RealDisk);
+    cluster.nodes[0].start().await;
+    cluster.send_all([keyed("written anew")]).await;
+    cluster.nodes[0].stop().await;
+    keep_only_the_log(&data_dir(&cluster));
+    cluster.nodes[0].start().await;
+    let texts: Vec<_> =
+        read_all(&cluster).await.into_values().map(|got| got.text().unwrap().to_owned()).collect();
+    assert_eq!(texts, ["acknowledged", "written anew"]);
+}
+
+#[tokio::test]
+async fn damage_to_flushed_data_stops_the_start_until_it_is_repaired() {
+    let mut cluster = TestCluster::start().await;
+    for body in ["before", "the damaged one", "after"] {
+        cluster.send_all([Message::new("t", body).order_key("k")]).await;
+    }
+    cluster.nodes[0].stop().await;
+    let dir = data_dir(&cluster);
+    let (file, at, path) = find(&dir, "the damaged one");
+    file.write_all_at(b"T", at).unwrap();
+    keep_only_the_log(&dir);
+
+    let run = async |arguments: &[&str]| {
+        Process::run(mrmq(&cluster.nameserver, arguments).arg("--data-dir").arg(&dir)).await
+    };
+    run(&["broker", "--listen", "127.0.0.1:0"]).await.failed_saying(&[
+        path.to_str().unwrap(),
+        "at position",
+        "mrmq store repair",
+    ]);
+    run(&["store", "verify"]).await.failed_saying(&["damaged"]);
+    let repaired = run(&["store", "repair", "--json"]).await.json();
+    assert!(Path::new(repaired[0]["set_aside"].as_str().unwrap()).join(path.file_name().unwrap()).exists());
+    run(&["store", "verify"]).await.succeeded();
+    cluster.nodes[0].start().await;
+    assert_eq!(
+        read_all(&cluster).await.into_values().map(|got| got.body().clone()).collect::<Vec<_>>(),
+        ["before"]
+    );
+}
+
+#[tokio::test]
+async fn a_record_that_rots_while_the_broker_runs_is_never_served_and_can_be_skipped() {
+    let cluster = TestCluster::start().await;
+    cluster.send_all(["0", "the damaged one", "2"].map(|body| Message::new("t", body).order_key("k"))).await;
+    let (file, at, _) = find(&data_dir(&cluster), "the damaged one");
+    file.write_all_at(b"T", at).unwrap();
+    let seen = Seen::default();
+    let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    eventually!(cluster.summary("g").await.lag == 1);
+    assert_says(
+        cluster.progress("g").await.into_iter().find_map(|queue| queue.blocked).unwrap().error,
+        &["checksum"],
+    );
+    cluster.mq.admin().skip_blocked("g", Selection::default()).await.unwrap();
+    cluster.settled("g").await;
+    assert_eq!(seen.numbers(), [0, 2]);
+}
+
+#[tokio::test]
+async fn the_log_alone_rebuilds_the_same_state() {
+    let (mut cluster, _disk) = on_faulty_disk(&[]).await;
+    let (admin, producer) = (cluster.mq.admin(), cluster.patient().group("shop").build().unwrap());
+    admin.create_topic("gone", None).await.and(admin.create_topic("t", Some(3)).await).unwrap();
+    cluster
+        .send_all(
+            (0..900).map(|n| Message::new(["t", "t", "gone"][n % 3], noise(500)).tag(["a", "b"][n % 2])),
+        )
+        .await;
+    cluster.send_all([Message::new("t", "later").delay(HOUR)]).await;
+    drop(producer.begin(Message::new("t", "half")).await.unwrap());
+    admin.delete_topic("gone").await.unwrap();
+    let mut deliveries = cluster
+        .mq
+        .consumer("g", StartFrom::First)
+        .subscribe(Subscription::new("t").tags(["a"]))
+        .stream()
+        .await
+        .unwrap();
+    for step in 0..100 {
+        match (step % 4, soon(deliveries.recv()).await.unwrap()) {
+            (0, delivery) => delivery.fail(Failure::retry_after(HOUR, "later")),
+            (1, delivery) => delivery.fail(Failure::dead_letter("never")),
+            (_, delivery) => delivery.ack(),
+        }
+    }
+    deliveries.shutdown(PATIENCE).await.and(admin.set_paused("g", true).await).unwrap();
+
+    let state = async |cluster: &TestCluster| {
+        let mut group = admin.describe_group("g").await.unwrap();
+        group.values_mut().flat_map(|status| &mut status.queues).for_each(|queue| queue.lag_ms = 0);
+        let halves: Vec<_> = admin.transactions(None).await.unwrap().try_collect().await.unwrap();
+        let messages: Vec<_> = read_all(cluster)
+            .await
+            .into_values()
+            .map(|got| (got.id().to_owned(), got.store_time()))
+            .collect();
+        let topics = (admin.list_topics().await.unwrap(), admin.describe_topic("t").await.unwrap());
+        format!("{group:?} {halves:?} {topics:?} {:?} {messages:?}", cluster.dead_letters("g").await)
+    };
+    let live = state(&cluster).await;
+    assert_eq!((cluster.summary("g").await.retrying, cluster.summary("g").await.dead), (25, 25));
+    cluster.restart().await;
+    assert!(state(&cluster).await == live, "from the checkpoint");
+    cluster.nodes[0].stop().await;
+    keep_only_the_log(&data_dir(&cluster));
+    cluster.nodes[0].start().await;
+    cluster.reconnected().await;
+    assert!(state(&cluster).await == live, "from the log");
+}
+
+#[tokio::test]
+async fn a_newer_store_format_is_refused_untouched() {
+    let mut cluster = TestCluster::start().await;
+    cluster.nodes[0].stop().await;
+    let (file, at, path) = find(&data_dir(&cluster), "mrmq-log");
+    file.write_all_at(&(mrmq_store::FORMAT_VERSION + 1).to_le_bytes(), at + 8).unwrap();
+    let before = fs::read(&path).unwrap();
+    assert_says(cluster.nodes[0].try_start().await.unwrap_err(), &["store format", "run a newer mrmq"]);
+    assert!(fs::read(&path).unwrap() == before);
+}

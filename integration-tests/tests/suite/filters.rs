@@ -1,0 +1,142 @@
+use crate::prelude::*;
+
+async fn received(cluster: &TestCluster, group: &str, subscription: Subscription) -> Vec<u64> {
+    let seen = Seen::default();
+    let consumer = cluster
+        .mq
+        .consumer(group, StartFrom::First)
+        .subscribe(subscription)
+        .start(seen.handler())
+        .await
+        .unwrap();
+    cluster.settled(group).await;
+    consumer.shutdown(PATIENCE).await.unwrap();
+    seen.numbers()
+}
+
+#[tokio::test]
+async fn tags_are_compared_as_text() {
+    let mut cluster = TestCluster::start().await;
+    // The CRC-32 of "plumless" is that of "buckeroo", and Java hashes "Aa" and "BB" alike.
+    let tags = ["plumless", "buckeroo", "Aa", "BB", "aa"];
+    cluster
+        .send_all(tags.iter().enumerate().map(|(n, tag)| Message::new("t", n.to_string()).tag(*tag)))
+        .await;
+    cluster.send_numbers("t", 5..6).await;
+    cluster.restart().await;
+    let topic = || Subscription::new("t");
+    assert_eq!(received(&cluster, "list", topic().tags(["plumless", "Aa"])).await, [0, 2]);
+    assert_eq!(received(&cluster, "expression", topic().tags([" BB||aa "])).await, [3, 4]);
+    assert_eq!(received(&cluster, "all", topic().tags(["*"])).await, upto(6));
+    assert!(received(&cluster, "none", topic().tags(["other"])).await.is_empty());
+    assert!(
+        cluster
+            .mq
+            .consumer("empty", StartFrom::First)
+            .subscribe(topic().tags([""; 0]))
+            .stream()
+            .await
+            .is_err()
+    );
+}
+
+#[tokio::test]
+async fn sql_sees_properties_and_the_tag() {
+    let cluster = TestCluster::start().await;
+    let order = |n: u64| {
+        Message::new("t", n.to_string()).tag(["new", "paid"][n as usize % 2]).property("total", n.to_string())
+    };
+    cluster.send_all((0..12).map(order).chain([Message::new("t", "99")])).await;
+    for (index, (sql, expected)) in [
+        ("total > 9", vec![10, 11]),
+        ("TAGS = 'paid' AND total BETWEEN 2 AND 6 OR total = 0.0", vec![0, 3, 5]),
+        ("NOT total < 11", vec![11]),
+        ("total IS NULL", vec![99]),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        assert_eq!(
+            received(&cluster, &format!("g{index}"), Subscription::new("t").sql(sql)).await,
+            expected,
+            "{sql}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_bad_expression_is_refused_with_its_position_and_leaves_no_subscription() {
+    let cluster = TestCluster::start().await;
+    let nested = format!("{}a = 1{}", "(".repeat(100), ")".repeat(100));
+    for (sql, causes) in [
+        ("a = 1 AND AND", ["position 11", ""]),
+        (&nested, ["position 33", "32"]),
+        (&"a".repeat(5000), ["limit is 4096", ""]),
+    ] {
+        let error = cluster
+            .mq
+            .consumer("g", StartFrom::First)
+            .subscribe(Subscription::new("t").sql(sql))
+            .stream()
+            .await
+            .unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Invalid);
+        assert_says(error, &causes);
+    }
+    assert!(cluster.summary("g").await.topics.is_empty());
+}
+
+#[tokio::test]
+async fn members_that_disagree_are_refused_until_a_revision_rolls_the_change_out() {
+    let mut cluster = TestCluster::start().await;
+    let (old, new) = (Seen::default(), Seen::default());
+    let member = |cluster: &TestCluster, tags, revision| {
+        cluster
+            .mq
+            .consumer("g", StartFrom::First)
+            .subscribe(Subscription::new("t").tags([tags]).revision(revision))
+    };
+    let _old = member(&cluster, "a || b", 0).member_id("old").start(old.handler()).await.unwrap();
+    member(&cluster, "b||a", 0).stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
+    assert_says(
+        member(&cluster, "c", 0).stream().await.unwrap_err(),
+        &["member old", "'a || b'", "'c'", "revision above 0"],
+    );
+    assert_says(
+        member(&cluster, "a || b", 0).orderly().stream().await.unwrap_err(),
+        &["concurrent", "orderly"],
+    );
+
+    let _new = member(&cluster, "b || c", 1).start(new.handler()).await.unwrap();
+    cluster.restart().await;
+    cluster.send_all((0..30).map(|n| Message::new("t", n.to_string()).tag(["a", "b", "c"][n % 3]))).await;
+    cluster.settled("g").await;
+    assert_eq!((old.count(), new.numbers()), (0, (0..30).filter(|n| n % 3 != 0).collect()));
+    let standing_by = async || {
+        let members =
+            cluster.mq.admin().describe_group("g").await.unwrap().remove("broker-a").unwrap().members;
+        members
+            .into_iter()
+            .filter(|member| member.standing_by == ["t"])
+            .map(|member| member.member_id)
+            .collect::<Vec<_>>()
+    };
+    eventually!(standing_by().await == ["old"]);
+}
+
+#[tokio::test]
+async fn a_retry_is_not_filtered_again() {
+    let cluster = TestCluster::start().await;
+    cluster.send_all([Message::new("t", "0").tag("a")]).await;
+    let mut first = cluster
+        .mq
+        .consumer("g", StartFrom::First)
+        .subscribe(Subscription::new("t").tags(["a"]))
+        .stream()
+        .await
+        .unwrap();
+    soon(first.recv()).await.unwrap().fail(Failure::retry_after(HOUR, "later"));
+    first.shutdown(PATIENCE).await.unwrap();
+    cluster.clock.advance(HOUR);
+    assert_eq!(received(&cluster, "g", Subscription::new("t").tags(["b"])).await, [0]);
+}

@@ -1,0 +1,51 @@
+//! The product through its public interfaces. It is one program, so that it is linked once.
+
+mod broadcast;
+mod command_line;
+mod consuming;
+mod crashes;
+mod delays;
+mod disk_faults;
+mod examples;
+mod filters;
+mod groups;
+mod orderly;
+mod plain_grpc;
+mod retries;
+mod routes;
+mod send_faults;
+mod sending;
+mod topics;
+mod transactions;
+
+mod prelude {
+    pub use std::collections::{BTreeMap, BTreeSet};
+    pub use std::sync::Arc;
+    pub use std::time::Duration;
+
+    pub use mrmq_client::{Client, Delivery, ErrorKind, Failure, Message, StartFrom, Subscription};
+    pub use mrmq_integration_tests::*;
+
+    pub const fn ms(ms: u64) -> Duration {
+        Duration::from_millis(ms)
+    }
+
+    pub const HOUR: Duration = Duration::from_secs(3600);
+
+    pub fn upto(end: u64) -> Vec<u64> {
+        (0..end).collect()
+    }
+
+    /// Each of `keys` order keys gets these steps as bodies, interleaved.
+    pub fn steps(topic: &str, keys: u64, steps: std::ops::Range<u64>) -> impl Iterator<Item = Message> {
+        steps.flat_map(move |step| {
+            (0..keys).map(move |key| Message::new(topic, step.to_string()).order_key(format!("key-{key}")))
+        })
+    }
+
+    #[track_caller]
+    pub fn assert_says(error: impl std::fmt::Display, texts: &[&str]) {
+        let said = error.to_string();
+        assert!(texts.iter().all(|text| said.contains(text)), "{texts:?} is not in: {said}");
+    }
+}
