@@ -18,6 +18,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
 
     tonic_prost_build::configure()
+        .codec_path("crate::codec::Codec")
         .bytes(".")
         .btree_map(".")
         .boxed(".mrmq.v1.StoredMessage.origin")

@@ -20,5 +20,5 @@ pub(crate) const MAX_FAILING_PER_QUEUE: usize = 1024;
 pub(crate) const MAX_CREDIT_BYTES: u64 = 256 << 20;
 pub(crate) const MAX_BACKOFF_STEPS: usize = 64;
 /// One response, or one unit of copied messages, stops growing at this size.
-pub(crate) const PAGE_BYTES: usize = 512 << 10;
+pub(crate) const PAGE_BYTES: usize = 1 << 20;
 pub(crate) const PAGE_MESSAGES: usize = 4096;

@@ -32,6 +32,10 @@ const HOLD_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct KeyedHolds(DashMap<String, (Option<LayoutVersion>, Instant)>);
 
 impl KeyedHolds {
+    pub(crate) fn release(&self, topic: &str) {
+        self.0.remove(topic);
+    }
+
     pub(crate) fn is_held(&self, layout: &TopicLayout) -> bool {
         self.0.get(&layout.topic).is_some_and(|hold| hold.0 == layout.version && Instant::now() < hold.1)
     }
@@ -93,7 +97,10 @@ impl Core {
         }
         if !force {
             let drains = old.shards.iter().map(|shard| self.drain_on(&shard.broker, &masters, topic));
-            join_all(drains).await.into_iter().collect::<Result<()>>()?;
+            if let Err(error) = join_all(drains).await.into_iter().collect::<Result<()>>() {
+                join_all(masters.iter().map(|master| release_on(master, topic))).await;
+                return Err(error);
+            }
         }
         self.spread(new, &masters).await
     }
@@ -248,6 +255,19 @@ impl Core {
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
+    }
+}
+
+/// A master that cannot be told lets its hold run out.
+async fn release_on(master: &BrokerInfo, topic: &str) {
+    if let Ok(connection) = Connection::to(&master.address) {
+        drop(
+            timeout(
+                PEER_TIMEOUT,
+                PeerClient::new(connection.0).release_topic(TopicRequest { topic: topic.into() }),
+            )
+            .await,
+        );
     }
 }
 

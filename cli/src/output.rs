@@ -8,6 +8,7 @@ use base64::Engine;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 use mrmq_client::Received;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::{Map, Value, json};
 
 /// A table cell is cut to this many characters.
@@ -29,6 +30,14 @@ pub(crate) fn printable(text: &str) -> Cow<'_, str> {
 
 pub(crate) fn print_line(line: impl std::fmt::Display) -> io::Result<()> {
     writeln!(io::stdout(), "{}", printable(&line.to_string()))
+}
+
+/// Whether stdout is a pipe whose reader has gone.
+pub(crate) fn is_stdout_closed() -> bool {
+    let stdout = io::stdout();
+    let mut watched = [PollFd::new(&stdout, PollFlags::OUT)];
+    poll(&mut watched, Some(&Timespec::default())).is_ok()
+        && watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }
 
 pub(crate) fn note(line: impl std::fmt::Display) {

@@ -56,6 +56,14 @@ pub struct Selection {
     pub queue: Option<u32>,
 }
 
+impl Selection {
+    /// On the wire, an empty name would select every topic.
+    fn checked(self) -> Result<Self> {
+        self.topic.as_deref().map(mrmq_proto::names::check_readable_topic).transpose()?;
+        Ok(self)
+    }
+}
+
 /// Where [`Admin::reset_group`] moves a group to.
 #[derive(Clone, Copy, Debug)]
 pub enum ResetTo {
@@ -239,7 +247,13 @@ impl Admin {
 
     /// Replaces the settings that are set in `settings`. A member's own settings override these.
     pub async fn update_group(&self, group: &str, settings: GroupSettings) -> Result<()> {
-        let request = v1::PutGroupRequest { group: group.into(), settings: Some(settings), create: false };
+        // A broker that has not met the group yet needs the settings too.
+        self.describe_group(group).await?;
+        let request = v1::PutGroupRequest {
+            group: group.into(),
+            settings: Some(settings),
+            create: !group.contains('@'),
+        };
         self.change(None, call!(put_group, request.clone())).await.map(drop)
     }
 
@@ -279,7 +293,7 @@ impl Admin {
             ResetTo::Position(start) => To::Position(start.into()),
             ResetTo::Offset(offset) => To::Offset(offset),
         });
-        let Selection { topic, broker, queue } = selection;
+        let Selection { topic, broker, queue } = selection.checked()?;
         let request = v1::ResetGroupRequest {
             group: group.into(),
             topic: topic.unwrap_or_default(),
@@ -292,7 +306,7 @@ impl Admin {
 
     /// Dead-letters the message that blocks each selected queue, if one does.
     pub async fn skip_blocked(&self, group: &str, selection: Selection) -> Result<ByBroker<Vec<Move>>> {
-        let Selection { topic, broker, queue } = selection;
+        let Selection { topic, broker, queue } = selection.checked()?;
         let request = v1::SkipBlockedRequest { group: group.into(), topic: topic.unwrap_or_default(), queue };
         self.change(broker.as_deref(), call!(skip_blocked, request.clone())).await.map(moves)
     }

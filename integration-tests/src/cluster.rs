@@ -108,7 +108,8 @@ impl TestCluster {
             (name.into(), vec![self.nameserver.clone()], self.clock.clone());
         (config.listen, config.store.segment_bytes) = (steady_address().parse().unwrap(), 1 << 20);
         settings.iter().for_each(|(key, value)| config.set(key, value).unwrap());
-        self.nodes.push_mut(Node { config, running: None, _data: data })
+        self.nodes.push(Node { config, running: None, _data: data });
+        self.nodes.last_mut().unwrap()
     }
 
     pub async fn restart(&mut self) {

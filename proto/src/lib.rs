@@ -1,5 +1,6 @@
 //! The gRPC protocol of mini-RocketMQ, and the rules that clients and servers must apply alike.
 
+mod codec;
 mod handle;
 mod layout;
 pub mod limits;

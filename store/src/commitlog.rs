@@ -18,6 +18,13 @@ pub(crate) struct Segment {
     pub map: Arc<LogMap>,
 }
 
+/// The last segment, with the means to add to it.
+pub(crate) struct OpenSegment {
+    pub segment: Arc<Segment>,
+    pub file: Arc<File>,
+    pub appender: Appender,
+}
+
 pub(crate) struct CommitLog {
     pub store_id: Uuid,
     pub salt: Salt,
@@ -52,10 +59,10 @@ impl CommitLog {
     }
 
     /// Adds the segment that is to be appended to, from `end` on.
-    pub(crate) fn add_last(&self, segment: SegmentFile, file: File, end: Position) -> Result<Appender> {
-        let (segment, appender) = self.map(segment, &file, end)?;
-        self.unsynced.lock().push_back((segment, Arc::new(file)));
-        Ok(appender)
+    pub(crate) fn add_last(&self, segment: SegmentFile, file: File, end: Position) -> Result<OpenSegment> {
+        let ((segment, appender), file) = (self.map(segment, &file, end)?, Arc::new(file));
+        self.unsynced.lock().push_back((Arc::clone(&segment), Arc::clone(&file)));
+        Ok(OpenSegment { segment, file, appender })
     }
 
     /// The segment that holds `position`, or the nearest one.

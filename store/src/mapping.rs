@@ -73,6 +73,12 @@ impl Appender {
         unsafe { raw.as_mut_ptr().add(at).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         filled.store(at + bytes.len(), Ordering::Release);
     }
+
+    /// Lets readers see `len` more bytes, which the caller has written to the file and will not write again.
+    pub(crate) fn advance(&mut self, len: usize) {
+        let LogMap { raw, filled } = &*self.0;
+        filled.store(raw.len().min(filled.load(Ordering::Relaxed).saturating_add(len)), Ordering::Release);
+    }
 }
 
 /// A file of 64-bit words that one thread may change while others read.

@@ -71,10 +71,17 @@ pub(crate) fn recover<M: Machine>(options: &Options) -> Result<(Tail, Derived<M>
     let log = Arc::new(CommitLog::new(store_id, Arc::clone(&options.disk)));
     let last = segments.remove(end.segment);
     segments.into_iter().try_for_each(|segment| log.add_sealed(segment))?;
-    let (file, segment_end) = (last.open()?, last.header.end());
-    let appender = log.add_last(last, file, end.position)?;
+    let file = last.open()?;
+    let open = log.add_last(last, file, end.position)?;
     Ok((
-        Tail { dir, log, appender, end: end.position, segment_end, new_segment_bytes: options.segment_bytes },
+        Tail {
+            dir,
+            log,
+            open,
+            end: end.position,
+            flush: options.flush,
+            new_segment_bytes: options.segment_bytes,
+        },
         derived,
     ))
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::commitlog::CommitLog;
+use crate::commitlog::{CommitLog, OpenSegment};
+use crate::error::while_trying;
 use crate::format::{Record, SEGMENT_HEADER_BYTES, Salt, SegmentHeader, Slot, UNIT_HEADER_BYTES, UnitHeader};
-use crate::mapping::Appender;
 use crate::segment::LogDir;
-use crate::{Indexer, Offset, Position, QueueKey, Result};
+use crate::{FlushMode, Indexer, Offset, Position, QueueKey, Result};
 
 /// Segments are whole multiples of this, which no platform's page size exceeds.
 const SEGMENT_GRAIN_BYTES: u64 = 64 << 10;
@@ -93,10 +93,10 @@ impl<'a> Unit<'a> {
 pub(crate) struct Tail {
     pub dir: LogDir,
     pub log: Arc<CommitLog>,
-    pub appender: Appender,
+    pub open: OpenSegment,
     /// Where the next unit goes.
     pub end: Position,
-    pub segment_end: Position,
+    pub flush: FlushMode,
     pub new_segment_bytes: u64,
 }
 
@@ -116,25 +116,44 @@ pub(crate) fn plan_segment(
 }
 
 impl Tail {
+    fn segment_end(&self) -> Position {
+        self.open.segment.file.header.end()
+    }
+
     /// Whether the segment has room for a unit, and for a seal after it.
     pub(crate) fn fits(&self, unit_bytes: usize) -> bool {
-        (unit_bytes + UNIT_HEADER_BYTES) as u64 <= self.segment_end - self.end
+        (unit_bytes + UNIT_HEADER_BYTES) as u64 <= self.segment_end() - self.end
     }
 
-    pub(crate) fn append(&mut self, unit: &[u8]) {
-        self.appender.append(unit);
+    /// After an error, any part of the unit may be in the file, so nothing more may be appended.
+    pub(crate) fn append(&mut self, unit: &[u8]) -> Result<()> {
+        let OpenSegment { segment, file, appender } = &mut self.open;
+        match self.flush {
+            FlushMode::Async => appender.append(unit),
+            // Each sync write-protects the mapped pages that it cleans, so with many syncs, writing through
+            // the map is mostly page faults.
+            FlushMode::Sync => {
+                let (path, at_byte) = (&segment.file.path, self.end - segment.file.header.base);
+                self.log.disk.write_at(path, file, unit, at_byte).map_err(while_trying("write", path))?;
+                appender.advance(unit.len());
+            }
+        }
         self.end = self.end + unit.len() as u64;
+        Ok(())
     }
 
-    /// Moves on to a new segment that fits `unit_bytes`. If that fails, nothing has changed.
-    pub(crate) fn roll(&mut self, unit_bytes: usize, flushed: Position) -> Result<()> {
-        let header = plan_segment(self.log.store_id, self.segment_end, self.new_segment_bytes, unit_bytes);
-        // The new segment comes first, so recovery knows that a seal with nothing after it is damage.
+    /// Makes the segment that will follow this one, with room for `unit_bytes`. If that fails, nothing has changed.
+    pub(crate) fn make_next(&self, unit_bytes: usize) -> Result<OpenSegment> {
+        let header = plan_segment(self.log.store_id, self.segment_end(), self.new_segment_bytes, unit_bytes);
         let (segment, file) = self.dir.create(&*self.log.disk, header)?;
-        let appender = self.log.add_last(segment, file, header.first_unit())?;
+        self.log.add_last(segment, file, header.first_unit())
+    }
+
+    /// Moves on to `next`. It was made first, so recovery knows that a seal with nothing after it is damage.
+    pub(crate) fn seal(&mut self, next: OpenSegment, flushed: Position) -> Result<()> {
         let seal = UnitHeader { is_seal: true, records_bytes: 0, records_checksum: 0, flushed };
-        self.append(&seal.encode(self.log.salt, self.end));
-        (self.appender, self.end, self.segment_end) = (appender, header.first_unit(), header.end());
+        self.append(&seal.encode(self.log.salt, self.end))?;
+        (self.end, self.open) = (next.segment.file.header.first_unit(), next);
         Ok(())
     }
 }

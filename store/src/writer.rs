@@ -87,15 +87,15 @@ impl<M: Machine> Writer<M> {
             if self.tail.fits(self.buffer.len()) {
                 break (unit, output);
             }
-            self.tail.roll(self.buffer.len(), flushed)?;
+            let next = self.tail.make_next(self.buffer.len())?;
+            self.tail.seal(next, flushed).inspect_err(|error| self.confirmer.fail(error))?;
         };
         unit.queue_ends.iter().try_for_each(|(queue, end)| self.derived.indexer.reserve(*queue, *end))?;
-        if let Err(error) = self.derived.apply(unit.header, self.tail.end, &self.buffer) {
-            // The state may be half changed, so nothing more can be built on it.
-            self.confirmer.fail(&error);
-            return Err(error);
-        }
-        self.tail.append(&self.buffer);
+        let applied = self.derived.apply(unit.header, self.tail.end, &self.buffer);
+        // The state may be half changed, so nothing more can be built on it.
+        applied
+            .and_then(|()| self.tail.append(&self.buffer))
+            .inspect_err(|error| self.confirmer.fail(error))?;
         self.unnoted_end = (unit.header.records_bytes > 0).then_some(self.tail.end);
         self.buffer.clear();
         self.buffer.shrink_to(KEPT_BUFFER_BYTES);

@@ -41,7 +41,23 @@ impl Core {
                 .overridden_by(&settings.retry.unwrap_or_default());
             set.settings =
                 GroupSettings { retry: Some(retry.0), paused: settings.paused.or(set.settings.paused) };
-            Ok(vec![Event::GroupSet(set)])
+            let mut events = vec![Event::GroupSet(set)];
+            if settings.paused == Some(false) {
+                let base = GroupName(&name).base();
+                if base != name && state.catalog.groups.get(base).is_some_and(|base| base.settings.paused()) {
+                    return Err(Error::Conflict(format!("all of {base} is paused; resume {base}")));
+                }
+                for (instance, _) in state
+                    .catalog
+                    .family(&name)
+                    .filter(|(other, group)| **other != name && group.settings.paused())
+                {
+                    let mut set = ensure_group(&state.catalog, instance)?;
+                    set.settings.paused = Some(false);
+                    events.push(Event::GroupSet(set));
+                }
+            }
+            Ok(events)
         })
         .await?;
         self.store

@@ -176,8 +176,7 @@ impl LiveGroup {
             }
         }
         for mut lane in old.into_values() {
-            lane.holders.clear();
-            revoke_from_non_holders(&mut self.seats, self.epoch, &lane);
+            revoke(&mut self.seats, self.epoch, &lane, |_| true);
             lane.clear();
         }
     }
@@ -198,11 +197,15 @@ impl LiveGroup {
         for lane in self.lanes.values_mut() {
             let members = active.get(&lane.cursor.topic).map_or(&[][..], Vec::as_slice);
             let holders = lane.place.holders(members.len(), lane.terms.stored.orderly);
+            // Those who come to share a queue are owed some of what has been prefetched from it.
+            let is_shared_anew = holders.len() > lane.holders.len().max(1);
             lane.holders = holders.into_iter().map(|index| Arc::clone(&members[index])).collect();
             for holder in &lane.holders {
                 seat_of(&mut self.seats, holder).into_iter().for_each(|seat| seat.lanes.push(lane.key));
             }
-            revoke_from_non_holders(&mut self.seats, self.epoch, lane);
+            revoke(&mut self.seats, self.epoch, lane, |member| {
+                is_shared_anew || !lane.holders.contains(member)
+            });
         }
     }
 
@@ -249,8 +252,8 @@ fn seat_of<'a>(seats: &'a mut BTreeMap<String, Seat>, member: &Member) -> Option
     seats.get_mut(&member.join.member_id).filter(|seat| *seat.member == *member)
 }
 
-fn revoke_from_non_holders(seats: &mut BTreeMap<String, Seat>, epoch: u64, lane: &Lane) {
-    for (member, turn) in lane.lessees().filter(|(member, _)| !lane.holders.contains(member)) {
+fn revoke(seats: &mut BTreeMap<String, Seat>, epoch: u64, lane: &Lane, from: impl Fn(&Arc<Member>) -> bool) {
+    for (member, turn) in lane.lessees().filter(|(member, _)| from(member)) {
         if let Some(seat) = seat_of(seats, member) {
             seat.revoked.insert(Receipt { epoch, generation: lane.cursor.generation, queue: lane.key, turn });
         }

@@ -97,7 +97,8 @@ impl Lane {
             wake_at: SteadyMs::NEVER,
             slots: RangeMap::new(),
             losses: RangeMap::new(),
-            turn: 0,
+            // A lane that is dropped and made again must not repeat its receipts.
+            turn: fastrand::u64(..1 << 62),
         };
         lane.failing.clone().into_iter().for_each(|(offset, failing)| lane.wait(offset, failing.retry_at));
         lane
@@ -328,7 +329,7 @@ impl Lane {
 
     /// Frees a member's leases among `offsets`. In an orderly lane, all behind them go too.
     fn take_back(&mut self, member: &Member, turn: u64, offsets: Range<Offset>) {
-        let orderly = self.terms.stored.orderly;
+        let orderly = member.join.orderly;
         let offsets = offsets.start..if orderly { EVERYTHING.end } else { offsets.end };
         self.leased_to(member, Some(turn), offsets).into_iter().for_each(|(range, _)| self.set(range, None));
         self.turn += u64::from(orderly && turn == self.turn);
@@ -343,7 +344,7 @@ impl Lane {
         deadline: SteadyMs,
         setbacks: &mut Vec<Setback>,
     ) {
-        let orderly = self.terms.stored.orderly;
+        let orderly = member.join.orderly;
         let released: Vec<_> = offset_ranges(report.released).collect();
         // In an orderly lane, nothing counts behind the first message that was not handled.
         let unhandled = report
@@ -402,7 +403,7 @@ impl Lane {
         for (range, lease) in self.leased_to(member, None, EVERYTHING) {
             if lease.deadline > now {
                 member.note_deadline(lease.deadline);
-            } else if self.terms.stored.orderly {
+            } else if member.join.orderly {
                 self.fail(range.start, Cause::TimedOut, setbacks);
                 self.take_back(member, lease.turn, range);
                 return Some(lease.turn);

@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
-use mrmq_proto::v1::{GroupSettings, Join};
+use futures_util::future::join_all;
+use mrmq_proto::transport::Connection;
+use mrmq_proto::v1::{GroupRequest, GroupSettings, GroupStatus, Join};
 use mrmq_proto::{names, new_message_id};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
 
 use super::check_retry_policy;
 use super::failure::Setback;
@@ -16,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::event::{Event, GroupSet};
 use crate::limits::{MAX_GROUPS, MAX_SESSIONS};
 use crate::state::{Catalog, GroupName};
+use crate::topics::PEER_TIMEOUT;
 
 /// A member's hold on its seat. It must be ended with [`Self::leave`].
 pub(super) struct Membership {
@@ -71,8 +75,11 @@ impl Membership {
             Error::Limit(format!("{MAX_SESSIONS} consumers are connected already; close some"))
         })?;
 
+        let is_new = !core.store.state().catalog.groups.contains_key(&join.group)
+            && !GroupName(&name).is_unnamed_instance();
+        let elsewhere = if is_new { core.group_on_other_masters(&join.group).await } else { Vec::new() };
         let membership = core.delivery.membership.lock().await;
-        core.create_group_on_join(&name).await?;
+        core.create_group_on_join(&name, elsewhere.into_iter().find_map(|status| status.settings)).await?;
         let member = Arc::new(Member::new(join, address));
         // The entry stays locked until the seat is taken, so that upkeep cannot drop the group as idle.
         let entry = core
@@ -159,15 +166,33 @@ impl LiveGroup {
 }
 
 impl Core {
-    async fn create_group_on_join(&self, name: &str) -> Result<()> {
-        let (groups, base) = (self.store.state().catalog.groups.clone(), GroupName(name).base());
-        if groups.contains_key(name) {
+    /// What the other masters that answer know of a group.
+    pub(super) async fn group_on_other_masters(&self, group: &str) -> Vec<GroupStatus> {
+        let ask = async |address: String| {
+            let mut admin = Connection::to(&address).ok()?.admin();
+            Some(
+                timeout(PEER_TIMEOUT, admin.describe_group(GroupRequest { group: group.into() }))
+                    .await
+                    .ok()?
+                    .ok()?
+                    .into_inner(),
+            )
+        };
+        let others = self.masters().into_iter().filter(|master| master.name != self.config.name);
+        join_all(others.map(|master| ask(master.address))).await.into_iter().flatten().collect()
+    }
+
+    /// `settings` are those that the group has on another master, if it exists there.
+    async fn create_group_on_join(&self, name: &str, settings: Option<GroupSettings>) -> Result<()> {
+        let base = GroupName(name).base();
+        let exists = |name: &str| self.store.state().catalog.groups.contains_key(name);
+        if let Some(settings) = settings.filter(|_| !exists(base)) {
+            self.put_group(base.into(), settings, true).await?;
+        }
+        if exists(name) {
             return Ok(());
         }
-        if !self.config.auto_create_groups
-            && !groups.contains_key(base)
-            && !GroupName(name).is_unnamed_instance()
-        {
+        if !self.config.auto_create_groups && !exists(base) && !GroupName(name).is_unnamed_instance() {
             return Err(Error::NotFound(format!(
                 "there is no group {base:?}; create it with `mrmq group create`"
             )));

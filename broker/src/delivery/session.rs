@@ -153,10 +153,12 @@ impl Session {
             subscribe.len() <= MAX_SUBSCRIPTIONS_PER_GROUP,
             "a group can read at most {MAX_SUBSCRIPTIONS_PER_GROUP} topics"
         );
+        let topics: Vec<_> = subscribe.iter().map(|subscription| subscription.topic.clone()).collect();
+        let outcomes =
+            if topics.is_empty() { Vec::new() } else { self.membership.subscribe(subscribe).await };
         let mut subscribed = Vec::new();
-        for subscription in subscribe {
-            let topic = subscription.topic.clone();
-            subscribed.push(match self.membership.subscribe(subscription).await {
+        for (topic, outcome) in topics.into_iter().zip(outcomes) {
+            subscribed.push(match outcome {
                 Ok(start_time_ms) => v1::Subscribed { topic, refusal: None, start_time_ms },
                 Err(error) if is_first => return Err(error),
                 Err(error) => v1::Subscribed { topic, refusal: Some(error.into()), start_time_ms: None },

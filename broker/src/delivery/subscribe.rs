@@ -1,11 +1,11 @@
 //! Subscribing: agreeing on a filter and a mode, and settling where the group starts.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use futures_util::future::join_all;
-use mrmq_proto::transport::Connection;
+use mrmq_proto::v1;
 use mrmq_proto::v1::start_position::Position as Start;
-use mrmq_proto::v1::{self, GroupRequest};
 use mrmq_proto::{Invalid, names, require};
 use mrmq_store::{Offset, QueueKey, Reader};
 
@@ -17,7 +17,6 @@ use crate::event::{CursorRef, Event, Progress, Subscribed};
 use crate::filter::Filter;
 use crate::limits::MAX_SUBSCRIPTIONS_PER_GROUP;
 use crate::state::GroupName;
-use crate::topics::PEER_TIMEOUT;
 
 /// How a group reads a topic.
 pub(crate) struct Terms {
@@ -44,51 +43,73 @@ impl fmt::Display for Terms {
 }
 
 impl Membership {
-    /// Returns where the group started on the topic, as in [`Subscribed::start_time_ms`].
-    pub(super) async fn subscribe(&self, subscription: v1::Subscription) -> Result<Option<i64>> {
-        let v1::Subscription { topic, filter, start, revision } = subscription;
-        let (core, group, join) = (&self.core, &self.group_name, &self.member.join);
-        names::check_readable_topic(&topic)?;
-        require!(
-            topic.strip_prefix(names::DEAD_LETTER_PREFIX) != Some(group),
-            "{group} cannot consume its own dead letters; use another group, or `mrmq dlq resend`"
-        );
-        let (filter, orderly) = (filter.unwrap_or_default(), join.orderly);
-        let wanted = Terms::parse(Subscribed {
-            group: group.clone(),
-            topic: topic.clone(),
-            filter,
-            orderly,
-            revision,
-            ..Default::default()
-        })?;
-        let mut start = start.and_then(|start| start.position).filter(|start| *start != Start::Last(false));
-        if start == Some(Start::Last(true))
-            && core.store.state().catalog.subscription(group, &topic).is_none()
-        {
-            start = core
-                .start_on_other_masters(group, &topic)
-                .await
-                .map_or(start, |time_ms| time_ms.map(Start::TimeMs));
+    /// For each subscription, returns where the group started on its topic, as in [`Subscribed::start_time_ms`].
+    pub(super) async fn subscribe(&self, subscriptions: Vec<v1::Subscription>) -> Vec<Result<Option<i64>>> {
+        let (core, group) = (&self.core, &self.group_name);
+        let catalog = core.store.state().catalog.clone();
+        let mut starts_elsewhere = BTreeMap::<_, Option<i64>>::new();
+        if subscriptions.iter().any(|wanted| catalog.subscription(group, &wanted.topic).is_none()) {
+            let elsewhere =
+                core.group_on_other_masters(group).await.into_iter().flat_map(|status| status.subscriptions);
+            for found in elsewhere.filter(|found| found.group == *group) {
+                let earliest = starts_elsewhere.entry(found.topic).or_insert(found.start_time_ms);
+                *earliest = found.start_time_ms.min(*earliest);
+            }
         }
 
         let _membership = core.delivery.membership.lock().await;
-        self.check_models_agree(&topic)?;
-        if self.replaces_terms(&wanted)? {
-            core.store_terms(wanted.stored, start).await?;
-        }
-        self.with_group(|group| {
-            let terms = group
-                .topics
-                .get(&topic)
-                .cloned()
-                .ok_or_else(|| Error::TryAgain(format!("{topic} was just deleted")))?;
-            if let Some(seat) = group.seat(&self.member) {
-                seat.revisions.insert(topic, revision);
-                seat.warn_if_standing_by(&terms);
+        let mut topics = BTreeSet::new();
+        let plan = |subscription: v1::Subscription| {
+            let v1::Subscription { topic, filter, start, revision } = subscription;
+            names::check_readable_topic(&topic)?;
+            require!(topics.insert(topic.clone()), "{topic} is subscribed twice; join the filters into one");
+            require!(
+                topic.strip_prefix(names::DEAD_LETTER_PREFIX) != Some(group),
+                "{group} cannot consume its own dead letters; use another group, or `mrmq dlq resend`"
+            );
+            let own_start =
+                start.and_then(|start| start.position).filter(|start| *start != Start::Last(false));
+            // If the group subscribed while this broker was away, it starts here where it did there.
+            let start = starts_elsewhere.get(&topic).map_or(own_start, |time_ms| time_ms.map(Start::TimeMs));
+            let (filter, orderly) = (filter.unwrap_or_default(), self.member.join.orderly);
+            let wanted = Terms::parse(Subscribed {
+                group: group.clone(),
+                topic,
+                filter,
+                orderly,
+                revision,
+                ..Default::default()
+            })?;
+            self.check_models_agree(&wanted.stored.topic)?;
+            Ok((self.replaces_terms(&wanted)?, wanted.stored, start))
+        };
+        let plans: Vec<Result<_>> = subscriptions.into_iter().map(plan).collect();
+        let store = async |plan: Result<(bool, Subscribed, Option<Start>)>| {
+            let (replaces, terms, start) = plan?;
+            if replaces {
+                core.store_terms(terms.clone(), start).await?;
             }
+            Ok(terms)
+        };
+        let stored: Vec<Result<_>> = join_all(plans.into_iter().map(store)).await;
+
+        self.with_group(|group| {
+            let take_seat = |wanted: Result<Subscribed>| {
+                let Subscribed { topic, revision, .. } = wanted?;
+                let terms = group
+                    .topics
+                    .get(&topic)
+                    .cloned()
+                    .ok_or_else(|| Error::TryAgain(format!("{topic} was just deleted")))?;
+                if let Some(seat) = group.seat(&self.member) {
+                    seat.revisions.insert(topic, revision);
+                    seat.warn_if_standing_by(&terms);
+                }
+                Ok(terms.stored.start_time_ms)
+            };
+            let starts = stored.into_iter().map(take_seat).collect();
             group.assign();
-            Ok(terms.stored.start_time_ms)
+            starts
         })
     }
 
@@ -151,25 +172,6 @@ pub(crate) fn offsets_at_time(log: &Reader, queues: &[QueueKey], time_ms: i64) -
 }
 
 impl Core {
-    /// Where the group started on the topic, if it subscribed while this broker was away.
-    async fn start_on_other_masters(&self, group: &str, topic: &str) -> Option<Option<i64>> {
-        let ask = async |address: String| {
-            let mut admin = Connection::to(&address).ok()?.admin();
-            let status = tokio::time::timeout(
-                PEER_TIMEOUT,
-                admin.describe_group(GroupRequest { group: group.into() }),
-            )
-            .await;
-            let subscriptions = status.ok()?.ok()?.into_inner().subscriptions;
-            subscriptions
-                .into_iter()
-                .find(|found| found.group == group && found.topic == topic)
-                .map(|found| found.start_time_ms)
-        };
-        let others = self.masters().into_iter().filter(|master| master.name != self.config.name);
-        join_all(others.map(|master| ask(master.address))).await.into_iter().flatten().min()
-    }
-
     /// `start` applies only if the group has never subscribed to the topic.
     async fn store_terms(&self, terms: Subscribed, start: Option<Start>) -> Result<()> {
         let readable = self.store.state().catalog.readable(&terms.topic);

@@ -112,6 +112,11 @@ impl Peer for Service {
         reply(self.0.put_layout(layout.unwrap_or_default(), only_if_absent).await)
     }
 
+    async fn release_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::DrainTopicResponse> {
+        self.0.keyed_holds.release(&request.get_ref().topic);
+        reply(Ok(v1::DrainTopicResponse {}))
+    }
+
     async fn drain_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::DrainTopicResponse> {
         reply(self.0.drain_topic(&request.get_ref().topic).await.map(|()| v1::DrainTopicResponse {}))
     }

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::Args;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -14,13 +14,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::group::RetrySettings;
 use super::{exec, stop_on_signal};
-use crate::output::{Output, printable, progress, show_time, with_message};
+use crate::output::{Output, is_stdout_closed, printable, progress, show_time, with_message};
 use crate::values;
 
 /// With no `--group`, this is an unnamed broadcast instance of a group that is never stored.
 const NO_GROUP: &str = "mrmq-console";
 const MESSAGES_PER_WRITE: usize = 256;
-const PREFETCH_MESSAGES: usize = 2048;
+const PREFETCH_MESSAGES: usize = 4096;
 /// How long a write that is under way may take to finish after a signal.
 const WRITE_GRACE: Duration = Duration::from_secs(2);
 
@@ -80,6 +80,8 @@ struct Feed {
     remaining: u64,
     idle_exit: Option<Duration>,
     stop: CancellationToken,
+    /// Why it ended, if that was not as asked.
+    failure: Option<anyhow::Error>,
 }
 
 impl Feed {
@@ -91,8 +93,15 @@ impl Feed {
             biased;
             () = async {}, if max == 0 => Vec::new(),
             () = self.stop.cancelled() => Vec::new(),
+            () = stdout_closed() => {
+                self.failure = Some(io::Error::from(io::ErrorKind::BrokenPipe).into());
+                Vec::new()
+            }
             batch = self.deliveries.recv_many(max) => batch,
-            () = tokio::time::sleep(patience) => Vec::new(),
+            () = tokio::time::sleep(patience) => {
+                self.failure = (!self.deliveries.is_connected()).then(|| anyhow!("no broker can be reached, so there may be more messages"));
+                Vec::new()
+            }
         };
         self.remaining -= batch.len() as u64;
         batch
@@ -122,8 +131,10 @@ impl Consume {
         }
         let builder = self.instance.iter().fold(builder, ConsumerBuilder::broadcast_as);
         let builder = self.retry.max_retries.into_iter().fold(builder, ConsumerBuilder::max_retries);
-        self.retry
-            .consume_timeout
+        // A reader of stdout may pause for as long as it likes, and that is no failure of the message.
+        let timeout =
+            self.retry.consume_timeout.or(self.exec.is_none().then_some(mrmq_proto::limits::MAX_DELAY));
+        timeout
             .into_iter()
             .fold(builder, ConsumerBuilder::consume_timeout)
             .backoff(self.retry.backoff.clone())
@@ -131,14 +142,25 @@ impl Consume {
 
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
         let (stop, deliveries) = (stop_on_signal()?, self.builder(&mq).stream().await?);
-        let mut feed =
-            Feed { deliveries, remaining: self.count.unwrap_or(u64::MAX), idle_exit: self.idle_exit, stop };
+        let mut feed = Feed {
+            deliveries,
+            remaining: self.count.unwrap_or(u64::MAX),
+            idle_exit: self.idle_exit,
+            stop,
+            failure: None,
+        };
         let outcome = match &self.exec {
             Some(command) => run_commands(&mut feed, command, self.concurrency.into()).await,
             None => print_all(&mut feed, output, self.count).await,
         };
         let left = feed.deliveries.shutdown(Duration::ZERO).await;
-        outcome.and(left.map_err(Into::into))
+        outcome.and(feed.failure.map_or(Ok(()), Err)).and(left.map_err(Into::into))
+    }
+}
+
+async fn stdout_closed() {
+    while !is_stdout_closed() {
+        tokio::time::sleep(Duration::from_millis(250)).await;
     }
 }
 

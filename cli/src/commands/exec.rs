@@ -5,13 +5,14 @@ use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use mrmq_client::{Delivery, Unsettled};
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{ChildStderr, Command};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::output::note;
+use crate::output::{is_stdout_closed, note};
 
 /// How much of the end of its stderr is kept as a failure's text.
 const KEPT_STDERR_BYTES: usize = 512;
@@ -23,8 +24,8 @@ pub(super) async fn run(command: &str, delivery: Unsettled, stop: &CancellationT
     let cause = match timeout(delivery.consume_timeout(), execute(command, &delivery, &mut stderr_tail)).await
     {
         Ok(Ok(status)) if status.success() => return delivery.ack(),
-        // Ctrl-C reaches the command too, and that is not the message's fault.
-        _ if stop.is_cancelled() => return delivery.release(),
+        // A service manager signals the command too, and a closed pipe kills it. Neither is the message's fault.
+        _ if stop.is_cancelled() || is_stdout_closed() => return delivery.release(),
         Ok(Ok(status)) => status.to_string(),
         Ok(Err(error)) => format!("the command could not be run: {error}"),
         Err(_) => "the consume timeout expired".into(),
@@ -53,20 +54,33 @@ async fn execute(command: &str, delivery: &Delivery, stderr_tail: &mut Vec<u8>) 
         .env("MRMQ_PROPERTIES", properties.to_string())
         .stdin(Stdio::piped())
         .stderr(Stdio::piped())
-        .kill_on_drop(true)
+        .process_group(0)
         .spawn()?;
+    let mut unfinished = Unfinished(child.id().and_then(|id| Pid::from_raw(id as i32)));
     let (Some(mut stdin), Some(stderr)) = (child.stdin.take(), child.stderr.take()) else {
         return Err(io::ErrorKind::BrokenPipe.into());
     };
     // A command need not read its input.
     let feeding = async move { drop(stdin.write_all(delivery.body()).await) };
     let mut piping = std::pin::pin!(async { tokio::join!(feeding, pass_on(stderr, stderr_tail)) });
-    tokio::select! {
-        _ = &mut piping => child.wait().await,
-        status = child.wait() => {
-            drop(timeout(STDERR_GRACE, piping).await);
-            status
-        }
+    let (status, is_piped) = tokio::select! {
+        _ = &mut piping => (child.wait().await, true),
+        status = child.wait() => (status, false),
+    };
+    unfinished.0 = None;
+    if !is_piped {
+        drop(timeout(STDERR_GRACE, piping).await);
+    }
+    status
+}
+
+/// Kills a command that has timed out, with all that it started, so that it cannot overlap its retry.
+struct Unfinished(Option<Pid>);
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        // It may have just ended by itself.
+        _ = self.0.map(|group| kill_process_group(group, Signal::KILL));
     }
 }
 

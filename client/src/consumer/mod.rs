@@ -146,6 +146,16 @@ impl Consumer {
         self.shared.roster.send_modify(|roster| _ = roster.wanted.remove(topic));
     }
 
+    /// Whether it has a session with any broker at this moment.
+    pub fn is_connected(&self) -> bool {
+        self.shared
+            .roster
+            .borrow()
+            .standings
+            .values()
+            .any(|standing| standing.failure.is_none() && !standing.has_left)
+    }
+
     /// The name that `mrmq group describe` shows for this member.
     pub fn member_id(&self) -> &str {
         &self.shared.join.member_id

@@ -24,7 +24,7 @@ const TICK: Duration = Duration::from_millis(250);
 const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
 
 pub(super) async fn stay_joined(shared: Arc<Shared>, broker: Arc<Broker>) {
-    let (name, mut backoff) = (&broker.info.name, Backoff::default());
+    let (name, mut backoff, mut last_kind) = (&broker.info.name, Backoff::default(), None);
     loop {
         let (requests, outbound) = mpsc::unbounded_channel();
         let (asked, unanswered) = Default::default();
@@ -42,7 +42,9 @@ pub(super) async fn stay_joined(shared: Arc<Shared>, broker: Arc<Broker>) {
         let outcome = session.run(&broker, outbound, &mut backoff).await;
         drop(session);
         let has_left = outcome.is_ok() || shared.roster.borrow().stage == Stage::Leaving;
-        if let Some(error) = outcome.as_ref().err().filter(|_| backoff.is_fresh() && shared.has_started()) {
+        let kind = outcome.as_ref().err().map(Error::kind);
+        let is_news = std::mem::replace(&mut last_kind, kind) != kind || backoff.is_fresh();
+        if let Some(error) = outcome.as_ref().err().filter(|_| is_news && shared.has_started()) {
             tracing::warn!(group = shared.join.group, "not consuming from {name}, and trying again: {error}");
         }
         let standing = Standing { answers: BTreeMap::new(), failure: outcome.err(), has_left };

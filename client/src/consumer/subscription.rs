@@ -14,7 +14,7 @@ pub enum StartFrom {
     First,
     /// After the newest message.
     Last,
-    /// The first message that was stored at or after this time.
+    /// The first message that was stored at or after this time. If there is none yet, it is as `Last`.
     Time(SystemTime),
 }
 

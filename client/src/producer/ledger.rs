@@ -56,6 +56,8 @@ pub(super) struct Ledger {
     next_serial: u64,
     flushes: Vec<Flush>,
     undelivered: Undelivered,
+    /// A failure since the last flush that nobody was told of.
+    untold: Option<Error>,
     /// Outcomes are told in [`Self::close_turn`], once the counts include them.
     ended: Vec<(Reply, Result<Receipt, SendError>)>,
     freed_bytes: usize,
@@ -74,6 +76,7 @@ impl Ledger {
             undelivered,
             ended,
             freed_bytes: 0,
+            untold: None,
             last_succeeded: true,
         }
     }
@@ -89,7 +92,7 @@ impl Ledger {
         self.flushes.push(Flush {
             before_serial: self.next_serial,
             outstanding: self.outstanding,
-            failure: None,
+            failure: self.untold.take(),
             reply,
         });
     }
@@ -157,7 +160,10 @@ impl Ledger {
             self.shared.room.add_permits(std::mem::take(&mut self.freed_bytes));
         }
         for (reply, outcome) in self.ended.drain(..) {
-            let failure = outcome.as_ref().err().map(|error| (error.ids().len() as u64, error.to_string()));
+            let failure = outcome
+                .as_ref()
+                .err()
+                .map(|error| (error.ids().len() as u64, Error::new(error.kind(), error.to_string())));
             match (reply.give(outcome), failure) {
                 (_, None) => self.last_succeeded = true,
                 (true, Some(_)) => {}
@@ -166,6 +172,9 @@ impl Ledger {
                     // Once for each outage, not for each message.
                     if std::mem::take(&mut self.last_succeeded) {
                         tracing::warn!("a send that nobody waits for has failed: {error}");
+                    }
+                    if self.flushes.iter().all(|flush| flush.failure.is_none()) {
+                        self.untold.get_or_insert(error);
                     }
                 }
             }

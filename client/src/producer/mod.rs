@@ -189,7 +189,8 @@ impl Producer {
             .map(drop)
     }
 
-    /// Waits until every send that is on its way has ended. It is an error if any of those failed.
+    /// Waits until every send that is on its way has ended. It is an error if any of those failed, or if
+    /// one has failed since the last flush with nobody waiting for its outcome.
     pub async fn flush(&self) -> Result<()> {
         let (reply, flushed) = oneshot::channel();
         drop(self.commands.send(Command::Flush(reply)));

@@ -89,3 +89,14 @@ async fn two_instances_cannot_share_a_name_nor_a_group_mix_its_modes() {
         &["broadcast mode", "asks for clustering"],
     );
 }
+
+#[tokio::test]
+async fn resuming_a_group_resumes_its_instances() {
+    let cluster = TestCluster::start().await;
+    let (admin, _instance) =
+        (cluster.mq.admin(), cluster.consumer("g", "t").broadcast_as("a").stream().await.unwrap());
+    admin.set_paused("g@a", true).await.and(admin.set_paused("g", true).await).unwrap();
+    assert_says(admin.set_paused("g@a", false).await.unwrap_err(), &["resume g"]);
+    admin.set_paused("g", false).await.unwrap();
+    assert!(!cluster.summary("g@a").await.paused);
+}

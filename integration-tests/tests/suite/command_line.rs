@@ -138,15 +138,18 @@ async fn json_has_every_field_and_looking_leaves_no_trace() {
 async fn what_cannot_be_written_out_is_given_back_at_no_cost() {
     let cluster = TestCluster::start().await;
     cluster.send_numbers("t", 0..10).await;
-    let (reader, writer) = std::io::pipe().unwrap();
-    drop(reader);
-    let mut child = mrmq(&cluster.nameserver, &["consume", "t", "-g", "g"])
-        .stdout(writer)
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
-    eventually!(child.try_wait().unwrap().is_some());
-    assert!(!child.wait().unwrap().success());
+    for how in [&[][..], &["--exec", "cat"]] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut child = mrmq(&cluster.nameserver, &["consume", "t", "-g", "g"])
+            .args(how)
+            .stdout(writer)
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        eventually!(child.try_wait().unwrap().is_some());
+        assert!(!child.wait().unwrap().success());
+    }
     assert_eq!(
         field(&run(&cluster, "consume t -g g --count 10 --json", &[]).await.json(), "attempt"),
         json!([1; 10].to_vec())
@@ -169,10 +172,11 @@ async fn exec_gets_the_message_as_data_and_its_failures_become_dead_letters() {
     assert!(table.contains("exit status: 3: no \\u001b[2J route") && !table.contains('\x1b'), "{table}");
     run(&cluster, "dlq resend g --id unknown", &[]).await.failed_saying(&["not every id"]);
     assert_eq!(run(&cluster, "dlq resend g --json", &[]).await.json()[0]["resent"], 1);
+    // The sleep holds stdout open, so this ends only if it is killed too.
     run(
         &cluster,
         "consume t -g g --max-retries 0 --count 1 --consume-timeout 50ms --exec",
-        &["exec sleep 60"],
+        &["sleep 100; true"],
     )
     .await
     .succeeded();

@@ -113,13 +113,21 @@ async fn a_master_that_was_away_starts_where_the_group_did() {
     cluster.send_numbers("t", 0..80).await;
     cluster.nodes[1].stop().await;
     cluster.clock.advance(HOUR);
-    let join = |cluster: &TestCluster| cluster.mq.consumer("g", StartFrom::Last).subscribe("t");
-    join(&cluster).stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
+    cluster
+        .mq
+        .consumer("g", StartFrom::Last)
+        .subscribe("t")
+        .stream()
+        .await
+        .unwrap()
+        .shutdown(PATIENCE)
+        .await
+        .unwrap();
     cluster.nodes[1].start().await;
     cluster.send_numbers("t", 80..160).await;
 
     let seen = Seen::default();
-    let _consumer = join(&cluster).start(seen.handler()).await.unwrap();
+    let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
     seen.wait_for(80).await;
     cluster.settled("g").await;
     assert_eq!(seen.numbers(), (80..160).collect::<Vec<_>>());
@@ -136,7 +144,7 @@ async fn concurrency_and_prefetch_are_limits() {
     let handler = move |_| {
         counting.fetch_add(1, SeqCst);
         let gate = Arc::clone(&waiting);
-        async move { Ok(gate.acquire().await?.forget()) }
+        async move { gate.acquire().await.map(|permit| permit.forget()).map_err(Into::into) }
     };
     let _by_count = cluster.consumer("count", "t").prefetch_messages(50).start(handler).await.unwrap();
     let _by_bytes = cluster.consumer("bytes", "t").prefetch_bytes(10_000).stream().await.unwrap();
@@ -196,7 +204,7 @@ async fn a_shutdown_lets_handlers_finish_and_gives_the_rest_back() {
         move |delivery: Delivery| {
             seen.note(&delivery);
             let gate = Arc::clone(&gate);
-            async move { Ok(gate.acquire().await?.forget()) }
+            async move { gate.acquire().await.map(|permit| permit.forget()).map_err(Into::into) }
         }
     };
     let consumer = cluster.consumer("g", "t").concurrency(5).start(gated()).await.unwrap();
@@ -246,4 +254,26 @@ async fn bad_settings_are_refused_before_anything_starts() {
     ] {
         assert_says(builder.start(Seen::default().handler()).await.unwrap_err(), &[cause]);
     }
+}
+
+#[tokio::test]
+async fn a_member_that_comes_to_share_a_queue_gets_some_of_its_backlog() {
+    let cluster = TestCluster::start().await;
+    cluster.mq.admin().create_topic("t", Some(1)).await.unwrap();
+    cluster.send_numbers("t", 0..100).await;
+    let _hoarder = cluster.consumer("g", "t").stream().await.unwrap();
+    eventually!(cluster.progress("g").await[0].in_flight == 100);
+    let seen = Seen::default();
+    let _sharer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    seen.wait_for(1).await;
+}
+
+#[tokio::test]
+async fn a_thousand_topics_can_be_subscribed_at_once() {
+    let cluster = TestCluster::start().await;
+    let builder =
+        (1..1000).fold(cluster.consumer("g", "t0"), |builder, n| builder.subscribe(format!("t{n}")));
+    let mut deliveries = builder.stream().await.unwrap();
+    cluster.send_numbers("t999", 0..1).await;
+    assert_eq!(soon(deliveries.recv()).await.unwrap().topic(), "t999");
 }

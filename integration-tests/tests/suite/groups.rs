@@ -56,6 +56,8 @@ async fn a_reset_works_while_members_run_and_outlasts_a_restart() {
         cluster.restart().await;
         assert_eq!(cluster.summary("g").await.lag, lag);
     }
+    let unnamed = Selection { topic: Some(String::new()), ..Selection::default() };
+    assert_says(admin.reset_group("g", unnamed, first, false).await.unwrap_err(), &["name is empty"]);
     let elsewhere = Selection { topic: Some("other".into()), ..Selection::default() };
     assert_says(admin.reset_group("g", elsewhere, first, false).await.unwrap_err(), &["never subscribed"]);
 }
@@ -141,4 +143,28 @@ async fn a_deleted_group_leaves_nothing_to_its_namesake() {
     let _namesake = cluster.consumer("g", "t").stream().await.unwrap();
     let summary = cluster.summary("g").await;
     assert_eq!((summary.lag, summary.retrying, summary.dead), (2, 0, 0));
+}
+
+#[tokio::test]
+async fn settings_reach_a_broker_that_had_not_met_the_group() {
+    let mut cluster = TestCluster::with_two_masters().await;
+    let admin = cluster.mq.admin();
+    cluster.send_numbers("t", 0..8).await;
+    cluster.nodes[1].stop().await;
+    for group in ["paused-before", "paused-after"] {
+        cluster.consumer(group, "t").stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
+    }
+    assert_says(admin.set_paused("paused-before", true).await.unwrap_err(), &["broker-b"]);
+    cluster.nodes[1].start().await;
+    cluster.reconnected().await;
+    admin.set_paused("paused-after", true).await.unwrap();
+    for group in ["paused-before", "paused-after"] {
+        let _member = cluster.consumer(group, "t").stream().await.unwrap();
+        let brokers = admin.describe_group(group).await.unwrap().into_values();
+        assert_eq!(
+            brokers.map(|status| status.summary.unwrap().paused).collect::<Vec<_>>(),
+            [true, true],
+            "{group}"
+        );
+    }
 }

@@ -27,7 +27,8 @@ async fn one_handler_at_a_time_has_each_queue_while_members_come_and_go() {
                 if fastrand::u8(..) == 0 {
                     return Err("by chance".into());
                 }
-                Ok(seen.note(&got))
+                seen.note(&got);
+                Ok(())
             }
         }
     };

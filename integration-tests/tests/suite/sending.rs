@@ -237,6 +237,7 @@ async fn a_failure_that_nobody_waits_for_is_not_forgotten() {
     let cluster = TestCluster::with(&[("autoCreateTopicEnable", "false")]).await;
     let producer = cluster.producer();
     producer.send_oneway(Message::new("nowhere", "x")).await.unwrap();
+    eventually!(producer.stats().failed == 1);
     assert_says(producer.flush().await.unwrap_err(), &["no topic \"nowhere\"", "mrmq topic create"]);
     assert_eq!(producer.shutdown(PATIENCE).await.unwrap_err().undelivered().unwrap().failed_unobserved, 1);
 }

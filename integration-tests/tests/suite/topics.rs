@@ -106,3 +106,23 @@ async fn a_master_that_was_away_learns_of_a_deletion() {
     );
     assert!(Client::new(&cluster.nameserver).unwrap().admin().list_topics().await.unwrap().is_empty());
 }
+
+#[tokio::test]
+async fn a_refused_change_leaves_no_broker_holding_keyed_sends() {
+    let cluster = TestCluster::with_two_masters().await;
+    cluster.consumer("g", "t").orderly().stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
+    cluster.send_all([Message::new("t", "x").select_queue(|queues| queues.len() - 1)]).await;
+    cluster.mq.admin().update_topic("t", Some(5), false).await.unwrap_err();
+
+    let layout = cluster.mq.admin().create_topic("t", None).await.unwrap().version;
+    let message =
+        prost::Message::encode_to_vec(&mrmq_proto::v1::Message { body: "x".into(), ..Default::default() });
+    let keyed = mrmq_proto::v1::SendRequest {
+        topic: "t".into(),
+        messages: vec![message.into()],
+        queue: Some(0),
+        layout,
+        ..Default::default()
+    };
+    cluster.nodes[0].connect().messaging().send(keyed).await.unwrap();
+}
