@@ -3,7 +3,7 @@ use prost_types::field_descriptor_proto::Type;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=mrmq");
-    let mut files = protox::compile(["mrmq/v1/admin.proto"], ["."])?;
+    let mut files = protox::compile(["mrmq/v1/replica.proto"], ["."])?;
     let out_dir = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out_dir.join("descriptors.bin"), files.encode_to_vec())?;
 

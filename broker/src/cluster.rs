@@ -3,21 +3,33 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::future::join_all;
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
+use mrmq_proto::limits::MAX_BROKERS;
+use mrmq_proto::names;
 use mrmq_proto::transport::{Backoff, Connection, describe};
-use mrmq_proto::v1::{BrokerInfo, Registration, Routes};
+use mrmq_proto::v1::{BrokerGroup, BrokerInfo, GetRoutesRequest, Registration, Role, Routes, Standing};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Code, Status};
+use tonic::Status;
 
+use crate::config::Config;
 use crate::core::Core;
-use crate::error::Error;
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::topics::PEER_TIMEOUT;
 
 /// Keeps one registration well within a gRPC message.
 const LAYOUTS_PER_REGISTRATION: usize = 512;
+/// Retired ones included.
+const MAX_BROKER_GROUPS: usize = 4 * MAX_BROKERS;
+/// How long a name server may take to drop this broker's own last run.
+const NAME_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Cluster {
@@ -25,39 +37,127 @@ pub(crate) struct Cluster {
     brokers_by_nameserver: Mutex<BTreeMap<String, Vec<BrokerInfo>>>,
 }
 
+/// Whether a name server lists another broker of this group. It is an error if one has this broker's id too.
+pub(crate) async fn has_listed_peer(config: &Config, address: &str) -> Result<bool> {
+    let ask = async |nameserver: &String| {
+        let mut client = Connection::to(nameserver).ok()?.name_server();
+        // No topic has an empty name, so this asks for no layouts.
+        Some(
+            timeout(PEER_TIMEOUT, client.get_routes(GetRoutesRequest { topics: vec![String::new()] }))
+                .await
+                .ok()?
+                .ok()?
+                .into_inner()
+                .brokers,
+        )
+    };
+    let deadline = Instant::now() + NAME_PATIENCE;
+    loop {
+        let listed = join_all(config.nameservers.iter().map(ask)).await.into_iter().flatten().flatten();
+        let is_self = |broker: &BrokerInfo| {
+            broker.address == address || Some(&broker.address) == config.published_address.as_ref()
+        };
+        let peers: Vec<_> = listed.filter(|broker| broker.name == config.name && !is_self(broker)).collect();
+        match peers.iter().find(|peer| peer.id == config.id()) {
+            None => return Ok(!peers.is_empty()),
+            Some(holder) if Instant::now() >= deadline => {
+                return Err(Error::Conflict(holder.name_is_taken()));
+            }
+            Some(_) => sleep(NAME_PATIENCE / 20).await,
+        }
+    }
+}
+
 impl Core {
-    /// The live masters in name order, this one included.
-    pub(crate) fn masters(&self) -> Vec<BrokerInfo> {
-        let listed = self.cluster.brokers_by_nameserver.lock();
-        let all = listed.values().flatten().chain([&self.info]);
-        all.map(|broker| (&broker.name, broker)).collect::<BTreeMap<_, _>>().into_values().cloned().collect()
+    pub(crate) fn info(&self) -> BrokerInfo {
+        let (config, state) = (&self.config, self.store.state());
+        let role = if self.is_master { Role::Master } else { self.replication.follower_role() };
+        BrokerInfo {
+            cluster: config.cluster.clone(),
+            name: config.name.clone(),
+            id: config.id(),
+            address: self.address.clone(),
+            published_address: config.published_address.clone().unwrap_or_default(),
+            max_body_bytes: config.max_body_bytes as u32,
+            role: role.into(),
+            term: state.lineage.term(),
+            standing: state.catalog.standing_of(&config.name).into(),
+        }
     }
 
-    /// Keeps the broker registered with one name server. `first_outcome` is told whether the first
-    /// attempt was refused outright.
+    /// The brokers of this cluster that any name server lists. There may be repeats.
+    fn listed(&self, is_wanted: impl Fn(&BrokerInfo) -> bool) -> Vec<BrokerInfo> {
+        let listed = self.cluster.brokers_by_nameserver.lock();
+        listed
+            .values()
+            .flatten()
+            .filter(|broker| broker.cluster == self.config.cluster && is_wanted(broker))
+            .cloned()
+            .collect()
+    }
+
+    /// The live master of each broker group, in name order. This broker stands for its own.
+    pub(crate) fn masters(&self) -> Vec<BrokerInfo> {
+        let mut masters = self.listed(|broker| broker.role() == Role::Master);
+        masters.sort_by_key(|master| master.term);
+        let by_name: BTreeMap<_, _> =
+            masters.into_iter().chain([self.info()]).map(|master| (master.name.clone(), master)).collect();
+        by_name.into_values().collect()
+    }
+
+    /// The other listed brokers of this broker group.
+    pub(crate) fn peers(&self) -> Vec<BrokerInfo> {
+        self.listed(|broker| broker.name == self.config.name && broker.id != self.config.id())
+    }
+
+    /// The broker groups that a layout should name, whether or not they are up.
+    pub(crate) fn active_broker_groups(&self) -> Result<Vec<String>> {
+        let groups = self.store.state().catalog.broker_groups.clone();
+        let active: Vec<_> = groups
+            .into_iter()
+            .filter(|(_, standing)| *standing == Standing::Active)
+            .map(|(name, _)| name)
+            .collect();
+        if active.is_empty() {
+            return Err(Error::Conflict(
+                "every broker group is read-only or retired; bring one back with `mrmq cluster admit`".into(),
+            ));
+        }
+        Ok(active)
+    }
+
+    /// Remembers a broker group. One that is known already changes only if `replace` is set.
+    pub(crate) async fn set_standing(&self, group: BrokerGroup, replace: bool) -> Result<()> {
+        names::check_broker(&group.name)?;
+        self.decide(move |state| match state.catalog.broker_groups.contains_key(&group.name) {
+            true if !replace => Ok(Vec::new()),
+            false if state.catalog.broker_groups.len() >= MAX_BROKER_GROUPS => {
+                Err(Error::Limit(format!("a broker remembers at most {MAX_BROKER_GROUPS} broker groups")))
+            }
+            _ => Ok(vec![Event::BrokerGroupSet(group)]),
+        })
+        .await
+    }
+
+    /// Keeps the broker registered with one name server. `unlisted` is dropped once the first attempt is over.
     pub(crate) async fn stay_registered(
         self: Arc<Self>,
         nameserver: String,
-        first_outcome: mpsc::Sender<Error>,
+        mut unlisted: Option<mpsc::Sender<()>>,
     ) {
-        let mut first_outcome = Some(first_outcome);
         let mut backoff = Backoff::default();
         loop {
-            let Err(status) = self
-                .register(&nameserver, || {
-                    first_outcome = None;
-                    backoff.reset();
-                })
-                .await;
+            let on_listed = || {
+                unlisted = None;
+                backoff.reset();
+            };
+            let Err(status) = self.register(&nameserver, on_listed).await;
             self.cluster.brokers_by_nameserver.lock().remove(&nameserver);
-            if let Some(first_outcome) = first_outcome.take().filter(|_| status.code() == Code::AlreadyExists)
-            {
-                return drop(first_outcome.send(Error::Conflict(describe(&status))).await);
-            }
+            unlisted = None;
             if backoff.is_fresh() {
                 tracing::warn!(nameserver, "not registered, and trying again: {}", describe(&status));
             }
-            tokio::time::sleep(backoff.next_pause()).await;
+            sleep(backoff.next_pause()).await;
         }
     }
 
@@ -69,22 +169,14 @@ impl Core {
         let (outbound, registrations) = mpsc::channel(1);
         let listen = async {
             let mut client = Connection::to(nameserver)?.name_server();
-            let mut routes = client.register(ReceiverStream::new(registrations)).await?.into_inner();
-            while let Some(Routes { brokers, layouts }) = routes.message().await? {
-                self.cluster.brokers_by_nameserver.lock().insert(nameserver.to_owned(), brokers);
-                for layout in layouts {
-                    let held = self
-                        .store
-                        .state()
-                        .catalog
-                        .topics
-                        .get(&layout.topic)
-                        .and_then(|topic| topic.layout.version);
-                    if layout.version > held
-                        && let Err(error) = self.put_layout(layout, false).await
-                    {
-                        tracing::warn!("a layout from the name server was not stored: {error}");
-                    }
+            let mut updates = client.register(ReceiverStream::new(registrations)).await?.into_inner();
+            while let Some(mut routes) = updates.message().await? {
+                self.cluster
+                    .brokers_by_nameserver
+                    .lock()
+                    .insert(nameserver.to_owned(), std::mem::take(&mut routes.brokers));
+                if self.is_master {
+                    self.learn(routes).await;
                 }
                 on_listed();
             }
@@ -96,11 +188,30 @@ impl Core {
         }
     }
 
+    async fn learn(&self, routes: Routes) {
+        let state = self.store.state();
+        if let Some(successor) = self.peers().iter().find(|peer| peer.term > state.lineage.term()) {
+            return self.step_down(&format!("broker {} is at term {}", successor.id, successor.term));
+        }
+        let new_groups = self.listed(|broker| !state.catalog.broker_groups.contains_key(&broker.name));
+        for BrokerInfo { name, standing, .. } in new_groups {
+            self.set_standing(BrokerGroup { name, standing }, false)
+                .await
+                .unwrap_or_else(|error| tracing::warn!("a broker group was not noted: {error}"));
+        }
+        for layout in routes.layouts {
+            if layout.version > state.catalog.topics.get(&layout.topic).and_then(|topic| topic.layout.version)
+                && let Err(error) = self.put_layout(layout, false).await
+            {
+                tracing::warn!("a layout from the name server was not stored: {error}");
+            }
+        }
+    }
+
     /// Sends the broker's details and layouts, then each change, with heartbeats in between.
     async fn announce<Never>(&self, outbound: mpsc::Sender<Registration>) -> Never {
         let mut changes = self.signals.catalog_version.subscribe();
-        let (mut broker, mut announced, mut heartbeat_is_due) =
-            (Some(self.info.clone()), OrdMap::new(), true);
+        let (mut announced_info, mut announced, mut heartbeat_is_due) = (None, OrdMap::new(), true);
         let mut heartbeats = tokio::time::interval(self.config.heartbeat_interval);
         loop {
             let topics = self.store.state().catalog.topics.clone();
@@ -112,7 +223,9 @@ impl Core {
             });
             let mut changed: Vec<_> = changed.collect();
             announced = topics;
-            while std::mem::take(&mut heartbeat_is_due) || !changed.is_empty() {
+            let mut broker =
+                Some(self.info()).filter(|info| announced_info.replace(info.clone()).as_ref() != Some(info));
+            while std::mem::take(&mut heartbeat_is_due) || !changed.is_empty() || broker.is_some() {
                 let layouts = changed.split_off(changed.len().saturating_sub(LAYOUTS_PER_REGISTRATION));
                 // If the stream has broken, its other half will say why.
                 drop(outbound.send(Registration { broker: broker.take(), layouts }).await);

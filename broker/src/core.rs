@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use mrmq_proto::v1::BrokerInfo;
 use mrmq_proto::{Handle, require};
 use mrmq_store::{Position, Reader, Store};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -15,6 +15,8 @@ use crate::config::Config;
 use crate::delivery::Delivery;
 use crate::error::{Error, Result};
 use crate::event::Event;
+use crate::replication::Replication;
+use crate::run::Next;
 use crate::signals::Signals;
 use crate::state::State;
 use crate::topics::KeyedHolds;
@@ -24,7 +26,10 @@ pub(crate) type Writer = mrmq_store::Writer<State>;
 
 pub(crate) struct Core {
     pub config: Config,
-    pub info: BrokerInfo,
+    /// The `host:port` that others are told to use.
+    pub address: String,
+    /// It is fixed for the life of a `Core`: to change roles, the broker makes another.
+    pub is_master: bool,
     pub started_at: Instant,
     pub store: Store<State>,
     pub signals: Arc<Signals>,
@@ -33,19 +38,63 @@ pub(crate) struct Core {
     pub delivery: Delivery,
     pub checkers: Checkers,
     pub keyed_holds: KeyedHolds,
+    pub replication: Replication,
+    /// Ends all work but the feeding of slaves.
     pub stop: CancellationToken,
+    /// Ends that too, and the connections.
+    pub closed: CancellationToken,
+    /// What the broker does once this has stopped, if it is not to exit.
+    pub next: Mutex<Option<Next>>,
     /// The store is closed only after these have ended.
     pub tasks: TaskTracker,
 }
 
 impl Core {
+    /// The state of the log, and on a slave what its consumers have done since its master went away.
+    pub(crate) fn state(&self) -> Arc<State> {
+        let supposed = (!self.is_master).then(|| self.replication.stand_in.supposed_state());
+        supposed.flatten().unwrap_or_else(|| self.store.state())
+    }
+
+    pub(crate) fn require_master(&self) -> Result<()> {
+        if self.is_master {
+            return Ok(());
+        }
+        let (name, problem) = (&self.config.name, self.replication.problem());
+        Err(Error::TryAgain(format!(
+            "this is not the master of {name}{}",
+            problem.map(|why| format!(": {why}")).unwrap_or_default()
+        )))
+    }
+
+    /// Stops this `Core`, for the broker to go on in another way. The first reason stands.
+    pub(crate) fn restart(&self, next: Next) {
+        self.next.lock().get_or_insert(next);
+        self.stop.cancel();
+    }
+
+    /// Like [`Self::decide`], for the delivery engine's own events. A slave keeps them in memory.
+    pub(crate) async fn record(
+        &self,
+        decide: impl FnOnce(&State) -> Result<Vec<Event>> + Send + 'static,
+    ) -> Result<()> {
+        if self.is_master { self.decide(decide).await } else { self.replication.stand_in.suppose(decide) }
+    }
+
     /// Runs `decide` on the writer, in log order, and answers once what it saw and wrote is confirmed.
     pub(crate) async fn write<T: Send + 'static>(
         &self,
         bytes: usize,
         decide: impl FnOnce(&mut Writer) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.require_master()?;
         self.store.submit(bytes, decide).await?.wait().await?
+    }
+
+    /// On the writer, before a write that a producer will rely on: it must reach the slave if one is needed, and
+    /// must come before the mark of a clean stop.
+    pub(crate) fn begin_promise(&self, writer: &mut Writer) -> Result<()> {
+        if self.stop.is_cancelled() { Err(Error::stopping()) } else { Ok(writer.require_replica()?) }
     }
 
     /// Logs events, as one unit, that need no deciding.

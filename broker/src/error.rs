@@ -42,6 +42,13 @@ impl Error {
 
     /// Whether a write that ended with this error may have been stored all the same.
     pub(crate) fn outcome_is_unknown(&self) -> bool {
-        matches!(self, Self::Store(mrmq_store::Error::FlushTimeout(_) | mrmq_store::Error::Unconfirmed(_)))
+        matches!(
+            self,
+            Self::Store(
+                mrmq_store::Error::FlushTimeout(_)
+                    | mrmq_store::Error::ReplicaTimeout
+                    | mrmq_store::Error::Unconfirmed(_)
+            )
+        )
     }
 }

@@ -32,7 +32,7 @@ pub(crate) struct Envelope {
 
 #[derive(Clone, Message)]
 struct Record {
-    #[prost(oneof = "Event", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16")]
+    #[prost(oneof = "Event", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20")]
     event: Option<Event>,
 }
 
@@ -74,6 +74,16 @@ pub(crate) enum Event {
     HalfDecided(HalfDecided),
     #[prost(message, tag = 16)]
     FrameStored(FrameStored),
+    #[prost(message, tag = 17)]
+    Paired(Pairing),
+    /// The confirming slave holds every message below this position.
+    #[prost(uint64, tag = 18)]
+    Replicated(u64),
+    /// The master is stopping, and has acknowledged nothing that comes after this.
+    #[prost(message, tag = 19)]
+    Stopped(()),
+    #[prost(message, tag = 20)]
+    BrokerGroupSet(v1::BrokerGroup),
 }
 
 impl Event {
@@ -92,12 +102,33 @@ impl Event {
 /// Begins an epoch.
 #[derive(Clone, Message)]
 pub(crate) struct Started {
-    #[prost(fixed64, tag = 1)]
-    pub epoch: u64,
+    #[prost(message, required, tag = 1)]
+    pub epoch: v1::Epoch,
     #[prost(string, tag = 2)]
     pub broker_name: String,
     #[prost(string, tag = 3)]
     pub address: String,
+    #[prost(uint32, tag = 4)]
+    pub broker_id: u32,
+    #[prost(bool, tag = 5)]
+    pub sync_flush: bool,
+}
+
+/// How the master stands with its slave.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Pairing {
+    /// Sends wait for the slave, unless `alone` is set.
+    #[prost(bool, tag = 1)]
+    pub sync: bool,
+    #[prost(bool, tag = 2)]
+    pub alone: bool,
+    #[prost(uint32, optional, tag = 3)]
+    pub slave_id: Option<u32>,
+    #[prost(string, tag = 4)]
+    pub slave_address: String,
+    /// The position from which all of this but the address has held.
+    #[prost(uint64, tag = 5)]
+    pub since: u64,
 }
 
 #[derive(Clone, Copy, Message)]

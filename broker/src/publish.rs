@@ -210,6 +210,7 @@ impl Publisher {
         bytes: usize,
     ) -> Result<Publishing> {
         let core = Arc::clone(&self.core);
+        core.require_master()?;
         if core.config.auto_create_topics {
             let state = core.store.state();
             for send in sends.iter().flatten().filter(|send| state.catalog.live_topic(&send.topic).is_none())
@@ -241,6 +242,7 @@ impl Core {
         frame: Option<FrameId>,
         sends: &[Result<Checked, SendResult>],
     ) -> Result<Outcome> {
+        self.begin_promise(writer)?;
         let state = writer.state();
         if let Some(frame) = frame.filter(|frame| state.producers.has_passed(*frame)) {
             return Ok(Outcome::Repeated(state.producers.results_of(frame)));

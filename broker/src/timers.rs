@@ -82,10 +82,11 @@ impl Core {
         Ok(Duration::ZERO)
     }
 
-    pub(crate) async fn cancel_delayed(&self, handle: &str) -> Result<()> {
+    pub(crate) async fn cancel_delayed(self: &Arc<Self>, handle: &str) -> Result<()> {
         let (due_ms, position) = self.parse_handle(handle)?;
-        let id = TimerId { due_ms, position };
+        let (id, core) = (TimerId { due_ms, position }, Arc::clone(self));
         self.write(0, move |writer| {
+            core.begin_promise(writer)?;
             // Retries are timers too, but they are not a producer's to cancel.
             let state = writer.state();
             let is_retry = |queue: mrmq_store::QueueKey| {

@@ -50,6 +50,7 @@ impl Core {
         on_first_send: bool,
     ) -> Result<TopicLayout> {
         names::check_topic(topic)?;
+        self.require_master()?;
         let masters = self.masters();
         let newest = self.newest_layout(topic, &masters).await;
         // Only a deletion raises the incarnation. Two brokers that create one topic while apart must
@@ -61,7 +62,7 @@ impl Core {
             None if on_first_send && !self.config.auto_create_topics => return Err(Error::no_topic(topic)),
             None => {
                 let queues = queues.unwrap_or(self.config.default_queues);
-                let shards = masters.iter().map(|master| Shard { broker: master.name.clone(), queues });
+                let shards = self.active_broker_groups()?.into_iter().map(|broker| Shard { broker, queues });
                 TopicLayout::new(topic, incarnation.saturating_add(1), 1, shards.collect())
             }
         };
@@ -74,7 +75,8 @@ impl Core {
         Ok(layout)
     }
 
-    /// Sets the number of queues on each broker group, and extends the topic to new groups.
+    /// Sets the number of queues on each broker group, extends the topic to new groups, and takes it off those
+    /// that are not active.
     pub(crate) async fn update_topic(
         &self,
         topic: &str,
@@ -84,12 +86,18 @@ impl Core {
         let masters = self.masters();
         let old = self.live_layout(topic, &masters).await?;
         let usual_queues = queues.or(old.shards.iter().map(|shard| shard.queues).max()).unwrap_or(1);
-        let newcomers = masters.iter().filter(|master| old.queues_on(&master.name) == 0);
-        let shards = (old
+        let shard = |broker: String| {
+            let kept = Some(old.queues_on(&broker)).filter(|kept| *kept > 0 && queues.is_none());
+            Shard { queues: kept.unwrap_or(usual_queues), broker }
+        };
+        // A group that only the layout knows of stays in it.
+        let catalog = &self.store.state().catalog;
+        let unknown = old
             .shards
             .iter()
-            .map(|shard| Shard { queues: queues.unwrap_or(shard.queues), ..shard.clone() }))
-        .chain(newcomers.map(|master| Shard { broker: master.name.clone(), queues: usual_queues }));
+            .map(|shard| &shard.broker)
+            .filter(|broker| !catalog.broker_groups.contains_key(*broker));
+        let shards = self.active_broker_groups()?.into_iter().chain(unknown.cloned()).map(shard);
         let new = successor(&old, shards.collect());
         new.check()?;
         if new.shards == old.shards {
@@ -125,6 +133,7 @@ impl Core {
 
     async fn live_layout(&self, topic: &str, masters: &[BrokerInfo]) -> Result<TopicLayout> {
         names::check_topic(topic)?;
+        self.require_master()?;
         self.newest_layout(topic, masters)
             .await
             .filter(|layout| !layout.is_deleted())
@@ -169,6 +178,7 @@ impl Core {
     /// Stores a layout if it is newer than the one held, and returns the one that is held then.
     pub(crate) async fn put_layout(&self, layout: TopicLayout, only_if_absent: bool) -> Result<TopicLayout> {
         layout.check()?;
+        self.require_master()?;
         let broker = self.config.name.clone();
         if let Err(held) = plan_layout(&self.store.state().catalog, &broker, layout.clone(), only_if_absent) {
             return Ok(held);

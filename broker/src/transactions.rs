@@ -61,16 +61,20 @@ impl Checkers {
 
 impl Core {
     /// The first decision wins, because it is made on the writer.
-    pub(crate) async fn end_transaction(&self, handle: &str, commit: bool) -> Result<()> {
+    pub(crate) async fn end_transaction(self: &Arc<Self>, handle: &str, commit: bool) -> Result<()> {
         let (store_time_ms, position) = self.parse_handle(handle)?;
         let decision = HalfDecided { position: position.0, store_time_ms, committed: commit };
-        if undecided(&self.store.state(), decision)?.is_none() {
-            return Ok(());
-        }
-        let envelope =
-            if commit { Some(self.read(move |log| Envelope::read_held(log, position)).await?) } else { None };
-        let now_ms = self.clock.wall_ms();
+        self.require_master()?;
+        let must_publish = undecided(&self.store.state(), decision)?.is_some() && commit;
+        let envelope = if must_publish {
+            Some(self.read(move |log| Envelope::read_held(log, position)).await?)
+        } else {
+            None
+        };
+        let (now_ms, core) = (self.clock.wall_ms(), Arc::clone(self));
+        // Even a repeat goes through the writer, because the slave may not hold the first decision yet.
         self.write(envelope.as_ref().map_or(0, |envelope| envelope.message.len()), move |writer| {
+            core.begin_promise(writer)?;
             let Some(queue) = undecided(writer.state(), decision)?.map(|half| half.queue) else {
                 return Ok(());
             };

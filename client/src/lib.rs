@@ -35,6 +35,7 @@ mod error;
 mod lifecycle;
 mod producer;
 mod received;
+mod routes;
 
 pub use admin::Admin;
 pub use client::Client;

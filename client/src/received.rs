@@ -23,7 +23,8 @@ pub struct Received {
 }
 
 impl Received {
-    pub(crate) fn decode(encoded: Bytes) -> Result<Self> {
+    /// Reads an encoded `mrmq.v1.Message`.
+    pub fn decode(encoded: Bytes) -> Result<Self> {
         let body = match MessageView::parse(&encoded)?.body()? {
             Cow::Borrowed(body) => encoded.slice_ref(body),
             Cow::Owned(expanded) => expanded.into(),

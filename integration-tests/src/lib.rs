@@ -2,7 +2,9 @@
 
 mod clock;
 mod cluster;
+mod deployment;
 mod disk;
+mod load;
 mod process;
 mod proxy;
 mod seen;
@@ -12,7 +14,9 @@ use std::time::Duration;
 
 pub use clock::TestClock;
 pub use cluster::{Node, TestCluster};
+pub use deployment::{Deployment, Server};
 pub use disk::FaultyDisk;
+pub use load::{Load, Outcomes};
 pub use process::{Finished, Process, binary, mrmq};
 pub use proxy::Proxy;
 pub use seen::Seen;

@@ -100,8 +100,11 @@ impl Service {
             return Err(Status::invalid_argument("the first registration must name the broker"));
         };
         let name = info.name.clone();
-        let listing = Listing { service: &self, ticket: self.change(|table| table.admit(info))?, name };
-        self.change(|table| table.update(listing.ticket, first))?;
+        // In one change, so that nobody sees the broker without its layouts.
+        let (ticket, updated) =
+            self.change(|table| table.admit(info).map(|ticket| (ticket, table.update(ticket, first))))?;
+        let listing = Listing { service: &self, ticket, name };
+        updated?;
         tracing::info!(broker = listing.name, "broker registered");
         let listen = async {
             while let Some(registration) = inbound.message().await? {

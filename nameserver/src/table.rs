@@ -29,7 +29,8 @@ struct Registered {
 
 #[derive(Default)]
 pub(crate) struct RouteTable {
-    brokers: BTreeMap<String, Registered>,
+    /// By name and id.
+    brokers: BTreeMap<(String, u32), Registered>,
     /// The newest layout of each topic that a live broker holds, by when it became so.
     layouts: BTreeMap<Revision, TopicLayout>,
     revision_of_topic: HashMap<String, Revision>,
@@ -49,12 +50,10 @@ impl RouteTable {
     /// Lists a broker, in place of its own earlier registration if there is one.
     pub(crate) fn admit(&mut self, info: BrokerInfo) -> Result<Ticket, Status> {
         check_info(&info)?;
-        if let Some(Registered { info: holder, ticket, .. }) = self.brokers.get(&info.name) {
-            if holder.store_id != info.store_id && holder.address != info.address {
-                return Err(Status::already_exists(format!(
-                    "the broker at {} is already registered as {}; stop it, or give this one another --name",
-                    holder.address, holder.name
-                )));
+        let key = (info.name.clone(), info.id);
+        if let Some(Registered { info: holder, ticket, .. }) = self.brokers.get(&key) {
+            if holder.address != info.address {
+                return Err(Status::already_exists(holder.name_is_taken()));
             }
             self.remove(*ticket);
         }
@@ -65,17 +64,20 @@ impl RouteTable {
         }
         let ticket = Ticket(self.advance().0);
         let registered = Registered { ticket, info, layouts: HashMap::new(), last_heard: Instant::now() };
-        self.brokers.insert(registered.info.name.clone(), registered);
+        self.brokers.insert(key, registered);
         Ok(ticket)
     }
 
     /// Notes a heartbeat, and any layouts that came with it.
     pub(crate) fn update(&mut self, ticket: Ticket, registration: Registration) -> Result<(), Status> {
         registration.layouts.iter().try_for_each(TopicLayout::check)?;
+        registration.broker.iter().try_for_each(check_info)?;
         let Some(broker) = self.brokers.values_mut().find(|broker| broker.ticket == ticket) else {
             return Err(dropped());
         };
         broker.last_heard = Instant::now();
+        let is_same_broker = |info: &BrokerInfo| (&info.name, info.id) == (&broker.info.name, broker.info.id);
+        let changed = registration.broker.filter(is_same_broker).map(|info| broker.info = info).is_some();
         let topics: Vec<_> = registration.layouts.iter().map(|layout| layout.topic.clone()).collect();
         broker.layouts.extend(topics.iter().cloned().zip(registration.layouts));
         if broker.layouts.len() > MAX_LAYOUTS {
@@ -85,6 +87,9 @@ impl RouteTable {
             )));
         }
         topics.iter().for_each(|topic| self.merge(topic));
+        if changed {
+            self.advance();
+        }
         Ok(())
     }
 
@@ -107,7 +112,7 @@ impl RouteTable {
             broker.layouts.keys().for_each(|topic| self.merge(topic));
             self.advance();
         }
-        gone.into_iter().map(|(name, _)| name).collect()
+        gone.into_iter().map(|((name, _), _)| name).collect()
     }
 
     fn merge(&mut self, topic: &str) {
@@ -149,8 +154,8 @@ fn check_info(info: &BrokerInfo) -> Result<(), mrmq_proto::Invalid> {
     names::check_broker(&info.name)?;
     names::check_broker(&info.cluster)?;
     mrmq_proto::require!(
-        info.address.len().max(info.published_address.len()) <= 300 && info.store_id.len() <= 64,
-        "the address or store id is too long"
+        info.address.len().max(info.published_address.len()) <= 300,
+        "the address is too long"
     );
     transport::check_address(&info.address).map(drop)
 }

@@ -1,6 +1,6 @@
-//! Adding up a group's figures over its instances and its brokers.
+//! Small things that both sides say and sum alike.
 
-use crate::v1::GroupSummary;
+use crate::v1::{BrokerInfo, GroupSummary};
 
 impl GroupSummary {
     /// Adds another part of the same group.
@@ -17,5 +17,15 @@ impl GroupSummary {
         self.lag += part.lag;
         self.retrying += part.retrying;
         self.dead += part.dead;
+    }
+}
+
+impl BrokerInfo {
+    /// What to tell another broker that claims this one's name and id.
+    pub fn name_is_taken(&self) -> String {
+        let Self { name, id, address, .. } = self;
+        format!(
+            "the broker at {address} is already {name} with id {id}; stop it, or give this one another --name, or --role slave and another --id"
+        )
     }
 }

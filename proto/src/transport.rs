@@ -10,6 +10,7 @@ use crate::limits::MAX_GRPC_MESSAGE_BYTES;
 use crate::v1::admin_client::AdminClient;
 use crate::v1::messaging_client::MessagingClient;
 use crate::v1::name_server_client::NameServerClient;
+use crate::v1::replica_client::ReplicaClient;
 use crate::{Invalid, require};
 
 pub const DEFAULT_NAMESERVER: &str = "127.0.0.1:9876";
@@ -70,6 +71,11 @@ impl Connection {
 
     pub fn messaging(&self) -> MessagingClient<Channel> {
         MessagingClient::new(self.0.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
+    }
+
+    /// A piece of the log is as large as its largest unit.
+    pub fn replica(&self) -> ReplicaClient<Channel> {
+        ReplicaClient::new(self.0.clone()).max_decoding_message_size(1 << 30)
     }
 
     pub fn admin(&self) -> AdminClient<Channel> {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
 use uuid::Uuid;
@@ -11,6 +11,7 @@ use crate::error::while_trying;
 use crate::format::Salt;
 use crate::mapping::{Appender, LogMap};
 use crate::segment::SegmentFile;
+use crate::watermark::Watermark;
 use crate::{Disk, Position, Result};
 
 pub(crate) struct Segment {
@@ -29,6 +30,8 @@ pub(crate) struct CommitLog {
     pub store_id: Uuid,
     pub salt: Salt,
     pub disk: Arc<dyn Disk>,
+    /// Set once anything has been copied into this log.
+    pub watermark: OnceLock<Watermark>,
     segments: RwLock<Vec<Arc<Segment>>>,
     /// The segments that may still need a sync, oldest first. No other holds a descriptor.
     unsynced: Mutex<VecDeque<(Arc<Segment>, Arc<File>)>>,
@@ -40,6 +43,7 @@ impl CommitLog {
             store_id,
             salt: Salt::of(store_id),
             disk,
+            watermark: OnceLock::new(),
             segments: RwLock::default(),
             unsynced: Mutex::default(),
         }
@@ -87,6 +91,7 @@ impl CommitLog {
                 self.unsynced.lock().pop_front();
             }
         }
+        self.watermark.get().into_iter().for_each(|watermark| watermark.raise(&*self.disk, end));
         Ok(())
     }
 }

@@ -1,4 +1,7 @@
 //! The way from written to confirmed, and the flusher thread that drives it.
+//!
+//! A batch passes two gates. Once it is safe here, its state is published. Once the replica has it too, if
+//! one is needed, its messages become visible and its jobs are answered.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,16 +14,27 @@ use crate::commitlog::CommitLog;
 use crate::queue::ConsumeQueue;
 use crate::{Error, FlushMode, Offset, Position, QueueKey, Result};
 
-/// Gives a job's caller its answer.
-pub(crate) type Completion = Box<dyn FnOnce(Result<()>) + Send>;
+/// Whether confirmation waits for a replica, and how far that replica holds the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Replica {
+    Unneeded,
+    Present(Position),
+    /// New messages stay hidden. A job that requires the replica fails, and any other is answered without it.
+    Away(Position),
+}
 
-/// Told of each confirmed batch: the state after it, and the queues that it added to.
+/// Gives a job's caller its answer.
+pub(crate) struct Completion {
+    pub answer: Box<dyn FnOnce(Result<()>) + Send>,
+    pub requires_replica: bool,
+}
+
+/// Told of each step: the newest state, and the queues that have grown.
 pub(crate) type Listener<M> = Box<dyn FnMut(&M, &mut dyn Iterator<Item = QueueKey>) + Send>;
 
 /// All that the writer did in one turn.
-pub(crate) struct Batch<M> {
+pub(crate) struct Batch {
     pub end: Position,
-    pub state: Arc<M>,
     pub queue_ends: Vec<(Arc<ConsumeQueue>, Offset)>,
     pub completions: Vec<Completion>,
 }
@@ -30,9 +44,12 @@ struct Marks<M> {
     /// The flusher syncs at once while this is ahead of `flushed`.
     wanted: Position,
     flushed: Position,
-    confirmed: Position,
-    /// Bounded by the store's queue, whose room a job keeps until it is answered.
-    unconfirmed: VecDeque<Batch<M>>,
+    /// Every message below this is visible.
+    revealed: Position,
+    replica: Replica,
+    /// Both are bounded by the store's queue, whose room a job keeps until it is answered.
+    unflushed: VecDeque<(Batch, Arc<M>)>,
+    unreplicated: VecDeque<Batch>,
     listener: Listener<M>,
     closed: bool,
 }
@@ -43,6 +60,7 @@ pub(crate) struct Confirmer<M> {
     flush_wanted: Condvar,
     flush_done: Condvar,
     pub state: Mutex<Arc<M>>,
+    pub written: watch::Sender<Position>,
     /// Why the store has stopped taking writes. It is set once, for good.
     pub failure: watch::Sender<Option<String>>,
 }
@@ -50,67 +68,98 @@ pub(crate) struct Confirmer<M> {
 impl<M> Confirmer<M> {
     /// The log must be durable up to `end`.
     pub(crate) fn new(mode: FlushMode, end: Position, state: M, listener: Listener<M>) -> Self {
-        let unconfirmed = VecDeque::new();
+        let (unflushed, unreplicated, flush_wanted, flush_done, failure) = Default::default();
+        let (revealed, replica) = (Position(0), Replica::Unneeded);
         let marks = Marks {
             written: end,
             wanted: end,
             flushed: end,
-            confirmed: end,
-            unconfirmed,
+            revealed,
+            replica,
+            unflushed,
+            unreplicated,
             listener,
             closed: false,
         };
-        let (flush_wanted, flush_done, failure) = Default::default();
-        Self {
-            mode,
-            marks: Mutex::new(marks),
-            flush_wanted,
-            flush_done,
-            state: Mutex::new(Arc::new(state)),
-            failure,
-        }
+        let (state, written) = (Mutex::new(Arc::new(state)), watch::Sender::new(end));
+        Self { mode, marks: Mutex::new(marks), flush_wanted, flush_done, state, written, failure }
     }
 
     pub(crate) fn flushed(&self) -> Position {
         self.marks.lock().flushed
     }
 
-    pub(crate) fn confirmed(&self) -> Position {
-        self.marks.lock().confirmed
+    pub(crate) fn revealed(&self) -> Position {
+        self.marks.lock().revealed
+    }
+
+    pub(crate) fn replica(&self) -> Replica {
+        self.marks.lock().replica
     }
 
     pub(crate) fn failure(&self) -> Option<String> {
         self.failure.borrow().clone()
     }
 
-    pub(crate) fn add(&self, batch: Batch<M>) {
+    pub(crate) fn set_replica(&self, replica: Replica) {
         let mut marks = self.marks.lock();
+        marks.replica = replica;
+        self.settle(&mut marks);
+    }
+
+    pub(crate) fn add(&self, batch: Batch, state: Arc<M>) {
+        let (mut marks, end) = (self.marks.lock(), batch.end);
         let was_clean = marks.written == marks.flushed;
-        marks.written = batch.end;
+        marks.written = end;
         if self.mode == FlushMode::Sync {
-            marks.wanted = batch.end;
+            marks.wanted = end;
         }
-        marks.unconfirmed.push_back(batch);
+        marks.unflushed.push_back((batch, state));
         self.settle(&mut marks);
         drop(marks);
         if was_clean {
             self.flush_wanted.notify_one();
         }
+        self.written.send_if_modified(|written| std::mem::replace(written, end) != end);
     }
 
     /// Answers every batch that can be answered, in order.
     fn settle(&self, marks: &mut Marks<M>) {
         if let Some(failure) = self.failure() {
-            let completions = marks.unconfirmed.drain(..).flat_map(|batch| batch.completions);
-            return completions.for_each(|complete| complete(Err(Error::Unconfirmed(failure.clone()))));
+            let batches =
+                marks.unreplicated.drain(..).chain(marks.unflushed.drain(..).map(|(batch, _)| batch));
+            return batches
+                .flat_map(|batch| batch.completions)
+                .for_each(|job| (job.answer)(Err(Error::Unconfirmed(failure.clone()))));
         }
         let safe = if self.mode == FlushMode::Sync { marks.flushed } else { marks.written };
-        while let Some(batch) = marks.unconfirmed.pop_front_if(|batch| batch.end <= safe) {
-            marks.confirmed = batch.end;
+        while let Some((batch, state)) = marks.unflushed.pop_front_if(|(batch, _)| batch.end <= safe) {
+            *self.state.lock() = state;
+            marks.unreplicated.push_back(batch);
+        }
+        let held = match marks.replica {
+            Replica::Unneeded => safe,
+            Replica::Present(held) | Replica::Away(held) => held,
+        };
+        let confirmed = marks.unreplicated.partition_point(|batch| batch.end <= held);
+        for batch in marks.unreplicated.range(..confirmed).filter(|batch| !batch.queue_ends.is_empty()) {
             batch.queue_ends.iter().for_each(|(queue, end)| queue.confirm(*end));
-            *self.state.lock() = Arc::clone(&batch.state);
-            (marks.listener)(&batch.state, &mut batch.queue_ends.iter().map(|(queue, _)| queue.key()));
-            batch.completions.into_iter().for_each(|complete| complete(Ok(())));
+            marks.revealed = batch.end;
+        }
+        let mut grown = marks
+            .unreplicated
+            .range(..confirmed)
+            .flat_map(|batch| &batch.queue_ends)
+            .map(|(queue, _)| queue.key());
+        let state = Arc::clone(&self.state.lock());
+        (marks.listener)(&state, &mut grown);
+        marks
+            .unreplicated
+            .drain(..confirmed)
+            .flat_map(|batch| batch.completions)
+            .for_each(|job| (job.answer)(Ok(())));
+        if matches!(marks.replica, Replica::Away(_)) {
+            marks.unreplicated = answer_without_replica(marks.unreplicated.drain(..)).into_iter().collect();
         }
     }
 
@@ -167,4 +216,23 @@ impl<M> Confirmer<M> {
             self.flush_done.notify_all();
         }
     }
+}
+
+/// Answers the batches' jobs, and returns their hidden messages as one batch, however long the wait lasts.
+fn answer_without_replica(batches: impl Iterator<Item = Batch>) -> Option<Batch> {
+    let mut hidden: Option<Batch> = None;
+    for mut batch in batches {
+        for job in batch.completions.drain(..) {
+            (job.answer)(if job.requires_replica { Err(Error::ReplicaTimeout) } else { Ok(()) });
+        }
+        if !batch.queue_ends.is_empty() {
+            if let Some(earlier) = hidden {
+                batch.queue_ends.extend(earlier.queue_ends);
+                batch.queue_ends.sort_by_key(|(queue, _)| queue.key());
+                batch.queue_ends.dedup_by_key(|(queue, _)| queue.key());
+            }
+            hidden = Some(batch);
+        }
+    }
+    hidden
 }

@@ -50,6 +50,19 @@ pub enum Error {
     #[error("FLUSH_DISK_TIMEOUT: the write was not confirmed within {0:?}, and may or may not be stored")]
     FlushTimeout(Duration),
 
+    /// The job was run, and wrote nothing.
+    #[error(
+        "SLAVE_NOT_AVAILABLE: this sync master's slave is away; bring it back, or run `mrmq cluster promote --alone`"
+    )]
+    ReplicaAway,
+
+    /// The job's writes are confirmed if the replica comes back.
+    #[error("FLUSH_SLAVE_TIMEOUT: the slave did not confirm the write, which may or may not be stored")]
+    ReplicaTimeout,
+
+    #[error("a piece of the log cannot be copied: {0}")]
+    BadCopy(&'static str),
+
     /// The job's writes may or may not be there after a restart.
     #[error("the write may or may not be stored: {0}")]
     Unconfirmed(String),

@@ -182,7 +182,7 @@ pub(crate) enum Contents<'a> {
 pub(crate) struct Record<'a> {
     pub position: Position,
     /// The header included.
-    bytes: &'a [u8],
+    pub bytes: &'a [u8],
 }
 
 impl<'a> Record<'a> {

@@ -10,11 +10,14 @@
 //! 1. [`Store::submit`] queues a job, waiting while the queue is full.
 //! 2. The writer thread runs every job that is waiting. Each sees the state and appends units.
 //! 3. The flusher thread syncs that batch while the writer fills the next. The batch is then
-//!    *confirmed*: its jobs get their answers, and readers see its messages and its state.
+//!    *confirmed*, once a [`Replica`] has it too if one is needed: its jobs get their answers, and readers
+//!    see its messages.
 
+mod aside;
 mod checkpoint;
 mod commitlog;
 mod confirm;
+mod copy;
 mod disk;
 mod error;
 mod format;
@@ -28,12 +31,16 @@ mod replay;
 mod segment;
 mod store;
 mod tail;
+mod watermark;
 mod writer;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use aside::{Dumped, adopt, dump, set_aside};
+pub use confirm::Replica;
+pub use copy::{LOG_START, Piece};
 pub use disk::{Disk, RealDisk};
 pub use error::{Error, Result};
 pub use format::FORMAT_VERSION;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use bytes::Bytes;
-use memmap2::{Mmap, MmapRaw};
+use memmap2::{Advice, Mmap, MmapRaw};
 
 /// Maps a whole file for reading. The caller must not write to the file until it drops the map.
 pub(crate) fn map_read_only(file: &File) -> io::Result<Mmap> {
@@ -37,6 +37,18 @@ impl LogMap {
     /// What has been filled so far. The bytes keep the map alive.
     pub(crate) fn filled(self: &Arc<Self>) -> Bytes {
         Bytes::from_owner(Prefix { map: Arc::clone(self), len: self.filled.load(Ordering::Acquire) })
+    }
+
+    /// Turns read-ahead off for what is not filled yet, or back on for the whole file. A reader at the end of the
+    /// log would otherwise have megabytes of empty pages made for it, while the writer waits.
+    pub(crate) fn set_read_ahead(&self, is_on: bool) {
+        let filled = self.filled.load(Ordering::Relaxed);
+        // It is only advice.
+        drop(if is_on {
+            self.raw.advise(Advice::Normal)
+        } else {
+            self.raw.advise_range(Advice::Random, filled, self.raw.len() - filled)
+        });
     }
 
     /// Hands dirty pages to the file system, where a sync of the file does not do that by itself.

@@ -53,6 +53,8 @@ pub(crate) struct ConsumeQueue {
     chunks: RwLock<Vec<Chunk>>,
     /// Readers stop here. Storing it publishes the entries below it.
     confirmed_end: AtomicU64,
+    /// The entries below this are filled in, whether or not they are confirmed.
+    indexed_end: AtomicU64,
     /// The entries below this are on the disk.
     synced_end: AtomicU64,
 }
@@ -64,6 +66,7 @@ impl ConsumeQueue {
             dir: Arc::clone(dir),
             chunks: RwLock::default(),
             confirmed_end: 0.into(),
+            indexed_end: 0.into(),
             synced_end: 0.into(),
         }
     }
@@ -86,6 +89,23 @@ impl ConsumeQueue {
 
     pub(crate) fn confirm(&self, end: Offset) {
         self.confirmed_end.store(end.0, Ordering::Release);
+    }
+
+    /// How many of the queue's messages, confirmed or not, lie below a position in the log.
+    pub(crate) fn offset_at_position(&self, position: Position) -> Offset {
+        let (mut low, mut high) = (Offset(0), self.indexed_end());
+        while low < high {
+            let middle = low + (high - low) / 2;
+            match self.chunk_of(middle).and_then(|chunk| chunk.get(middle)) {
+                Some((found, _)) if found < position => low = middle + 1,
+                _ => high = middle,
+            }
+        }
+        low
+    }
+
+    pub(crate) fn indexed_end(&self) -> Offset {
+        Offset(self.indexed_end.load(Ordering::Acquire))
     }
 
     fn capacity(&self) -> Offset {
@@ -217,6 +237,7 @@ impl Indexer {
         let take = |key| {
             let tail = self.tails.get_mut(&key)?;
             tail.touched = false;
+            tail.queue.indexed_end.store(tail.end.0, Ordering::Release);
             Some((Arc::clone(&tail.queue), tail.end))
         };
         self.touched.drain(..).filter_map(take).collect()
@@ -237,6 +258,7 @@ impl Indexer {
         }
         tail.end = end;
         tail.queue.confirm(end);
+        tail.queue.indexed_end.store(end.0, Ordering::Release);
         tail.queue.synced_end.store(end.0, Ordering::Relaxed);
         self.reserve(key, end).map_err(io::Error::other)
     }

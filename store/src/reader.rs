@@ -32,6 +32,16 @@ impl Reader {
         self.queues.get(&queue).map_or(Offset(0), |queue| queue.confirmed_end())
     }
 
+    /// How many of a queue's messages, confirmed or not, lie below a position in the log.
+    pub fn offset_at_position(&self, queue: QueueKey, position: Position) -> Offset {
+        self.queue(queue).map_or(Offset(0), |reader| reader.queue.offset_at_position(position))
+    }
+
+    /// Whether any queue has a message, confirmed or not.
+    pub fn has_messages(&self) -> bool {
+        self.queues.iter().any(|queue| queue.indexed_end() > Offset(0))
+    }
+
     /// `None` for a queue that never had a message, or has been removed.
     pub fn queue(&self, key: QueueKey) -> Option<QueueReader> {
         let queue = Arc::clone(&*self.queues.get(&key)?);

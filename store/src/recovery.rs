@@ -5,6 +5,7 @@
 //! | No checkpoint, a bad one, or index files missing | Replay the whole log |
 //! | A unit that is not intact, with no sign that it was ever flushed | A torn tail: cut there |
 //! | The same, but a later unit or the checkpoint says that it was flushed | Damage: refuse to start |
+//! | A `watermark` | It says what was flushed, in place of the units |
 //! | A segment after one with no seal | The roll did not finish, so it is part of the tail |
 //! | A seal with no segment after it, or a segment missing | Damage |
 //!
@@ -29,6 +30,7 @@ use crate::mapping::map_read_only;
 use crate::replay::Derived;
 use crate::segment::{LogDir, SegmentFile};
 use crate::tail::{Tail, plan_segment};
+use crate::watermark::Watermark;
 use crate::{Disk, Error, Indexer, Machine, Options, Position, Result};
 
 const COPY_BYTES: usize = 64 << 10;
@@ -59,14 +61,16 @@ pub(crate) fn recover<M: Machine>(options: &Options) -> Result<(Tail, Derived<M>
     let checkpoint = Checkpoint::open(&options.dir, store_id).inspect_err(ignore_checkpoint).ok();
     let (mut derived, start) = starting_point(options, &segments, checkpoint.as_ref())?;
     let end = walk(&segments, start, |header, position, bytes| derived.apply(header, position, bytes))?;
-    check_end(&dir, &segments, end, checkpoint.map(|checkpoint| checkpoint.last_unit))?;
+    let watermark = Watermark::read(&options.dir);
+    check_end(&dir, &segments, end, checkpoint.map(|checkpoint| checkpoint.last_unit), watermark)?;
     derived.indexer.sweep()?;
     derived.indexer.removed.clear();
 
     cut(&dir, disk, &segments, end)?;
     segments.truncate(end.segment + 1);
-    let known_durable = end.flushed.max(start);
+    let known_durable = watermark.unwrap_or(end.flushed).max(start);
     segments.iter().try_for_each(|segment| rewrite(disk, segment, known_durable..end.position))?;
+    Watermark::remove(disk, &options.dir)?;
 
     let log = Arc::new(CommitLog::new(store_id, Arc::clone(&options.disk)));
     let last = segments.remove(end.segment);
@@ -120,14 +124,17 @@ fn starting_point<M: Machine>(
 }
 
 pub(crate) fn remove_checkpoint(disk: &dyn Disk, data_dir: &Path) -> Result<()> {
-    let path = checkpoint::path_in(data_dir);
-    match fs::remove_file(&path) {
+    remove_durably(disk, data_dir, &checkpoint::path_in(data_dir))
+}
+
+pub(crate) fn remove_durably(disk: &dyn Disk, data_dir: &Path, path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
-        result => result.and_then(|()| disk.sync_dir(data_dir)).map_err(while_trying("remove", &path)),
+        result => result.and_then(|()| disk.sync_dir(data_dir)).map_err(while_trying("remove", path)),
     }
 }
 
-fn segment_index(segments: &[SegmentFile], position: Position) -> usize {
+pub(crate) fn segment_index(segments: &[SegmentFile], position: Position) -> usize {
     segments.partition_point(|segment| segment.header.base <= position).saturating_sub(1)
 }
 
@@ -166,6 +173,7 @@ pub(crate) fn check_end(
     segments: &[SegmentFile],
     end: LogEnd,
     checkpointed_unit: Option<Position>,
+    watermark: Option<Position>,
 ) -> Result<()> {
     let segment = &segments[end.segment];
     if end.is_dangling_seal {
@@ -177,7 +185,8 @@ pub(crate) fn check_end(
         });
     }
     let mut was_flushed = checkpointed_unit.is_some_and(|unit| unit >= end.position);
-    for later in &segments[end.segment..] {
+    was_flushed |= watermark.is_some_and(|flushed| flushed > end.position);
+    for later in segments[end.segment..].iter().filter(|_| watermark.is_none()) {
         was_flushed = was_flushed || notes_flush_beyond(later, end.position)?;
     }
     if was_flushed {

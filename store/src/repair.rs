@@ -7,6 +7,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::while_trying;
 use crate::recovery::{LogEnd, check_end, cut, remove_checkpoint, walk};
 use crate::segment::{LogDir, SegmentFile};
+use crate::watermark::Watermark;
 use crate::{Disk, Error, Position, RealDisk, Result};
 
 /// What a check of the whole log found.
@@ -27,7 +28,7 @@ fn examine(dir: &LogDir, data_dir: &Path) -> Result<(Findings, Vec<SegmentFile>,
     if let Some(first) = segments.first() {
         let walked = *end.insert(walk(&segments, first.header.first_unit(), |_, _, _| Ok(()))?);
         let checkpointed_unit = Checkpoint::open(data_dir, first.header.store_id).ok().map(|c| c.last_unit);
-        match check_end(dir, &segments, walked, checkpointed_unit) {
+        match check_end(dir, &segments, walked, checkpointed_unit, Watermark::read(data_dir)) {
             Err(found @ Error::Damaged { .. }) if damage.is_none() || !walked.is_dangling_seal => {
                 damage = Some(found)
             }
@@ -67,6 +68,7 @@ pub fn repair(data_dir: &Path) -> Result<Findings> {
     };
     copy().map_err(while_trying("set the damaged files aside in", &aside))?;
     remove_checkpoint(&RealDisk, data_dir)?;
+    Watermark::remove(&RealDisk, data_dir)?;
     match end {
         Some(end) => cut(&dir, &RealDisk, &segments, end)?,
         None => findings

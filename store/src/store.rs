@@ -5,15 +5,15 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 use uuid::Uuid;
 
-use crate::confirm::{Completion, Confirmer};
+use crate::confirm::{Batch, Completion, Confirmer};
 use crate::error::while_trying;
 use crate::recovery::recover;
 use crate::writer::Command;
-use crate::{Error, Machine, Options, Position, QueueKey, Reader, Result, Writer};
+use crate::{Error, Machine, Options, Position, QueueKey, Reader, Replica, Result, Writer};
 
 /// The most that can be queued or waiting for confirmation.
 const QUEUE_BYTES: usize = 32 << 20;
@@ -39,6 +39,7 @@ impl<M: Machine> Store<M> {
         on_confirm: impl FnMut(&M, &mut dyn Iterator<Item = QueueKey>) + Send + 'static,
     ) -> Result<Self> {
         let (tail, mut derived) = recover::<M>(&options)?;
+        tail.advise();
         derived.indexer.take_touched().iter().for_each(|(queue, end)| queue.confirm(*end));
         let confirmer =
             Arc::new(Confirmer::new(options.flush, tail.end, derived.state.clone(), Box::new(on_confirm)));
@@ -77,13 +78,36 @@ impl<M: Machine> Store<M> {
         &self.reader
     }
 
-    /// The state as of the last confirmed batch.
+    /// The state as of the last batch that is safe here, whether or not a replica has it.
     pub fn state(&self) -> Arc<M> {
         Arc::clone(&self.confirmer.state.lock())
     }
 
-    pub fn confirmed_position(&self) -> Position {
-        self.confirmer.confirmed()
+    /// Follows the end of what has been written, confirmed or not.
+    pub fn written(&self) -> watch::Receiver<Position> {
+        self.confirmer.written.subscribe()
+    }
+
+    /// Every message below this position is visible. It moves only when messages become so.
+    pub fn revealed(&self) -> Position {
+        self.confirmer.revealed()
+    }
+
+    pub fn set_replica(&self, replica: Replica) {
+        self.confirmer.set_replica(replica);
+    }
+
+    /// Hides the messages from `held` on, until the replica has them. Call it before the store is used. It blocks.
+    pub fn await_replica_from(&self, held: Position) {
+        self.set_replica(Replica::Away(held));
+        let mut queue_ends = Vec::new();
+        for queue in self.reader.queues.iter() {
+            let (visible, end) = (queue.offset_at_position(held), queue.confirmed_end());
+            queue.confirm(visible);
+            queue_ends.extend((visible < end).then(|| (Arc::clone(&queue), end)));
+        }
+        let end = *self.written().borrow();
+        self.confirmer.add(Batch { end, queue_ends, completions: Vec::new() }, self.state());
     }
 
     /// Why the store has stopped taking writes, if it has.
@@ -111,11 +135,18 @@ impl<M: Machine> Store<M> {
             .map_err(|_| Error::Busy)?
             .map_err(|_| closed())?;
         let (reply, answer) = oneshot::channel();
-        let run = move |writer: Result<&mut Writer<M>>| match writer.map(job) {
-            Ok(output) => Some(Box::new(move |confirmed: Result<()>| {
-                drop(room);
-                drop(reply.send(confirmed.map(|()| output)));
-            }) as Completion),
+        let run = move |writer: Result<&mut Writer<M>>| match writer {
+            Ok(writer) => {
+                let output = job(writer);
+                let answer = move |confirmed: Result<()>| {
+                    drop(room);
+                    drop(reply.send(confirmed.map(|()| output)));
+                };
+                Some(Completion {
+                    answer: Box::new(answer),
+                    requires_replica: std::mem::take(&mut writer.requires_replica),
+                })
+            }
             Err(error) => {
                 drop(reply.send(Err(error)));
                 None

@@ -10,7 +10,7 @@ use crate::segment::LogDir;
 use crate::{FlushMode, Indexer, Offset, Position, QueueKey, Result};
 
 /// Segments are whole multiples of this, which no platform's page size exceeds.
-const SEGMENT_GRAIN_BYTES: u64 = 64 << 10;
+pub(crate) const SEGMENT_GRAIN_BYTES: u64 = 64 << 10;
 
 /// Records that will be kept or lost together, while they are being put together.
 pub struct Unit<'a> {
@@ -116,7 +116,7 @@ pub(crate) fn plan_segment(
 }
 
 impl Tail {
-    fn segment_end(&self) -> Position {
+    pub(crate) fn segment_end(&self) -> Position {
         self.open.segment.file.header.end()
     }
 
@@ -142,18 +142,33 @@ impl Tail {
         Ok(())
     }
 
-    /// Makes the segment that will follow this one, with room for `unit_bytes`. If that fails, nothing has changed.
-    pub(crate) fn make_next(&self, unit_bytes: usize) -> Result<OpenSegment> {
-        let header = plan_segment(self.log.store_id, self.segment_end(), self.new_segment_bytes, unit_bytes);
+    /// The size of a new segment that has room for a unit.
+    pub(crate) fn segment_bytes_for(&self, unit_bytes: usize) -> u64 {
+        plan_segment(self.log.store_id, self.segment_end(), self.new_segment_bytes, unit_bytes).len_bytes
+    }
+
+    /// Makes the segment that will follow this one. If that fails, nothing has changed. It comes before the seal,
+    /// so recovery knows that a seal with nothing after it is damage.
+    pub(crate) fn make_next(&self, len_bytes: u64) -> Result<OpenSegment> {
+        let header = SegmentHeader { store_id: self.log.store_id, base: self.segment_end(), len_bytes };
         let (segment, file) = self.dir.create(&*self.log.disk, header)?;
         self.log.add_last(segment, file, header.first_unit())
     }
 
-    /// Moves on to `next`. It was made first, so recovery knows that a seal with nothing after it is damage.
-    pub(crate) fn seal(&mut self, next: OpenSegment, flushed: Position) -> Result<()> {
+    pub(crate) fn seal(&mut self, flushed: Position) -> Result<()> {
         let seal = UnitHeader { is_seal: true, records_bytes: 0, records_checksum: 0, flushed };
-        self.append(&seal.encode(self.log.salt, self.end))?;
+        self.append(&seal.encode(self.log.salt, self.end))
+    }
+
+    /// The present segment must be sealed.
+    pub(crate) fn move_to(&mut self, next: OpenSegment) {
+        self.open.segment.map.set_read_ahead(true);
         (self.end, self.open) = (next.segment.file.header.first_unit(), next);
-        Ok(())
+        self.advise();
+    }
+
+    /// Appends through the map gain from read-ahead.
+    pub(crate) fn advise(&self) {
+        self.open.segment.map.set_read_ahead(self.flush == FlushMode::Async);
     }
 }

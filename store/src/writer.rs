@@ -10,7 +10,7 @@ use crate::confirm::{Batch, Completion, Confirmer};
 use crate::error::while_trying;
 use crate::replay::Derived;
 use crate::tail::Tail;
-use crate::{Error, Machine, Offset, Options, Position, QueueKey, Result, Unit};
+use crate::{Error, Machine, Offset, Options, Position, QueueKey, Replica, Result, Unit};
 
 /// A batch is handed on at this size, so that the flusher has work while more is written.
 const BATCH_BYTES: u64 = 1 << 20;
@@ -28,10 +28,12 @@ pub(crate) enum Command<M> {
 
 /// What a job has to work with. Its state includes every earlier job's units, confirmed or not.
 pub struct Writer<M> {
-    options: Options,
-    tail: Tail,
-    derived: Derived<M>,
-    confirmer: Arc<Confirmer<M>>,
+    pub(crate) options: Options,
+    pub(crate) tail: Tail,
+    pub(crate) derived: Derived<M>,
+    pub(crate) confirmer: Arc<Confirmer<M>>,
+    /// Of the job that is running.
+    pub(crate) requires_replica: bool,
     buffer: Vec<u8>,
     /// The end of the last unit with records, until a later unit has noted that it was flushed.
     unnoted_end: Option<Position>,
@@ -52,6 +54,7 @@ impl<M: Machine> Writer<M> {
             tail,
             derived,
             confirmer,
+            requires_replica: false,
             buffer: Vec::new(),
             unnoted_end: None,
             checkpointed,
@@ -63,15 +66,20 @@ impl<M: Machine> Writer<M> {
         &self.derived.state
     }
 
+    /// Where the next unit goes, unless it has to move to a new segment.
+    pub fn end(&self) -> Position {
+        self.tail.end
+    }
+
+    /// Makes this job fail rather than be answered without the replica, if one is needed.
+    pub fn require_replica(&mut self) -> Result<()> {
+        self.requires_replica = !matches!(self.confirmer.replica(), Replica::Away(_));
+        if self.requires_replica { Ok(()) } else { Err(Error::ReplicaAway) }
+    }
+
     /// The offset that a queue's next message will get.
     pub fn end_offset(&self, queue: QueueKey) -> Offset {
         self.derived.indexer.end_offset(queue)
-    }
-
-    /// The time that a message appended at `now_ms` is stamped with. Store times never fall, so a
-    /// queue can be searched by time even after the clock has stepped back.
-    pub fn store_time_ms(&self, now_ms: i64) -> i64 {
-        now_ms.max(self.derived.indexer.last_store_time_ms)
     }
 
     /// Appends and applies the unit that `build` fills. After an error, none of it is in the log.
@@ -80,15 +88,17 @@ impl<M: Machine> Writer<M> {
     pub fn append<T>(&mut self, now_ms: i64, mut build: impl FnMut(&mut Unit<'_>, &M) -> T) -> Result<T> {
         let flushed = self.confirmer.flushed();
         let (unit, output) = loop {
-            let store_time_ms = self.store_time_ms(now_ms);
+            // Store times never fall, so a queue can be searched by time even after the clock has stepped back.
+            let store_time_ms = now_ms.max(self.derived.indexer.last_store_time_ms);
             let mut unit = Unit::begin(&mut self.buffer, &self.tail, &self.derived.indexer, store_time_ms);
             let output = build(&mut unit, &self.derived.state);
             let unit = unit.finish(flushed);
             if self.tail.fits(self.buffer.len()) {
                 break (unit, output);
             }
-            let next = self.tail.make_next(self.buffer.len())?;
-            self.tail.seal(next, flushed).inspect_err(|error| self.confirmer.fail(error))?;
+            let next = self.tail.make_next(self.tail.segment_bytes_for(self.buffer.len()))?;
+            self.tail.seal(flushed).inspect_err(|error| self.confirmer.fail(error))?;
+            self.tail.move_to(next);
         };
         unit.queue_ends.iter().try_for_each(|(queue, end)| self.derived.indexer.reserve(*queue, *end))?;
         let applied = self.derived.apply(unit.header, self.tail.end, &self.buffer);
@@ -143,7 +153,7 @@ impl<M: Machine> Writer<M> {
 
     fn hand_on(&mut self, completions: Vec<Completion>) {
         let (state, queue_ends) = (Arc::new(self.derived.state.clone()), self.derived.indexer.take_touched());
-        self.confirmer.add(Batch { end: self.tail.end, state, queue_ends, completions });
+        self.confirmer.add(Batch { end: self.tail.end, queue_ends, completions }, state);
     }
 
     /// Adds an empty unit after the last real one, once that is flushed. Without it, damage to that

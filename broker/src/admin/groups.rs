@@ -60,8 +60,7 @@ impl Core {
             Ok(events)
         })
         .await?;
-        self.store
-            .state()
+        self.state()
             .catalog
             .groups
             .get(&group)
@@ -71,7 +70,7 @@ impl Core {
 
     pub(crate) async fn delete_group(&self, group: &str) -> Result<()> {
         let _membership = self.delivery.membership.lock().await;
-        let names = family_names(&self.store.state().catalog, group)?;
+        let names = family_names(&self.state().catalog, group)?;
         if names.iter().any(|name| self.delivery.has_members(name)) {
             return Err(Error::Conflict(format!("{group} has members connected; stop them first")));
         }
@@ -80,7 +79,7 @@ impl Core {
 
     /// Every group and every named broadcast instance.
     pub(crate) fn list_groups(&self) -> Vec<GroupSummary> {
-        let state = self.store.state();
+        let state = self.state();
         let listed = state.catalog.groups.iter().filter(|(name, _)| !GroupName(name).is_unnamed_instance());
         let summarise = |(name, group): (&String, &Arc<Group>)| {
             let mut summary = GroupSummary { group: name.clone(), ..GroupSummary::default() };
@@ -109,7 +108,7 @@ impl Core {
     }
 
     pub(crate) async fn describe_group(&self, name: &str) -> Result<GroupStatus> {
-        let state = self.store.state();
+        let state = self.state();
         family_names(&state.catalog, name)?;
         let settings = state.catalog.groups.get(name).map(|group| group.settings.clone());
         let mut status = GroupStatus { settings, ..GroupStatus::default() };

@@ -28,7 +28,7 @@ impl Core {
     /// Picks something from each selected lane.
     fn select<T>(&self, selection: &Selection, pick: impl Fn(&Lane) -> Option<T>) -> Result<Vec<T>> {
         let Selection { group, topic, queue } = selection;
-        let catalog = &self.store.state().catalog;
+        let catalog = &self.state().catalog;
         let names = family_names(catalog, group)?;
         if let Some(topic) = topic
             .as_ref()

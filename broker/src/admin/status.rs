@@ -12,17 +12,22 @@ impl Core {
     pub(crate) fn status(&self) -> BrokerStatus {
         let state = self.store.state();
         BrokerStatus {
-            broker: Some(self.info.clone()),
+            broker: Some(self.info()),
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_ms: self.started_at.elapsed().as_millis() as u64,
             sync_flush: self.config.store.flush == FlushMode::Sync,
-            log_bytes: self.store.confirmed_position().0,
+            log_bytes: self.store.written().borrow().0,
             topics: state.catalog.live_topics as u32,
             groups: state.catalog.groups.keys().filter(|name| !GroupName(name).is_unnamed_instance()).count()
                 as u32,
             timers: state.timers.len() as u64,
             transactions: state.transactions.undecided.len() as u64,
             failure: self.store.failure().unwrap_or_default(),
+            problem: self.problem().unwrap_or_default(),
+            sync_replication: state.lineage.pairing.sync,
+            alone: state.lineage.pairing.alone,
+            slaves: self.slave_statuses(),
+            broker_groups: state.catalog.listed_broker_groups().collect(),
         }
     }
 

@@ -63,6 +63,16 @@ impl Core {
         policy: Policy,
         mut setbacks: Vec<Setback>,
     ) -> Vec<(Setback, Fate)> {
+        if !self.is_master {
+            // It stays unacknowledged, for the master to count.
+            let retry_at = self.clock.steady_after(
+                policy.wait_ms(1, false, &self.config).unwrap_or(MAX_DELAY_MS).max(UNLOGGED_PAUSE_MS),
+            );
+            let fate = |setback: &Setback| {
+                Fate::InPlace(Failing { failures: setback.failures_here, error: String::new(), retry_at })
+            };
+            return setbacks.into_iter().map(|setback| (setback.clone(), fate(&setback))).collect();
+        }
         let mut settled = Vec::new();
         while !setbacks.is_empty() {
             let page = setbacks[..setbacks.len().min(PAGE_MESSAGES)].to_vec();

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use mrmq_store::QueueKey;
 
 use super::assignment::Place;
 use super::lane::Lane;
-use super::member::{Member, Receipt};
+use super::member::{Issuer, Member, Receipt};
 use super::policy::Policy;
 use super::subscribe::Terms;
 use crate::core::Core;
@@ -27,7 +28,8 @@ pub(crate) struct LiveGroup {
     pub(super) policy: Policy,
     /// Rises whenever the seats' lanes are assigned anew.
     pub(super) assignments: u64,
-    epoch: u64,
+    is_held: bool,
+    issuer: Issuer,
     catalog_version: Option<u64>,
 }
 
@@ -39,18 +41,23 @@ pub(crate) struct Seat {
     pub(super) lanes: Vec<QueueKey>,
     pub(super) revoked: BTreeSet<Receipt>,
     pub(super) warnings: Vec<String>,
-    /// Something that it subscribed to has been deleted, so it must join again.
-    pub(super) is_orphaned: bool,
+    /// It must join again: something that it reads has been deleted, or this slave's master is back.
+    pub(super) is_dismissed: bool,
 }
 
 impl Seat {
     pub(super) fn new(member: Arc<Member>) -> Self {
         let (revisions, lanes, revoked, warnings) = Default::default();
-        Self { member, revisions, lanes, revoked, warnings, is_orphaned: false }
+        Self { member, revisions, lanes, revoked, warnings, is_dismissed: false }
     }
 
     pub(crate) fn is_active_on(&self, terms: &Terms) -> bool {
         self.revisions.get(&terms.stored.topic) == Some(&terms.stored.revision)
+    }
+
+    pub(super) fn dismiss(&mut self) {
+        self.is_dismissed = true;
+        self.member.bell.notify_one();
     }
 
     pub(super) fn warn(&mut self, warning: String) {
@@ -82,16 +89,18 @@ impl LiveGroup {
             paused: false,
             policy,
             assignments: 0,
-            epoch: 0,
+            is_held: false,
+            issuer: Issuer::default(),
             catalog_version: None,
         }
     }
 
     /// This group, brought up to date with the log.
     pub(super) fn current(&mut self, core: &Core) -> &mut Self {
-        let state = core.store.state();
+        let state = core.state();
         if self.catalog_version.replace(state.catalog.version) != Some(state.catalog.version) {
-            self.epoch = state.started.epoch;
+            self.issuer = Issuer { epoch: state.lineage.started.epoch.id, is_slave: !core.is_master };
+            self.is_held = core.delivery.is_held.load(Ordering::SeqCst);
             self.follow_settings(&state.catalog);
             self.follow_subscriptions(&state.catalog);
             self.follow_queues(&state.catalog, &core.config.name);
@@ -135,7 +144,7 @@ impl LiveGroup {
             self.topics.insert(topic.clone(), terms);
         }
         for seat in self.seats.values_mut() {
-            seat.is_orphaned |=
+            seat.is_dismissed |=
                 group.is_none() || seat.revisions.keys().any(|topic| !self.topics.contains_key(topic));
         }
     }
@@ -176,7 +185,7 @@ impl LiveGroup {
             }
         }
         for mut lane in old.into_values() {
-            revoke(&mut self.seats, self.epoch, &lane, |_| true);
+            revoke(&mut self.seats, self.issuer, &lane, |_| true);
             lane.clear();
         }
     }
@@ -185,7 +194,8 @@ impl LiveGroup {
     pub(super) fn assign(&mut self) {
         self.assignments += 1;
         let active_on = |terms: &Terms| {
-            let seats = self.seats.values().filter(|seat| !self.paused && seat.is_active_on(terms));
+            let seats =
+                self.seats.values().filter(|seat| !self.paused && !self.is_held && seat.is_active_on(terms));
             seats.map(|seat| Arc::clone(&seat.member)).collect::<Vec<_>>()
         };
         let active: BTreeMap<_, _> =
@@ -203,7 +213,7 @@ impl LiveGroup {
             for holder in &lane.holders {
                 seat_of(&mut self.seats, holder).into_iter().for_each(|seat| seat.lanes.push(lane.key));
             }
-            revoke(&mut self.seats, self.epoch, lane, |member| {
+            revoke(&mut self.seats, self.issuer, lane, |member| {
                 is_shared_anew || !lane.holders.contains(member)
             });
         }
@@ -215,7 +225,7 @@ impl LiveGroup {
     }
 
     pub(super) fn receipt(&self, queue: QueueKey, generation: u64, turn: u64) -> Receipt {
-        Receipt { epoch: self.epoch, generation, queue, turn }
+        Receipt { issuer: self.issuer, generation, queue, turn }
     }
 
     /// `None` if the queue has been reset or deleted since that generation.
@@ -223,9 +233,13 @@ impl LiveGroup {
         self.lanes.get_mut(&queue).filter(|lane| lane.cursor.generation == generation)
     }
 
-    pub(super) fn lane_for(&mut self, receipt: Receipt) -> Option<&mut Lane> {
-        let epoch = self.epoch;
-        self.lane(receipt.queue, receipt.generation).filter(|_| receipt.epoch == epoch)
+    pub(super) fn has_issued(&self, receipt: Receipt) -> bool {
+        receipt.issuer == self.issuer
+    }
+
+    pub(super) fn set_held(&mut self, is_held: bool) {
+        self.is_held = is_held;
+        self.assign();
     }
 
     pub(super) fn unsaved_progress(&self) -> Vec<(QueueKey, Progress)> {
@@ -252,10 +266,20 @@ fn seat_of<'a>(seats: &'a mut BTreeMap<String, Seat>, member: &Member) -> Option
     seats.get_mut(&member.join.member_id).filter(|seat| *seat.member == *member)
 }
 
-fn revoke(seats: &mut BTreeMap<String, Seat>, epoch: u64, lane: &Lane, from: impl Fn(&Arc<Member>) -> bool) {
+fn revoke(
+    seats: &mut BTreeMap<String, Seat>,
+    issuer: Issuer,
+    lane: &Lane,
+    from: impl Fn(&Arc<Member>) -> bool,
+) {
     for (member, turn) in lane.lessees().filter(|(member, _)| from(member)) {
         if let Some(seat) = seat_of(seats, member) {
-            seat.revoked.insert(Receipt { epoch, generation: lane.cursor.generation, queue: lane.key, turn });
+            seat.revoked.insert(Receipt {
+                issuer,
+                generation: lane.cursor.generation,
+                queue: lane.key,
+                turn,
+            });
         }
     }
 }

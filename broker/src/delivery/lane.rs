@@ -158,7 +158,7 @@ impl Lane {
         }
     }
 
-    fn finish(&mut self, offsets: Range<Offset>) {
+    pub(super) fn finish(&mut self, offsets: Range<Offset>) {
         if !offsets.is_empty() {
             self.unsaved.insert(offsets.clone());
             self.adopt_done(offsets);
@@ -481,7 +481,9 @@ impl Lane {
     /// The message that holds the queue up: an orderly one that keeps failing, or one that cannot be read.
     pub(crate) fn blockage(&self) -> Option<(Offset, &Failing)> {
         let mut failing = self.failing.iter().map(|(offset, failing)| (*offset, failing));
-        failing.find(|(_, failing)| self.terms.stored.orderly || failing.failures == 0)
+        failing.find(|(_, failing)| {
+            self.terms.stored.orderly || failing.failures == 0 && !failing.error.is_empty()
+        })
     }
 }
 

@@ -104,9 +104,17 @@ impl Member {
     }
 }
 
+/// Who gave a lease.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Issuer {
+    /// The last in its log.
+    pub epoch: u64,
+    pub is_slave: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Receipt {
-    pub epoch: u64,
+    pub issuer: Issuer,
     pub generation: u64,
     pub queue: QueueKey,
     pub turn: u64,
@@ -114,9 +122,10 @@ pub(super) struct Receipt {
 
 impl Receipt {
     pub(super) fn encode(self) -> Bytes {
-        let mut bytes = Vec::with_capacity(32);
-        [self.epoch, self.generation, self.turn].into_iter().for_each(|number| bytes.put_u64(number));
+        let mut bytes = Vec::with_capacity(33);
+        [self.issuer.epoch, self.generation, self.turn].into_iter().for_each(|number| bytes.put_u64(number));
         [self.queue.topic.0, self.queue.queue].into_iter().for_each(|number| bytes.put_u32(number));
+        bytes.put_u8(self.issuer.is_slave.into());
         bytes.into()
     }
 
@@ -124,6 +133,11 @@ impl Receipt {
         let (epoch, generation, turn) =
             (bytes.try_get_u64().ok()?, bytes.try_get_u64().ok()?, bytes.try_get_u64().ok()?);
         let queue = QueueKey { topic: TopicId(bytes.try_get_u32().ok()?), queue: bytes.try_get_u32().ok()? };
-        Some(Self { epoch, generation, queue, turn })
+        Some(Self {
+            issuer: Issuer { epoch, is_slave: bytes.try_get_u8().ok()? != 0 },
+            generation,
+            queue,
+            turn,
+        })
     }
 }

@@ -75,10 +75,11 @@ impl Membership {
             Error::Limit(format!("{MAX_SESSIONS} consumers are connected already; close some"))
         })?;
 
-        let is_new = !core.store.state().catalog.groups.contains_key(&join.group)
-            && !GroupName(&name).is_unnamed_instance();
+        let is_new =
+            !core.state().catalog.groups.contains_key(&join.group) && !GroupName(&name).is_unnamed_instance();
         let elsewhere = if is_new { core.group_on_other_masters(&join.group).await } else { Vec::new() };
         let membership = core.delivery.membership.lock().await;
+        core.require_serving(join.orderly)?;
         core.create_group_on_join(&name, elsewhere.into_iter().find_map(|status| status.settings)).await?;
         let member = Arc::new(Member::new(join, address));
         // The entry stays locked until the seat is taken, so that upkeep cannot drop the group as idle.
@@ -142,7 +143,8 @@ impl Membership {
         if core.delivery.has_members(&self.group_name) {
             return Ok(());
         }
-        core.log(vec![Event::GroupDeleted(self.group_name.clone())]).await
+        let deletion = Event::GroupDeleted(self.group_name.clone());
+        core.record(|_| Ok(vec![deletion])).await
     }
 }
 
@@ -185,9 +187,13 @@ impl Core {
     /// `settings` are those that the group has on another master, if it exists there.
     async fn create_group_on_join(&self, name: &str, settings: Option<GroupSettings>) -> Result<()> {
         let base = GroupName(name).base();
-        let exists = |name: &str| self.store.state().catalog.groups.contains_key(name);
+        let exists = |name: &str| self.state().catalog.groups.contains_key(name);
         if let Some(settings) = settings.filter(|_| !exists(base)) {
-            self.put_group(base.into(), settings, true).await?;
+            let base = base.to_owned();
+            self.record(move |state| {
+                Ok(vec![Event::GroupSet(GroupSet { settings, ..ensure_group(&state.catalog, &base)? })])
+            })
+            .await?;
         }
         if exists(name) {
             return Ok(());
@@ -198,6 +204,6 @@ impl Core {
             )));
         }
         let name = name.to_owned();
-        self.decide(move |state| Ok(vec![Event::GroupSet(ensure_group(&state.catalog, &name)?)])).await
+        self.record(move |state| Ok(vec![Event::GroupSet(ensure_group(&state.catalog, &name)?)])).await
     }
 }

@@ -17,6 +17,7 @@ mod subscribe;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use dashmap::DashMap;
@@ -29,8 +30,9 @@ pub(crate) use lane::Lane;
 pub(crate) use membership::ensure_group;
 pub(crate) use policy::{Policy, check_retry_policy};
 pub(crate) use session::Session;
-pub(crate) use subscribe::offsets_at_time;
+pub(crate) use subscribe::{Terms, offsets_at_time};
 
+use self::group::Seat;
 use crate::clock::SteadyMs;
 use crate::core::Core;
 use crate::error::Result;
@@ -52,18 +54,43 @@ pub(crate) struct Delivery {
     pub membership: tokio::sync::Mutex<()>,
     /// Held while progress is on its way to the log, so that a second saver waits for it too.
     saving: tokio::sync::Mutex<()>,
+    /// Nothing is leased while consumers move between a slave and its master.
+    is_held: AtomicBool,
 }
 
 impl Default for Delivery {
     fn default() -> Self {
-        let (groups, membership, saving) = Default::default();
-        Self { groups, sessions: Arc::new(Semaphore::new(MAX_SESSIONS)), membership, saving }
+        let (groups, membership, saving, is_held) = Default::default();
+        Self { groups, sessions: Arc::new(Semaphore::new(MAX_SESSIONS)), membership, saving, is_held }
     }
 }
 
 impl Delivery {
     fn live(&self, group: &str) -> Option<Arc<Mutex<LiveGroup>>> {
         self.groups.get(group).map(|live| Arc::clone(&live))
+    }
+
+    /// Stops leasing and asks for back what is prefetched, or starts again.
+    pub(crate) fn set_held(&self, is_held: bool) {
+        if self.is_held.swap(is_held, Ordering::SeqCst) != is_held {
+            self.groups.iter().for_each(|live| live.lock().set_held(is_held));
+        }
+    }
+
+    pub(crate) fn has_leases(&self) -> bool {
+        self.groups.iter().any(|live| live.lock().seats.values().any(|seat| seat.member.load().messages > 0))
+    }
+
+    /// Ends every session, and returns whether there were any.
+    pub(crate) fn dismiss_members(&self) -> bool {
+        let dismissed =
+            self.groups.iter().map(|live| live.lock().seats.values_mut().map(Seat::dismiss).count());
+        dismissed.sum::<usize>() > 0
+    }
+
+    /// Forgets all that is not in the state. There must be no members.
+    pub(crate) fn forget(&self) {
+        self.groups.clear();
     }
 
     pub(crate) fn has_members(&self, group: &str) -> bool {
@@ -86,7 +113,7 @@ impl Core {
         let events: Vec<_> =
             unsaved.iter().flatten().map(|(_, progress)| Event::Progress(progress.clone())).collect();
         if !events.is_empty() {
-            self.log(events).await?;
+            self.record(|_| Ok(events)).await?;
             groups.iter().zip(unsaved).for_each(|(live, saved)| live.lock().note_saved(saved));
         }
         self.delivery.groups.retain(|_, live| !live.lock().current(self).is_idle());
@@ -98,7 +125,7 @@ impl Core {
         for round in (0..SAVES_PER_SWEEP).cycle().take_while(|_| self.store.failure().is_none()) {
             tokio::time::sleep(SAVE_INTERVAL).await;
             let mut outcome = self.save_progress().await;
-            if round == 0 {
+            if round == 0 && self.is_master {
                 outcome = outcome.and(self.forget_absent_instances(&mut absent_since).await);
             }
             if let (Err(error), false) = (&outcome, was_failing) {
@@ -110,7 +137,7 @@ impl Core {
 
     async fn forget_absent_instances(&self, absent_since: &mut HashMap<String, SteadyMs>) -> Result<()> {
         let _membership = self.delivery.membership.lock().await;
-        let (groups, now) = (self.store.state().catalog.groups.clone(), self.clock.steady());
+        let (groups, now) = (self.state().catalog.groups.clone(), self.clock.steady());
         let absent = groups
             .keys()
             .filter(|name| GroupName(name).is_unnamed_instance() && !self.delivery.has_members(name));
@@ -118,6 +145,6 @@ impl Core {
             absent.map(|name| (name.clone(), absent_since.get(name).copied().unwrap_or(now))).collect();
         let expired = absent_since.iter().filter(|(_, since)| now.0 - since.0 >= UNNAMED_INSTANCE_GRACE_MS);
         let deletions: Vec<_> = expired.map(|(name, _)| Event::GroupDeleted(name.clone())).collect();
-        if deletions.is_empty() { Ok(()) } else { self.log(deletions).await }
+        if deletions.is_empty() { Ok(()) } else { self.record(|_| Ok(deletions)).await }
     }
 }

@@ -18,6 +18,7 @@ use super::membership::{Departure, Membership};
 use crate::clock::SteadyMs;
 use crate::core::Core;
 use crate::error::{Error, Result};
+use crate::event::offset_ranges;
 use crate::limits::{MAX_CREDIT_BYTES, MAX_SUBSCRIPTIONS_PER_GROUP, PAGE_BYTES, PAGE_MESSAGES};
 
 const FIRST_CREDIT: Load = Load { messages: 32, bytes: 4 << 20 };
@@ -182,21 +183,51 @@ impl Session {
 
     async fn apply_reports(&self, reports: Vec<Report>) -> Result<()> {
         let Membership { core, member, .. } = &self.membership;
-        let mut setbacks = Vec::new();
+        let (mut setbacks, mut inherited) = (Vec::new(), Vec::new());
         let applied = self.membership.with_group(|group| {
             let deadline = core.clock.steady_after(self.consume_timeout_ms(group));
             reports.into_iter().try_for_each(|report| {
                 let receipt = Receipt::decode(&report.receipt);
                 let receipt = receipt
                     .ok_or_else(|| Invalid("a report's receipt is not one; copy it from the lease".into()))?;
-                if let Some(lane) = group.lane_for(receipt) {
+                if !group.has_issued(receipt) {
+                    inherited.push((receipt, report.acknowledged));
+                } else if let Some(lane) = group.lane(receipt.queue, receipt.generation) {
                     lane.apply(member, receipt.turn, report, deadline, &mut setbacks);
                 }
                 Ok(())
             })
         });
         self.membership.settle(setbacks).await;
+        if !inherited.is_empty() && !member.join.orderly {
+            self.apply_inherited(inherited).await?;
+        }
         applied
+    }
+
+    /// Takes acknowledgements for what was leased before a restart, or by another broker of the group, as far as
+    /// that broker's log agreed with this one.
+    async fn apply_inherited(&self, acknowledged: Vec<(Receipt, Vec<v1::OffsetRange>)>) -> Result<()> {
+        let lineage = Arc::clone(&self.membership.core.state().lineage);
+        let with_limits = self.membership.core.read(move |log| {
+            let limit = |(receipt, ranges): (Receipt, _)| {
+                Some((
+                    receipt,
+                    ranges,
+                    log.offset_at_position(receipt.queue, lineage.end_of_epoch(receipt.issuer.epoch)?),
+                ))
+            };
+            Ok(acknowledged.into_iter().filter_map(limit).collect::<Vec<_>>())
+        });
+        let with_limits = with_limits.await?;
+        self.membership.with_group(|group| {
+            for (receipt, ranges, limit) in with_limits {
+                if let Some(lane) = group.lane(receipt.queue, receipt.generation) {
+                    offset_ranges(ranges).for_each(|range| lane.finish(range.start..range.end.min(limit)));
+                }
+            }
+        });
+        Ok(())
     }
 
     async fn expire_leases(&self) {
@@ -252,9 +283,9 @@ impl Session {
             .get(&member.join.member_id)
             .filter(|seat| seat.member == member)
             .ok_or_else(replaced_error)?;
-        if seat.is_orphaned {
+        if seat.is_dismissed {
             return Err(Error::TryAgain(
-                "a topic or group that this member reads has been deleted; join again".into(),
+                "what this member reads has been deleted or has moved; join again".into(),
             ));
         }
         if std::mem::replace(&mut self.listening.1, group.assignments) != group.assignments {

@@ -10,7 +10,7 @@ use mrmq_proto::{Invalid, names, require};
 use mrmq_store::{Offset, QueueKey, Reader};
 
 use super::membership::Membership;
-use crate::core::{Core, Writer, append_events};
+use crate::core::Core;
 use crate::envelope::tag_hash;
 use crate::error::{Error, Result};
 use crate::event::{CursorRef, Event, Progress, Subscribed};
@@ -27,7 +27,7 @@ pub(crate) struct Terms {
 }
 
 impl Terms {
-    pub(super) fn parse(stored: Subscribed) -> Result<Self, Invalid> {
+    pub(crate) fn parse(stored: Subscribed) -> Result<Self, Invalid> {
         let filter = Filter::from_wire(&stored.filter).map_err(|error| Invalid(error.to_string()))?;
         let mut tag_hashes: Option<Vec<_>> =
             filter.tag_list().map(|tags| tags.iter().map(|tag| tag_hash(Some(tag))).collect());
@@ -46,7 +46,7 @@ impl Membership {
     /// For each subscription, returns where the group started on its topic, as in [`Subscribed::start_time_ms`].
     pub(super) async fn subscribe(&self, subscriptions: Vec<v1::Subscription>) -> Vec<Result<Option<i64>>> {
         let (core, group) = (&self.core, &self.group_name);
-        let catalog = core.store.state().catalog.clone();
+        let catalog = core.state().catalog.clone();
         let mut starts_elsewhere = BTreeMap::<_, Option<i64>>::new();
         if subscriptions.iter().any(|wanted| catalog.subscription(group, &wanted.topic).is_none()) {
             let elsewhere =
@@ -143,7 +143,7 @@ impl Membership {
 
     /// Refuses to mix broadcast and clustering members on one topic.
     fn check_models_agree(&self, topic: &str) -> Result<()> {
-        let (name, state) = (GroupName(&self.group_name), self.core.store.state());
+        let (name, state) = (GroupName(&self.group_name), self.core.state());
         let others = state
             .catalog
             .family(name.base())
@@ -174,42 +174,39 @@ pub(crate) fn offsets_at_time(log: &Reader, queues: &[QueueKey], time_ms: i64) -
 impl Core {
     /// `start` applies only if the group has never subscribed to the topic.
     async fn store_terms(&self, terms: Subscribed, start: Option<Start>) -> Result<()> {
-        let readable = self.store.state().catalog.readable(&terms.topic);
+        let readable = self.state().catalog.readable(&terms.topic);
         let queues: Vec<_> = readable
             .into_iter()
             .flat_map(|(topic, queues)| (0..queues).map(move |queue| QueueKey { topic, queue }))
             .collect();
-        let mut at_time = Vec::new();
-        if let Some(Start::TimeMs(time_ms)) = start {
-            let queues = queues.clone();
-            at_time = self.read(move |log| offsets_at_time(log, &queues, time_ms)).await?;
-        }
-        let now_ms = self.clock.wall_ms();
-        self.write(0, move |writer: &mut Writer| {
-            let catalog = &writer.state().catalog;
+        let (start_time_ms, mut offsets) = match start {
+            None => (None, Vec::new()),
+            Some(Start::TimeMs(time_ms)) => {
+                let queues = queues.clone();
+                (Some(time_ms), self.read(move |log| offsets_at_time(log, &queues, time_ms)).await?)
+            }
+            Some(Start::Last(_)) => (
+                Some(self.clock.wall_ms()),
+                queues.iter().map(|queue| self.store.reader().end_offset(*queue)).collect(),
+            ),
+        };
+        let may_change_terms = self.require_master();
+        self.record(move |state| {
+            let catalog = &state.catalog;
             let group = catalog
                 .groups
                 .get(&terms.group)
                 .ok_or_else(|| Error::TryAgain("the group was just deleted".into()))?;
             if let Some(old) = group.subscriptions.get(&terms.topic) {
                 let Subscribed { start_time_ms, generation, .. } = old.terms;
-                return append_events(
-                    writer,
-                    &[Event::Subscribed(Subscribed { start_time_ms, generation, ..terms })],
-                );
+                return may_change_terms
+                    .map(|()| vec![Event::Subscribed(Subscribed { start_time_ms, generation, ..terms })]);
             }
             if group.subscriptions.len() >= MAX_SUBSCRIPTIONS_PER_GROUP {
                 return Err(Error::Limit(format!(
                     "a group can read at most {MAX_SUBSCRIPTIONS_PER_GROUP} topics; use another"
                 )));
             }
-            let (start_time_ms, mut offsets) = match start {
-                None => (None, Vec::new()),
-                Some(Start::TimeMs(time_ms)) => (Some(time_ms), at_time),
-                Some(Start::Last(_)) => {
-                    (Some(now_ms), queues.iter().map(|queue| writer.end_offset(*queue)).collect())
-                }
-            };
             // A topic that was made anew in the meantime starts at its first message.
             if catalog.readable(&terms.topic).map(|(id, _)| id) != readable.map(|(id, _)| id) {
                 offsets.clear();
@@ -225,7 +222,7 @@ impl Core {
                 Event::Progress(Progress::new(cursor, std::iter::once(Offset(0)..offset)))
             });
             let subscribed = Event::Subscribed(Subscribed { start_time_ms, generation, ..terms.clone() });
-            append_events(writer, &std::iter::once(subscribed).chain(passed_over).collect::<Vec<_>>())
+            Ok(std::iter::once(subscribed).chain(passed_over).collect())
         })
         .await
     }

@@ -100,6 +100,14 @@ impl Admin for Service {
         reply(page.map(|transactions| v1::TransactionPage { transactions }))
     }
 
+    async fn promote(&self, request: Request<v1::PromoteRequest>) -> Reply<v1::PromoteResponse> {
+        reply(self.0.promote(request.into_inner()).await.map(|term| v1::PromoteResponse { term }))
+    }
+
+    async fn set_standing(&self, request: Request<v1::BrokerGroup>) -> Reply<v1::BrokerGroup> {
+        reply(self.0.set_standing(request.get_ref().clone(), true).await.map(|()| request.into_inner()))
+    }
+
     async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Reply<v1::BrokerStatus> {
         reply(Ok(self.0.status()))
     }

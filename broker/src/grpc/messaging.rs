@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use futures_util::{FutureExt, StreamExt};
 use mrmq_proto::limits::REMEMBERED_FRAMES;
 use mrmq_proto::v1::messaging_server::Messaging;
 use mrmq_proto::v1::{self, Decision, SendFrame, SendReply, send_request};
@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::{Reply, Service, given, reply};
+use super::{Replies, Reply, Service, given, reply};
 use crate::core::Core;
 use crate::delivery::Session;
 use crate::error::{Error, Result};
@@ -23,14 +23,12 @@ use crate::state::FrameId;
 /// Responses that may wait for a consumer to read them.
 const RESPONSE_BACKLOG: usize = 2;
 
-type Replies<T> = BoxStream<'static, Result<T, Status>>;
-
 fn peer_address<T>(request: &Request<T>) -> String {
     request.remote_addr().map(|address| address.to_string()).unwrap_or_default()
 }
 
 /// A stream's requests, which end if it breaks, and fail if one of them cannot be decoded.
-fn decoded<T: Send + 'static>(requests: Streaming<T>) -> BoxStream<'static, Result<T>> {
+pub(super) fn decoded<T: Send + 'static>(requests: Streaming<T>) -> BoxStream<'static, Result<T>> {
     let is_malformed = |status: &Status| {
         status.code() == Code::OutOfRange
             || status.code() == Code::Internal && std::error::Error::source(status).is_none()
@@ -122,6 +120,9 @@ impl Messaging for Service {
     type SendStreamStream = Replies<SendReply>;
 
     async fn send_stream(&self, request: Request<Streaming<SendFrame>>) -> Reply<Self::SendStreamStream> {
+        if self.0.stop.is_cancelled() {
+            return Err(Error::stopping().into());
+        }
         let publisher = Publisher::new(Arc::clone(&self.0), peer_address(&request));
         let (pending, in_order) = mpsc::channel(REMEMBERED_FRAMES);
         self.0.spawn_until_stop(read_frames(publisher, request.into_inner(), pending));
@@ -165,6 +166,7 @@ impl Messaging for Service {
         &self,
         request: Request<v1::WatchTransactionsRequest>,
     ) -> Reply<Self::WatchTransactionsStream> {
+        self.0.require_master()?;
         let checks = ReceiverStream::new(self.0.checkers.join(request.into_inner().producer_group)?);
         Ok(Response::new(checks.map(Ok).take_until(self.0.stop.clone().cancelled_owned()).boxed()))
     }
@@ -179,12 +181,6 @@ impl Messaging for Service {
             decoded(request.into_inner()),
             responses,
         );
-        let failure = self
-            .0
-            .tasks
-            .spawn(session)
-            .map(|ended| stream::iter(ended.unwrap_or_else(|_| Err(Error::stopping())).err()));
-        let failure = failure.flatten_stream().map(|error| Err(error.into()));
-        Ok(Response::new(ReceiverStream::new(outbound).map(Ok).chain(failure).boxed()))
+        self.stream_of(outbound, self.0.tasks.spawn(session))
     }
 }

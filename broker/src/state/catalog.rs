@@ -21,6 +21,8 @@ pub(crate) struct Catalog {
     /// Deleted topics stay as tombstones, so that an old layout cannot bring them back.
     pub topics: OrdMap<String, Arc<Topic>>,
     pub groups: OrdMap<String, Arc<Group>>,
+    /// Every broker group of the cluster that has ever been seen, up or not.
+    pub broker_groups: OrdMap<String, v1::Standing>,
     /// Changes whenever the delivery engine or the name servers have something to learn from this.
     pub version: u64,
     pub live_topics: usize,
@@ -188,6 +190,21 @@ impl Catalog {
         self.last.generation + 1
     }
 
+    pub(crate) fn standing_of(&self, broker: &str) -> v1::Standing {
+        self.broker_groups.get(broker).copied().unwrap_or_default()
+    }
+
+    pub(super) fn set_broker_group(&mut self, group: v1::BrokerGroup) {
+        self.version += 1;
+        self.broker_groups.insert(group.name.clone(), group.standing());
+    }
+
+    pub(crate) fn listed_broker_groups(&self) -> impl Iterator<Item = v1::BrokerGroup> {
+        self.broker_groups
+            .iter()
+            .map(|(name, standing)| v1::BrokerGroup { name: name.clone(), standing: (*standing).into() })
+    }
+
     pub(super) fn set_counters(&mut self, counters: Counters) {
         self.last = counters;
     }
@@ -300,7 +317,7 @@ impl Catalog {
         }
     }
 
-    pub(super) fn snapshot(&self) -> impl Iterator<Item = Event> {
+    pub(crate) fn snapshot(&self) -> impl Iterator<Item = Event> {
         let topics = self.topics.values().map(|topic| {
             let id = topic.id.map(|id| id.0);
             Event::TopicSet(TopicSet {
@@ -310,7 +327,10 @@ impl Catalog {
             })
         });
         let groups = self.groups.iter().flat_map(|(name, group)| snapshot_group(name, group));
-        topics.chain(groups).chain([Event::Counters(self.last)])
+        topics
+            .chain(groups)
+            .chain(self.listed_broker_groups().map(Event::BrokerGroupSet))
+            .chain([Event::Counters(self.last)])
     }
 }
 

@@ -4,7 +4,9 @@
 //! everyone else reads the clone that was taken at the last confirmed batch, with no lock.
 
 mod catalog;
+mod lineage;
 mod producers;
+mod runs;
 mod timers;
 mod transactions;
 
@@ -13,16 +15,16 @@ use std::sync::Arc;
 use mrmq_store::{Indexer, Machine, Position, QueueKey};
 
 pub(crate) use catalog::{Catalog, Failing, Group, GroupName, QueueView};
+pub(crate) use lineage::Lineage;
 pub(crate) use producers::FrameId;
 pub(crate) use timers::{Due, TimerId};
 pub(crate) use transactions::Half;
 
-use crate::event::{Event, Started};
+use crate::event::Event;
 
 #[derive(Clone, Default)]
 pub(crate) struct State {
-    /// The present epoch.
-    pub started: Arc<Started>,
+    pub lineage: Arc<Lineage>,
     pub clock_skew_ms: i64,
     pub catalog: Catalog,
     pub timers: timers::Timers,
@@ -31,6 +33,18 @@ pub(crate) struct State {
 }
 
 impl State {
+    /// Applies an event of the delivery engine that is not in the log. The engine deletes only instances, which
+    /// have no queues.
+    pub(crate) fn suppose(&mut self, event: Event) {
+        match event {
+            Event::GroupSet(set) => self.catalog.set_group(set),
+            Event::GroupDeleted(instance) => drop(self.catalog.delete_group(&instance)),
+            Event::Subscribed(subscribed) => self.catalog.subscribe(subscribed),
+            Event::Progress(progress) => self.catalog.note_progress(progress),
+            _ => debug_assert!(false, "only the delivery engine's own events can be supposed"),
+        }
+    }
+
     /// Drops some queues, and every message that was waiting to enter them.
     fn remove_queues(&mut self, queues: &mut Indexer, is_removed: impl Fn(QueueKey) -> bool) {
         queues.remove_queues(&is_removed);
@@ -42,7 +56,14 @@ impl State {
 impl Machine for State {
     fn apply(&mut self, position: Position, event: &[u8], queues: &mut Indexer) -> Result<(), String> {
         match Event::decode(event)? {
-            Event::Started(started) => self.started = Arc::new(started),
+            Event::Started(started) => {
+                self.lineage.start(started);
+                self.catalog.version += 1;
+            }
+            Event::Paired(pairing) => Arc::make_mut(&mut self.lineage).pairing = pairing,
+            Event::Replicated(position) => Arc::make_mut(&mut self.lineage).replicated = Position(position),
+            Event::Stopped(()) => Arc::make_mut(&mut self.lineage).has_stopped = true,
+            Event::BrokerGroupSet(group) => self.catalog.set_broker_group(group),
             Event::ClockStepped(skew_ms) => self.clock_skew_ms = skew_ms,
             Event::Counters(counters) => self.catalog.set_counters(counters),
             Event::TopicSet(set) => {
@@ -73,8 +94,10 @@ impl Machine for State {
     }
 
     fn snapshot(&self, emit: &mut dyn FnMut(&[u8])) {
-        let events = [Event::Started(Started::clone(&self.started)), Event::ClockStepped(self.clock_skew_ms)]
-            .into_iter()
+        let events = self
+            .lineage
+            .snapshot()
+            .chain([Event::ClockStepped(self.clock_skew_ms)])
             .chain(self.catalog.snapshot())
             .chain(self.timers.snapshot())
             .chain(self.transactions.snapshot())

@@ -3,6 +3,7 @@
 use imbl::OrdMap;
 use mrmq_store::{Position, QueueKey};
 
+use super::runs::RunMap;
 use crate::clock::SteadyMs;
 use crate::event::{Envelope, Event, Held, TimerEnded, TimerSet};
 
@@ -42,8 +43,8 @@ impl TimerId {
 
 #[derive(Clone, Default)]
 pub(crate) struct Timers {
-    wall: OrdMap<TimerId, QueueKey>,
-    steady: OrdMap<TimerId, QueueKey>,
+    wall: RunMap<TimerId, QueueKey>,
+    steady: RunMap<TimerId, QueueKey>,
     count_by_queue: OrdMap<QueueKey, u64>,
 }
 
@@ -58,12 +59,12 @@ impl Timers {
 
     /// The queue that a pending timer's message is for.
     pub(crate) fn queue_of(&self, id: TimerId) -> Option<QueueKey> {
-        self.steady.get(&id).or_else(|| self.wall.get(&id)).copied()
+        self.steady.get(id).or_else(|| self.wall.get(id))
     }
 
     /// When the next timer on the wall clock, and the next in steady time, falls due.
     pub(crate) fn earliest_ms(&self) -> [Option<i64>; 2] {
-        [&self.wall, &self.steady].map(|timers| timers.get_min().map(|(id, _)| id.due_ms))
+        [&self.wall, &self.steady].map(|timers| timers.first_key().map(|id| id.due_ms))
     }
 
     /// Up to `limit` due timers of each clock, the longest overdue first.
@@ -71,8 +72,9 @@ impl Timers {
         let mut due: Vec<_> = [(&self.wall, wall_ms), (&self.steady, steady.0)]
             .into_iter()
             .flat_map(|(timers, now_ms)| {
-                let due = timers.keys().take_while(move |id| id.due_ms <= now_ms).take(limit);
-                due.map(move |id| (id.due_ms - now_ms, *id))
+                let due =
+                    timers.iter().map(|(id, _)| id).take_while(move |id| id.due_ms <= now_ms).take(limit);
+                due.map(move |id| (id.due_ms - now_ms, id))
             })
             .collect();
         due.sort_unstable();
@@ -87,7 +89,7 @@ impl Timers {
     }
 
     pub(super) fn end(&mut self, id: TimerId) {
-        let Some(queue) = self.steady.remove(&id).or_else(|| self.wall.remove(&id)) else { return };
+        let Some(queue) = self.steady.remove(id).or_else(|| self.wall.remove(id)) else { return };
         match self.count_for(queue) {
             0 | 1 => self.count_by_queue.remove(&queue),
             count => self.count_by_queue.insert(queue, count - 1),
@@ -96,8 +98,8 @@ impl Timers {
 
     pub(super) fn remove_for(&mut self, is_removed: impl Fn(QueueKey) -> bool) {
         if self.count_by_queue.keys().any(|queue| is_removed(*queue)) {
-            let all = self.wall.iter().chain(&self.steady);
-            let removed: Vec<_> = all.filter(|(_, queue)| is_removed(**queue)).map(|(id, _)| *id).collect();
+            let all = self.wall.iter().chain(self.steady.iter());
+            let removed: Vec<_> = all.filter(|(_, queue)| is_removed(*queue)).map(|(id, _)| id).collect();
             removed.into_iter().for_each(|id| self.end(id));
         }
     }
@@ -106,7 +108,7 @@ impl Timers {
         [(&self.wall, true), (&self.steady, false)].into_iter().flat_map(|(timers, on_wall_clock)| {
             timers.iter().map(move |(id, queue)| {
                 Event::TimerSet(TimerSet {
-                    held: Held::stored_at(*queue, id.position),
+                    held: Held::stored_at(queue, id.position),
                     due_ms: id.due_ms,
                     on_wall_clock,
                 })

@@ -3,14 +3,18 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use mrmq_client::Client;
-use mrmq_client::admin::BrokerStatus;
+use mrmq_client::admin::{BrokerInfo, BrokerStatus, ClusterStatus, Promotion, Role, Standing};
 use serde_json::{Value, json};
 
 use crate::output::{Output, print_line};
 
-/// Look at the cluster
+/// Look at the cluster, change a master, or take a broker group out
 #[derive(Args)]
-#[command(after_help = "Example:\n  mrmq cluster status -n 'ns1:9876;ns2:9876'")]
+#[command(after_help = "\
+Examples:
+  mrmq cluster status -n 'ns1:9876;ns2:9876'
+  mrmq cluster promote broker-a --alone
+  mrmq cluster drain broker-b")]
 pub(super) struct Cluster {
     #[command(subcommand)]
     action: Action,
@@ -18,51 +22,137 @@ pub(super) struct Cluster {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Show the brokers and the name servers
+    /// Show the brokers, with their roles, terms and replication lag, and the name servers
     Status,
+    /// Make a slave the master of its broker group. The old master becomes its slave
+    Promote {
+        /// The broker group
+        name: String,
+        /// Which of its brokers [default: the slave with the most log, or the master if it has no slave]
+        #[arg(long, value_name = "N")]
+        id: Option<u32>,
+        /// Let a sync master take sends without a slave, until one has caught up
+        #[arg(long)]
+        alone: bool,
+        /// Go ahead even if a broker that is down may have acknowledged messages that this one lacks
+        #[arg(long)]
+        force: bool,
+    },
+    /// Make a broker group read-only: it gets no more sends, and serves what it has
+    Drain {
+        name: String,
+        /// Go ahead even if an orderly group's backlog could be reordered
+        #[arg(long)]
+        force: bool,
+    },
+    /// Make the cluster forget a broker group that has been drained
+    Retire {
+        name: String,
+        /// Go ahead even if it is down or still holds messages
+        #[arg(long)]
+        force: bool,
+    },
+    /// Undo a drain or a retirement. `mrmq topic update` then extends a topic to it
+    Admit { name: String },
 }
 
 impl Cluster {
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
-        let Action::Status = self.action;
-        let status = mq.admin().cluster_status().await?;
-        let brokers = status.brokers.into_iter().map(|(name, status)| match status {
-            Ok(status) => describe(&name, status),
-            Err(error) => json!({"broker": name, "state": "down", "error": error.to_string()}),
-        });
-        let columns = [
-            "broker",
-            "state",
-            "address",
-            "flush",
-            "log_bytes",
-            "topics",
-            "groups",
-            "timers",
-            "uptime_ms",
-            "version",
-            "error",
-        ];
-        output.table(&columns, brokers, "there are no brokers")?;
-        if !output.json {
-            print_line("")?;
-            let nameservers = status.nameservers.into_iter().map(|(address, listed)| match listed {
-                Ok(brokers) => json!({"name_server": address, "state": "up", "brokers": brokers}),
-                Err(error) => json!({"name_server": address, "state": "down", "error": error.to_string()}),
-            });
-            output.table(&["name_server", "state", "brokers", "error"], nameservers, "")?;
-        }
-        Ok(())
+        let admin = mq.admin();
+        let (name, standing) = match self.action {
+            Action::Status => return show_status(admin.cluster_status().await?, output),
+            Action::Promote { name, id, alone, force } => {
+                let BrokerInfo { id, term, address, .. } =
+                    admin.promote(&name, Promotion { id, alone, force }).await?;
+                let sentence = format!("broker {id}, at {address}, is the master of {name} at term {term}");
+                return Ok(output.result(
+                    json!({"broker": name, "id": id, "address": address, "term": term}),
+                    sentence,
+                )?);
+            }
+            Action::Drain { name, force } => {
+                admin.drain_broker(&name, force).await.map(|()| (name, Standing::ReadOnly))?
+            }
+            Action::Retire { name, force } => {
+                admin.retire_broker(&name, force).await.map(|()| (name, Standing::Retired))?
+            }
+            Action::Admit { name } => admin.admit_broker(&name).await.map(|()| (name, Standing::Active))?,
+        };
+        Ok(output.result(
+            json!({"broker": name, "standing": standing_name(standing)}),
+            format!("{name} is {}", standing_name(standing)),
+        )?)
     }
 }
 
-fn describe(name: &str, status: BrokerStatus) -> Value {
-    let (info, failure) =
-        (status.broker.unwrap_or_default(), Some(status.failure).filter(|failure| !failure.is_empty()));
+fn show_status(status: ClusterStatus, output: Output) -> Result<()> {
+    let down = |name: &str, error: &mrmq_client::Error| json!({"broker": name, "state": "down", "error": error.to_string()});
+    let mut rows = Vec::new();
+    for (name, master) in &status.brokers {
+        rows.push(master.as_ref().map_or_else(|error| down(name, error), |master| describe(master, None)));
+        for (info, slave) in status.slaves.iter().filter(|(info, _)| info.name == *name) {
+            let mut row = slave
+                .as_ref()
+                .map_or_else(|error| down(name, error), |slave| describe(slave, master.as_ref().ok()));
+            row["id"] = info.id.into();
+            rows.push(row);
+        }
+    }
+    let columns = [
+        "broker",
+        "id",
+        "role",
+        "term",
+        "state",
+        "address",
+        "flush",
+        "log_bytes",
+        "lag_bytes",
+        "topics",
+        "uptime_ms",
+        "error",
+    ];
+    output.table(&columns, rows, "there are no brokers")?;
+    if !output.json {
+        print_line("")?;
+        let nameservers = status.nameservers.into_iter().map(|(address, listed)| match listed {
+            Ok(brokers) => json!({"name_server": address, "state": "up", "brokers": brokers}),
+            Err(error) => json!({"name_server": address, "state": "down", "error": error.to_string()}),
+        });
+        output.table(&["name_server", "state", "brokers", "error"], nameservers, "")?;
+    }
+    Ok(())
+}
+
+fn standing_name(standing: Standing) -> &'static str {
+    match standing {
+        Standing::Active => "active",
+        Standing::ReadOnly => "read-only",
+        Standing::Retired => "retired",
+    }
+}
+
+/// `master` is that of a slave, which knows how far behind the slave is.
+fn describe(status: &BrokerStatus, master: Option<&BrokerStatus>) -> Value {
+    let info = status.broker.clone().unwrap_or_default();
+    let role = match info.role() {
+        Role::Master if status.sync_replication => "sync-master",
+        Role::Master => "async-master",
+        Role::Slave => "slave",
+        Role::Restoring => "restoring",
+    };
+    let state = match info.standing() {
+        _ if !status.failure.is_empty() => "failed",
+        Standing::Active if status.alone && info.role() == Role::Master => "alone",
+        Standing::Active => "up",
+        other => standing_name(other),
+    };
+    let link = master.and_then(|master| master.slaves.iter().find(|slave| slave.id == info.id));
     json!({
-        "broker": name, "state": if failure.is_some() { "failed" } else { "up" }, "cluster": info.cluster, "address": info.address,
-        "flush": if status.sync_flush { "sync" } else { "async" }, "log_bytes": status.log_bytes, "topics": status.topics,
+        "broker": info.name, "id": info.id, "role": role, "term": info.term, "state": state, "cluster": info.cluster,
+        "address": info.address, "flush": if status.sync_flush { "sync" } else { "async" }, "log_bytes": status.log_bytes,
+        "lag_bytes": link.map(|link| link.lag_bytes), "confirming": link.map(|link| link.confirming), "topics": status.topics,
         "groups": status.groups, "timers": status.timers, "transactions": status.transactions, "uptime_ms": status.uptime_ms,
-        "version": status.version, "error": failure,
+        "version": status.version, "error": ([&status.failure, &status.problem].into_iter().find(|text| !text.is_empty())),
     })
 }

@@ -6,6 +6,7 @@ mod consume;
 mod dlq;
 mod exec;
 mod group;
+mod health;
 mod message;
 mod send;
 mod serve;
@@ -59,6 +60,7 @@ enum Command {
     Message(WithClient<message::Message>),
     Transaction(WithClient<transaction::Transaction>),
     Cluster(WithClient<cluster::Cluster>),
+    Health(health::Health),
     Store(store::Store),
     Bench(WithClient<bench::Bench>),
 }
@@ -98,6 +100,7 @@ impl Command {
             Self::Message(command) => command.run(message::Message::run).await,
             Self::Transaction(command) => command.run(transaction::Transaction::run).await,
             Self::Cluster(command) => command.run(cluster::Cluster::run).await,
+            Self::Health(command) => command.run().await,
             Self::Store(command) => command.run(),
             Self::Bench(command) => command.run(bench::Bench::run).await,
         }

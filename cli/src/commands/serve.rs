@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use clap::{Args, ValueEnum};
 use mrmq_broker::Config;
 use mrmq_proto::server::check_exposure;
@@ -46,12 +46,19 @@ pub(super) struct Nameserver {
 
 /// Run a broker
 #[derive(Args)]
-#[command(
-    after_help = "Example:\n  mrmq broker -n 'ns1:9876;ns2:9876' --name broker-a --data-dir /var/lib/mrmq"
-)]
+#[command(after_help = "\
+Flags beat NAMESRV_ADDR, which beats the file.
+
+Examples:
+  mrmq broker -c broker.conf
+  mrmq broker -n 'ns1:9876;ns2:9876' --name broker-a --role sync-master --data-dir /var/lib/mrmq
+  mrmq broker -n 'ns1:9876;ns2:9876' --name broker-a --role slave --data-dir /var/lib/mrmq")]
 pub(super) struct Broker {
-    /// Name servers, with ; or , between them [default: 127.0.0.1:9876]
-    #[arg(short, long, value_name = "ADDRS", env = NAMESERVER_VARIABLE)]
+    /// A file of settings, in RocketMQ's format
+    #[arg(short, long, value_name = "broker.conf")]
+    config: Option<PathBuf>,
+    /// Name servers, with ; or , between them [env: NAMESRV_ADDR] [default: 127.0.0.1:9876]
+    #[arg(short, long, value_name = "ADDRS")]
     nameserver: Option<String>,
     /// [default: 127.0.0.1:10911]
     #[arg(long, value_name = "ADDR")]
@@ -59,6 +66,12 @@ pub(super) struct Broker {
     /// The name of its broker group [default: broker-a]
     #[arg(long)]
     name: Option<String>,
+    /// Its id in that group: 0 for a master [default: 1 for a slave]
+    #[arg(long, value_name = "N")]
+    id: Option<String>,
+    /// [default: async-master, or slave if --id is above 0]
+    #[arg(long, ignore_case = true)]
+    role: Option<Role>,
     #[command(flatten)]
     settings: BrokerSettings,
 }
@@ -86,6 +99,23 @@ struct BrokerSettings {
 enum Flush {
     Sync,
     Async,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Role {
+    AsyncMaster,
+    SyncMaster,
+    Slave,
+}
+
+impl From<Role> for mrmq_broker::Role {
+    fn from(role: Role) -> Self {
+        match role {
+            Role::AsyncMaster => Self::AsyncMaster,
+            Role::SyncMaster => Self::SyncMaster,
+            Role::Slave => Self::Slave,
+        }
+    }
 }
 
 /// The directory of that name among those that `mrmq` uses unless told otherwise.
@@ -131,6 +161,7 @@ async fn listen(address: std::net::SocketAddr, flag: &str, allow_anonymous: bool
 }
 
 fn print_config(config: &Config) -> Result<()> {
+    config.check_role()?;
     Ok(config.settings().try_for_each(|(key, value)| print_line(format_args!("{key}={value}")))?)
 }
 
@@ -181,12 +212,20 @@ impl Nameserver {
 impl Broker {
     pub(super) async fn run(self) -> Result<()> {
         let mut config = Config::new(default_data_dir("store"));
+        self.config.iter().try_for_each(|path| config.load(path))?;
+        if let Some(list) = std::env::var(NAMESERVER_VARIABLE)
+            .ok()
+            .filter(|list| !list.is_empty() && self.nameserver.is_none())
+        {
+            config.set("namesrvAddr", &list).context(NAMESERVER_VARIABLE)?;
+        }
         self.settings.apply(&mut config)?;
         for (key, value) in
-            [("namesrvAddr", self.nameserver.filter(|list| !list.is_empty())), ("brokerName", self.name)]
+            [("namesrvAddr", self.nameserver), ("brokerName", self.name), ("brokerId", self.id)]
         {
             value.map(|value| config.set(key, &value)).transpose()?;
         }
+        config.role = self.role.map(Into::into).or(config.role);
         if let Some(address) = &self.listen {
             config.listen = resolve(address, "--listen").await?;
         }

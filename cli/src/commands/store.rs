@@ -1,15 +1,17 @@
 //! `mrmq store`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
+use mrmq_broker::DumpedRecord;
+use mrmq_client::Received;
 use serde_json::json;
 
 use super::serve::default_data_dir;
-use crate::output::Output;
+use crate::output::{Output, with_message};
 
-/// Check or repair a stopped broker's data
+/// Check, read or repair a stopped broker's data
 #[derive(Args)]
 #[command(after_help = "Example:\n  mrmq store verify --data-dir /var/lib/mrmq")]
 pub(super) struct Store {
@@ -27,6 +29,12 @@ pub(super) struct Store {
 enum Action {
     /// Check every record of the CommitLog, and change nothing
     Verify,
+    /// List the messages in the CommitLog, or in a tail that was set aside
+    Dump {
+        /// A set-aside file. Its broker may be running
+        #[arg(long, value_name = "F")]
+        file: Option<PathBuf>,
+    },
     /// Cut the CommitLog at its first damage. What is cut off is copied aside, and no longer served
     Repair,
 }
@@ -37,6 +45,7 @@ impl Store {
             (self.data_dir.unwrap_or_else(|| default_data_dir("store")), Output { json: self.json });
         let findings = match self.action {
             Action::Verify => mrmq_store::verify(&dir)?,
+            Action::Dump { file } => return dump(&file.unwrap_or(dir), output),
             Action::Repair => mrmq_store::repair(&dir)?,
         };
         let (end, set_aside) = (findings.intact_end, findings.set_aside.map(|dir| dir.display().to_string()));
@@ -55,4 +64,14 @@ impl Store {
             None => Ok(()),
         }
     }
+}
+
+fn dump(path: &Path, output: Output) -> Result<()> {
+    let mut rows = output.rows(&["position", "kind", "topic", "queue", "offset", "id", "tag", "body"]);
+    mrmq_broker::dump(path, |DumpedRecord { position, kind, topic, queue, offset, message }| {
+        let message = Received::decode(message).map_err(std::io::Error::other)?;
+        let object = json!({"position": position, "kind": kind, "id": message.id(), "topic": topic, "queue": queue, "offset": offset});
+        rows.add(&with_message(object, &message))
+    })?;
+    Ok(rows.finish("there are no messages")?)
 }

@@ -119,6 +119,8 @@ impl Inbox {
             state.posts.len() - 1
         });
         state.end_session(post, Arc::clone(&bell));
+        // Until the broker has taken the member in, a report sent to it could be lost.
+        state.posts[post].is_rung = true;
         Mailbox { inbox: Arc::clone(self), post, bell }
     }
 

@@ -33,8 +33,10 @@ use crate::cluster::Cluster;
 use crate::lifecycle::Lifecycle;
 use crate::{Client, Error, ErrorKind, Result};
 
-/// How long subscribing waits for the name servers, and then for the brokers.
-const SUBSCRIBE_PATIENCE: Duration = Duration::from_secs(3);
+/// How long subscribing waits for a name server to list a broker.
+const ROUTE_PATIENCE: Duration = Duration::from_secs(3);
+/// And then for the brokers: long enough to give up on a frozen master, and to ask its slave.
+const SUBSCRIBE_PATIENCE: Duration = Duration::from_secs(6);
 /// How long a broker has to store the group's progress when the consumer leaves.
 const LEAVE_PATIENCE: Duration = Duration::from_secs(3);
 /// How long handlers have to finish when a consumer is dropped.
@@ -80,7 +82,7 @@ impl Consumer {
         let running = Arc::clone(&shared);
         shared.lifecycle.spawn(async move {
             tokio::select! {
-                never = running.cluster.for_each_broker(|broker| session::stay_joined(Arc::clone(&running), broker)) => never,
+                never = running.cluster.for_each_group(|name| session::stay_joined(Arc::clone(&running), name)) => never,
                 outcome = running.wind_down() => outcome,
             }
         });
@@ -108,7 +110,7 @@ impl Consumer {
         if roster.borrow().stage != Stage::Running {
             return Err(Error::closed("consumer"));
         }
-        let brokers = cluster.brokers(Instant::now() + SUBSCRIBE_PATIENCE).await?;
+        let brokers = cluster.brokers(Instant::now() + ROUTE_PATIENCE).await?;
         let brokers: Vec<_> = brokers.iter().map(|broker| broker.info.name.clone()).collect();
         let mut earlier = Vec::new();
         roster.send_modify(|roster| {

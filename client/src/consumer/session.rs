@@ -1,4 +1,4 @@
-//! A consumer's stream to one broker, made again whenever it breaks.
+//! A consumer's stream to one broker group, made again whenever it breaks.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -6,41 +6,47 @@ use std::time::Duration;
 
 use futures_util::stream::{self, Stream, StreamExt};
 use mrmq_proto::transport::Backoff;
-use mrmq_proto::v1::{ConsumeRequest, ConsumeResponse};
+use mrmq_proto::v1::{ConsumeRequest, ConsumeResponse, GetStatusRequest, Role};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, MissedTickBehavior, sleep};
+use tokio::time::{Instant, MissedTickBehavior, sleep, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 
 use super::Shared;
 use super::inbox::Mailbox;
 use super::roster::{Roster, Stage, Standing};
-use crate::cluster::Broker;
-use crate::{Error, Result};
+use crate::routes::Broker;
+use crate::{Error, ErrorKind, Result};
 
 /// How often a session shows that it is awake, and reports the handlers that have started and not ended.
 const TICK: Duration = Duration::from_millis(250);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(3);
+const MASTER_PROBE_INTERVAL: Duration = Duration::from_secs(4);
 /// The pause before asking again for a subscription that was refused after it had once been granted.
 const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
 
-pub(super) async fn stay_joined(shared: Arc<Shared>, broker: Arc<Broker>) {
-    let (name, mut backoff, mut last_kind) = (&broker.info.name, Backoff::default(), None);
+/// Consumes from a broker group's master, or from whichever of its slaves serves while that is away.
+pub(super) async fn stay_joined(shared: Arc<Shared>, name: String) {
+    let (mut backoff, mut last_kind, mut has_just_failed) = (Backoff::default(), None, None);
     loop {
-        let (requests, outbound) = mpsc::unbounded_channel();
-        let (asked, unanswered) = Default::default();
-        let mailbox = shared.inbox.open(name);
-        let mut session = Session {
-            shared: &shared,
-            broker: name,
-            mailbox,
-            requests,
-            asked,
-            unanswered,
-            ask_again_at: None,
-            is_leaving: false,
-        };
-        let outcome = session.run(&broker, outbound, &mut backoff).await;
-        drop(session);
+        let mut group = shared.cluster.table.borrow().groups.get(&name).cloned().unwrap_or_default();
+        // One that has just fallen silent would only keep the consumer waiting.
+        group.sort_by_key(|broker| has_just_failed == Some(broker.info.id));
+        let mut outcome = Err(Error::unavailable(format!("{name} is down")));
+        for (tried, broker) in group.iter().enumerate() {
+            let (attempt, has_joined) = attend(&shared, broker).await;
+            if has_joined
+                || tried == 0
+                || attempt.as_ref().is_err_and(|error| error.kind() != ErrorKind::Unavailable)
+            {
+                outcome = attempt;
+            }
+            has_just_failed = has_joined.then_some(broker.info.id);
+            if has_joined {
+                backoff.reset();
+                break;
+            }
+        }
         let has_left = outcome.is_ok() || shared.roster.borrow().stage == Stage::Leaving;
         let kind = outcome.as_ref().err().map(Error::kind);
         let is_news = std::mem::replace(&mut last_kind, kind) != kind || backoff.is_fresh();
@@ -56,6 +62,50 @@ pub(super) async fn stay_joined(shared: Arc<Shared>, broker: Arc<Broker>) {
     }
 }
 
+/// Runs one session. Also returns whether the broker took the member in.
+async fn attend(shared: &Shared, broker: &Broker) -> (Result<()>, bool) {
+    let (name, (requests, outbound)) = (&broker.info.name, mpsc::unbounded_channel());
+    let (asked, unanswered, ask_again_at, has_joined, is_leaving) = Default::default();
+    let mut session = Session {
+        shared,
+        broker: name,
+        mailbox: shared.inbox.open(name),
+        requests,
+        asked,
+        unanswered,
+        ask_again_at,
+        has_joined,
+        is_leaving,
+    };
+    let outcome = tokio::select! {
+        outcome = session.run(broker, outbound) => outcome,
+        () = shared.cluster.superseded(broker) => Err(Error::unavailable(format!("{name} has moved"))),
+        () = master_is_back(shared, broker) => Err(Error::unavailable(format!("the master of {name} is back"))),
+    };
+    (outcome, session.has_joined)
+}
+
+/// A slave sends its members back itself, after telling the master what they have done. This is for when the
+/// consumer can reach the master and the slave cannot.
+async fn master_is_back(shared: &Shared, serving: &Broker) {
+    loop {
+        sleep(MASTER_PROBE_INTERVAL).await;
+        let master = shared
+            .cluster
+            .table
+            .borrow()
+            .master(&serving.info.name)
+            .filter(|master| master.info.id != serving.info.id)
+            .cloned();
+        if let Some(master) = master
+            && let Ok(status) = master.answer(master.connection.admin().get_status(GetStatusRequest {})).await
+            && status.broker.is_some_and(|broker| broker.role() == Role::Master)
+        {
+            return sleep(MASTER_PROBE_INTERVAL).await;
+        }
+    }
+}
+
 struct Session<'a> {
     shared: &'a Shared,
     broker: &'a str,
@@ -67,6 +117,7 @@ struct Session<'a> {
     /// The serials that have no answer yet, in order.
     unanswered: VecDeque<u64>,
     ask_again_at: Option<Instant>,
+    has_joined: bool,
     is_leaving: bool,
 }
 
@@ -82,7 +133,6 @@ impl Session<'_> {
         &mut self,
         broker: &Broker,
         outbound: mpsc::UnboundedReceiver<ConsumeRequest>,
-        backoff: &mut Backoff,
     ) -> Result<()> {
         let (name, mut client) = (self.broker, broker.connection.messaging());
         let broken = |status: Status| Error::from_status(name, &status);
@@ -93,10 +143,16 @@ impl Session<'_> {
         };
         let requests = stream::iter([first])
             .chain(stream::select(UnboundedReceiverStream::new(outbound), reports(self.mailbox.clone())));
-        let mut responses = client.consume(requests).await.map_err(broken)?.into_inner();
-        let mut first_response = responses.message().await.map_err(broken)?.unwrap_or_default();
+        let joining = async {
+            let mut responses = client.consume(requests).await?.into_inner();
+            Ok((responses.message().await?.unwrap_or_default(), responses))
+        };
+        let joined = timeout(JOIN_TIMEOUT, joining)
+            .await
+            .unwrap_or_else(|_| Err(Status::unavailable("it does not answer")));
+        let (mut first_response, mut responses) = joined.map_err(broken)?;
         self.mailbox.receive(&mut first_response);
-        backoff.reset();
+        self.has_joined = true;
         self.shared
             .roster
             .send_modify(|roster| _ = roster.standings.insert(name.into(), Standing::default()));

@@ -173,8 +173,12 @@ impl Dispatcher {
         });
         self.must_replace |= self.routes.len() != known;
         for (index, link) in self.links.iter_mut().enumerate() {
-            let Some(broker) = table.brokers.get(&*link.name) else { continue };
-            if link.broker.replace(Arc::clone(broker)).is_some_and(|old| !Arc::ptr_eq(&old, broker)) {
+            let Some(broker) = table.master(&link.name) else { continue };
+            if link
+                .broker
+                .replace(Arc::clone(broker))
+                .is_some_and(|old| old.info.address != broker.info.address)
+            {
                 link.on_broken(
                     Error::unavailable(format!("{} has moved", link.name)),
                     Instant::now(),
@@ -221,7 +225,7 @@ impl Dispatcher {
         for (topic, parked) in &mut self.parked {
             while let Some(pending) = parked.sends.pop_front_if(|pending| pending.deadline <= time) {
                 let table = self.shared.cluster.table.borrow();
-                let cause = if table.brokers.is_empty() {
+                let cause = if table.groups.is_empty() {
                     Some(table.why_empty())
                 } else {
                     parked.last_failure.clone()
@@ -276,7 +280,7 @@ impl Dispatcher {
                 Some(layout) if !self.links.iter().any(|link| link.carries_routed(&topic)) => {
                     let route = TopicRoute::new(layout, |name| {
                         self.links.iter().position(|link| link.name == *name).unwrap_or_else(|| {
-                            self.links.push(Link::new(Arc::clone(name), table.brokers.get(&**name).cloned()));
+                            self.links.push(Link::new(Arc::clone(name), table.master(name).cloned()));
                             self.links.len() - 1
                         })
                     });

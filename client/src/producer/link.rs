@@ -23,7 +23,7 @@ use super::ledger::{Ledger, Pending};
 use super::message::Route;
 use super::outcome::Stored;
 use crate::Error;
-use crate::cluster::Broker;
+use crate::routes::Broker;
 
 const FRAME_BYTES: usize = 256 << 10;
 /// The rest of what a broker remembers is left for the frames that open new streams.

@@ -14,7 +14,7 @@ use mrmq_proto::v1::{self, EndTransactionRequest, TransactionCheck, WatchTransac
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Message, MessageId, Producer, SendError, Shared};
-use crate::cluster::{Broker, Cluster};
+use crate::cluster::Cluster;
 use crate::{Error, ErrorKind, Received, Result};
 
 const CONCURRENT_CHECKS: usize = 16;
@@ -182,16 +182,14 @@ pub(crate) async fn end_transaction(
 
 pub(super) async fn answer_checks<Never>(shared: Arc<Shared>, checker: Option<Checker>) -> Never {
     let Some(checker) = checker else { return std::future::pending().await };
-    shared
-        .cluster
-        .for_each_broker(|broker| answer_broker(Arc::clone(&shared), Arc::clone(&checker), broker))
-        .await
+    shared.cluster.for_each_group(|name| answer_broker(Arc::clone(&shared), Arc::clone(&checker), name)).await
 }
 
-async fn answer_broker(shared: Arc<Shared>, checker: Checker, broker: Arc<Broker>) {
+async fn answer_broker(shared: Arc<Shared>, checker: Checker, name: String) {
     let (producer_group, mut backoff) =
         (shared.settings.group.clone().unwrap_or_default(), Backoff::default());
     loop {
+        let Ok(broker) = shared.cluster.broker(&name, Instant::now() + CHECK_TIMEOUT).await else { continue };
         let answering = async {
             let request = WatchTransactionsRequest { producer_group: producer_group.clone() };
             let checks = broker.connection.messaging().watch_transactions(request).await?.into_inner();
@@ -200,12 +198,9 @@ async fn answer_broker(shared: Arc<Shared>, checker: Checker, broker: Arc<Broker
                 .try_for_each_concurrent(CONCURRENT_CHECKS, |check| answer(&shared, &checker, check).map(Ok))
                 .await
         };
-        if let Err(status) = answering.await {
-            tracing::debug!(
-                broker = broker.info.name,
-                "not answering transaction checks: {}",
-                describe(&status)
-            );
+        tokio::select! {
+            outcome = answering => outcome.unwrap_or_else(|status| tracing::debug!("not answering the checks of {name}: {}", describe(&status))),
+            () = shared.cluster.superseded(&broker) => {}
         }
         sleep(backoff.next_pause()).await;
     }

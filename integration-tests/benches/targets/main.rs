@@ -1,10 +1,11 @@
 //! Checks the speed and memory targets of `docs/performance.md`, and fails if one is missed.
 //!
-//! `cargo bench -p mrmq-integration-tests [-- jetstream|delivery|timers]`
+//! `cargo bench -p mrmq-integration-tests [-- jetstream|delivery|timers|replication]`
 //!
 //! The machine may be noisy, so both sides of a ratio are measured in turn, in every round.
 
 mod jetstream;
+mod replication;
 mod report;
 mod servers;
 
@@ -12,7 +13,7 @@ use std::process::ExitCode;
 
 use jetstream::JetStream;
 use report::{Report, Samples};
-use servers::{Servers, figure};
+use servers::{LONE_MASTER, Servers, figure};
 
 const ROUNDS: usize = 3;
 const MESSAGES: u64 = 500_000;
@@ -31,6 +32,10 @@ async fn main() -> anyhow::Result<ExitCode> {
     if is_wanted("timers") {
         timers(&mut report).await;
     }
+    if is_wanted("replication") {
+        replication::pairs(&mut report).await;
+        replication::failover(&mut report).await?;
+    }
     report.finish()
 }
 
@@ -38,7 +43,7 @@ async fn against_jetstream(report: &mut Report) -> anyhow::Result<()> {
     let [mut send, mut drain, mut their_send, mut their_drain, mut memory, mut one_by_one, mut latency] =
         <[Samples; 7]>::default();
     for _ in 0..ROUNDS {
-        let servers = Servers::start(&[]).await;
+        let servers = Servers::start(&LONE_MASTER).await;
         let (sent, peak_mb) =
             servers.with_peak_memory(servers.bench(&format!("produce --count {}", 2 * MESSAGES))).await;
         let (drained, later_peak_mb) =
@@ -65,10 +70,10 @@ async fn against_jetstream(report: &mut Report) -> anyhow::Result<()> {
 async fn delivery_modes(report: &mut Report) {
     let mut rates = <[Samples; 3]>::default();
     for _ in 0..ROUNDS {
-        let servers = Servers::start(&[]).await;
+        let servers = Servers::start(&LONE_MASTER).await;
         for (rates, mode) in rates.iter_mut().zip(["", "--orderly", "--one-in 100"]) {
             rates.add(figure(
-                &servers.bench(&format!("consume --count {} {mode}", 2 * MESSAGES)).await,
+                &servers.bench(&format!("consume --count {MESSAGES} {mode}")).await,
                 "msgs_per_sec",
             ));
         }
@@ -81,7 +86,7 @@ async fn delivery_modes(report: &mut Report) {
 async fn timers(report: &mut Report) {
     let [mut memory, mut lateness] = <[Samples; 2]>::default();
     for _ in 0..ROUNDS {
-        let servers = Servers::start(&[]).await;
+        let servers = Servers::start(&LONE_MASTER).await;
         servers.bench("produce --count 1000000 --delay 1h --keep").await;
         let (fired, peak_mb) =
             servers.with_peak_memory(servers.bench("latency --rate 5000 --duration 10s --delay 2s")).await;

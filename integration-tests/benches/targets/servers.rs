@@ -1,16 +1,16 @@
-//! A name server and a broker as processes of their own, with default settings and fresh data.
+//! Name servers and brokers as processes of their own, with default settings and fresh data.
 
 use std::time::Duration;
 
-use mrmq_integration_tests::{Process, mrmq, steady_address};
+use mrmq_integration_tests::{Deployment, mrmq};
 use serde_json::Value;
 use tempfile::TempDir;
 
+pub const LONE_MASTER: [(&str, &str); 1] = [("a0", "async-master")];
+
 pub struct Servers {
-    address: String,
-    broker: Process,
-    _nameserver: Process,
-    _data: TempDir,
+    pub cluster: Deployment,
+    first_broker: u32,
 }
 
 /// Under `target`, because the usual temporary directory may be in memory, where a flush costs nothing.
@@ -25,21 +25,14 @@ pub fn figure(report: &Value, name: &str) -> f64 {
 }
 
 impl Servers {
-    pub async fn start(broker_arguments: &[&str]) -> Self {
-        let (address, data) = (steady_address(), data_dir());
-        let nameserver = Process::serve(&mut mrmq("", &["nameserver", "--listen", &address])).await;
-        let mut broker = mrmq(&address, &["broker", "--listen", "127.0.0.1:0", "--data-dir"]);
-        Self {
-            broker: Process::serve(broker.arg(data.path()).args(broker_arguments)).await,
-            address,
-            _nameserver: nameserver,
-            _data: data,
-        }
+    pub async fn start(brokers: &[(&str, &str)]) -> Self {
+        let mut cluster = Deployment::start_in(data_dir(), brokers, &[]).await;
+        Self { first_broker: cluster.server("a0").process().id(), cluster }
     }
 
     /// Runs `mrmq bench`, and returns its report.
     pub async fn bench(&self, arguments: &str) -> Value {
-        let mut command = mrmq(&self.address, &["bench", "--json"]);
+        let mut command = mrmq(&self.cluster.nameservers, &["bench", "--json"]);
         command.args(arguments.split_whitespace());
         let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -51,7 +44,7 @@ impl Servers {
     pub async fn with_peak_memory<T>(&self, work: impl Future<Output = T>) -> (T, f64) {
         let (mut work, mut peak_mb) = (std::pin::pin!(work), 0.0);
         loop {
-            let status = std::fs::read_to_string(format!("/proc/{}/status", self.broker.id())).unwrap();
+            let status = std::fs::read_to_string(format!("/proc/{}/status", self.first_broker)).unwrap();
             let kib = status.lines().find_map(|line| {
                 line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok()
             });

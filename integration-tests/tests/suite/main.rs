@@ -1,6 +1,8 @@
 //! The product through its public interfaces. It is one program, so that it is linked once.
 
 mod broadcast;
+mod broker_conf;
+mod broker_groups;
 mod command_line;
 mod consuming;
 mod crashes;
@@ -11,10 +13,12 @@ mod filters;
 mod groups;
 mod orderly;
 mod plain_grpc;
+mod replication;
 mod retries;
 mod routes;
 mod send_faults;
 mod sending;
+mod shapes;
 mod topics;
 mod transactions;
 

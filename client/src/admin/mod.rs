@@ -1,4 +1,6 @@
-//! Managing a cluster: topics, groups, dead letters and transactions.
+//! Managing a cluster: topics, groups, dead letters, transactions and broker groups.
+
+mod brokers;
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -9,15 +11,17 @@ use futures_util::future::join_all;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use mrmq_proto::v1::{self, reset_group_request::To};
 pub use mrmq_proto::v1::{
-    Blockage, BrokerInfo, BrokerStatus, Filter, GroupSettings, GroupStatus, GroupSummary, MemberStatus, Move,
-    Origin, ProgressStatus, QueueStatus, RetryPolicy, Shard, SubscriptionStatus, TopicLayout, TopicStatus,
-    filter::Expression,
+    Blockage, BrokerGroup, BrokerInfo, BrokerStatus, Filter, GroupSettings, GroupStatus, GroupSummary,
+    MemberStatus, Move, Origin, ProgressStatus, QueueStatus, RetryPolicy, Role, Shard, SlaveStatus, Standing,
+    SubscriptionStatus, TopicLayout, TopicStatus, filter::Expression,
 };
 use tokio::time::Instant;
 
-use crate::cluster::{Broker, Cluster};
+pub use self::brokers::{ClusterStatus, Promotion};
+use crate::cluster::Cluster;
 use crate::producer::end_transaction;
 use crate::received::time_from_ms;
+use crate::routes::Broker;
 use crate::{Error, ErrorKind, HalfMessage, Received, Result, StartFrom};
 
 /// How long a call waits for a name server to list a broker.
@@ -28,7 +32,8 @@ pub type ByBroker<T> = BTreeMap<String, T>;
 
 /// Manages a cluster.
 ///
-/// A call that only looks leaves out the brokers that are down, and logs a warning. A call that changes a
+/// A call that only looks asks a slave if its master is down, and otherwise leaves that group out and logs a
+/// warning. A call that changes a
 /// group changes it on every broker that is up, and is an error if any is down; repeat it when that is back.
 ///
 /// ```no_run
@@ -115,15 +120,6 @@ pub struct Undecided {
     pub store_time: SystemTime,
     /// The broker has stopped asking.
     pub checks_exhausted: bool,
-}
-
-/// The name servers and the brokers, as far as they answer.
-#[derive(Clone, Debug)]
-pub struct ClusterStatus {
-    /// By address: how many brokers each lists, or why it cannot be reached.
-    pub nameservers: BTreeMap<String, Result<usize>>,
-    /// Each broker that is listed or holds queues.
-    pub brokers: ByBroker<Result<BrokerStatus>>,
 }
 
 /// Makes a closure that sends one request to the broker that it is given.
@@ -435,21 +431,6 @@ impl Admin {
             stream::iter(items).chain(rest.try_flatten())
         });
         Ok(all.boxed())
-    }
-
-    /// It is an error only if no name server can be reached, or none knows a broker.
-    pub async fn cluster_status(&self) -> Result<ClusterStatus> {
-        let brokers = self.ask_all(None, call!(get_status, v1::GetStatusRequest {})).await?;
-        // Give the other name servers a moment to answer too.
-        let mut table = self.cluster.table.subscribe();
-        let all_answered = table.wait_for(|table| table.nameservers.values().all(Result::is_ok));
-        drop(tokio::time::timeout(Duration::from_millis(500), all_answered).await);
-        let count = |list: &Result<Vec<_>, String>| {
-            list.as_ref().map(Vec::len).map_err(|cause| Error::unavailable(cause.as_str()))
-        };
-        let nameservers =
-            table.borrow().nameservers.iter().map(|(address, list)| (address.clone(), count(list))).collect();
-        Ok(ClusterStatus { nameservers, brokers })
     }
 }
 

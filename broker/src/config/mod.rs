@@ -1,11 +1,14 @@
 //! A broker's settings, and the RocketMQ key that names each.
 
+mod file;
+
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use mrmq_proto::limits::{DEFAULT_MAX_BODY_BYTES, DEFAULT_QUEUES, MAX_BODY_BYTES, MAX_DELAY, MAX_QUEUES};
+use mrmq_proto::server::check_exposure;
 use mrmq_proto::transport::{DEFAULT_NAMESERVER, check_address, parse_addresses};
 use mrmq_proto::{Invalid, names, require};
 use mrmq_store::FlushMode;
@@ -16,10 +19,33 @@ use crate::limits::MAX_BACKOFF_STEPS;
 const DEFAULT_DELAY_LEVELS_SECS: [u64; 18] =
     [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
 
+/// What a broker is set up as. After a promotion in its group, the log overrides this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It acknowledges without waiting for a slave, and need not have one.
+    AsyncMaster,
+    /// It acknowledges only what its slave holds.
+    SyncMaster,
+    Slave,
+}
+
+const ROLES: [(Role, &str); 3] =
+    [(Role::AsyncMaster, "ASYNC_MASTER"), (Role::SyncMaster, "SYNC_MASTER"), (Role::Slave, "SLAVE")];
+const FLUSH_MODES: [(FlushMode, &str); 2] =
+    [(FlushMode::Sync, "SYNC_FLUSH"), (FlushMode::Async, "ASYNC_FLUSH")];
+
 #[derive(Clone, Debug)]
 pub struct Config {
     pub cluster: String,
     pub name: String,
+    /// The default is 1 for a slave, and otherwise 0.
+    pub id: Option<u32>,
+    /// The default is a slave if there is an id above 0, and otherwise an async master.
+    pub role: Option<Role>,
+    /// A link between a master and a slave that is silent for this long is broken.
+    pub slave_timeout: Duration,
+    /// Messages are kept for at least this long.
+    pub retention_hours: u64,
     /// Where the `mrmq` command listens. [`Broker::start`](crate::Broker::start) uses the listener it is given.
     pub listen: SocketAddr,
     /// The host that clients are told to use. The default is the listener's own address.
@@ -51,6 +77,10 @@ impl Config {
         Self {
             cluster: "DefaultCluster".into(),
             name: "broker-a".into(),
+            id: None,
+            role: None,
+            slave_timeout: Duration::from_secs(3),
+            retention_hours: 72,
             listen: ([127, 0, 0, 1], 10911).into(),
             advertised_host: None,
             published_address: None,
@@ -71,15 +101,60 @@ impl Config {
         }
     }
 
-    /// Sets the setting that `key` names.
+    pub fn id(&self) -> u32 {
+        self.id.unwrap_or(u32::from(self.role == Some(Role::Slave)))
+    }
+
+    pub fn role(&self) -> Role {
+        self.role.unwrap_or(if self.id() > 0 { Role::Slave } else { Role::AsyncMaster })
+    }
+
+    /// Sets the setting that `key` names. A key of RocketMQ's that means nothing here is noted and ignored.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), Invalid> {
         let (key, value) = (key.trim(), value.trim());
-        let Some(setting) = SETTINGS.iter().find(|setting| setting.key == key) else {
-            return Err(Invalid(format!(
-                "{key:?} is not a broker setting; `mrmq broker --print-config` lists them"
-            )));
+        let outcome = match SETTINGS.iter().find(|setting| setting.key == key) {
+            Some(setting) => (setting.set)(self, value),
+            None => file::check_foreign(key, value)
+                .ok_or_else(|| unknown_key(key))?
+                .inspect(|()| tracing::warn!("{key} means nothing here, and is ignored")),
         };
-        (setting.set)(self, value).map_err(|cause| Invalid(format!("{key} cannot be {value:?}: {cause}")))
+        outcome.map_err(|cause| Invalid(format!("{key} cannot be {value:?}: {cause}")))
+    }
+
+    /// Checks the settings against each other.
+    pub fn check_role(&self) -> Result<(), Invalid> {
+        let (role, id) = (name_of(&ROLES, self.role()), self.id());
+        require!(
+            (self.role() == Role::Slave) == (id > 0),
+            "brokerRole={role} contradicts brokerId={id}: a master has id 0, and a slave has 1 or more"
+        );
+        Ok(())
+    }
+
+    /// Checks them against where the broker listens too, and returns the address that others are to use.
+    pub(crate) async fn check(&self, listening_on: SocketAddr) -> Result<String, Invalid> {
+        self.check_role()?;
+        names::check_broker(&self.name)?;
+        check_exposure(listening_on, self.allow_anonymous)?;
+        let (ip, port) = (listening_on.ip(), listening_on.port());
+        let Some(host) = &self.advertised_host else {
+            require!(
+                !ip.is_unspecified(),
+                "clients cannot be told to connect to {listening_on}; name the host that they should use, with --set brokerIP1=HOST"
+            );
+            return Ok(listening_on.to_string());
+        };
+        let address = format!("{host}:{port}");
+        let is_served = ip.is_unspecified()
+            || tokio::net::lookup_host(&address)
+                .await
+                .is_ok_and(|mut found| found.any(|found| found.ip() == ip));
+        require!(
+            is_served,
+            "brokerIP1 sends clients to {address}, and the broker listens only on {listening_on}; pass --listen 0.0.0.0:{port} \
+             --allow-anonymous, or --set brokerIP1={ip} to serve this host alone"
+        );
+        Ok(address)
     }
 
     /// Every setting's key and value, in a form that [`Self::set`] reads back.
@@ -91,6 +166,17 @@ impl Config {
     pub(crate) fn delay_of_level(&self, level: u32) -> Duration {
         self.delay_levels.iter().take(level as usize).next_back().copied().unwrap_or_default()
     }
+}
+
+fn unknown_key(key: &str) -> Invalid {
+    let known = SETTINGS.iter().map(|setting| setting.key).chain(file::foreign_keys());
+    let shown: String = key.chars().take(64).collect();
+    let distance = |known: &str| strsim::damerau_levenshtein(&known.to_lowercase(), &shown.to_lowercase());
+    let hint = match known.min_by_key(|known| distance(known)).filter(|nearest| distance(nearest) <= 3) {
+        Some(nearest) => format!("did you mean {nearest}?"),
+        None => "`mrmq broker --print-config` lists them".into(),
+    };
+    Invalid(format!("{shown:?} is not a broker setting; {hint}"))
 }
 
 struct Setting {
@@ -107,6 +193,12 @@ const SETTINGS: &[Setting] = &[
               set: |c, v| names::check_broker(v).map(|()| c.cluster = v.into()) },
     Setting { key: "brokerName", get: |c| c.name.clone(),
               set: |c, v| names::check_broker(v).map(|()| c.name = v.into()) },
+    Setting { key: "brokerId", get: |c| c.id().to_string(),
+              set: |c, v| number(v, 0..=1023).map(|id| c.id = Some(id as u32)) },
+    Setting { key: "brokerRole", get: |c| name_of(&ROLES, c.role()).into(),
+              set: |c, v| named(&ROLES, v).map(|role| c.role = Some(role)) },
+    Setting { key: "slaveTimeout", get: |c| show_ms(c.slave_timeout),
+              set: |c, v| millis(v, 100..=HOUR_MS).map(|time| c.slave_timeout = time) },
     Setting { key: "brokerIP1", get: |c| c.advertised_host.clone().unwrap_or_default(),
               set: |c, v| host(v).map(|host| c.advertised_host = host) },
     Setting { key: "publishedAddress", get: |c| c.published_address.clone().unwrap_or_default(),
@@ -119,8 +211,10 @@ const SETTINGS: &[Setting] = &[
               set: |c, v| millis(v, 10..=60_000).map(|time| c.heartbeat_interval = time) },
     Setting { key: "storePathRootDir", get: |c| c.store.dir.display().to_string(),
               set: |c, v| directory(v).map(|dir| c.store.dir = dir) },
-    Setting { key: "flushDiskType", get: |c| show_flush_mode(c.store.flush).into(),
-              set: |c, v| flush_mode(v).map(|mode| c.store.flush = mode) },
+    Setting { key: "fileReservedTime", get: |c| c.retention_hours.to_string(),
+              set: |c, v| number(v, 0..=1_000_000).map(|hours| c.retention_hours = hours) },
+    Setting { key: "flushDiskType", get: |c| name_of(&FLUSH_MODES, c.store.flush).into(),
+              set: |c, v| named(&FLUSH_MODES, v).map(|mode| c.store.flush = mode) },
     Setting { key: "syncFlushTimeout", get: |c| show_ms(c.store.flush_timeout),
               set: |c, v| millis(v, 1..=HOUR_MS).map(|time| c.store.flush_timeout = time) },
     Setting { key: "flushIntervalCommitLog", get: |c| show_ms(c.store.flush_interval),
@@ -185,18 +279,15 @@ fn optional_address(text: &str) -> Result<Option<String>, Invalid> {
         .transpose()
 }
 
-fn show_flush_mode(mode: FlushMode) -> &'static str {
-    match mode {
-        FlushMode::Sync => "SYNC_FLUSH",
-        FlushMode::Async => "ASYNC_FLUSH",
-    }
+fn name_of<T: PartialEq>(choices: &[(T, &'static str)], value: T) -> &'static str {
+    choices.iter().find(|(choice, _)| *choice == value).map_or("", |(_, name)| name)
 }
 
-fn flush_mode(text: &str) -> Result<FlushMode, Invalid> {
-    let named = [FlushMode::Sync, FlushMode::Async]
-        .into_iter()
-        .find(|mode| show_flush_mode(*mode).eq_ignore_ascii_case(text));
-    named.ok_or_else(|| Invalid("use SYNC_FLUSH or ASYNC_FLUSH".into()))
+fn named<T: Copy>(choices: &[(T, &str)], text: &str) -> Result<T, Invalid> {
+    let found = choices.iter().find(|(_, name)| name.eq_ignore_ascii_case(text)).map(|(choice, _)| *choice);
+    found.ok_or_else(|| {
+        Invalid(format!("use {}", choices.iter().map(|(_, name)| *name).collect::<Vec<_>>().join(" or ")))
+    })
 }
 
 fn show_delay_levels(levels: &[Duration]) -> String {

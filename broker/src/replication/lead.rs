@@ -1,0 +1,306 @@
+//! Being the master: beginning an epoch, and deciding which slave sends wait for.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mrmq_proto::v1::{BrokerGroup, Epoch, LogSummary, SlaveProgress, SlaveStatus};
+use mrmq_store::{FlushMode, Position, Replica};
+use tokio::time::{Instant, sleep};
+
+use super::history::History;
+use crate::config::Role;
+use crate::core::{Core, Writer, append_events};
+use crate::error::{Error, Result};
+use crate::event::{Event, Pairing, Started};
+use crate::run::Next;
+
+const MAX_SLAVES: usize = 16;
+/// A slave this near to the end of the log is waited for.
+const CAUGHT_UP_BYTES: u64 = 16 << 20;
+const UPKEEP_INTERVAL: Duration = Duration::from_millis(100);
+/// How long consumers wait for a slave to say what they did there.
+const FORWARDING_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a stopping master waits for its slaves to get the end of its log.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a master that has stepped down leaves for another to take over.
+const STEP_DOWN_HOLD_OFF: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(super) struct Slaves {
+    /// By id.
+    linked: BTreeMap<u32, Slave>,
+    /// It may be ahead of the log in waiting for a slave, and never in doing without.
+    pairing: Pairing,
+}
+
+struct Slave {
+    link_id: u64,
+    address: String,
+    held: Position,
+    has_caught_up: bool,
+}
+
+/// A slave's entry among the linked ones, for as long as this lives.
+pub(super) struct Link<'a> {
+    core: &'a Core,
+    slave_id: u32,
+    link_id: u64,
+}
+
+impl Slaves {
+    fn gate(&self) -> Replica {
+        match self.pairing.slave_id.and_then(|id| self.linked.get(&id)) {
+            _ if !self.pairing.waits_for_slave() => Replica::Unneeded,
+            Some(slave) if slave.has_caught_up => Replica::Present(slave.held),
+            slave => Replica::Away(slave.map(|slave| slave.held).unwrap_or_default()),
+        }
+    }
+
+    /// Names a slave that has caught up, unless sends wait for another.
+    fn pair(&mut self) {
+        let is_settled = self.pairing.slave_id.is_some() && self.pairing.waits_for_slave();
+        let mut candidates = self.linked.iter().filter(|(id, slave)| {
+            slave.has_caught_up && (!is_settled || self.pairing.slave_id == Some(**id))
+        });
+        if let Some((id, slave)) = candidates.next() {
+            self.pairing = Pairing {
+                alone: false,
+                slave_id: Some(*id),
+                slave_address: slave.address.clone(),
+                ..self.pairing
+            };
+        }
+    }
+}
+
+impl Link<'_> {
+    pub(super) fn holds(&self, held: Position) -> Result<()> {
+        let written = *self.core.store.written().borrow();
+        self.core.change_slaves(|slaves| {
+            let slave = slaves.linked.get_mut(&self.slave_id).filter(|slave| slave.link_id == self.link_id);
+            let slave = slave.ok_or_else(|| {
+                Error::Conflict(format!("another slave has connected with id {}", self.slave_id))
+            })?;
+            slave.held = held;
+            if !slave.has_caught_up && written - held <= CAUGHT_UP_BYTES {
+                slave.has_caught_up = true;
+                tracing::info!("slave {} has caught up", self.slave_id);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Drop for Link<'_> {
+    fn drop(&mut self) {
+        let is_this = |_: &u32, slave: &mut Slave| slave.link_id == self.link_id;
+        if self.core.change_slaves(|slaves| slaves.linked.extract_if(.., is_this).count()) > 0
+            && !self.core.stop.is_cancelled()
+        {
+            tracing::warn!("slave {} is away", self.slave_id);
+        }
+    }
+}
+
+/// The event that stores a pairing, unless the log has it already.
+fn pairing_event(writer: &Writer, pairing: Pairing) -> Option<Event> {
+    let old = &writer.state().lineage.pairing;
+    let is_same = (old.sync, old.alone, old.slave_id) == (pairing.sync, pairing.alone, pairing.slave_id);
+    let pairing = Pairing { since: if is_same { old.since } else { writer.end().0 }, ..pairing };
+    (pairing != *old).then_some(Event::Paired(pairing))
+}
+
+impl Core {
+    fn change_slaves<T>(&self, change: impl FnOnce(&mut Slaves) -> T) -> T {
+        let mut slaves = self.replication.slaves.lock();
+        let (before, output) = (slaves.gate(), change(&mut slaves));
+        if slaves.gate() != before {
+            self.store.set_replica(slaves.gate());
+        }
+        output
+    }
+
+    /// Appends the unit that makes this broker the master at `term`.
+    pub(super) fn begin_epoch(&self, writer: &mut Writer, term: u64, pairing: Pairing) -> Result<()> {
+        let started = Started {
+            epoch: Epoch { id: fastrand::u64(..), term, start: writer.end().0 },
+            broker_name: self.config.name.clone(),
+            address: self.address.clone(),
+            broker_id: self.config.id(),
+            sync_flush: self.config.store.flush == FlushMode::Sync,
+        };
+        let own_group = BrokerGroup {
+            name: self.config.name.clone(),
+            standing: writer.state().catalog.standing_of(&self.config.name).into(),
+        };
+        let events: Vec<_> = [Event::Started(started), Event::BrokerGroupSet(own_group)]
+            .into_iter()
+            .chain(pairing_event(writer, pairing))
+            .collect();
+        append_events(writer, &events)
+    }
+
+    /// A slave's own settings do not say how its group replicates, so it goes on as its master did.
+    pub(super) fn replicates_synchronously(&self) -> bool {
+        match self.config.role() {
+            Role::Slave => self.store.state().lineage.pairing.sync,
+            role => role == Role::SyncMaster,
+        }
+    }
+
+    pub(crate) async fn begin_leading(
+        self: &Arc<Self>,
+        progress: SlaveProgress,
+        expects_slave: bool,
+    ) -> Result<()> {
+        let (core, sync) = (Arc::clone(self), self.replicates_synchronously());
+        self.write(0, move |writer| {
+            let lineage = Arc::clone(&writer.state().lineage);
+            core.begin_epoch(
+                writer,
+                lineage.term(),
+                Pairing { sync, alone: sync && lineage.pairing.alone, ..lineage.pairing.clone() },
+            )
+        })
+        .await?;
+        self.accept_progress(progress).await?;
+
+        let lineage = Arc::clone(&self.store.state().lineage);
+        if lineage.pairing.waits_for_slave() {
+            let (core, held) = (Arc::clone(self), lineage.replicated.max(Position(lineage.pairing.since)));
+            tokio::task::spawn_blocking(move || core.store.await_replica_from(held))
+                .await
+                .map_err(std::io::Error::from)?;
+        }
+        self.replication.slaves.lock().pairing = lineage.pairing.clone();
+        if self.config.role() == Role::Slave {
+            tracing::info!(
+                "this broker was promoted at term {}, and its log overrides brokerRole=SLAVE",
+                lineage.term()
+            );
+        }
+        self.delivery.set_held(expects_slave);
+        self.spawn_until_stop(Arc::clone(self).run_pairing_upkeep());
+        Ok(())
+    }
+
+    async fn run_pairing_upkeep(self: Arc<Self>) {
+        let began = Instant::now();
+        while self.store.failure().is_none() {
+            sleep(UPKEEP_INTERVAL).await;
+            if began.elapsed() >= FORWARDING_PATIENCE {
+                self.delivery.set_held(false);
+            }
+            self.change_slaves(Slaves::pair);
+            self.save_pairing(false)
+                .await
+                .unwrap_or_else(|error| tracing::debug!("the pairing was not saved: {error}"));
+        }
+        self.delivery.set_held(false);
+    }
+
+    /// Brings the log up to date with which slave is waited for, and with how far it has confirmed.
+    async fn save_pairing(&self, is_stopping: bool) -> Result<()> {
+        let (pairing, revealed, lineage) = (
+            self.replication.slaves.lock().pairing.clone(),
+            self.store.revealed(),
+            Arc::clone(&self.store.state().lineage),
+        );
+        let replicated = (pairing.waits_for_slave() && revealed > lineage.replicated)
+            .then_some(Event::Replicated(revealed.0));
+        let stopped = (is_stopping && pairing.sync).then_some(Event::Stopped(()));
+        if replicated.is_none()
+            && stopped.is_none()
+            && (Pairing { since: lineage.pairing.since, ..pairing.clone() }) == lineage.pairing
+        {
+            return Ok(());
+        }
+        let _saving = self.replication.pairing_changes.lock().await;
+        let pairing = self.replication.slaves.lock().pairing.clone();
+        self.write(0, move |writer| {
+            append_events(
+                writer,
+                &pairing_event(writer, pairing)
+                    .into_iter()
+                    .chain(replicated)
+                    .chain(stopped)
+                    .collect::<Vec<_>>(),
+            )
+        })
+        .await
+    }
+
+    /// Takes sends without a slave, until one has caught up.
+    pub(super) async fn run_alone(&self) -> Result<()> {
+        let _saving = self.replication.pairing_changes.lock().await;
+        let pairing = Pairing { alone: true, ..self.replication.slaves.lock().pairing.clone() };
+        if pairing.sync {
+            let logged = pairing.clone();
+            self.write(0, move |writer| append_events(writer, pairing_event(writer, logged).as_slice()))
+                .await?;
+            self.change_slaves(|slaves| slaves.pairing = pairing);
+        }
+        Ok(())
+    }
+
+    /// Marks a clean stop, and gives the slaves a moment to get it.
+    pub(crate) async fn end_leading(&self) -> Result<()> {
+        if !self.is_master {
+            return Ok(());
+        }
+        self.save_pairing(true).await?;
+        let deadline = Instant::now() + HANDOVER_PATIENCE;
+        while self.slave_statuses().iter().any(|slave| slave.lag_bytes > 0) && Instant::now() < deadline {
+            sleep(Duration::from_millis(2)).await;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn step_down(&self, why: &str) {
+        if self.is_master {
+            tracing::warn!("this broker is no longer the master: {why}");
+            self.restart(Next::Follow { hold_off: STEP_DOWN_HOLD_OFF });
+        }
+    }
+
+    pub(super) fn admit_slave(&self, slave: &LogSummary) -> Result<Link<'_>> {
+        let (slave_id, link_id) = (slave.id(), fastrand::u64(..));
+        mrmq_proto::transport::check_address(slave.address())?;
+        self.change_slaves(|slaves| {
+            if slaves.linked.len() >= MAX_SLAVES {
+                return Err(Error::Limit(format!("a master feeds at most {MAX_SLAVES} slaves")));
+            }
+            slaves.linked.insert(
+                slave_id,
+                Slave { link_id, address: slave.address().into(), held: Position(0), has_caught_up: false },
+            );
+            Ok(())
+        })?;
+        // A slave forwards its consumers' progress before it links.
+        self.delivery.set_held(false);
+        Ok(Link { core: self, slave_id, link_id })
+    }
+
+    pub(crate) fn slave_statuses(&self) -> Vec<SlaveStatus> {
+        let written = *self.store.written().borrow();
+        let slaves = self.replication.slaves.lock();
+        let is_confirming =
+            |id: u32| matches!(slaves.gate(), Replica::Present(_)) && slaves.pairing.slave_id == Some(id);
+        slaves
+            .linked
+            .iter()
+            .map(|(id, slave)| SlaveStatus {
+                id: *id,
+                lag_bytes: written - slave.held,
+                confirming: is_confirming(*id),
+            })
+            .collect()
+    }
+
+    /// Why this broker is not serving or replicating as it should.
+    pub(crate) fn problem(&self) -> Option<String> {
+        let is_waiting = matches!(self.replication.slaves.lock().gate(), Replica::Away(_));
+        is_waiting.then(|| mrmq_store::Error::ReplicaAway.to_string()).or_else(|| self.replication.problem())
+    }
+}

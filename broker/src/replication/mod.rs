@@ -1,0 +1,82 @@
+//! Keeping the brokers of one broker group on one log.
+//!
+//! A broker that is not the master runs `seek`: it asks the others for their logs' `history`, and then follows the
+//! master, takes over, or serves consumers as a `stand_in`. The master's side is `lead`. Both ends of the stream
+//! between them are in `link`, and they are the same when a master restores itself from its slave.
+
+mod history;
+mod lead;
+mod link;
+mod promotion;
+mod seek;
+mod stand_in;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use mrmq_proto::v1::{LogSummary, Role};
+use parking_lot::Mutex;
+
+use crate::core::Core;
+use crate::error::Result;
+
+#[derive(Default)]
+pub(crate) struct Replication {
+    pub stand_in: stand_in::StandIn,
+    slaves: Mutex<lead::Slaves>,
+    /// Held while a pairing is on its way to the log, so that an older one cannot follow it there.
+    pairing_changes: tokio::sync::Mutex<()>,
+    promotions: promotion::Promotions,
+    /// It is to be the master, once it has heard from the others.
+    is_restoring: AtomicBool,
+    /// It has said that the log overrides its settings.
+    has_told_role: AtomicBool,
+    problem: Mutex<Option<String>>,
+}
+
+impl Replication {
+    pub(crate) fn follower_role(&self) -> Role {
+        if self.is_restoring.load(Ordering::Relaxed) { Role::Restoring } else { Role::Slave }
+    }
+
+    pub(crate) fn problem(&self) -> Option<String> {
+        self.problem.lock().clone()
+    }
+
+    /// Logs it if it is new.
+    fn set_problem(&self, problem: Option<String>) {
+        let earlier = std::mem::replace(&mut *self.problem.lock(), problem.clone());
+        if let Some(problem) = problem.filter(|problem| earlier.as_ref() != Some(problem)) {
+            tracing::warn!("{problem}");
+        }
+    }
+}
+
+impl Core {
+    pub(crate) async fn log_summary(&self) -> Result<LogSummary> {
+        let (state, end) = match self.is_master {
+            // Only the end moves on a master, and a job could have to wait for a slave.
+            true => (self.store.state(), *self.store.written().borrow()),
+            false => {
+                self.store
+                    .submit(0, |writer| (writer.state().clone().into(), writer.end()))
+                    .await?
+                    .wait()
+                    .await?
+            }
+        };
+        let (lineage, log) = (&state.lineage, self.store.reader());
+        Ok(LogSummary {
+            broker: Some(self.info()),
+            store_id: self.store.id().to_string(),
+            first_segment_bytes: log.first_segment_bytes(),
+            epochs: lineage.epochs.clone(),
+            end: end.0,
+            has_messages: log.has_messages()
+                || state.timers.len() > 0
+                || !state.transactions.undecided.is_empty(),
+            master_id: lineage.started.broker_id,
+            confirming_slave: lineage.pairing.slave_id.filter(|_| lineage.pairing.waits_for_slave()),
+            confirming_since: lineage.pairing.since,
+        })
+    }
+}

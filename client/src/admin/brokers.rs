@@ -1,0 +1,235 @@
+//! Managing broker groups: their masters, and whether they are given queues.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use mrmq_proto::v1::{self, BrokerGroup, BrokerInfo, BrokerStatus, Role, Standing};
+use tokio::time::timeout;
+
+use super::{Admin, ByBroker, all_answered, patience};
+use crate::routes::Broker;
+use crate::{Error, ErrorKind, Result};
+
+/// How long a broker has to give its status before it counts as down.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+/// A promotion may have some log to copy first.
+const PROMOTION_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// The name servers and the brokers, as far as they answer.
+#[derive(Clone, Debug)]
+pub struct ClusterStatus {
+    /// By address: how many brokers each lists, or why it cannot be reached.
+    pub nameservers: BTreeMap<String, Result<usize>>,
+    /// By broker group: the status of its master, or why there is none. A retired group is here only while it is up.
+    pub brokers: ByBroker<Result<BrokerStatus>>,
+    /// The other brokers that are listed, in order of name and id.
+    pub slaves: Vec<(BrokerInfo, Result<BrokerStatus>)>,
+}
+
+/// How [`Admin::promote`] goes about it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Promotion {
+    /// The broker to promote. The default is the slave with the most log, or the master itself if it has no slave.
+    pub id: Option<u32>,
+    /// Let a sync master take sends without a slave, until one has caught up.
+    pub alone: bool,
+    /// Go ahead even if a broker that is down may have acknowledged messages that this one lacks.
+    pub force: bool,
+}
+
+async fn status_of(broker: &Broker) -> Result<BrokerStatus> {
+    let answer =
+        timeout(STATUS_TIMEOUT, broker.answer(broker.connection.admin().get_status(v1::GetStatusRequest {})))
+            .await;
+    answer.unwrap_or_else(|_| Err(Error::unavailable(format!("{} does not answer", broker.info.address))))
+}
+
+fn role_of(status: &BrokerStatus) -> Role {
+    status.broker.as_ref().map_or(Role::Slave, BrokerInfo::role)
+}
+
+impl Admin {
+    /// It is an error only if no name server can be reached, or none knows a broker.
+    pub async fn cluster_status(&self) -> Result<ClusterStatus> {
+        self.cluster.brokers(patience()).await?;
+        // Give the other name servers a moment to answer too.
+        let mut table = self.cluster.table.subscribe();
+        drop(
+            timeout(
+                Duration::from_millis(500),
+                table.wait_for(|table| table.nameservers.values().all(Result::is_ok)),
+            )
+            .await,
+        );
+        let known: Vec<_> = table.borrow().groups.values().flatten().cloned().collect();
+        let answers = join_all(known.iter().map(|broker| status_of(broker))).await;
+
+        let table = table.borrow();
+        let remembered = answers
+            .iter()
+            .flatten()
+            .flat_map(|status| &status.broker_groups)
+            .filter(|group| group.standing() != Standing::Retired);
+        let names = remembered
+            .map(|group| group.name.clone())
+            .chain(table.holders())
+            .chain(table.groups.keys().cloned());
+        let mut brokers: ByBroker<_> = names
+            .map(|name| (name.clone(), Err(Error::unavailable(format!("the master of {name} is down")))))
+            .collect();
+        let mut slaves = Vec::new();
+        for (broker, answer) in known.iter().zip(answers) {
+            let is_master = answer.as_ref().map_or(broker.info.role(), role_of) == Role::Master;
+            if is_master
+                && table.master(&broker.info.name).is_some_and(|master| master.info.id == broker.info.id)
+            {
+                brokers.insert(broker.info.name.clone(), answer);
+            } else if table.is_listed(&broker.info) {
+                slaves.push((broker.info.clone(), answer));
+            }
+        }
+        slaves.sort_by(|(a, _), (b, _)| (&a.name, a.id).cmp(&(&b.name, b.id)));
+        let count = |list: &Result<Vec<_>, String>| {
+            list.as_ref().map(Vec::len).map_err(|cause| Error::unavailable(cause.as_str()))
+        };
+        Ok(ClusterStatus {
+            nameservers: table
+                .nameservers
+                .iter()
+                .map(|(address, list)| (address.clone(), count(list)))
+                .collect(),
+            brokers,
+            slaves,
+        })
+    }
+
+    /// Makes a slave the master of its broker group, and returns it once it is listed as such. A master that is up
+    /// first hands over all of its log. One that is down becomes a slave when it returns.
+    pub async fn promote(&self, name: &str, promotion: Promotion) -> Result<BrokerInfo> {
+        let Promotion { id, alone, force } = promotion;
+        self.cluster.broker(name, patience()).await?;
+        let mut group = self.cluster.table.borrow().groups.get(name).cloned().unwrap_or_default();
+        group.retain(|broker| id.is_none_or(|id| id == broker.info.id));
+        let answers = join_all(group.iter().map(|broker| status_of(broker))).await;
+        let up = group.iter().zip(answers).filter_map(|(broker, status)| Some((broker, status.ok()?)));
+        let best = up.max_by_key(|(broker, status)| {
+            (role_of(status) == Role::Slave, broker.info.term, status.log_bytes)
+        });
+        let (broker, _) = best.ok_or_else(|| {
+            Error::unavailable(format!("no such broker of {name} is up; see `mrmq cluster status`"))
+        })?;
+
+        let (mut client, mut table) = (broker.connection.admin(), self.cluster.table.subscribe());
+        let promoting = async {
+            let term = client
+                .promote(v1::PromoteRequest { alone, force })
+                .await
+                .map_err(|status| Error::from_status(name, &status))?
+                .into_inner()
+                .term;
+            let is_promoted =
+                |master: &&Arc<Broker>| master.info.role() == Role::Master && master.info.term >= term;
+            let listed = table.wait_for(|table| table.master(name).filter(is_promoted).is_some()).await;
+            Ok(listed.ok().and_then(|table| Some(table.master(name)?.info.clone())).unwrap_or_default())
+        };
+        let late = |_| Err(Error::unavailable("the promotion has not finished; see `mrmq cluster status`"));
+        timeout(PROMOTION_TIMEOUT, promoting).await.unwrap_or_else(late)
+    }
+
+    /// Makes a broker group read-only: its queues are taken out of every topic, and stay readable until they are
+    /// drained. See [`Self::update_topic`] for `force`.
+    pub async fn drain_broker(&self, name: &str, force: bool) -> Result<()> {
+        self.take_out(name, Standing::ReadOnly, force).await
+    }
+
+    /// Makes the cluster forget a broker group. Unless `force` is set, it must be up, read-only and drained.
+    pub async fn retire_broker(&self, name: &str, force: bool) -> Result<()> {
+        if let Some(left) = if force { None } else { self.left_on(name).await? } {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format!("{name} {left}, or pass --force to give up what it holds"),
+            ));
+        }
+        self.take_out(name, Standing::Retired, force).await
+    }
+
+    /// Lets a read-only or retired broker group be given queues again. [`Self::update_topic`] extends a topic to it.
+    pub async fn admit_broker(&self, name: &str) -> Result<()> {
+        self.set_standing(name, Standing::Active).await
+    }
+
+    /// What keeps a broker group from being retired, and what to do about it.
+    async fn left_on(&self, name: &str) -> Result<Option<String>> {
+        let Ok(status) =
+            self.known_groups(name).await?.remove(name).unwrap_or_else(|| Err(Error::unavailable("")))
+        else {
+            return Ok(Some("is down; bring it back".into()));
+        };
+        if status.broker.is_none_or(|broker| broker.standing() == Standing::Active)
+            || self.cluster.table.borrow().holders().contains(name)
+        {
+            return Ok(Some("still takes sends; run `mrmq cluster drain` first".into()));
+        }
+        let broker = self.cluster.broker(name, patience()).await?;
+        let groups =
+            broker.answer(broker.connection.admin().list_groups(v1::ListGroupsRequest {})).await?.groups;
+        Ok(match groups.iter().find(|group| group.lag + group.retrying + group.dead > 0) {
+            Some(group) => {
+                Some(format!("has messages or dead letters of the group {}; let it finish", group.group))
+            }
+            None => (status.timers + status.transactions > 0)
+                .then(|| "has delayed messages or undecided transactions; wait for them".into()),
+        })
+    }
+
+    /// Every broker group, provided that `name` is one.
+    async fn known_groups(&self, name: &str) -> Result<ByBroker<Result<BrokerStatus>>> {
+        let brokers = self.cluster_status().await?.brokers;
+        let is_remembered = brokers
+            .values()
+            .flatten()
+            .flat_map(|status| &status.broker_groups)
+            .any(|group| group.name == name);
+        if is_remembered || brokers.contains_key(name) {
+            return Ok(brokers);
+        }
+        Err(Error::new(
+            ErrorKind::NotFound,
+            format!("there is no broker group {name:?}; see `mrmq cluster status`"),
+        ))
+    }
+
+    async fn set_standing(&self, name: &str, standing: Standing) -> Result<()> {
+        let groups = self.known_groups(name).await?;
+        let is_active = |status: &BrokerStatus| {
+            status.broker.as_ref().is_some_and(|broker| broker.standing() == Standing::Active)
+        };
+        if standing != Standing::Active
+            && !groups.iter().any(|(other, status)| other != name && status.as_ref().is_ok_and(is_active))
+        {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format!("no other broker group is up to take the sends of {name}; add one first"),
+            ));
+        }
+        let request = BrokerGroup { name: name.into(), standing: standing.into() };
+        let tell = |broker: Arc<Broker>| {
+            let request = request.clone();
+            async move { broker.answer(broker.connection.admin().set_standing(request)).await }
+        };
+        let mut answers = self.ask_all(None, tell).await?;
+        // The group itself may well be down for good.
+        answers.remove(name);
+        all_answered(answers).map(drop)
+    }
+
+    async fn take_out(&self, name: &str, standing: Standing, force: bool) -> Result<()> {
+        self.set_standing(name, standing).await?;
+        for layout in self.list_topics().await?.iter().filter(|layout| layout.queues_on(name) > 0) {
+            self.update_topic(&layout.topic, None, force).await?;
+        }
+        Ok(())
+    }
+}

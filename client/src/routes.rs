@@ -1,0 +1,141 @@
+//! The brokers and layouts that a client knows of. Name servers push them, and they outlast the name servers.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use mrmq_proto::transport::Connection;
+use mrmq_proto::v1::{BrokerInfo, Role, Routes, TopicLayout};
+
+use crate::{Error, Result};
+
+pub(crate) struct Broker {
+    pub info: BrokerInfo,
+    pub connection: Connection,
+}
+
+#[derive(Default)]
+pub(crate) struct RouteTable {
+    /// By name. A broker group stays while it is listed or any layout names it. None is empty, and each has its
+    /// master first: the one with the highest term that is known, whether or not a name server still lists it.
+    pub groups: BTreeMap<String, Vec<Arc<Broker>>>,
+    /// By address: the brokers that each name server lists, or why it cannot be asked.
+    pub nameservers: BTreeMap<String, Result<Vec<BrokerInfo>, String>>,
+    /// Each with the connected name server that gave it, if one did.
+    layouts: HashMap<String, (Arc<TopicLayout>, Option<String>)>,
+}
+
+/// The higher of two is the more likely to take writes.
+fn rank(info: &BrokerInfo) -> impl Ord + use<> {
+    (info.term, info.role() == Role::Master, info.role() == Role::Restoring, std::cmp::Reverse(info.id))
+}
+
+impl RouteTable {
+    pub(crate) fn new(nameservers: &[String]) -> Self {
+        let silent = nameservers.iter().map(|address| (address.clone(), Err("it has not answered".into())));
+        Self { nameservers: silent.collect(), ..Self::default() }
+    }
+
+    pub(crate) fn master(&self, name: &str) -> Option<&Arc<Broker>> {
+        self.groups.get(name)?.first()
+    }
+
+    /// The master, unless that is down and another broker of its group can answer for it.
+    pub(crate) fn spokesman(&self, name: &str) -> Option<&Arc<Broker>> {
+        self.groups.get(name)?.iter().find(|broker| self.is_listed(&broker.info)).or(self.master(name))
+    }
+
+    /// `None` for a topic that is unknown or deleted.
+    pub(crate) fn layout(&self, topic: &str) -> Option<&Arc<TopicLayout>> {
+        self.layouts.get(topic).map(|(layout, _)| layout).filter(|layout| !layout.is_deleted())
+    }
+
+    pub(crate) fn layouts(&self) -> impl Iterator<Item = &Arc<TopicLayout>> {
+        self.layouts.values().map(|(layout, _)| layout).filter(|layout| !layout.is_deleted())
+    }
+
+    fn listed(&self) -> impl Iterator<Item = &BrokerInfo> {
+        self.nameservers.values().flatten().flatten()
+    }
+
+    pub(crate) fn is_listed(&self, broker: &BrokerInfo) -> bool {
+        self.listed().any(|listed| listed.id == broker.id && listed.name == broker.name)
+    }
+
+    /// The names of all the broker groups that hold queues.
+    pub(crate) fn holders(&self) -> HashSet<String> {
+        self.layouts().flat_map(|layout| &layout.shards).map(|shard| shard.broker.clone()).collect()
+    }
+
+    pub(crate) fn apply(&mut self, nameserver: &str, routes: Routes) {
+        for layout in routes.layouts {
+            // A name server may take back what it said itself, as it does when a cluster starts afresh.
+            let stands = |(known, source): &(Arc<TopicLayout>, Option<String>)| {
+                known.version > layout.version && source.as_ref().is_some_and(|source| source != nameserver)
+            };
+            if !self.layouts.get(&layout.topic).is_some_and(stands) {
+                self.layouts.insert(layout.topic.clone(), (Arc::new(layout), Some(nameserver.into())));
+            }
+        }
+        let is_empty = routes.brokers.is_empty();
+        routes.brokers.iter().for_each(|info| self.note_broker(info));
+        self.nameservers.insert(nameserver.into(), Ok(routes.brokers));
+        let listed: HashSet<_> = self.listed().map(|broker| broker.name.clone()).collect();
+        if !is_empty && self.groups.keys().any(|name| !listed.contains(name)) {
+            let holders = self.holders();
+            self.groups.retain(|name, _| listed.contains(name) || holders.contains(name));
+        }
+    }
+
+    fn note_broker(&mut self, info: &BrokerInfo) {
+        let known =
+            self.groups.get(&info.name).and_then(|group| group.iter().find(|known| known.info.id == info.id));
+        let connection = match known {
+            Some(known) if known.info == *info => return,
+            Some(known) if known.info.address == info.address => Ok(known.connection.clone()),
+            _ => Connection::to(&info.address),
+        };
+        if let Ok(connection) = connection {
+            let group = self.groups.entry(info.name.clone()).or_default();
+            group.retain(|known| known.info.id != info.id);
+            group.push(Arc::new(Broker { info: info.clone(), connection }));
+            group.sort_by_key(|broker| std::cmp::Reverse(rank(&broker.info)));
+        }
+    }
+
+    /// Takes a broker's word for a layout, if it is newer. One with no version means that the topic is gone.
+    pub(crate) fn adopt(&mut self, layout: TopicLayout) -> bool {
+        let is_news = self
+            .layouts
+            .get(&layout.topic)
+            .is_none_or(|(known, _)| known.version < layout.version || layout.version.is_none());
+        if is_news {
+            self.layouts.insert(layout.topic.clone(), (Arc::new(layout), None));
+        }
+        is_news
+    }
+
+    pub(crate) fn lose(&mut self, nameserver: &str, cause: String) {
+        if let Some(Ok(_)) = self.nameservers.insert(nameserver.into(), Err(cause)) {
+            self.layouts
+                .values_mut()
+                .for_each(|(_, source)| _ = source.take_if(|source| source == nameserver));
+        }
+    }
+
+    /// Why no broker is known.
+    pub(crate) fn why_empty(&self) -> Error {
+        if self.nameservers.values().any(Result::is_ok) {
+            return Error::unavailable(
+                "no broker is registered with the name server; start one with `mrmq broker`",
+            );
+        }
+        let causes = self
+            .nameservers
+            .iter()
+            .filter_map(|(address, list)| Some(format!("{address}: {}", list.as_ref().err()?)));
+        Error::unavailable(format!(
+            "no name server can be reached ({}); start one with `mrmq dev`, or correct the address",
+            causes.collect::<Vec<_>>().join("; ")
+        ))
+    }
+}

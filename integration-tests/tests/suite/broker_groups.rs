@@ -1,0 +1,61 @@
+//! Adding a broker group to a cluster, and taking one out.
+
+use serde_json::json;
+
+use crate::prelude::*;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_group_is_added_drained_and_retired_under_load() {
+    let mut cluster = Deployment::start(&[("a0", "async-master")]).await;
+    let (load, seen) =
+        (Load::start(cluster.mq.producer().timeout(PATIENCE).build().unwrap()), Seen::default());
+    load.gains(200).await;
+    cluster.run("cluster drain broker-a").await.failed_saying(&["no other broker group"]);
+    cluster.add("b0", "async-master").start().await;
+    cluster.in_step().await;
+    assert_eq!(cluster.run("topic update t --json").await.json()[0]["queues"], 8);
+    cluster.run("consume t -g g --count 1").await.succeeded();
+    cluster.run("group reset g --to first").await.succeeded();
+    cluster.run("cluster retire broker-a").await.failed_saying(&["cluster drain"]);
+    cluster.run("cluster drain nowhere").await.failed_saying(&["no broker group"]);
+
+    cluster.run("cluster drain broker-a").await.succeeded();
+    let on_a = async |cluster: &Deployment| {
+        cluster.mq.admin().describe_topic("t").await.unwrap().remove("broker-a").unwrap().queues
+    };
+    let when_drained = on_a(&cluster).await;
+    load.gains(500).await;
+    assert_eq!(on_a(&cluster).await, when_drained);
+    assert_eq!(cluster.run("topic create new --json").await.json()[0]["brokers"], json!(["broker-b"]));
+    assert_eq!(cluster.run("cluster status --json").await.json()[0]["state"], "read-only");
+    cluster.run("cluster retire broker-a").await.failed_saying(&["the group g"]);
+
+    let _consumer =
+        cluster.mq.consumer("g", StartFrom::First).subscribe("t").start(seen.handler()).await.unwrap();
+    eventually!(cluster.run("cluster retire broker-a").await.status.success());
+    cluster.server("a0").stop().await;
+    load.gains(200).await;
+    let outcomes = load.finish().await;
+    outcomes.assert_delivered(&seen).await;
+    assert_eq!((outcomes.failures(), cluster.run("cluster status --json").await.json().len()), (0, 1));
+
+    cluster.server("a0").start().await;
+    assert_eq!(cluster.run("topic update t --json").await.json()[0]["queues"], 4);
+    cluster.run("cluster admit broker-a").await.succeeded();
+    assert_eq!(cluster.run("topic update t --json").await.json()[0]["queues"], 8);
+}
+
+#[tokio::test]
+async fn a_group_that_is_gone_for_good_is_remembered_until_it_is_retired_by_force() {
+    let mut cluster = TestCluster::with_two_masters().await;
+    let admin = cluster.mq.admin();
+    cluster.nodes[1].stop().await;
+    cluster.nodes[0].restart().await;
+    cluster.send_numbers("t", 0..1).await;
+    assert_eq!(admin.create_topic("t", None).await.unwrap().queue_count(), 8);
+    assert_says(admin.retire_broker("broker-b", false).await.unwrap_err(), &["is down", "--force"]);
+    admin.retire_broker("broker-b", true).await.unwrap();
+    for topic in ["t", "new"] {
+        assert_eq!(admin.create_topic(topic, None).await.unwrap().queue_count(), 4);
+    }
+}
