@@ -1,0 +1,165 @@
+//! The real Dockerfile and compose files, on a Docker engine. They use the ports that the files publish.
+//!
+//! `cargo test --workspace --test containers`
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use mrmq_client::{Client, StartFrom};
+use mrmq_integration_tests::{Load, Process, Seen, eventually, mrmq};
+
+const IMAGE: &str = "mini-rocketmq-test";
+
+fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+}
+
+#[track_caller]
+fn output_of(command: &mut Command) -> String {
+    let output = command.current_dir(root()).output().unwrap_or_else(|error| panic!("{command:?} cannot be run: {error}"));
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(output.status.success(), "{command:?} failed:\n{stdout}\n{stderr}");
+    stdout
+}
+
+#[track_caller]
+fn docker(arguments: &[&str]) -> String {
+    output_of(Command::new("docker").args(arguments))
+}
+
+/// The image is built once, and the shapes take turns because they publish the same ports.
+static ENGINE: LazyLock<Mutex<()>> = LazyLock::new(|| {
+    let lockfile = std::fs::read(root().join("Cargo.lock")).unwrap();
+    let compiler = output_of(Command::new("rustc").arg("--version"));
+    let version = std::hash::BuildHasher::hash_one(&std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default(), (lockfile, compiler));
+    let (build, runtime) = (format!("mrmq-stand-in-build:{version:x}"), "mrmq-stand-in-runtime");
+    output_of(Command::new("integration-tests/tests/containers/stand-ins.sh").args([&build, runtime]));
+    let bases = [format!("--build-arg=BUILD_IMAGE={build}"), format!("--build-arg=RUNTIME_IMAGE={runtime}")];
+    docker(&["build", "--network=none", "--force-rm", "--file=deploy/Dockerfile", "--tag", IMAGE, &bases[0], &bases[1], "."]);
+    Mutex::new(())
+});
+
+struct Shape {
+    name: &'static str,
+    nameservers: usize,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Shape {
+    async fn up(name: &'static str, nameservers: usize, brokers: usize) -> Self {
+        let shape = Self { name, nameservers, _turn: ENGINE.lock().unwrap_or_else(PoisonError::into_inner) };
+        shape.compose(&["up", "--detach", "--no-build"]);
+        eventually!(shape.brokers_in_step().await == brokers);
+        shape
+    }
+
+    fn project(&self) -> String {
+        format!("mrmq-test-{}", self.name)
+    }
+
+    fn compose_command(&self, arguments: &[&str]) -> Command {
+        let has_plugin = Command::new("docker").args(["compose", "version"]).output().is_ok_and(|output| output.status.success());
+        let mut command = Command::new(if has_plugin { "docker" } else { "docker-compose" });
+        command.args(has_plugin.then_some("compose")).env("MRMQ_IMAGE", IMAGE).current_dir(root());
+        command.args(["--project-name", &self.project(), "--file", &format!("deploy/{}/compose.yaml", self.name)]).args(arguments);
+        command
+    }
+
+    fn compose(&self, arguments: &[&str]) -> String {
+        output_of(&mut self.compose_command(arguments))
+    }
+
+    fn network(&self) -> String {
+        format!("{}_default", self.project())
+    }
+
+    fn on_host(&self) -> String {
+        (0..self.nameservers).map(|index| format!("127.0.0.1:{}", 9876 + index)).collect::<Vec<_>>().join(";")
+    }
+
+    /// Runs `mrmq` in a new container on the shape's network.
+    fn in_container(&self, arguments: &[&str]) -> String {
+        let nameservers = (1..=self.nameservers).map(|number| format!("namesrv{number}:9876")).collect::<Vec<_>>().join(";");
+        docker(&[&["run", "--rm", "--network", &self.network(), "--env", &format!("NAMESRV_ADDR={nameservers}"), IMAGE], arguments].concat())
+    }
+
+    async fn brokers_in_step(&self) -> usize {
+        let Ok(status) = Client::new(&self.on_host()).unwrap().admin().cluster_status().await else { return 0 };
+        let groups = status.brokers.len();
+        let ready = status.brokers.into_values().flatten().filter(|master| master.problem.is_empty() && master.broker_groups.len() == groups);
+        ready.map(|master| 1 + master.slaves.len()).sum()
+    }
+
+    /// What is sent from each side is consumed on the other, through every master.
+    async fn assert_usable(&self, masters: usize) {
+        let lines: String = (0..16).map(|number| format!("{number}\n")).collect();
+        let sent = Process::spawn_with_input(&mut mrmq(&self.on_host(), &["send", "out", "--json"]), lines.into()).finish().await.json();
+        assert_eq!(sent.iter().map(|row| row["broker"].to_string()).collect::<std::collections::BTreeSet<_>>().len(), masters);
+        assert_eq!(self.in_container(&["consume", "out", "--group", "g", "--count", "16", "--idle-exit", "30s"]).lines().count(), 16);
+        self.in_container(&["send", "in", "from a container"]);
+        let consumed = Process::run(&mut mrmq(&self.on_host(), &["consume", "in", "--group", "g", "--count", "1"])).await;
+        assert_eq!(consumed.succeeded(), "from a container\n");
+
+        let containers = self.compose(&["ps", "--quiet"]);
+        let inspect = |format: &str| docker(&[vec!["inspect", "--format", format], containers.split_whitespace().collect()].concat());
+        eventually!(inspect("{{.State.Health.Status}}").lines().all(|health| health == "healthy"));
+        let exposure = inspect("{{.Config.User}} {{range .HostConfig.PortBindings}}{{range .}}{{.HostIp}}{{end}}{{end}}");
+        assert!(exposure.lines().all(|line| line == "10001:10001 127.0.0.1"), "{exposure}");
+    }
+}
+
+impl Drop for Shape {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            drop(self.compose_command(&["logs", "--tail=30"]).status());
+        }
+        drop(self.compose_command(&["down", "--volumes", "--timeout=5"]).output());
+    }
+}
+
+#[tokio::test]
+async fn one_master_keeps_its_data_when_its_container_is_made_anew() {
+    let shape = Shape::up("1m", 1, 1).await;
+    shape.assert_usable(1).await;
+    shape.compose(&["up", "--detach", "--no-build", "--force-recreate"]);
+    eventually!(shape.brokers_in_step().await == 1);
+    assert_eq!(shape.in_container(&["consume", "out", "--count", "16", "--idle-exit", "30s"]).lines().count(), 16);
+}
+
+#[tokio::test]
+async fn two_masters() {
+    Shape::up("2m", 2, 2).await.assert_usable(2).await;
+}
+
+#[tokio::test]
+async fn two_async_pairs() {
+    Shape::up("2m-2s-async", 2, 4).await.assert_usable(2).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_sync_pairs_lose_nothing_when_a_master_is_killed_or_cut_off() {
+    let shape = Shape::up("2m-2s-sync", 2, 4).await;
+    shape.assert_usable(2).await;
+    let (mq, seen) = (Client::new(&shape.on_host()).unwrap(), Seen::default());
+    let load = Load::start(mq.producer().timeout(Duration::from_secs(9)).build().unwrap());
+    let [master_a, master_b] = ["broker-a", "broker-b"].map(|service| shape.compose(&["ps", "--quiet", service]).trim().to_owned());
+
+    load.gains(1000).await;
+    docker(&["kill", &master_a]);
+    load.gains(500).await;
+    docker(&["start", &master_a]);
+    eventually!(shape.brokers_in_step().await == 4);
+    load.gains(500).await;
+    docker(&["network", "disconnect", &shape.network(), &master_b]);
+    load.gains(500).await;
+
+    // The master that is cut off stays so until its slave has delivered its share.
+    let outcomes = load.finish().await;
+    let _consumer = mq.consumer("g", StartFrom::First).subscribe("t").start(seen.handler()).await.unwrap();
+    outcomes.assert_delivered(&seen).await;
+    assert_eq!(outcomes.failures(), 0);
+    docker(&["network", "connect", "--alias", "broker-b", &shape.network(), &master_b]);
+    eventually!(shape.brokers_in_step().await == 4);
+}
