@@ -3,7 +3,10 @@ use prost_types::field_descriptor_proto::Type;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=mrmq");
-    let mut files = protox::compile(["mrmq/v1/replica.proto"], ["."])?;
+    println!("cargo::rerun-if-changed=apache");
+    let has_server = std::env::var_os("CARGO_FEATURE_SERVER").is_some();
+    let roots = ["mrmq/v1/replica.proto", "apache/rocketmq/v2/messaging.proto"];
+    let mut files = protox::compile(&roots[..if has_server { 2 } else { 1 }], ["."])?;
     let out_dir = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out_dir.join("descriptors.bin"), files.encode_to_vec())?;
 
@@ -23,7 +26,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .btree_map(".")
         .boxed(".mrmq.v1.StoredMessage.origin")
         .type_attribute(".mrmq.v1.LayoutVersion", "#[derive(PartialOrd, Ord)]")
-        .build_server(std::env::var_os("CARGO_FEATURE_SERVER").is_some())
+        .build_server(has_server)
         .build_transport(false)
         .compile_fds(files)?;
     Ok(())

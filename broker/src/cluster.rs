@@ -1,7 +1,8 @@
 //! The broker's place in the cluster: it stays registered with every name server, and learns from
 //! them of the other brokers and of layouts that it has missed.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,12 +17,13 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use crate::config::Config;
 use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::event::Event;
+use crate::run::Next;
 use crate::topics::PEER_TIMEOUT;
 
 /// Keeps one registration well within a gRPC message.
@@ -33,8 +35,32 @@ const NAME_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Cluster {
-    /// What each connected name server lists.
+    connections: Mutex<HashMap<String, Connection>>,
+    /// What each connected name server lists. With none connected, the last list stays, under no name.
     brokers_by_nameserver: Mutex<BTreeMap<String, Vec<BrokerInfo>>>,
+}
+
+impl Cluster {
+    /// A connection that is kept for the next call.
+    pub(crate) fn connection(&self, address: &str) -> Result<Connection> {
+        let mut connections = self.connections.lock();
+        if let Some(known) = connections.get(address) {
+            return Ok(known.clone());
+        }
+        if connections.len() >= MAX_BROKERS {
+            connections.clear();
+        }
+        Ok(connections.entry(address.into()).or_insert(Connection::to(address)?).clone())
+    }
+
+    fn note(&self, nameserver: &str, brokers: Option<Vec<BrokerInfo>>) {
+        let mut lists = self.brokers_by_nameserver.lock();
+        match (lists.remove(nameserver), brokers) {
+            (_, Some(brokers)) => drop((lists.remove(""), lists.insert(nameserver.into(), brokers))),
+            (Some(last), None) if lists.is_empty() => drop(lists.insert(String::new(), last)),
+            (_, None) => {}
+        }
+    }
 }
 
 /// Whether a name server lists another broker of this group. It is an error if one has this broker's id too.
@@ -82,6 +108,7 @@ impl Core {
             role: role.into(),
             term: state.lineage.term(),
             standing: state.catalog.standing_of(&config.name).into(),
+            stands_in: self.replication.stand_in.takes_members(),
         }
     }
 
@@ -103,6 +130,25 @@ impl Core {
         let by_name: BTreeMap<_, _> =
             masters.into_iter().chain([self.info()]).map(|master| (master.name.clone(), master)).collect();
         by_name.into_values().collect()
+    }
+
+    /// For each broker group in name order, the broker that serves its consumers: its master, or else a slave.
+    pub(crate) fn serving_brokers(&self) -> Vec<BrokerInfo> {
+        let mut brokers =
+            self.listed(|broker| (&broker.name, broker.id) != (&self.config.name, self.config.id()));
+        brokers.push(self.info());
+        brokers.retain(|broker| broker.role() != Role::Restoring);
+        brokers.sort_by_key(|broker| {
+            (
+                broker.name.clone(),
+                Reverse(broker.term),
+                broker.role() != Role::Master,
+                !broker.stands_in,
+                broker.id,
+            )
+        });
+        brokers.dedup_by(|later, first| later.name == first.name);
+        brokers
     }
 
     /// The other listed brokers of this broker group.
@@ -145,16 +191,25 @@ impl Core {
         nameserver: String,
         mut unlisted: Option<mpsc::Sender<()>>,
     ) {
-        let mut backoff = Backoff::default();
+        let (mut backoff, mut refused_since) = (Backoff::default(), None);
         loop {
             let on_listed = || {
                 unlisted = None;
                 backoff.reset();
             };
             let Err(status) = self.register(&nameserver, on_listed).await;
-            self.cluster.brokers_by_nameserver.lock().remove(&nameserver);
+            self.cluster.note(&nameserver, None);
             unlisted = None;
-            if backoff.is_fresh() {
+            let is_refused = status.code() == Code::AlreadyExists;
+            let is_news = backoff.is_fresh() || is_refused && refused_since.is_none();
+            refused_since = is_refused.then(|| refused_since.unwrap_or_else(Instant::now));
+            // A broker that no name server has ever listed is the newcomer, and must not wait for the name.
+            if refused_since.is_some_and(|since| since.elapsed() >= NAME_PATIENCE)
+                && self.cluster.brokers_by_nameserver.lock().is_empty()
+            {
+                return self.restart(Next::Exit(Error::Conflict(status.message().into())));
+            }
+            if is_news {
                 tracing::warn!(nameserver, "not registered, and trying again: {}", describe(&status));
             }
             sleep(backoff.next_pause()).await;
@@ -171,10 +226,7 @@ impl Core {
             let mut client = Connection::to(nameserver)?.name_server();
             let mut updates = client.register(ReceiverStream::new(registrations)).await?.into_inner();
             while let Some(mut routes) = updates.message().await? {
-                self.cluster
-                    .brokers_by_nameserver
-                    .lock()
-                    .insert(nameserver.to_owned(), std::mem::take(&mut routes.brokers));
+                self.cluster.note(nameserver, Some(std::mem::take(&mut routes.brokers)));
                 if self.is_master {
                     self.learn(routes).await;
                 }
@@ -190,10 +242,18 @@ impl Core {
 
     async fn learn(&self, routes: Routes) {
         let state = self.store.state();
-        if let Some(successor) = self.peers().iter().find(|peer| peer.term > state.lineage.term()) {
+        let (term, id) = (state.lineage.term(), self.config.id());
+        let is_successor = |peer: &&BrokerInfo| {
+            peer.term > term || peer.term == term && peer.role() == Role::Master && peer.id < id
+        };
+        if let Some(successor) = self.peers().iter().find(is_successor) {
             return self.step_down(&format!("broker {} is at term {}", successor.id, successor.term));
         }
-        let new_groups = self.listed(|broker| !state.catalog.broker_groups.contains_key(&broker.name));
+        // A slave with no log may only have had its name mistyped.
+        let new_groups = self.listed(|broker| {
+            (broker.role() != Role::Slave || broker.stands_in)
+                && !state.catalog.broker_groups.contains_key(&broker.name)
+        });
         for BrokerInfo { name, standing, .. } in new_groups {
             self.set_standing(BrokerGroup { name, standing }, false)
                 .await

@@ -35,6 +35,7 @@ impl Queued {
             attempt,
             due_time_ms,
             origin,
+            born_host: String::new(),
         }
     }
 }

@@ -181,6 +181,9 @@ pub(crate) struct Subscribed {
     pub start_time_ms: Option<i64>,
     #[prost(uint64, tag = 7)]
     pub generation: u64,
+    /// Clients have polled it, and those get each order key in order.
+    #[prost(bool, tag = 8)]
+    pub polled: bool,
 }
 
 /// Names a group's cursor on one queue. An event for a past generation changes nothing.

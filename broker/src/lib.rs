@@ -1,10 +1,11 @@
 //! The broker of mini-RocketMQ: it stores messages and runs their delivery.
 //!
-//! A message comes in through `grpc`, is checked and appended by `publish`, and is leased to a
+//! A message comes in through `grpc` or `apache`, is checked and appended by `publish`, and is leased to a
 //! consumer by `delivery`. Everything durable is an `event` in the log, and `state` is their sum.
 //! `run` opens the store as a master or a slave, and `replication` keeps the two in step.
 
 mod admin;
+mod apache;
 mod clock;
 mod cluster;
 mod config;

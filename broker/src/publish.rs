@@ -28,6 +28,8 @@ pub(crate) struct Publish {
     pub layout: Option<LayoutVersion>,
     pub delay: Option<Delay>,
     pub transaction_group: Option<String>,
+    /// When a half message is first checked, if not after the usual time.
+    pub first_check: Option<Duration>,
 }
 
 #[derive(Clone, Copy)]
@@ -58,7 +60,7 @@ struct Checked {
 
 enum Hold {
     Timer(Due),
-    Transaction { producer_group: String },
+    Transaction { producer_group: String, first_check: Duration },
 }
 
 enum Outcome {
@@ -121,14 +123,15 @@ impl Publisher {
 
     /// Also returns the send's uncompressed size, which may not exceed `room_bytes`.
     fn check(&self, publish: Publish, room_bytes: usize) -> Result<(Checked, usize)> {
-        let Publish { topic, messages, queue, layout, delay, transaction_group } = publish;
+        let Publish { topic, messages, queue, layout, delay, transaction_group, first_check } = publish;
         names::check_topic(&topic)?;
         let (count, max_bytes) = (messages.len(), self.core.config.max_body_bytes);
         require!(
             (1..=MAX_BATCH_MESSAGES).contains(&count),
             "a send needs 1 to {MAX_BATCH_MESSAGES} messages, not {count}"
         );
-        let (hold, due_time_ms) = self.hold_for(delay, transaction_group, count)?;
+        let (hold, due_time_ms) =
+            self.hold_for(delay, transaction_group.map(|group| (group, first_check)), count)?;
 
         let mut checked =
             Checked { topic, messages: Vec::with_capacity(count), queue, layout, order_key: None, hold };
@@ -172,14 +175,20 @@ impl Publisher {
     fn hold_for(
         &self,
         delay: Option<Delay>,
-        transaction_group: Option<String>,
+        transaction: Option<(String, Option<Duration>)>,
         count: usize,
     ) -> Result<(Option<Hold>, i64)> {
-        if let Some(producer_group) = transaction_group {
-            names::check_group(&producer_group)?;
+        if let Some((producer_group, first_check)) = transaction {
+            names::check_producer_group(&producer_group)?;
             require!(delay.is_none(), "a transactional message cannot have a delay; use one or the other");
             require!(count == 1, "a batch cannot be transactional; send one message for each transaction");
-            return Ok((Some(Hold::Transaction { producer_group }), 0));
+            return Ok((
+                Some(Hold::Transaction {
+                    producer_group,
+                    first_check: first_check.unwrap_or(self.core.config.first_transaction_check),
+                }),
+                0,
+            ));
         }
         let Some(delay) = delay else { return Ok((None, 0)) };
         require!(count == 1, "a batch cannot have a delay; send delayed messages one by one");
@@ -333,8 +342,8 @@ impl Core {
                 Some(Hold::Timer(due)) => {
                     result.handle = self.handle(due.ms(), due.hold(queue, envelope.clone()).log(unit))
                 }
-                Some(Hold::Transaction { producer_group }) => {
-                    let first_check_ms = self.config.first_transaction_check.as_millis() as u64;
+                Some(Hold::Transaction { producer_group, first_check }) => {
+                    let first_check_ms = first_check.as_millis() as u64;
                     let half = Event::HalfStored(HalfStored {
                         held: Held::new(queue, envelope.clone()),
                         topic: send.topic.clone(),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mrmq_proto::require;
+use mrmq_proto::server::Tls;
 use mrmq_proto::v1::SlaveProgress;
 use mrmq_store::{Position, Store};
 use tokio::net::TcpListener;
@@ -35,6 +36,8 @@ pub(crate) enum Next {
     SetAside(Position),
     /// The same, after setting all of it aside to become a copy of another store.
     Adopt { store_id: Uuid, first_segment_bytes: u64 },
+    /// It does not: the broker exits.
+    Exit(Error),
 }
 
 /// A running broker.
@@ -48,6 +51,7 @@ struct Host {
     config: Config,
     listener: std::net::TcpListener,
     address: String,
+    tls: Tls,
     started_at: Instant,
     stop: CancellationToken,
 }
@@ -61,7 +65,9 @@ impl Broker {
         stop: CancellationToken,
     ) -> Result<Self, Error> {
         let address = config.check(listener.local_addr()?).await?;
+        let tls = config.tls.load(address.rsplit_once(':').map_or(&address, |(host, _)| host))?;
         let host = Host {
+            tls,
             config,
             listener: listener.into_std()?,
             address: address.clone(),
@@ -115,7 +121,7 @@ impl Host {
             config.store.dir.display()
         );
         let has_peer = has_listed_peer(config, &self.address).await?;
-        let has_been_paired = lineage.term() > 0 || lineage.pairing.slave_id.is_some();
+        let has_been_paired = lineage.term() > 0 || lineage.pairing.slave_id.is_some() || store.is_partial();
         Ok(match config.role() {
             crate::Role::AsyncMaster if !has_peer && !has_been_paired => {
                 Next::Lead { progress: SlaveProgress::default(), expects_slave: false }
@@ -155,9 +161,7 @@ impl Host {
                 core.spawn_until_stop(Arc::clone(&core).run_transaction_checks());
             }
             Next::Follow { hold_off } => core.spawn_until_stop(Arc::clone(&core).seek_master(hold_off)),
-            Next::SetAside(_) | Next::Adopt { .. } => {
-                core.spawn_until_stop(Arc::clone(&core).seek_master(Duration::ZERO))
-            }
+            _ => core.spawn_until_stop(Arc::clone(&core).seek_master(Duration::ZERO)),
         }
         core.spawn_until_stop(Arc::clone(&core).run_group_upkeep());
         Ok(core)
@@ -172,11 +176,15 @@ impl Host {
                 );
             }
             unlisted = None;
-            let outcome = serve(&core, TcpListener::from_std(self.listener.try_clone()?)?).await;
+            let outcome =
+                serve(&core, TcpListener::from_std(self.listener.try_clone()?)?, self.tls.clone()).await;
             let Some(next) = core.next.lock().take().filter(|_| !self.stop.is_cancelled()) else {
                 return outcome;
             };
             outcome?;
+            if let Next::Exit(error) = next {
+                return Err(error);
+            }
             self.cut_log(&core.store.state(), &next).await?;
             let (store, signals) = self.open_store().await?;
             core = self.begin(store, signals, next).await?;
@@ -190,7 +198,7 @@ impl Host {
             Next::Adopt { store_id, first_segment_bytes } => {
                 blocking(move || mrmq_store::adopt(&options, store_id, first_segment_bytes, &preface)).await?
             }
-            Next::Lead { .. } | Next::Follow { .. } => None,
+            _ => None,
         };
         if let Some(path) = saved {
             tracing::warn!(
@@ -203,9 +211,9 @@ impl Host {
 }
 
 /// Serves until the `Core` stops, and closes its store.
-async fn serve(core: &Arc<Core>, listener: TcpListener) -> Result<()> {
+async fn serve(core: &Arc<Core>, listener: TcpListener, tls: Tls) -> Result<()> {
     let serving = async {
-        let served = grpc::serve(core, listener).await;
+        let served = grpc::serve(core, listener, tls).await;
         core.stop.cancel();
         served
     };
@@ -216,7 +224,8 @@ async fn serve(core: &Arc<Core>, listener: TcpListener) -> Result<()> {
         core.tasks.wait().await;
         let saved = core.save_progress().await.and(core.end_leading().await);
         core.closed.cancel();
-        saved
+        // A broker that is changing roles, perhaps because its slave hangs, goes on without that.
+        if core.next.lock().is_some() { Ok(()) } else { saved }
     };
     let (served, saved) = tokio::join!(serving, stopping);
     let closing = Arc::clone(core);

@@ -82,6 +82,18 @@ impl Core {
         Ok(Duration::ZERO)
     }
 
+    /// The id of a delayed message that is waiting to enter `topic`.
+    pub(crate) async fn delayed_id(&self, handle: &str, topic: &str) -> Result<String> {
+        let ((due_ms, position), state) = (self.parse_handle(handle)?, self.store.state());
+        let queue = state.timers.queue_of(TimerId { due_ms, position });
+        if queue.is_none_or(|queue| state.catalog.live_topic(topic).is_none_or(|(_, id)| id != queue.topic)) {
+            return Err(Error::NotFound(format!(
+                "that message is not waiting for {topic}: it has been delivered or cancelled"
+            )));
+        }
+        self.read(move |log| Ok(Envelope::read_held(log, position)?.view()?.id.to_owned())).await
+    }
+
     pub(crate) async fn cancel_delayed(self: &Arc<Self>, handle: &str) -> Result<()> {
         let (due_ms, position) = self.parse_handle(handle)?;
         let (id, core) = (TimerId { due_ms, position }, Arc::clone(self));

@@ -310,7 +310,10 @@ fn plan_layout(
 
 fn orderly_group_behind(catalog: &Catalog, topic: &str, ends: &[Offset]) -> Option<String> {
     let (name, _) = catalog.groups.iter().find(|(_, group)| {
-        let orderly = group.subscriptions.get(topic).filter(|subscription| subscription.terms.orderly);
+        let orderly = group
+            .subscriptions
+            .get(topic)
+            .filter(|subscription| subscription.terms.orderly || subscription.terms.polled);
         orderly.is_some_and(|subscription| {
             let mut queues = catalog.queues_of(group, subscription).zip(ends);
             queues.any(|(queue, end)| queue.done().gaps(&(Offset(0)..*end)).next().is_some())

@@ -29,7 +29,7 @@ pub(crate) struct Checkers(DashMap<String, Vec<mpsc::Sender<TransactionCheck>>>)
 
 impl Checkers {
     pub(crate) fn join(&self, producer_group: String) -> Result<mpsc::Receiver<TransactionCheck>> {
-        names::check_group(&producer_group)?;
+        names::check_producer_group(&producer_group)?;
         self.0.retain(|_, checkers| {
             checkers.retain(|checker| !checker.is_closed());
             !checkers.is_empty()

@@ -37,8 +37,11 @@ impl Servers {
             });
         }
         config.nameservers = vec![address.to_string()];
-        let settings =
-            mrmq_nameserver::Config { allow_anonymous: config.allow_anonymous, ..Default::default() };
+        let settings = mrmq_nameserver::Config {
+            allow_anonymous: config.allow_anonymous,
+            tls: config.tls.clone(),
+            ..Default::default()
+        };
         let stop_nameserver = CancellationToken::new().drop_guard();
         let serving_routes =
             tokio::spawn(mrmq_nameserver::serve(settings, for_nameserver, stop_nameserver.token().clone()));

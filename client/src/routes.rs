@@ -16,7 +16,7 @@ pub(crate) struct Broker {
 #[derive(Default)]
 pub(crate) struct RouteTable {
     /// By name. A broker group stays while it is listed or any layout names it. None is empty, and each has its
-    /// master first: the one with the highest term that is known, whether or not a name server still lists it.
+    /// master first: the one with the highest term, which may be unlisted if no other master is listed.
     pub groups: BTreeMap<String, Vec<Arc<Broker>>>,
     /// By address: the brokers that each name server lists, or why it cannot be asked.
     pub nameservers: BTreeMap<String, Result<Vec<BrokerInfo>, String>>,
@@ -79,10 +79,26 @@ impl RouteTable {
         let is_empty = routes.brokers.is_empty();
         routes.brokers.iter().for_each(|info| self.note_broker(info));
         self.nameservers.insert(nameserver.into(), Ok(routes.brokers));
+        self.forget_lost_masters();
         let listed: HashSet<_> = self.listed().map(|broker| broker.name.clone()).collect();
         if !is_empty && self.groups.keys().any(|name| !listed.contains(name)) {
             let holders = self.holders();
             self.groups.retain(|name, _| listed.contains(name) || holders.contains(name));
+        }
+    }
+
+    /// A broker that was promoted and then lost must not outrank, for ever, the master that has taken its place.
+    fn forget_lost_masters(&mut self) {
+        let listed = || self.nameservers.values().flatten().flatten();
+        for master in listed().filter(|broker| broker.role() == Role::Master) {
+            let is_lost = |known: &BrokerInfo| {
+                known.term > master.term
+                    && !listed().any(|other| (&other.name, other.id) == (&known.name, known.id))
+            };
+            self.groups
+                .get_mut(&master.name)
+                .into_iter()
+                .for_each(|group| group.retain(|known| !is_lost(&known.info)));
         }
     }
 

@@ -39,6 +39,12 @@ impl Node {
         soon(broker.stopped()).await
     }
 
+    /// Waits for it to stop by itself.
+    pub async fn exited(&mut self) -> Result<(), mrmq_broker::Error> {
+        let (broker, _stop) = self.running.take().expect("it is running");
+        soon(broker.stopped()).await
+    }
+
     pub async fn stop(&mut self) {
         self.try_stop().await.unwrap();
     }

@@ -27,6 +27,7 @@ struct State {
     is_stalled: bool,
     stalled_syncs: u64,
     is_full: bool,
+    max_segments: Option<usize>,
     syncs: u64,
 }
 
@@ -84,6 +85,11 @@ impl FaultyDisk {
         self.state.lock().is_full = is_full;
     }
 
+    /// Segments beyond this many cannot be made.
+    pub fn limit_segments(&self, max: Option<usize>) {
+        self.state.lock().max_segments = max;
+    }
+
     pub fn stalled_syncs(&self) -> u64 {
         self.state.lock().stalled_syncs
     }
@@ -130,7 +136,10 @@ impl FaultyDisk {
 
 impl Disk for FaultyDisk {
     fn allocate(&self, path: &Path, file: &File, len_bytes: u64) -> io::Result<()> {
-        if self.state.lock().is_full && file.metadata()?.len() < len_bytes {
+        let (state, dir) = (self.state.lock(), path.parent().unwrap());
+        let is_one_too_many = dir.ends_with("commitlog")
+            && state.max_segments.is_some_and(|max| fs::read_dir(dir).unwrap().count() > max);
+        if (state.is_full || is_one_too_many) && file.metadata()?.len() < len_bytes {
             return Err(rustix::io::Errno::NOSPC.into());
         }
         RealDisk.allocate(path, file, len_bytes)

@@ -1,6 +1,7 @@
 //! The name server of mini-RocketMQ. It lists the live brokers and the topic layouts that they hold,
 //! and pushes each change to whoever watches. It stores nothing: brokers refill it when it restarts.
 
+mod relay;
 mod service;
 mod table;
 
@@ -8,7 +9,7 @@ use std::io;
 use std::time::Duration;
 
 use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
-use mrmq_proto::server::{GrpcServer, check_exposure};
+use mrmq_proto::server::{GrpcServer, TlsFiles, check_exposure};
 use mrmq_proto::v1::name_server_server::{NameServerServer, SERVICE_NAME};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -23,6 +24,7 @@ pub struct Config {
     pub broker_expiry: Duration,
     /// Allows listening beyond loopback.
     pub allow_anonymous: bool,
+    pub tls: TlsFiles,
 }
 
 impl Default for Config {
@@ -31,6 +33,7 @@ impl Default for Config {
             scan_interval: Duration::from_secs(10),
             broker_expiry: Duration::from_secs(120),
             allow_anonymous: false,
+            tls: TlsFiles::default(),
         }
     }
 }
@@ -38,9 +41,12 @@ impl Default for Config {
 /// Runs a name server on `listener` until `stop` is cancelled.
 pub async fn serve(config: Config, listener: TcpListener, stop: CancellationToken) -> io::Result<()> {
     check_exposure(listener.local_addr()?, config.allow_anonymous).map_err(io::Error::other)?;
+    let tls = config.tls.load(&listener.local_addr()?.ip().to_string()).map_err(io::Error::other)?;
     let service = service::Service::new(stop.clone());
     let grpc = NameServerServer::new(service.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES);
-    let server = GrpcServer::new(Routes::new(grpc), &[SERVICE_NAME]).await?;
+    let server =
+        GrpcServer::new(Routes::new(grpc).add_service(relay::Relay::new(service.clone())), &[SERVICE_NAME])
+            .await?;
     let scan = async {
         loop {
             tokio::time::sleep(config.scan_interval).await;
@@ -56,7 +62,7 @@ pub async fn serve(config: Config, listener: TcpListener, stop: CancellationToke
     // Pings only clear away dead connections. Whether a broker is alive is the scan's to decide.
     let silence_limit = Duration::from_secs(180).max(config.broker_expiry * 2);
     tokio::select! {
-        result = server.serve(listener, silence_limit, stop) => result,
+        result = server.serve(listener, tls, silence_limit, stop) => result,
         never = scan => never,
     }
 }

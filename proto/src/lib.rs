@@ -12,13 +12,22 @@ mod summary;
 pub mod transport;
 
 pub use handle::Handle;
-pub use message::{MessageView, check_body_bytes, compress, encode_with_id, new_message_id};
+pub use message::{
+    MessageView, check_body_bytes, check_property, check_tag, compress, encode_with_id, new_message_id,
+};
 
 /// Generated from the `.proto` files. A field of type `Message` is left as its encoded bytes; read
 /// it with [`MessageView`].
 #[allow(clippy::all, rustdoc::all)]
 pub mod v1 {
     include!(concat!(env!("OUT_DIR"), "/mrmq.v1.rs"));
+}
+
+/// Generated from our own description of the protocol of Apache RocketMQ's 5.x SDKs.
+#[cfg(feature = "server")]
+#[allow(clippy::all, rustdoc::all)]
+pub mod apache {
+    include!(concat!(env!("OUT_DIR"), "/apache.rocketmq.v2.rs"));
 }
 
 /// Input that breaks a rule or a limit. The text names the cause and the next step.

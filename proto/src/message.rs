@@ -199,12 +199,7 @@ impl<'a> MessageView<'a> {
                 "the tag or key {label:?} is blank or has a control character; use printable text"
             );
         }
-        if let Some(tag) = self.tag {
-            require!(
-                tag != "*" && !tag.contains('|') && tag.trim() == tag,
-                "no filter could name the tag {tag:?}; use one tag that is not *, with no | and no blanks around it"
-            );
-        }
+        self.tag.map(check_tag).transpose()?;
         self.properties().try_for_each(|(name, value)| check_property(name, value))
     }
 }
@@ -220,7 +215,16 @@ pub fn check_body_bytes(body_bytes: usize, max_body_bytes: usize) -> Result<(), 
     Ok(())
 }
 
-fn check_property(name: &str, value: &str) -> Result<(), Invalid> {
+/// Checks that a tag filter could name a tag.
+pub fn check_tag(tag: &str) -> Result<(), Invalid> {
+    require!(
+        tag != "*" && !tag.contains('|') && tag.trim() == tag,
+        "no filter could name the tag {tag:?}; use one tag that is not *, with no | and no blanks around it"
+    );
+    Ok(())
+}
+
+pub fn check_property(name: &str, value: &str) -> Result<(), Invalid> {
     require!(
         !name.trim().is_empty() && !has_control(name),
         "the property name {name:?} is blank or has a control character; use printable text"

@@ -62,6 +62,15 @@ pub fn check_group(group: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
+/// The producer group that stands for every producer of a topic, for SDKs that have no groups.
+pub fn producers_of_topic(topic: &str) -> String {
+    format!("topic:{topic}")
+}
+
+pub fn check_producer_group(group: &str) -> Result<(), Invalid> {
+    group.strip_prefix("topic:").map_or_else(|| check_group(group), check_topic)
+}
+
 /// A broadcast instance. Host names qualify.
 pub fn check_instance(instance: &str) -> Result<(), Invalid> {
     check("instance", instance, MAX_TOPIC_CHARS, "_-.:")

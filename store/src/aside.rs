@@ -45,6 +45,7 @@ pub fn adopt(
 ) -> Result<Option<PathBuf>> {
     let (dir, len_bytes) = (LogDir::lock(&options.dir)?, check_segment_bytes(first_segment_bytes)?);
     let saved = cut_and_save(options, &dir, &dir.segments()?, LOG_START, preface)?;
+    crate::partial::mark(options)?;
     dir.create(&*options.disk, SegmentHeader { store_id, base: Position(0), len_bytes })?;
     Ok(saved)
 }

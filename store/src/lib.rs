@@ -23,6 +23,7 @@ mod error;
 mod format;
 mod ids;
 mod mapping;
+mod partial;
 mod queue;
 mod reader;
 mod recovery;

@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, timeout_at};
 use uuid::Uuid;
 
@@ -25,7 +25,7 @@ pub struct Store<M> {
     room: Arc<Semaphore>,
     confirmer: Arc<Confirmer<M>>,
     reader: Reader,
-    flush_timeout: Duration,
+    pub(crate) options: Options,
     writer: Mutex<Option<JoinHandle<Result<()>>>>,
 }
 
@@ -47,8 +47,8 @@ impl<M: Machine> Store<M> {
         let (commands, inbox) = mpsc::channel();
 
         let (log, flusher) = (Arc::clone(&tail.log), Arc::clone(&confirmer));
-        let Options { dir, flush_timeout, flush_interval, .. } = options.clone();
-        let writer = Writer::new(options, tail, derived, Arc::clone(&confirmer));
+        let flush_interval = options.flush_interval;
+        let writer = Writer::new(options.clone(), tail, derived, Arc::clone(&confirmer));
         let run = move || {
             thread::scope(|scope| {
                 let flush = || flusher.run_flusher(&log, flush_interval);
@@ -59,15 +59,8 @@ impl<M: Machine> Store<M> {
             })
         };
         let writer = thread::Builder::new().name("mrmq-writer".into()).spawn(run);
-        let writer = Mutex::new(Some(writer.map_err(while_trying("start a writer for", &dir))?));
-        Ok(Self {
-            commands,
-            room: Arc::new(Semaphore::new(QUEUE_BYTES)),
-            confirmer,
-            reader,
-            flush_timeout,
-            writer,
-        })
+        let writer = Mutex::new(Some(writer.map_err(while_trying("start a writer for", &options.dir))?));
+        Ok(Self { commands, room: Arc::new(Semaphore::new(QUEUE_BYTES)), confirmer, reader, options, writer })
     }
 
     pub fn id(&self) -> Uuid {
@@ -83,9 +76,14 @@ impl<M: Machine> Store<M> {
         Arc::clone(&self.confirmer.state.lock())
     }
 
-    /// Follows the end of what has been written, confirmed or not.
-    pub fn written(&self) -> watch::Receiver<Position> {
-        self.confirmer.written.subscribe()
+    /// The end of what has been written, confirmed or not.
+    pub fn written_end(&self) -> Position {
+        *self.confirmer.written.borrow()
+    }
+
+    /// Waits until [`Self::written_end`] is beyond a position.
+    pub async fn written_beyond(&self, position: Position) {
+        drop(self.confirmer.written.subscribe().wait_for(|end| *end > position).await);
     }
 
     /// Every message below this position is visible. It moves only when messages become so.
@@ -106,7 +104,7 @@ impl<M: Machine> Store<M> {
             queue.confirm(visible);
             queue_ends.extend((visible < end).then(|| (Arc::clone(&queue), end)));
         }
-        let end = *self.written().borrow();
+        let end = self.written_end();
         self.confirmer.add(Batch { end, queue_ends, completions: Vec::new() }, self.state());
     }
 
@@ -130,7 +128,7 @@ impl<M: Machine> Store<M> {
         let closed = || Error::Stopped("it is shutting down".into());
         let wanted =
             Arc::clone(&self.room).acquire_many_owned((bytes + JOB_OVERHEAD_BYTES).min(QUEUE_BYTES) as u32);
-        let room = tokio::time::timeout(self.flush_timeout, wanted)
+        let room = tokio::time::timeout(self.options.flush_timeout, wanted)
             .await
             .map_err(|_| Error::Busy)?
             .map_err(|_| closed())?;
@@ -153,7 +151,7 @@ impl<M: Machine> Store<M> {
             }
         };
         self.commands.send(Command::Run(Box::new(run))).map_err(|_| closed())?;
-        Ok(Confirmation { answer, timeout: self.flush_timeout, queued_at: Instant::now() })
+        Ok(Confirmation { answer, timeout: self.options.flush_timeout, queued_at: Instant::now() })
     }
 
     /// Finishes the jobs that are queued, flushes, writes a checkpoint and unlocks the directory. It

@@ -39,8 +39,11 @@ impl Core {
             let mut set = ensure_group(&state.catalog, &name)?;
             let retry = Policy(set.settings.retry.unwrap_or_default())
                 .overridden_by(&settings.retry.unwrap_or_default());
-            set.settings =
-                GroupSettings { retry: Some(retry.0), paused: settings.paused.or(set.settings.paused) };
+            set.settings = GroupSettings {
+                retry: Some(retry.0),
+                paused: settings.paused.or(set.settings.paused),
+                ordered: settings.ordered.or(set.settings.ordered),
+            };
             let mut events = vec![Event::GroupSet(set)];
             if settings.paused == Some(false) {
                 let base = GroupName(&name).base();
@@ -161,7 +164,7 @@ fn describe_members(status: &mut GroupStatus, live: &LiveGroup) {
             |topic: &&String| live.topics.get(*topic).is_some_and(|terms| !seat.is_active_on(terms));
         MemberStatus {
             member_id: id.clone(),
-            address: seat.member.address.clone(),
+            address: if seat.member.polls { seat.clients.join(", ") } else { seat.member.address.clone() },
             broadcast: seat.member.join.broadcast.is_some(),
             topics: seat.revisions.keys().cloned().collect(),
             standing_by: seat.revisions.keys().filter(is_behind).cloned().collect(),

@@ -16,7 +16,7 @@ impl Core {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_ms: self.started_at.elapsed().as_millis() as u64,
             sync_flush: self.config.store.flush == FlushMode::Sync,
-            log_bytes: self.store.written().borrow().0,
+            log_bytes: self.store.written_end().0,
             topics: state.catalog.live_topics as u32,
             groups: state.catalog.groups.keys().filter(|name| !GroupName(name).is_unnamed_instance()).count()
                 as u32,

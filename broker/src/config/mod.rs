@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mrmq_proto::limits::{DEFAULT_MAX_BODY_BYTES, DEFAULT_QUEUES, MAX_BODY_BYTES, MAX_DELAY, MAX_QUEUES};
-use mrmq_proto::server::check_exposure;
+use mrmq_proto::server::{TlsFiles, check_exposure};
 use mrmq_proto::transport::{DEFAULT_NAMESERVER, check_address, parse_addresses};
 use mrmq_proto::{Invalid, names, require};
 use mrmq_store::FlushMode;
@@ -54,6 +54,7 @@ pub struct Config {
     pub published_address: Option<String>,
     /// Allows listening beyond loopback.
     pub allow_anonymous: bool,
+    pub tls: TlsFiles,
     pub nameservers: Vec<String>,
     pub heartbeat_interval: Duration,
     pub store: mrmq_store::Options,
@@ -85,6 +86,7 @@ impl Config {
             advertised_host: None,
             published_address: None,
             allow_anonymous: false,
+            tls: TlsFiles::default(),
             nameservers: vec![DEFAULT_NAMESERVER.into()],
             heartbeat_interval: Duration::from_secs(30),
             store: mrmq_store::Options::new(data_dir),
@@ -205,8 +207,12 @@ const SETTINGS: &[Setting] = &[
               set: |c, v| optional_address(v).map(|address| c.published_address = address) },
     Setting { key: "listenPort", get: |c| c.listen.port().to_string(),
               set: |c, v| number(v, 0..=65_535).map(|port| c.listen.set_port(port as u16)) },
+    Setting { key: "tlsCertificateFile", get: |c| show_file(&c.tls.certificate),
+              set: |c, v| file(v).map(|path| c.tls.certificate = path) },
+    Setting { key: "tlsKeyFile", get: |c| show_file(&c.tls.key),
+              set: |c, v| file(v).map(|path| c.tls.key = path) },
     Setting { key: "namesrvAddr", get: |c| c.nameservers.join(";"),
-              set: |c, v| parse_addresses(v).map(|addresses| c.nameservers = addresses) },
+              set: |c, v| if v.is_empty() { Ok(()) } else { parse_addresses(v).map(|list| c.nameservers = list) } },
     Setting { key: "registerNameServerPeriod", get: |c| show_ms(c.heartbeat_interval),
               set: |c, v| millis(v, 10..=60_000).map(|time| c.heartbeat_interval = time) },
     Setting { key: "storePathRootDir", get: |c| c.store.dir.display().to_string(),
@@ -259,8 +265,17 @@ fn boolean(text: &str) -> Result<bool, Invalid> {
 }
 
 fn directory(text: &str) -> Result<std::path::PathBuf, Invalid> {
-    require!(!text.is_empty(), "name a directory");
-    Ok(text.into())
+    file(text)?.ok_or_else(|| Invalid("name a directory".into()))
+}
+
+fn file(text: &str) -> Result<Option<std::path::PathBuf>, Invalid> {
+    let has_comment = text.split_whitespace().skip(1).any(|word| word.starts_with('#'));
+    require!(!has_comment, "a comment needs a line of its own");
+    Ok(Some(text).filter(|text| !text.is_empty()).map(Into::into))
+}
+
+fn show_file(path: &Option<std::path::PathBuf>) -> String {
+    path.as_ref().map(|path| path.display().to_string()).unwrap_or_default()
 }
 
 fn host(text: &str) -> Result<Option<String>, Invalid> {
@@ -269,6 +284,9 @@ fn host(text: &str) -> Result<Option<String>, Invalid> {
     }
     let host = text.parse::<std::net::Ipv6Addr>().map_or_else(|_| text.to_owned(), |ip| format!("[{ip}]"));
     require!(check_address(&format!("{host}:1")).is_ok(), "use a host name or an IP address, with no port");
+    let is_wildcard =
+        host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
+    require!(!is_wildcard, "clients cannot connect to that; use this host's own name or address");
     Ok(Some(host))
 }
 

@@ -23,6 +23,8 @@ pub(crate) struct Setback {
     pub queue: QueueKey,
     pub cursor: CursorRef,
     pub orderly: bool,
+    /// It must keep its place in its queue.
+    pub in_place: bool,
     pub offset: Offset,
     /// Earlier failures of this copy, in place.
     pub failures_here: u32,
@@ -174,7 +176,7 @@ impl Core {
             }
         };
         match wait_ms.map(|wait_ms| self.clock.steady_after(wait_ms)) {
-            Some(retry_at) if *orderly || is_instance || state.timers.len() >= MAX_TIMERS => {
+            Some(retry_at) if setback.in_place || is_instance || state.timers.len() >= MAX_TIMERS => {
                 let failing = Failing { failures: failures_here, error: setback.error(), retry_at };
                 failing.event(cursor.clone(), *offset).log(unit);
                 return Fate::InPlace(failing);

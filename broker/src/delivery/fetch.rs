@@ -24,6 +24,8 @@ pub(super) struct Claim {
     pub is_retry: bool,
     /// The member is to hold this one message and no other.
     pub alone: bool,
+    /// No message is suspect to a member that polls.
+    pub is_polled: bool,
 }
 
 #[derive(Default)]
@@ -76,7 +78,7 @@ impl Page {
                 continue;
             }
             let mut queued = Queued::read(queue, self.end)?;
-            if claim.is_retry && queued.envelope.suspect && !claim.alone {
+            if claim.is_retry && queued.envelope.suspect && !claim.alone && !claim.is_polled {
                 self.obstacle = Some(Obstacle::Suspect);
                 break;
             }

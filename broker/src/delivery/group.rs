@@ -38,6 +38,8 @@ pub(crate) struct Seat {
     pub member: Arc<Member>,
     /// The revision that it asked for on each topic.
     pub revisions: BTreeMap<String, u32>,
+    /// Of a member that stands for clients that poll: some of their ids.
+    pub clients: Vec<String>,
     pub(super) lanes: Vec<QueueKey>,
     pub(super) revoked: BTreeSet<Receipt>,
     pub(super) warnings: Vec<String>,
@@ -47,8 +49,8 @@ pub(crate) struct Seat {
 
 impl Seat {
     pub(super) fn new(member: Arc<Member>) -> Self {
-        let (revisions, lanes, revoked, warnings) = Default::default();
-        Self { member, revisions, lanes, revoked, warnings, is_dismissed: false }
+        let (revisions, clients, lanes, revoked, warnings) = Default::default();
+        Self { member, revisions, clients, lanes, revoked, warnings, is_dismissed: false }
     }
 
     pub(crate) fn is_active_on(&self, terms: &Terms) -> bool {
@@ -196,7 +198,7 @@ impl LiveGroup {
         let active_on = |terms: &Terms| {
             let seats =
                 self.seats.values().filter(|seat| !self.paused && !self.is_held && seat.is_active_on(terms));
-            seats.map(|seat| Arc::clone(&seat.member)).collect::<Vec<_>>()
+            seats.map(|seat| Arc::clone(&seat.member)).partition::<Vec<_>, _>(|member| member.polls)
         };
         let active: BTreeMap<_, _> =
             self.topics.iter().map(|(topic, terms)| (topic, active_on(terms))).collect();
@@ -205,11 +207,11 @@ impl LiveGroup {
             seat.member.bell.notify_one();
         }
         for lane in self.lanes.values_mut() {
-            let members = active.get(&lane.cursor.topic).map_or(&[][..], Vec::as_slice);
+            let Some((pollers, members)) = active.get(&lane.cursor.topic) else { continue };
             let holders = lane.place.holders(members.len(), lane.terms.stored.orderly);
             // Those who come to share a queue are owed some of what has been prefetched from it.
-            let is_shared_anew = holders.len() > lane.holders.len().max(1);
-            lane.holders = holders.into_iter().map(|index| Arc::clone(&members[index])).collect();
+            let is_shared_anew = holders.len() + pollers.len() > lane.holders.len().max(1);
+            lane.holders = holders.into_iter().map(|index| &members[index]).chain(pollers).cloned().collect();
             for holder in &lane.holders {
                 seat_of(&mut self.seats, holder).into_iter().for_each(|seat| seat.lanes.push(lane.key));
             }

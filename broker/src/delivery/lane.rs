@@ -215,7 +215,10 @@ impl Lane {
                 .filter(|held| held.messages == 0 || !one_at_a_time)?;
             limit = Load { messages: if one_at_a_time { 1 } else { share.messages }, ..share }.less(held)?;
         }
-        let suspect = self.losses.overlapping(&offsets).find(|(_, losses)| **losses >= SUSPICIOUS_LOSSES);
+        let suspect = self
+            .losses
+            .overlapping(&offsets)
+            .find(|(_, losses)| **losses >= SUSPICIOUS_LOSSES && !member.polls);
         let suspect = suspect.map(|(range, _)| range.start.max(offsets.start));
         let alone = suspect == Some(offsets.start);
         offsets.end = if alone { offsets.start + 1 } else { suspect.unwrap_or(offsets.end) };
@@ -255,6 +258,7 @@ impl Lane {
             terms: Arc::clone(&self.terms),
             is_retry,
             alone: offer.alone,
+            is_polled: member.polls,
         }
     }
 
@@ -308,7 +312,13 @@ impl Lane {
         let messages = page.messages.into_iter().map(|queued| {
             let earlier = if claim.is_retry { queued.envelope.failures } else { 0 };
             let attempt = earlier.saturating_add(self.failures_of(queued.offset)).saturating_add(1);
-            queued.into_wire(attempt)
+            // It would cost a stream more than it is worth there.
+            let born_host = if member.polls {
+                String::from_utf8_lossy(&queued.envelope.born_host).into_owned()
+            } else {
+                String::new()
+            };
+            v1::StoredMessage { born_host, ..queued.into_wire(attempt) }
         });
         (self.turn, messages.collect())
     }
@@ -319,7 +329,15 @@ impl Lane {
 
     pub(crate) fn setback(&self, offset: Offset, cause: Cause) -> Setback {
         let (cursor, orderly) = (self.cursor.clone(), self.terms.stored.orderly);
-        Setback { queue: self.key, cursor, orderly, offset, failures_here: self.failures_of(offset), cause }
+        Setback {
+            queue: self.key,
+            cursor,
+            orderly,
+            in_place: orderly,
+            offset,
+            failures_here: self.failures_of(offset),
+            cause,
+        }
     }
 
     fn fail(&mut self, offset: Offset, cause: Cause, setbacks: &mut Vec<Setback>) {
@@ -328,7 +346,7 @@ impl Lane {
     }
 
     /// Frees a member's leases among `offsets`. In an orderly lane, all behind them go too.
-    fn take_back(&mut self, member: &Member, turn: u64, offsets: Range<Offset>) {
+    pub(super) fn take_back(&mut self, member: &Member, turn: u64, offsets: Range<Offset>) {
         let orderly = member.join.orderly;
         let offsets = offsets.start..if orderly { EVERYTHING.end } else { offsets.end };
         self.leased_to(member, Some(turn), offsets).into_iter().for_each(|(range, _)| self.set(range, None));
@@ -446,6 +464,21 @@ impl Lane {
             }
         }
         self.ring();
+    }
+
+    /// Like [`Self::settle`], for a message that stays leased to its member if it is to be retried in place.
+    pub(super) fn settle_leased(&mut self, offset: Offset, fate: &Fate) {
+        match fate {
+            Fate::Done => self.adopt_done(offset..offset + 1),
+            Fate::InPlace(failing) if self.is_leased(offset) => {
+                _ = self.failing.insert(offset, failing.clone())
+            }
+            Fate::InPlace(_) => {}
+        }
+    }
+
+    pub(super) fn is_leased(&self, offset: Offset) -> bool {
+        matches!(self.slots.get(&offset), Some(Slot::Leased(_)))
     }
 
     /// Drops every lease, because the lane is being replaced.

@@ -17,6 +17,8 @@ pub(crate) struct Member {
     pub session_id: u64,
     pub join: Join,
     pub address: String,
+    /// It stands for clients that poll. It may take from any queue, and its leases never count as lost.
+    pub polls: bool,
     pub bell: Arc<Bell>,
     /// Cancelled when a newer session takes its id.
     pub replaced: CancellationToken,
@@ -62,11 +64,26 @@ impl Load {
 }
 
 impl Member {
-    pub(super) fn new(join: Join, address: String) -> Self {
+    pub(super) fn for_polls(group: &str) -> Self {
+        let (group, member_id) = (group.into(), format!("polling-{:012x}", fastrand::u64(..1 << 48)));
+        Self {
+            polls: true,
+            ..Self::new(
+                Join { group, member_id, prefetches: true, accepts_compressed: true, ..Join::default() },
+                String::new(),
+            )
+        }
+    }
+
+    pub(super) fn new(mut join: Join, address: String) -> Self {
+        if join.member_id.is_empty() {
+            join.member_id = uuid::Uuid::new_v4().simple().to_string();
+        }
         let (bell, replaced, leased_messages, leased_bytes) = Default::default();
         let first_deadline = SteadyMs::NEVER.0.into();
         Self {
             session_id: fastrand::u64(..),
+            polls: false,
             join,
             address,
             bell,

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use mrmq_proto::names;
 use mrmq_proto::transport::Connection;
-use mrmq_proto::v1::{GroupRequest, GroupSettings, GroupStatus, Join};
-use mrmq_proto::{names, new_message_id};
+use mrmq_proto::v1::{GroupRequest, GroupSettings, GroupStatus};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
@@ -55,10 +55,8 @@ pub(crate) fn ensure_group(catalog: &Catalog, name: &str) -> Result<GroupSet> {
 }
 
 impl Membership {
-    pub(super) async fn join(core: Arc<Core>, mut join: Join, address: String) -> Result<Self> {
-        if join.member_id.is_empty() {
-            join.member_id = String::from_utf8_lossy(&new_message_id()).into_owned();
-        }
+    pub(super) async fn join(core: Arc<Core>, member: Member) -> Result<Self> {
+        let join = &member.join;
         names::check_group(&join.group)?;
         names::check_member(&join.member_id)?;
         join.retry.iter().try_for_each(check_retry_policy)?;
@@ -81,7 +79,7 @@ impl Membership {
         let membership = core.delivery.membership.lock().await;
         core.require_serving(join.orderly)?;
         core.create_group_on_join(&name, elsewhere.into_iter().find_map(|status| status.settings)).await?;
-        let member = Arc::new(Member::new(join, address));
+        let member = Arc::new(member);
         // The entry stays locked until the seat is taken, so that upkeep cannot drop the group as idle.
         let entry = core
             .delivery
@@ -100,6 +98,10 @@ impl Membership {
 
     pub(super) fn with_group<T>(&self, act: impl FnOnce(&mut LiveGroup) -> T) -> T {
         act(self.group.lock().current(&self.core))
+    }
+
+    pub(super) fn consume_timeout_ms(&self, group: &LiveGroup) -> u64 {
+        group.policy.consume_timeout_ms(self.member.join.retry.as_ref().unwrap_or(&Default::default()))
     }
 
     /// Logs failures, and only then lets their lanes go on.

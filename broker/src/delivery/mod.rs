@@ -1,17 +1,20 @@
 //! The delivery engine. One mechanism serves every mode: a member *leases* messages from a *lane*,
 //! which is one queue as one group reads it. Modes differ only in who may take a lease.
 //!
-//! A `session` claims free offsets in its `lane`s, reads them (`fetch`), and leases what it read.
-//! Acknowledgements are saved in batches, here; a `failure` is logged before anything follows it.
+//! A member's `feed` claims free offsets in its `lane`s, reads them (`fetch`), and leases what it read, to a
+//! stream's `session` or for `polling`. Acknowledgements are saved in batches, here; a `failure` is logged
+//! before anything follows it.
 
 mod assignment;
 mod failure;
+mod feed;
 mod fetch;
 mod group;
 mod lane;
 mod member;
 mod membership;
 mod policy;
+mod polling;
 mod session;
 mod subscribe;
 
@@ -29,6 +32,7 @@ pub(crate) use group::LiveGroup;
 pub(crate) use lane::Lane;
 pub(crate) use membership::ensure_group;
 pub(crate) use policy::{Policy, check_retry_policy};
+pub(crate) use polling::{Batch, Poll, Polled, Verdict};
 pub(crate) use session::Session;
 pub(crate) use subscribe::{Terms, offsets_at_time};
 
@@ -50,6 +54,7 @@ pub(crate) struct Delivery {
     /// The groups that have members, or have something in memory that the log does not.
     groups: DashMap<String, Arc<Mutex<LiveGroup>>>,
     sessions: Arc<Semaphore>,
+    desks: polling::Desks,
     /// Held from checking who is connected until the change that depends on it is stored.
     pub membership: tokio::sync::Mutex<()>,
     /// Held while progress is on its way to the log, so that a second saver waits for it too.
@@ -60,8 +65,8 @@ pub(crate) struct Delivery {
 
 impl Default for Delivery {
     fn default() -> Self {
-        let (groups, membership, saving, is_held) = Default::default();
-        Self { groups, sessions: Arc::new(Semaphore::new(MAX_SESSIONS)), membership, saving, is_held }
+        let (groups, desks, membership, saving, is_held) = Default::default();
+        Self { groups, desks, sessions: Arc::new(Semaphore::new(MAX_SESSIONS)), membership, saving, is_held }
     }
 }
 

@@ -44,6 +44,13 @@ impl Policy {
         member.consume_timeout_ms.or(self.0.consume_timeout_ms).unwrap_or(DEFAULT_CONSUME_TIMEOUT_MS)
     }
 
+    /// For clients that apply the policy themselves: how many deliveries there may be, and the waits between them.
+    pub(crate) fn schedule_ms(&self, config: &Config) -> (u32, Vec<u64>) {
+        let levels_ms = || config.delay_levels.iter().map(|level| level.as_millis() as u64).collect();
+        let waits_ms = if self.0.backoff_ms.is_empty() { levels_ms() } else { self.0.backoff_ms.clone() };
+        (self.0.max_retries.unwrap_or(DEFAULT_MAX_RETRIES).saturating_add(1), waits_ms)
+    }
+
     /// The wait after a message has failed this many times, or `None` if it has no retry left.
     pub(super) fn wait_ms(&self, failures: u32, orderly: bool, config: &Config) -> Option<u64> {
         let max_retries = self.0.max_retries.unwrap_or(if orderly { u32::MAX } else { DEFAULT_MAX_RETRIES });

@@ -78,6 +78,7 @@ impl Membership {
                 filter,
                 orderly,
                 revision,
+                polled: self.member.polls,
                 ..Default::default()
             })?;
             self.check_models_agree(&wanted.stored.topic)?;
@@ -128,7 +129,8 @@ impl Membership {
         self.with_group(|group| {
             let Some(held) = group.topics.get(topic) else { return Ok(true) };
             if *revision != held.stored.revision || (*orderly == held.stored.orderly && wanted.filter == held.filter) {
-                return Ok(*revision > held.stored.revision);
+                let is_newly_polled = wanted.stored.polled && !held.stored.polled && *revision == held.stored.revision;
+return Ok(*revision > held.stored.revision || is_newly_polled && self.core.is_master);
             }
             match group.seats.iter().find(|(_, seat)| seat.member != self.member && seat.is_active_on(held)) {
                 None => Ok(true),

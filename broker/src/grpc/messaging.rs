@@ -7,21 +7,23 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use mrmq_proto::limits::REMEMBERED_FRAMES;
 use mrmq_proto::v1::messaging_server::Messaging;
+use mrmq_proto::v1::settle_request::Outcome;
 use mrmq_proto::v1::{self, Decision, SendFrame, SendReply, send_request};
-use mrmq_proto::{Invalid, require};
+use mrmq_proto::{Invalid, MessageView, require};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::{Replies, Reply, Service, given, reply};
 use crate::core::Core;
-use crate::delivery::Session;
+use crate::delivery::{Poll, Polled, Session, Verdict};
 use crate::error::{Error, Result};
 use crate::publish::{Delay, Publish, Publisher, Publishing};
 use crate::state::FrameId;
 
 /// Responses that may wait for a consumer to read them.
 const RESPONSE_BACKLOG: usize = 2;
+const DEFAULT_LEASE_MS: u64 = 30_000;
 
 fn peer_address<T>(request: &Request<T>) -> String {
     request.remote_addr().map(|address| address.to_string()).unwrap_or_default()
@@ -55,7 +57,15 @@ impl From<v1::SendRequest> for Publish {
             send_request::Delay::DelayMs(ms) => Delay::For(Duration::from_millis(ms)),
             send_request::Delay::DeliverAtMs(time_ms) => Delay::UntilMs(time_ms),
         });
-        Self { topic, messages, queue, layout, delay, transaction_group: given(transaction_group) }
+        Self {
+            topic,
+            messages,
+            queue,
+            layout,
+            delay,
+            transaction_group: given(transaction_group),
+            first_check: None,
+        }
     }
 }
 
@@ -169,6 +179,53 @@ impl Messaging for Service {
         self.0.require_master()?;
         let checks = ReceiverStream::new(self.0.checkers.join(request.into_inner().producer_group)?);
         Ok(Response::new(checks.map(Ok).take_until(self.0.stop.clone().cancelled_owned()).boxed()))
+    }
+
+    async fn receive(&self, request: Request<v1::ReceiveRequest>) -> Reply<v1::ReceiveResponse> {
+        let client = peer_address(&request);
+        let v1::ReceiveRequest { group, topic, filter, max_messages, wait_ms, lease_ms } =
+            request.into_inner();
+        let (wait, lease) = (
+            Duration::from_millis(wait_ms),
+            Some(Duration::from_millis(lease_ms.unwrap_or(DEFAULT_LEASE_MS))),
+        );
+        let poll = Poll {
+            client,
+            filter: filter.unwrap_or_default(),
+            max_messages: max_messages as usize,
+            wait,
+            lease,
+            attempt_id: None,
+        };
+        let received = |Polled { handle, queue, stored }| {
+            Ok(v1::Received {
+                handle,
+                queue,
+                stored: Some(v1::StoredMessage {
+                    message: MessageView::expand(stored.message.clone())?,
+                    ..stored
+                }),
+            })
+        };
+        let messages = self
+            .0
+            .poll(&group, &topic, poll)
+            .await?
+            .deliver()
+            .into_iter()
+            .map(received)
+            .collect::<Result<_>>()?;
+        reply(Ok(v1::ReceiveResponse { messages }))
+    }
+
+    async fn settle(&self, request: Request<v1::SettleRequest>) -> Reply<v1::SettleResponse> {
+        let v1::SettleRequest { group, topic, handle, outcome } = request.into_inner();
+        let verdict = match outcome {
+            None => Verdict::Handled,
+            Some(Outcome::ExtendMs(ms)) => Verdict::Hide(Duration::from_millis(ms)),
+            Some(Outcome::Failure(failure)) => Verdict::Failed(failure),
+        };
+        reply(self.0.settle_polled(&group, &topic, &handle, verdict).await.map(|()| v1::SettleResponse {}))
     }
 
     type ConsumeStream = Replies<v1::ConsumeResponse>;

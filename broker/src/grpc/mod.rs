@@ -9,7 +9,7 @@ use std::sync::Arc;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
-use mrmq_proto::server::{GrpcServer, report_unhealthy};
+use mrmq_proto::server::{GrpcServer, Tls, report_unhealthy};
 use mrmq_proto::v1::{self, admin_server, messaging_server, peer_server, replica_server};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
@@ -61,12 +61,13 @@ fn given(text: String) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
 }
 
-pub(crate) async fn serve(core: &Arc<Core>, listener: TcpListener) -> Result<()> {
+pub(crate) async fn serve(core: &Arc<Core>, listener: TcpListener, tls: Tls) -> Result<()> {
     let service = Service(Arc::clone(core));
     let routes = Routes::new(
         messaging_server::MessagingServer::new(service.clone())
             .max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES),
     )
+    .add_service(crate::apache::service(core))
     .add_service(admin_server::AdminServer::new(service.clone()))
     .add_service(peer_server::PeerServer::new(service.clone()))
     .add_service(
@@ -81,7 +82,7 @@ pub(crate) async fn serve(core: &Arc<Core>, listener: TcpListener) -> Result<()>
             report_unhealthy(&health, &SERVICES).await;
         }
     });
-    Ok(server.serve(listener, core.config.client_silence_limit, core.closed.clone()).await?)
+    Ok(server.serve(listener, tls, core.config.client_silence_limit, core.closed.clone()).await?)
 }
 
 impl From<Error> for Status {

@@ -80,7 +80,7 @@ fn prevails(a: &LogSummary, b: &LogSummary, fork: u64) -> bool {
     // A master that has needed this slave since before the fork has acknowledged nothing on its own side of it,
     // and may have on the slave's.
     let owes = |master: &LogSummary, slave: &LogSummary| {
-        master.confirming_slave == Some(slave.id()) && master.confirming_since <= fork
+        master.confirming_slave == Some(slave.id()) && master.confirming_since <= fork && !slave.partial
     };
     match (a.term().cmp(&b.term()), a.master_id == a.id(), b.master_id == b.id()) {
         (Ordering::Equal, true, false) => !owes(a, b),

@@ -76,7 +76,7 @@ impl Slaves {
 
 impl Link<'_> {
     pub(super) fn holds(&self, held: Position) -> Result<()> {
-        let written = *self.core.store.written().borrow();
+        let written = self.core.store.written_end();
         self.core.change_slaves(|slaves| {
             let slave = slaves.linked.get_mut(&self.slave_id).filter(|slave| slave.link_id == self.link_id);
             let slave = slave.ok_or_else(|| {
@@ -86,6 +86,10 @@ impl Link<'_> {
             if !slave.has_caught_up && written - held <= CAUGHT_UP_BYTES {
                 slave.has_caught_up = true;
                 tracing::info!("slave {} has caught up", self.slave_id);
+                // A sync master names it only as it logs that, or a promotion soon after would be in doubt.
+                if !slaves.pairing.sync {
+                    slaves.pair();
+                }
             }
             Ok(())
         })
@@ -138,6 +142,7 @@ impl Core {
             .into_iter()
             .chain(pairing_event(writer, pairing))
             .collect();
+        writer.set_partial(false)?;
         append_events(writer, &events)
     }
 
@@ -234,13 +239,12 @@ impl Core {
     /// Takes sends without a slave, until one has caught up.
     pub(super) async fn run_alone(&self) -> Result<()> {
         let _saving = self.replication.pairing_changes.lock().await;
-        let pairing = Pairing { alone: true, ..self.replication.slaves.lock().pairing.clone() };
-        if pairing.sync {
-            let logged = pairing.clone();
-            self.write(0, move |writer| append_events(writer, pairing_event(writer, logged).as_slice()))
-                .await?;
-            self.change_slaves(|slaves| slaves.pairing = pairing);
-        }
+        let known = self.replication.slaves.lock().pairing.clone();
+        // An async master only stops expecting its slave.
+        let pairing = if known.sync { Pairing { alone: true, ..known } } else { Pairing::default() };
+        let logged = pairing.clone();
+        self.write(0, move |writer| append_events(writer, pairing_event(writer, logged).as_slice())).await?;
+        self.change_slaves(|slaves| slaves.pairing = pairing);
         Ok(())
     }
 
@@ -283,7 +287,7 @@ impl Core {
     }
 
     pub(crate) fn slave_statuses(&self) -> Vec<SlaveStatus> {
-        let written = *self.store.written().borrow();
+        let written = self.store.written_end();
         let slaves = self.replication.slaves.lock();
         let is_confirming =
             |id: u32| matches!(slaves.gate(), Replica::Present(_)) && slaves.pairing.slave_id == Some(id);
@@ -300,7 +304,16 @@ impl Core {
 
     /// Why this broker is not serving or replicating as it should.
     pub(crate) fn problem(&self) -> Option<String> {
-        let is_waiting = matches!(self.replication.slaves.lock().gate(), Replica::Away(_));
-        is_waiting.then(|| mrmq_store::Error::ReplicaAway.to_string()).or_else(|| self.replication.problem())
+        let slaves = self.replication.slaves.lock();
+        let missing =
+            slaves.pairing.slave_id.filter(|id| !slaves.pairing.sync && !slaves.linked.contains_key(id));
+        match (slaves.gate(), missing) {
+            (Replica::Away(_), _) => Some(mrmq_store::Error::ReplicaAway.to_string()),
+            (_, Some(id)) => Some(format!(
+                "slave {id} is away, so new messages have one copy; if it is gone for good, run `mrmq cluster \
+                 promote --alone`"
+            )),
+            _ => self.replication.problem(),
+        }
     }
 }

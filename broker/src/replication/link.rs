@@ -81,12 +81,12 @@ impl Core {
     }
 
     async fn send_pieces(&self, sent: &AtomicU64, pieces: &mpsc::Sender<LogPiece>) -> Result<()> {
-        let (mut written, mut next) = (self.store.written(), Position(sent.load(Ordering::Relaxed)));
+        let mut next = Position(sent.load(Ordering::Relaxed));
         while let Ok(slot) = pieces.reserve().await {
             if self.is_master {
-                drop(timeout(self.config.slave_timeout / 4, written.wait_for(|end| *end > next)).await);
+                drop(timeout(self.config.slave_timeout / 4, self.store.written_beyond(next)).await);
             }
-            let end = *written.borrow();
+            let end = self.store.written_end();
             if !self.is_master && next >= end {
                 break;
             }
@@ -112,9 +112,16 @@ impl Core {
         Ok(())
     }
 
+    pub(super) async fn set_partial(&self, is_partial: bool) -> Result<()> {
+        Ok(self.store.submit(0, move |writer| writer.set_partial(is_partial)).await?.wait().await??)
+    }
+
     /// The follower's end: copies until the source has no more, or the link breaks.
     pub(super) async fn follow(&self, source: &LogSummary, mine: LogSummary) -> Result<()> {
         let (patience, broken) = (self.config.slave_timeout, |status| Error::TryAgain(describe(&status)));
+        let may_lack_acknowledged = mine.end < if source.is_master() { source.confirmed } else { source.end };
+        let mut is_partial = mine.partial || may_lack_acknowledged;
+        self.set_partial(is_partial).await?;
         let (requests, outbound) = mpsc::channel(PIECES_IN_FLIGHT);
         drop(requests.try_send(FollowRequest { held: mine.end, follower: Some(mine) }));
         let mut client = Connection::to(source.address())?.replica();
@@ -143,6 +150,11 @@ impl Core {
         let acknowledging = async {
             while let Some(copied) = in_order.recv().await {
                 let held = copied.wait().await??.0;
+                if is_partial && held >= source.end && !source.partial {
+                    self.set_partial(false).await?;
+                    is_partial = false;
+                }
+                self.replication.has_followed.fetch_or(source.is_master(), Ordering::Relaxed);
                 self.replication.set_problem(None);
                 // If the stream has broken, its other half will say why.
                 drop(requests.send(FollowRequest { follower: None, held }).await);

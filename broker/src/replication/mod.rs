@@ -28,6 +28,8 @@ pub(crate) struct Replication {
     promotions: promotion::Promotions,
     /// It is to be the master, once it has heard from the others.
     is_restoring: AtomicBool,
+    /// It has copied from a master since it started, and so knows how that one last replicated.
+    has_followed: AtomicBool,
     /// It has said that the log overrides its settings.
     has_told_role: AtomicBool,
     problem: Mutex<Option<String>>,
@@ -55,7 +57,7 @@ impl Core {
     pub(crate) async fn log_summary(&self) -> Result<LogSummary> {
         let (state, end) = match self.is_master {
             // Only the end moves on a master, and a job could have to wait for a slave.
-            true => (self.store.state(), *self.store.written().borrow()),
+            true => (self.store.state(), self.store.written_end()),
             false => {
                 self.store
                     .submit(0, |writer| (writer.state().clone().into(), writer.end()))
@@ -77,6 +79,8 @@ impl Core {
             master_id: lineage.started.broker_id,
             confirming_slave: lineage.pairing.slave_id.filter(|_| lineage.pairing.waits_for_slave()),
             confirming_since: lineage.pairing.since,
+            confirmed: lineage.replicated.0,
+            partial: self.store.is_partial(),
         })
     }
 }

@@ -1,6 +1,7 @@
 //! An operator makes a broker the master of its group.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use mrmq_proto::transport::{Connection, describe};
@@ -136,7 +137,14 @@ impl Core {
             _ if lineage.epochs.is_empty() => {
                 Some("this broker has nothing of its group's log, and another may".into())
             }
-            Some(slave) if slave == me && !lineage.pairing.alone || has_answered(slave) => None,
+            _ if survey.mine.partial => Some("this broker has not finished copying its group's log".into()),
+            Some(slave) if slave == me && !lineage.pairing.alone => {
+                let is_informed = self.replication.has_followed.load(Ordering::Relaxed)
+                    || has_answered(lineage.started.broker_id);
+                (lineage.pairing.sync && !is_informed)
+                    .then(|| "the master may have run --alone while this slave was stopped".into())
+            }
+            Some(slave) if has_answered(slave) => None,
             _ if was_master => {
                 self.may_lack_acknowledged().then(|| "this master may have lost what its slave holds".into())
             }

@@ -48,6 +48,14 @@ impl Survey {
     }
 }
 
+fn unrelated(other: &LogSummary) -> Error {
+    Error::Conflict(format!(
+        "this broker and the one at {} both have messages, in unrelated stores; give one an empty --data-dir, \
+         or another --name",
+        other.address()
+    ))
+}
+
 impl Core {
     /// `hold_off` is how long this broker will not become the master, unless it is promoted.
     pub(crate) async fn seek_master(self: Arc<Self>, hold_off: Duration) {
@@ -118,11 +126,10 @@ impl Core {
             return self.catch_up_with(master, &survey.mine).await;
         }
         if !should_lead {
-            let is_first = survey.related().all(|peer| {
-                peer.id() > self.config.id()
-                    || peer.broker.as_ref().is_some_and(|b| b.role() != Listed::Slave)
-            });
-            self.set_standing_in(is_first && !survey.mine.epochs.is_empty());
+            self.set_standing_in(self.should_stand_in(&survey));
+            if let Some(stranger) = survey.peers.iter().find(|peer| survey.mine.plan(peer) == Plan::Refuse) {
+                return Err(unrelated(stranger));
+            }
             return Err(Error::TryAgain(format!("the master of {} is away", self.config.name)));
         }
         if let Some(better) = survey.better() {
@@ -133,8 +140,8 @@ impl Core {
         let has_answered = survey.peers.iter().any(|peer| slave_id.is_none_or(|id| id == peer.id()));
         if !has_answered && self.may_lack_acknowledged() {
             return Err(Error::TryAgain(
-                "this sync master may lack acknowledged messages, and waits for its slave; if that is gone for good, run \
-                 `mrmq cluster promote --force --alone`"
+                "this master may lack acknowledged messages, and waits for its slave; if that is gone for good, \
+                 run `mrmq cluster promote --force --alone`"
                     .into(),
             ));
         }
@@ -142,6 +149,21 @@ impl Core {
             self.restart(Next::Lead { progress: self.stand_down().await?, expects_slave: has_answered });
         }
         Ok(())
+    }
+
+    /// One slave serves consumers, and only from a log whose messages are all confirmed.
+    fn should_stand_in(&self, Survey { mine, peers }: &Survey) -> bool {
+        let is_ahead_in_line = |peer: &LogSummary| {
+            let is_slave = peer.broker.as_ref().is_some_and(|broker| broker.role() == Listed::Slave);
+            is_slave && !peer.partial && peer.id() < mine.id() && mine.plan(peer) != Plan::Refuse
+        };
+        let is_chosen = match mine.confirming_slave {
+            Some(id) => id == mine.id(),
+            None => !peers.iter().any(is_ahead_in_line),
+        };
+        let listed_terms = self.peers().into_iter().map(|listed| listed.term);
+        let is_outdated = listed_terms.chain(peers.iter().map(History::term)).any(|term| term > mine.term());
+        is_chosen && !is_outdated && !mine.partial && !mine.epochs.is_empty()
     }
 
     /// The newest log that can be seen says who the master is. Until there has been a promotion, the settings do.
@@ -160,7 +182,8 @@ impl Core {
 
     pub(super) fn may_lack_acknowledged(&self) -> bool {
         let lineage = &self.store.state().lineage;
-        self.replicates_synchronously() && !lineage.pairing.alone && !lineage.is_whole()
+        self.store.is_partial()
+            || self.replicates_synchronously() && !lineage.pairing.alone && !lineage.is_whole()
     }
 
     /// Takes one step towards holding what `source` does.
@@ -177,10 +200,7 @@ impl Core {
                 self.restart(Next::Adopt { store_id, first_segment_bytes: source.first_segment_bytes });
             }
             Plan::Refuse => {
-                return Err(Error::Conflict(format!(
-                    "this broker and the one at {} both have messages, in unrelated stores; give one an empty --data-dir, or another --name",
-                    source.address()
-                )));
+                return Err(unrelated(source));
             }
         }
         Ok(())

@@ -35,6 +35,10 @@ pub(crate) struct StandIn {
 }
 
 impl StandIn {
+    pub(crate) fn takes_members(&self) -> bool {
+        self.takes_members.load(Ordering::SeqCst)
+    }
+
     pub(crate) fn supposed_state(&self) -> Option<Arc<State>> {
         self.supposed.lock().clone()
     }
@@ -50,9 +54,8 @@ impl StandIn {
 }
 
 impl Core {
-    /// The caller holds the membership lock.
     pub(crate) fn require_serving(&self, orderly: bool) -> Result<()> {
-        match self.replication.stand_in.takes_members.load(Ordering::SeqCst) {
+        match self.replication.stand_in.takes_members() {
             true if orderly => Err(Error::TryAgain(format!(
                 "an orderly group waits for the master of {}, which is away",
                 self.config.name
@@ -68,7 +71,9 @@ impl Core {
             stand_in.supposed.lock().get_or_insert_with(|| self.store.state());
             self.delivery.set_held(false);
         }
-        stand_in.takes_members.store(is_standing_in, Ordering::SeqCst);
+        if stand_in.takes_members.swap(is_standing_in, Ordering::SeqCst) != is_standing_in {
+            self.signals.catalog_version.send_modify(|_| ());
+        }
     }
 
     /// Stops leasing, and returns what has been done so far. The members stay, so that none goes to the master
@@ -191,7 +196,10 @@ fn progress_events(
     let generation = match (held, generation) {
         (Some(held), Some(generation)) if held.generation == generation => generation,
         // It was forwarded before. One that was made here on other terms has its own start, which stands.
-        (Some(held), None) if *held == (Subscribed { generation: held.generation, ..terms.clone() }) => {
+        (Some(held), None)
+            if *held
+                == (Subscribed { generation: held.generation, polled: held.polled, ..terms.clone() }) =>
+        {
             held.generation
         }
         (None, None) if has_room => {
@@ -213,7 +221,7 @@ fn progress_events(
 fn progress_beyond(logged: &Catalog, supposed: &Catalog) -> Vec<SubscriptionProgress> {
     let subscriptions = supposed.groups.values().flat_map(|group| group.subscriptions.values());
     let changed = subscriptions.filter_map(|subscription| {
-        let Subscribed { group, topic, filter, orderly, revision, start_time_ms, generation } =
+        let Subscribed { group, topic, filter, orderly, revision, start_time_ms, generation, .. } =
             subscription.terms.clone();
         let before = logged.subscription(&group, &topic);
         if before.is_some_and(|before| std::ptr::eq(before, &**subscription)) {

@@ -32,17 +32,17 @@ enum Action {
     Create {
         group: String,
         #[command(flatten)]
-        retry: RetrySettings,
+        settings: Settings,
     },
     /// List the groups and the named broadcast instances
     List,
     /// Show a group's members, subscriptions and progress
     Describe { group: String },
-    /// Change a group's retry settings. A member's own override them
+    /// Change a group's settings. A member's own override them
     Update {
         group: String,
         #[command(flatten)]
-        retry: RetrySettings,
+        settings: Settings,
     },
     /// Move a group back or forward, even while its members run
     Reset {
@@ -71,6 +71,15 @@ enum Action {
     },
     /// Delete a group, with its progress, retries and dead letters
     Delete { group: String },
+}
+
+#[derive(Args)]
+struct Settings {
+    #[command(flatten)]
+    retry: RetrySettings,
+    /// Give Apache's SDKs runs of one message group in a batch, as a FIFO group of RocketMQ's does
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", require_equals = true)]
+    ordered: Option<bool>,
 }
 
 #[derive(Args)]
@@ -105,14 +114,15 @@ impl From<Queues> for Selection {
     }
 }
 
-impl From<RetrySettings> for GroupSettings {
-    fn from(retry: RetrySettings) -> Self {
+impl From<Settings> for GroupSettings {
+    fn from(Settings { retry, ordered }: Settings) -> Self {
         let ms = |duration: Duration| duration.as_millis().try_into().unwrap_or(u64::MAX);
         let (backoff_ms, consume_timeout_ms) =
             (retry.backoff.into_iter().map(ms).collect(), retry.consume_timeout.map(ms));
         Self {
             retry: Some(RetryPolicy { max_retries: retry.max_retries, backoff_ms, consume_timeout_ms }),
             paused: None,
+            ordered,
         }
     }
 }
@@ -121,14 +131,14 @@ impl Group {
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
         let admin = mq.admin();
         let (group, done) = match self.action {
-            Action::Create { group, retry } => {
-                admin.create_group(&group, retry.into()).await.map(|()| (group, "created"))?
+            Action::Create { group, settings } => {
+                admin.create_group(&group, settings.into()).await.map(|()| (group, "created"))?
             }
-            Action::Update { group, retry } => {
-                let settings = GroupSettings::from(retry);
+            Action::Update { group, settings } => {
+                let settings = GroupSettings::from(settings);
                 ensure!(
-                    settings.retry != Some(RetryPolicy::default()),
-                    "nothing to change; give --max-retries, --backoff or --consume-timeout"
+                    settings.retry != Some(RetryPolicy::default()) || settings.ordered.is_some(),
+                    "nothing to change; give --max-retries, --backoff, --consume-timeout or --ordered"
                 );
                 admin.update_group(&group, settings).await.map(|()| (group, "updated"))?
             }
@@ -180,11 +190,11 @@ fn summary(group: &GroupSummary) -> Value {
 
 /// One object for the whole group, over all brokers.
 fn describe(brokers: ByBroker<GroupStatus>) -> Value {
-    let (mut total, mut retry) = (GroupSummary::default(), RetryPolicy::default());
+    let (mut total, mut settings) = (GroupSummary::default(), GroupSettings::default());
     let (mut subscriptions, mut members, mut queues) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
     for (broker, status) in brokers {
         total.add(status.summary.unwrap_or_default());
-        retry = status.settings.and_then(|settings| settings.retry).unwrap_or(retry);
+        settings = status.settings.unwrap_or(settings);
         subscriptions.extend(
             status.subscriptions.into_iter().map(|terms| ((terms.group.clone(), terms.topic.clone()), terms)),
         );
@@ -201,6 +211,8 @@ fn describe(brokers: ByBroker<GroupStatus>) -> Value {
     });
 
     let mut object = summary(&total);
+    object["ordered"] = settings.ordered().into();
+    let retry = settings.retry.unwrap_or_default();
     object["lag_ms"] = queues.iter().map(|(_, queue)| queue.lag_ms).max().unwrap_or(0).into();
     object["in_flight"] = queues.iter().map(|(_, queue)| queue.in_flight).sum::<u64>().into();
     object["max_retries"] = json!(retry.max_retries);
@@ -254,6 +266,7 @@ fn show_status(output: Output, status: &Value) -> Result<()> {
         "retrying",
         "dead",
         "paused",
+        "ordered",
         "max_retries",
         "backoff_ms",
         "consume_timeout_ms",

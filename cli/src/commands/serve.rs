@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, ValueEnum};
 use mrmq_broker::Config;
-use mrmq_proto::server::check_exposure;
+use mrmq_proto::server::{TlsFiles, check_exposure};
 use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE};
 use mrmq_store::FlushMode;
 use tokio::net::TcpListener;
@@ -42,6 +42,12 @@ pub(super) struct Nameserver {
     /// Allow listening beyond loopback, where anyone who can connect may use the server
     #[arg(long)]
     allow_anonymous: bool,
+    /// A PEM certificate chain, for clients that ask for TLS [default: a self-signed one]
+    #[arg(long, value_name = "F", requires = "tls_key")]
+    tls_certificate: Option<PathBuf>,
+    /// Its PEM key
+    #[arg(long, value_name = "F", requires = "tls_certificate")]
+    tls_key: Option<PathBuf>,
 }
 
 /// Run a broker
@@ -200,8 +206,11 @@ impl Nameserver {
     pub(super) async fn run(self) -> Result<()> {
         let listener =
             listen(resolve(&self.listen, "--listen").await?, "--listen", self.allow_anonymous).await?;
+        let tls = TlsFiles { certificate: self.tls_certificate, key: self.tls_key };
+        // So that a bad file is reported before the server says that it is ready.
+        tls.load("localhost")?;
         let (config, stop) = (
-            mrmq_nameserver::Config { allow_anonymous: self.allow_anonymous, ..Default::default() },
+            mrmq_nameserver::Config { allow_anonymous: self.allow_anonymous, tls, ..Default::default() },
             stop_on_signal()?,
         );
         announce("name server", listener.local_addr()?);

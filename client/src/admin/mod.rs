@@ -255,7 +255,7 @@ impl Admin {
 
     /// Stops leasing messages to a group, or starts again. Its members stay connected.
     pub async fn set_paused(&self, group: &str, paused: bool) -> Result<()> {
-        self.update_group(group, GroupSettings { paused: Some(paused), retry: None }).await
+        self.update_group(group, GroupSettings { paused: Some(paused), ..Default::default() }).await
     }
 
     /// Every group and named broadcast instance, in name order, summed over the brokers.

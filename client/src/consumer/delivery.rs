@@ -38,7 +38,7 @@ pub struct Delivery {
 
 impl Delivery {
     pub(super) fn decode(source: &Arc<Source>, stored: StoredMessage) -> Result<Self> {
-        let StoredMessage { message, offset, store_time_ms, attempt, due_time_ms, origin } = stored;
+        let StoredMessage { message, offset, store_time_ms, attempt, due_time_ms, origin, .. } = stored;
         Ok(Self {
             message: Received::decode(message)?,
             source: Arc::clone(source),

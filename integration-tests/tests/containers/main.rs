@@ -1,7 +1,8 @@
 //! The real Dockerfile and compose files, on a Docker engine. They use the ports that the files publish.
 //!
-//! `cargo test --workspace --test containers`
+//! `integration-tests/other-languages/install`, and then `cargo test --workspace --test containers`
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -18,8 +19,12 @@ fn root() -> PathBuf {
 
 #[track_caller]
 fn output_of(command: &mut Command) -> String {
-    let output = command.current_dir(root()).output().unwrap_or_else(|error| panic!("{command:?} cannot be run: {error}"));
-    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let output = command
+        .current_dir(root())
+        .output()
+        .unwrap_or_else(|error| panic!("{command:?} cannot be run: {error}"));
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     assert!(output.status.success(), "{command:?} failed:\n{stdout}\n{stderr}");
     stdout
 }
@@ -33,11 +38,24 @@ fn docker(arguments: &[&str]) -> String {
 static ENGINE: LazyLock<Mutex<()>> = LazyLock::new(|| {
     let lockfile = std::fs::read(root().join("Cargo.lock")).unwrap();
     let compiler = output_of(Command::new("rustc").arg("--version"));
-    let version = std::hash::BuildHasher::hash_one(&std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default(), (lockfile, compiler));
+    let version = std::hash::BuildHasher::hash_one(
+        &std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default(),
+        (lockfile, compiler),
+    );
     let (build, runtime) = (format!("mrmq-stand-in-build:{version:x}"), "mrmq-stand-in-runtime");
     output_of(Command::new("integration-tests/tests/containers/stand-ins.sh").args([&build, runtime]));
     let bases = [format!("--build-arg=BUILD_IMAGE={build}"), format!("--build-arg=RUNTIME_IMAGE={runtime}")];
-    docker(&["build", "--network=none", "--force-rm", "--file=deploy/Dockerfile", "--tag", IMAGE, &bases[0], &bases[1], "."]);
+    docker(&[
+        "build",
+        "--network=none",
+        "--force-rm",
+        "--file=deploy/Dockerfile",
+        "--tag",
+        IMAGE,
+        &bases[0],
+        &bases[1],
+        ".",
+    ]);
     Mutex::new(())
 });
 
@@ -60,10 +78,20 @@ impl Shape {
     }
 
     fn compose_command(&self, arguments: &[&str]) -> Command {
-        let has_plugin = Command::new("docker").args(["compose", "version"]).output().is_ok_and(|output| output.status.success());
+        let has_plugin = Command::new("docker")
+            .args(["compose", "version"])
+            .output()
+            .is_ok_and(|output| output.status.success());
         let mut command = Command::new(if has_plugin { "docker" } else { "docker-compose" });
         command.args(has_plugin.then_some("compose")).env("MRMQ_IMAGE", IMAGE).current_dir(root());
-        command.args(["--project-name", &self.project(), "--file", &format!("deploy/{}/compose.yaml", self.name)]).args(arguments);
+        command
+            .args([
+                "--project-name",
+                &self.project(),
+                "--file",
+                &format!("deploy/{}/compose.yaml", self.name),
+            ])
+            .args(arguments);
         command
     }
 
@@ -81,31 +109,104 @@ impl Shape {
 
     /// Runs `mrmq` in a new container on the shape's network.
     fn in_container(&self, arguments: &[&str]) -> String {
-        let nameservers = (1..=self.nameservers).map(|number| format!("namesrv{number}:9876")).collect::<Vec<_>>().join(";");
-        docker(&[&["run", "--rm", "--network", &self.network(), "--env", &format!("NAMESRV_ADDR={nameservers}"), IMAGE], arguments].concat())
+        let nameservers = (1..=self.nameservers)
+            .map(|number| format!("namesrv{number}:9876"))
+            .collect::<Vec<_>>()
+            .join(";");
+        docker(
+            &[
+                &[
+                    "run",
+                    "--rm",
+                    "--network",
+                    &self.network(),
+                    "--env",
+                    &format!("NAMESRV_ADDR={nameservers}"),
+                    IMAGE,
+                ],
+                arguments,
+            ]
+            .concat(),
+        )
     }
 
     async fn brokers_in_step(&self) -> usize {
-        let Ok(status) = Client::new(&self.on_host()).unwrap().admin().cluster_status().await else { return 0 };
+        let Ok(status) = Client::new(&self.on_host()).unwrap().admin().cluster_status().await else {
+            return 0;
+        };
         let groups = status.brokers.len();
-        let ready = status.brokers.into_values().flatten().filter(|master| master.problem.is_empty() && master.broker_groups.len() == groups);
+        let ready = status
+            .brokers
+            .into_values()
+            .flatten()
+            .filter(|master| master.problem.is_empty() && master.broker_groups.len() == groups);
         ready.map(|master| 1 + master.slaves.len()).sum()
+    }
+
+    fn sealed_network(&self) -> String {
+        format!("{}_sealed", self.project())
+    }
+
+    /// The Rust SDK runs on the host. The Python one aims a socket at a public address, so its container is on a
+    /// network with no way out, which the servers join under their own names.
+    fn assert_apache_sdks_work(&self, containers: &str, masters: usize) {
+        let root = root().canonicalize().unwrap();
+        let (tools, network) = (root.join("target/other-languages"), self.sealed_network());
+        for (endpoint, topic) in [("127.0.0.1:9876", "by-name-server"), ("127.0.0.1:10911", "by-broker")] {
+            output_of(Command::new(tools.join("debug/apache-rust")).args([endpoint, topic]));
+        }
+
+        docker(&["network", "create", "--internal", &network]);
+        for container in containers.split_whitespace() {
+            let label = r#"{{index .Config.Labels "com.docker.compose.service"}}"#;
+            let service = docker(&["inspect", "--format", label, container]);
+            docker(&["network", "connect", "--alias", service.trim(), &network, container]);
+        }
+        // There is no Python image to pull, so the container borrows the host's.
+        let python = tools.join("venv/bin/python");
+        let prefix = output_of(Command::new(&python).args(["-c", "import sys; print(sys.base_prefix)"]));
+        let borrowed = BTreeSet::from(["/usr", "/lib", prefix.trim(), root.to_str().unwrap()]);
+        for endpoint in ["namesrv1:9876", "broker-a:10911"] {
+            let mut run = Command::new("docker");
+            run.args(["run", "--rm", "--user=0", "--env=HOME=/tmp", "--network", &network]);
+            run.args(borrowed.iter().map(|path| format!("--volume={path}:{path}:ro")));
+            run.arg("--entrypoint").arg(&python).arg(IMAGE);
+            run.arg(root.join("integration-tests/other-languages/round_trip.py")).arg(endpoint);
+            assert_eq!(output_of(&mut run).trim(), masters.to_string());
+        }
+        containers.split_whitespace().for_each(|id| drop(docker(&["network", "disconnect", &network, id])));
     }
 
     /// What is sent from each side is consumed on the other, through every master.
     async fn assert_usable(&self, masters: usize) {
         let lines: String = (0..16).map(|number| format!("{number}\n")).collect();
-        let sent = Process::spawn_with_input(&mut mrmq(&self.on_host(), &["send", "out", "--json"]), lines.into()).finish().await.json();
-        assert_eq!(sent.iter().map(|row| row["broker"].to_string()).collect::<std::collections::BTreeSet<_>>().len(), masters);
-        assert_eq!(self.in_container(&["consume", "out", "--group", "g", "--count", "16", "--idle-exit", "30s"]).lines().count(), 16);
+        let sent =
+            Process::spawn_with_input(&mut mrmq(&self.on_host(), &["send", "out", "--json"]), lines.into())
+                .finish()
+                .await
+                .json();
+        assert_eq!(sent.iter().map(|row| row["broker"].to_string()).collect::<BTreeSet<_>>().len(), masters);
+        assert_eq!(
+            self.in_container(&["consume", "out", "--group", "g", "--count", "16", "--idle-exit", "30s"])
+                .lines()
+                .count(),
+            16
+        );
         self.in_container(&["send", "in", "from a container"]);
-        let consumed = Process::run(&mut mrmq(&self.on_host(), &["consume", "in", "--group", "g", "--count", "1"])).await;
+        let consumed =
+            Process::run(&mut mrmq(&self.on_host(), &["consume", "in", "--group", "g", "--count", "1"]))
+                .await;
         assert_eq!(consumed.succeeded(), "from a container\n");
 
         let containers = self.compose(&["ps", "--quiet"]);
-        let inspect = |format: &str| docker(&[vec!["inspect", "--format", format], containers.split_whitespace().collect()].concat());
+        self.assert_apache_sdks_work(&containers, masters);
+        let inspect = |format: &str| {
+            docker(&[vec!["inspect", "--format", format], containers.split_whitespace().collect()].concat())
+        };
         eventually!(inspect("{{.State.Health.Status}}").lines().all(|health| health == "healthy"));
-        let exposure = inspect("{{.Config.User}} {{range .HostConfig.PortBindings}}{{range .}}{{.HostIp}}{{end}}{{end}}");
+        let exposure = inspect(
+            "{{.Config.User}} {{range .HostConfig.PortBindings}}{{range .}}{{.HostIp}}{{end}}{{end}}",
+        );
         assert!(exposure.lines().all(|line| line == "10001:10001 127.0.0.1"), "{exposure}");
     }
 }
@@ -116,6 +217,7 @@ impl Drop for Shape {
             drop(self.compose_command(&["logs", "--tail=30"]).status());
         }
         drop(self.compose_command(&["down", "--volumes", "--timeout=5"]).output());
+        drop(Command::new("docker").args(["network", "rm", &self.sealed_network()]).output());
     }
 }
 
@@ -125,7 +227,10 @@ async fn one_master_keeps_its_data_when_its_container_is_made_anew() {
     shape.assert_usable(1).await;
     shape.compose(&["up", "--detach", "--no-build", "--force-recreate"]);
     eventually!(shape.brokers_in_step().await == 1);
-    assert_eq!(shape.in_container(&["consume", "out", "--count", "16", "--idle-exit", "30s"]).lines().count(), 16);
+    assert_eq!(
+        shape.in_container(&["consume", "out", "--count", "16", "--idle-exit", "30s"]).lines().count(),
+        16
+    );
 }
 
 #[tokio::test]
@@ -144,7 +249,8 @@ async fn two_sync_pairs_lose_nothing_when_a_master_is_killed_or_cut_off() {
     shape.assert_usable(2).await;
     let (mq, seen) = (Client::new(&shape.on_host()).unwrap(), Seen::default());
     let load = Load::start(mq.producer().timeout(Duration::from_secs(9)).build().unwrap());
-    let [master_a, master_b] = ["broker-a", "broker-b"].map(|service| shape.compose(&["ps", "--quiet", service]).trim().to_owned());
+    let [master_a, master_b] =
+        ["broker-a", "broker-b"].map(|service| shape.compose(&["ps", "--quiet", service]).trim().to_owned());
 
     load.gains(1000).await;
     docker(&["kill", &master_a]);

@@ -72,6 +72,8 @@ async fn what_cannot_be_honoured_is_refused_by_name() {
         ("flushDiskTyp=SYNC_FLUSH", ["line 14", "did you mean flushDiskType?"]),
         ("brokername=x", ["\"brokername\"", "did you mean brokerName?"]),
         ("listenPort=10911 # the usual", ["listenPort cannot be", "whole number"]),
+        ("storePathRootDir=/data/mq  # store", ["storePathRootDir cannot be", "a line of its own"]),
+        ("brokerIP1=0.0.0.0", ["brokerIP1 cannot be", "clients cannot connect"]),
         ("brokerRole=SYNC_MASTER", ["brokerRole=SYNC_MASTER contradicts", "brokerId=1"]),
         ("brokerId=0", ["brokerRole=SLAVE contradicts", "brokerId=0"]),
         ("aclEnable=TRUE", ["aclEnable", "no access control"]),
@@ -79,7 +81,10 @@ async fn what_cannot_be_honoured_is_refused_by_name() {
     ] {
         run(format!("{CLEAN}{line}"), "", &["--print-config"]).await.failed_saying(&causes);
     }
-    effective(format!("{CLEAN}aclEnable=false\nsendMessageThreadPoolNums=16\nhaListenPort=10912")).await;
+    effective(format!(
+        "{CLEAN}namesrvAddr=\naclEnable=false\nsendMessageThreadPoolNums=16\nhaListenPort=10912"
+    ))
+    .await;
     Process::run(&mut mrmq("", &["broker", "-c", "no-such.conf"]))
         .await
         .failed_saying(&["cannot read no-such.conf"]);

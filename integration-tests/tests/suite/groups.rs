@@ -102,7 +102,7 @@ async fn a_groups_settings_apply_unless_a_member_has_its_own() {
     let admin = cluster.mq.admin();
     let settings = |max_retries, backoff_ms| GroupSettings {
         retry: Some(RetryPolicy { max_retries, backoff_ms, ..Default::default() }),
-        paused: None,
+        ..Default::default()
     };
     assert_eq!(
         admin.update_group("g", settings(Some(2), vec![])).await.unwrap_err().kind(),

@@ -1,5 +1,6 @@
 //! The product through its public interfaces. It is one program, so that it is linked once.
 
+mod apache;
 mod broadcast;
 mod broker_conf;
 mod broker_groups;
@@ -13,6 +14,8 @@ mod filters;
 mod groups;
 mod orderly;
 mod plain_grpc;
+mod polling;
+mod ports;
 mod replication;
 mod retries;
 mod routes;

@@ -1,48 +1,9 @@
 //! The rules between a master and its slaves.
 
 use futures_util::TryStreamExt;
-use mrmq_client::admin::{BrokerStatus, Promotion, Role};
 use mrmq_proto::v1::{DescribeLogRequest, FollowRequest};
 
-use crate::prelude::*;
-
-const MASTER: usize = 0;
-const SLAVE: usize = 1;
-const ALONE: Promotion = Promotion { id: None, alone: true, force: false };
-
-async fn status(cluster: &TestCluster, node: usize) -> BrokerStatus {
-    let answer = cluster.nodes[node].connect().admin().get_status(mrmq_proto::v1::GetStatusRequest {}).await;
-    answer.map(|status| status.into_inner()).unwrap_or_default()
-}
-
-async fn in_step(cluster: &TestCluster, master: usize, slaves: usize) {
-    eventually!({
-        let status = status(cluster, master).await;
-        status.broker.is_some()
-            && status.problem.is_empty()
-            && status.slaves.len() == slaves
-            && status.slaves.iter().all(|slave| slave.lag_bytes == 0)
-    });
-    cluster.reconnected().await;
-}
-
-async fn pair(role: &str, settings: &[(&str, &str)]) -> TestCluster {
-    let mut cluster = TestCluster::with(&[settings, &[("brokerRole", role)]].concat()).await;
-    cluster.add("broker-a", &[settings, &[("brokerRole", "SLAVE")]].concat()).start().await;
-    in_step(&cluster, MASTER, 1).await;
-    cluster
-}
-
-async fn hasty_send(cluster: &TestCluster) -> mrmq_client::SendError {
-    cluster.mq.producer().timeout(ms(1000)).build().unwrap().send(Message::new("t", "99")).await.unwrap_err()
-}
-
-async fn everything(cluster: &TestCluster, count: usize) -> Vec<u64> {
-    let seen = Seen::default();
-    let _consumer = cluster.consumer("reader", "t").broadcast().start(seen.handler()).await.unwrap();
-    seen.wait_for(count).await;
-    seen.numbers()
-}
+use super::*;
 
 #[tokio::test]
 async fn a_sync_master_without_its_slave_refuses_sends_and_still_serves_consumers() {
@@ -150,8 +111,15 @@ async fn a_sync_master_put_back_from_an_old_backup_gives_way_to_its_slave() {
 }
 
 #[tokio::test]
-async fn a_slave_that_loses_power_while_catching_up_has_a_torn_tail_and_no_damage() {
+async fn a_slave_that_loses_power_has_a_torn_tail_and_no_damage() {
     let (mut cluster, disk) = (TestCluster::start().await, Arc::<FaultyDisk>::default());
+    let slave = cluster.add(
+        "broker-a",
+        &[("brokerRole", "SLAVE"), ("flushDiskType", "ASYNC_FLUSH"), ("flushIntervalCommitLog", "3600000")],
+    );
+    slave.config.store.disk = disk.clone();
+    slave.start().await;
+    in_step(&cluster, MASTER, 1).await;
     let producer = cluster.producer();
     for number in 0..200 {
         producer
@@ -159,12 +127,6 @@ async fn a_slave_that_loses_power_while_catching_up_has_a_torn_tail_and_no_damag
             .await
             .unwrap();
     }
-    let slave = cluster.add(
-        "broker-a",
-        &[("brokerRole", "SLAVE"), ("flushDiskType", "ASYNC_FLUSH"), ("flushIntervalCommitLog", "3600000")],
-    );
-    slave.config.store.disk = disk.clone();
-    slave.start().await;
     in_step(&cluster, MASTER, 1).await;
     disk.cut_power();
     drop(cluster.nodes[SLAVE].try_stop().await);

@@ -1,5 +1,7 @@
 //! What the name server and the broker share as gRPC servers.
 
+mod accept;
+
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -10,11 +12,11 @@ use tonic::body::Body;
 use tonic::codegen::http;
 use tonic::service::Routes;
 use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 use tower::util::MapRequestLayer;
 
+pub use self::accept::{Tls, TlsFiles};
 use crate::transport::HTTP2_FRAME_BYTES;
 use crate::{Invalid, require};
 
@@ -31,6 +33,9 @@ pub fn check_exposure(address: SocketAddr, allow_anonymous: bool) -> Result<(), 
     );
     Ok(())
 }
+
+/// Set on a call that a name server has passed on: "loopback" if its client dialled a loopback address.
+pub const RELAYED_HEADER: &str = "x-mrmq-relayed";
 
 /// Marks a request whose client dialled a loopback address, whatever forwarded it from there.
 #[derive(Clone, Copy)]
@@ -76,6 +81,7 @@ impl GrpcServer {
     pub async fn serve(
         self,
         listener: TcpListener,
+        tls: Tls,
         silence_limit: Duration,
         stop: CancellationToken,
     ) -> io::Result<()> {
@@ -89,10 +95,7 @@ impl GrpcServer {
             .initial_connection_window_size(16 << 20)
             .layer(MapRequestLayer::new(note_dialled_host))
             .add_routes(self.routes)
-            .serve_with_incoming_shutdown(
-                TcpIncoming::from(listener).with_nodelay(Some(true)),
-                stop.cancelled(),
-            );
+            .serve_with_incoming_shutdown(accept::greeted(listener, tls), stop.cancelled());
         let grace_over = async {
             stop.cancelled().await;
             tokio::time::sleep(STOP_GRACE).await;

@@ -1,0 +1,214 @@
+//! Their messages as ours, within their limits, and ours as theirs.
+
+use std::io::Read;
+use std::time::Duration;
+
+use bytes::Bytes;
+use md5::{Digest as _, Md5};
+use mrmq_proto::apache::{
+    self as wire, Code, Digest, DigestType, Encoding, MessageType, Resource, SystemProperties,
+};
+use mrmq_proto::limits::{MAX_DELAY, MAX_MESSAGE_ID_BYTES};
+use mrmq_proto::{MessageView, check_property, check_tag, names, v1};
+use prost::Message as _;
+use prost_types::Timestamp;
+
+use super::name_of;
+use super::status::{Outcome, ensure, refusal, with_code};
+use crate::publish::{Delay, Publish};
+
+const MAX_PROPERTIES: usize = 128;
+const MAX_PROPERTY_BYTES: usize = 16 << 10;
+const MAX_MESSAGE_GROUP_BYTES: usize = 63;
+const MAX_FIRST_CHECK: Duration = Duration::from_secs(3600);
+/// The property that carries their `trace_context`, as in RocketMQ.
+const TRACE_CONTEXT: &str = "TRACE_CONTEXT";
+/// RocketMQ's own property names, beyond those that no client of this broker may use.
+const RESERVED_PROPERTIES: &str = "ARRIVE_TIME BUYER_ID CHECK_IMMUNITY_TIME_IN_SECONDS CLUSTER CORRECTION_FLAG CORRELATION_ID \
+    DLQ_ORIGIN_MESSAGE_ID DLQ_ORIGIN_TOPIC INNER_MULTI_DISPATCH INNER_MULTI_QUEUE_OFFSET INSTANCE_ID MAX_OFFSET MIN_OFFSET MQ2_FLAG \
+    MSG_REGION MSG_TYPE POP_CK POP_CK_OFFSET 1ST_POP_TIME PUSH_REPLY_TIME REPLY_TO_CLIENT TIMER_DELAY_MS TIMER_DELAY_SEC \
+    TIMER_DELIVER_MS TIMER_DEL_UNIQKEY TIMER_DEQUEUE_MS TIMER_ENQUEUE_MS TIMER_OUT_MS TIMER_ROLL_TIMES TRACE_ON TRANSFER_FLAG \
+    TRAN_PREPARED_QUEUE_OFFSET TTL CONSUME_START_TIME __BORNHOST BORN_TIMESTAMP __CRC32#";
+
+/// A message that has passed their checks.
+pub(super) struct Incoming {
+    pub publish: Publish,
+    pub order_key: Option<String>,
+    pub born_host: String,
+}
+
+pub(super) fn timestamp(time_ms: i64) -> Timestamp {
+    Timestamp { seconds: time_ms.div_euclid(1000), nanos: time_ms.rem_euclid(1000) as i32 * 1_000_000 }
+}
+
+/// Rounded up, so that nothing is early.
+fn time_ms(time: Timestamp) -> i64 {
+    time.seconds.saturating_mul(1000).saturating_add((i64::from(time.nanos) + 999_999) / 1_000_000)
+}
+
+/// `None` if it is negative.
+pub(super) fn duration(time: prost_types::Duration) -> Option<Duration> {
+    Duration::from_secs(time.seconds.try_into().ok()?)
+        .checked_add(Duration::from_nanos(time.nanos.try_into().ok()?))
+}
+
+fn is_printable(text: &str) -> bool {
+    !text.trim().is_empty() && !text.contains(char::is_control)
+}
+
+fn body_of(body: &Bytes, encoding: Encoding, max_bytes: usize) -> Outcome<Bytes> {
+    let mut body = body.clone();
+    if encoding == Encoding::Gzip {
+        let mut expanded = Vec::new();
+        let read = flate2::read::MultiGzDecoder::new(&body[..])
+            .take(max_bytes as u64 + 1)
+            .read_to_end(&mut expanded);
+        read.map_err(|error| refusal(Code::MessageCorrupted, format_args!("the body is not gzip: {error}")))?;
+        body = expanded.into();
+    }
+    ensure(!body.is_empty(), Code::MessageBodyEmpty, "the body is empty")?;
+    ensure(
+        body.len() <= max_bytes,
+        Code::MessageBodyTooLarge,
+        format_args!("the body is over the limit of {max_bytes} bytes"),
+    )?;
+    Ok(body)
+}
+
+fn check_labels(message: &v1::Message) -> Outcome<()> {
+    let v1::Message { id, tag, keys, order_key, properties, .. } = message;
+    ensure(
+        is_printable(id) && id.len() <= MAX_MESSAGE_ID_BYTES,
+        Code::IllegalMessageId,
+        "the id must be 1 to 128 bytes of printable text",
+    )?;
+    ensure(
+        tag.is_empty() || is_printable(tag),
+        Code::IllegalMessageTag,
+        "the tag is blank or has a control character",
+    )?;
+    check_tag(tag).map_err(with_code(Code::IllegalMessageTag))?;
+    ensure(
+        keys.iter().all(|key| is_printable(key)),
+        Code::IllegalMessageKey,
+        "a key is blank or has a control character",
+    )?;
+    let is_group =
+        order_key.is_empty() || is_printable(order_key) && order_key.len() <= MAX_MESSAGE_GROUP_BYTES;
+    ensure(
+        is_group,
+        Code::IllegalMessageGroup,
+        "the message group must be printable text of under 64 bytes",
+    )?;
+    let labels = properties.iter().flat_map(|(name, value)| [name, value]).chain(keys).chain([tag]);
+    let is_small =
+        properties.len() <= MAX_PROPERTIES && labels.map(String::len).sum::<usize>() <= MAX_PROPERTY_BYTES;
+    ensure(
+        is_small,
+        Code::MessagePropertiesTooLarge,
+        "there can be 128 properties, of 16 KiB together with the tag and keys",
+    )?;
+    properties.iter().try_for_each(|(name, value)| {
+        check_property(name, value).map_err(with_code(Code::IllegalMessagePropertyKey))?;
+        let is_allowed = !value.contains(char::is_control)
+            && !RESERVED_PROPERTIES.split(' ').any(|reserved| reserved == name);
+        ensure(
+            is_allowed,
+            Code::IllegalMessagePropertyKey,
+            format_args!("the property {name:?} is reserved or has a control character"),
+        )
+    })
+}
+
+impl Incoming {
+    pub(super) fn check(message: &wire::Message, max_body_bytes: usize, now_ms: i64) -> Outcome<Self> {
+        let (topic, system) =
+            (name_of(&message.topic), message.system_properties.clone().unwrap_or_default());
+        names::check_topic(topic).map_err(with_code(Code::IllegalTopic))?;
+        let kind = MessageType::try_from(system.message_type);
+        let kind = kind.map_err(|_| {
+            refusal(Code::MessagePropertyConflictWithType, "lite and priority messages are not supported")
+        })?;
+        let mut ours = v1::Message {
+            body: body_of(&message.body, system.body_encoding(), max_body_bytes)?,
+            id: system.message_id,
+            tag: system.tag.unwrap_or_default(),
+            keys: system.keys.into_iter().filter(|key| !key.is_empty()).collect(),
+            order_key: system.message_group.unwrap_or_default(),
+            properties: message.user_properties.clone(),
+            born_time_ms: system.born_timestamp.map_or(now_ms, time_ms),
+            ..Default::default()
+        };
+        check_labels(&ours)?;
+        ours.properties.extend(
+            system
+                .trace_context
+                .filter(|context| is_printable(context))
+                .map(|context| (TRACE_CONTEXT.into(), context)),
+        );
+
+        let (is_transaction, due_ms) =
+            (kind == MessageType::Transaction, system.delivery_timestamp.map(time_ms));
+        let is_soon_enough =
+            due_ms.is_none_or(|due_ms| due_ms.saturating_sub(now_ms) <= MAX_DELAY.as_millis() as i64);
+        ensure(is_soon_enough, Code::IllegalDeliveryTime, "the delivery time is over 40 days ahead")?;
+        let first_check =
+            system.orphaned_transaction_recovery_duration.and_then(duration).filter(|time| !time.is_zero());
+        ensure(
+            first_check.is_none_or(|time| time <= MAX_FIRST_CHECK),
+            Code::BadRequest,
+            "the recovery duration is over an hour",
+        )?;
+        let publish = Publish {
+            topic: topic.into(),
+            messages: vec![ours.encode_to_vec().into()],
+            queue: None,
+            layout: None,
+            delay: due_ms.map(Delay::UntilMs),
+            transaction_group: is_transaction.then(|| names::producers_of_topic(topic)),
+            first_check,
+        };
+        let born_host = Some(system.born_host).filter(|host| host.len() <= 256).unwrap_or_default();
+        Ok(Self { publish, order_key: Some(ours.order_key).filter(|key| !key.is_empty()), born_host })
+    }
+}
+
+/// One of our encoded messages as theirs. `known` has the system properties that are not a part of it.
+pub(super) fn outgoing(
+    topic: Option<Resource>,
+    encoded: &[u8],
+    known: SystemProperties,
+) -> Outcome<wire::Message> {
+    let view = MessageView::parse(encoded).map_err(with_code(Code::MessageCorrupted))?;
+    let body = Bytes::from(view.body().map_err(with_code(Code::MessageCorrupted))?.into_owned());
+    let kind = match (known.message_type(), known.delivery_timestamp, view.order_key) {
+        (MessageType::Transaction, ..) => MessageType::Transaction,
+        (_, Some(_), _) => MessageType::Delay,
+        (.., Some(_)) => MessageType::Fifo,
+        _ => MessageType::Normal,
+    };
+    // No spelling of a CRC-32 suits every SDK, and this one of MD5 does.
+    let checksum = format!("{:032X}", u128::from_be_bytes(Md5::digest(&body).into()));
+    let system = SystemProperties {
+        tag: view.tag.map(Into::into),
+        keys: view.keys().map(Into::into).collect(),
+        message_id: view.id.into(),
+        body_digest: Some(Digest { r#type: DigestType::Md5.into(), checksum }),
+        body_encoding: Encoding::Identity.into(),
+        message_type: kind.into(),
+        born_timestamp: Some(timestamp(view.born_time_ms)),
+        message_group: view.order_key.map(Into::into),
+        trace_context: view.property(TRACE_CONTEXT).map(Into::into),
+        dead_letter_queue: known
+            .dead_letter_queue
+            .clone()
+            .map(|origin| wire::DeadLetterQueue { message_id: view.id.into(), ..origin }),
+        ..known
+    };
+    let user_properties = view
+        .properties()
+        .filter(|(name, _)| *name != TRACE_CONTEXT)
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect();
+    Ok(wire::Message { topic, user_properties, system_properties: Some(system), body })
+}

@@ -1,0 +1,210 @@
+//! Receiving, and saying what became of a message.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use mrmq_proto::apache::receive_message_response::Content;
+use mrmq_proto::apache::{
+    self as wire, Code, FilterType, ReceiveMessageRequest, ReceiveMessageResponse, Resource, SystemProperties,
+};
+use mrmq_proto::limits::MAX_SENDS_PER_FRAME;
+use mrmq_proto::v1::filter::Expression;
+use mrmq_proto::{names, v1};
+
+use super::message::{duration, outgoing, timestamp};
+use super::status::{Outcome, not_found_as, overall, refusal, status_of, with_code};
+use super::{Adapter, Caller, name_of};
+use crate::delivery::{Batch, Poll, Polled, Verdict};
+use crate::error::Error;
+use crate::filter::Filter;
+
+const LONGEST_INVISIBLE: Duration = Duration::from_secs(12 * 3600);
+const SHORTEST_INVISIBLE: Duration = Duration::from_secs(10);
+pub(super) const USUAL_WAIT: Duration = Duration::from_secs(20);
+/// Left of a call's deadline for its answer to get back.
+const DEADLINE_MARGIN: Duration = Duration::from_millis(500);
+/// A SimpleConsumer polls one broker at a time, and gets round all the others in this long.
+const ROUND_OF_BROKERS: Duration = Duration::from_millis(800);
+
+/// gRPC writes a call's deadline as up to eight digits and a unit.
+pub(super) fn parse_timeout(text: &str) -> Option<Duration> {
+    let (digits, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let units_ns = [
+        ("H", 3_600_000_000_000),
+        ("M", 60_000_000_000),
+        ("S", 1_000_000_000),
+        ("m", 1_000_000),
+        ("u", 1000),
+        ("n", 1),
+    ];
+    Duration::from_nanos(units_ns.iter().find(|(name, _)| *name == unit)?.1).checked_mul(digits.parse().ok()?)
+}
+
+pub(super) fn filter_of(expression: Option<&wire::FilterExpression>) -> Outcome<v1::Filter> {
+    let expression = expression.map(|given| match given.r#type() {
+        FilterType::Sql => Expression::Sql(given.expression.clone()),
+        FilterType::Tag | FilterType::Unspecified => Expression::Tags(given.expression.clone()),
+    });
+    let filter = v1::Filter { expression };
+    Filter::from_wire(&filter).map(|_| filter).map_err(with_code(Code::IllegalFilterExpression))
+}
+
+fn invisible(time: Option<prost_types::Duration>, allowed: RangeInclusive<Duration>) -> Outcome<Duration> {
+    let why = format_args!("the invisible duration must be from {} s to 12 h", allowed.start().as_secs());
+    duration(time.unwrap_or_default())
+        .filter(|time| allowed.contains(time))
+        .ok_or(refusal(Code::IllegalInvisibleTime, why))
+}
+
+impl Adapter {
+    pub(super) async fn receive(
+        &self,
+        caller: Caller,
+        request: ReceiveMessageRequest,
+        deadline: Option<Duration>,
+    ) -> BoxStream<'static, Result<ReceiveMessageResponse, tonic::Status>> {
+        let topic = request.message_queue.as_ref().and_then(|queue| queue.topic.clone());
+        let answer = self.poll(caller, &request, name_of(&topic), deadline).await.and_then(|batch| {
+            let messages = batch
+                .messages
+                .iter()
+                .map(|polled| self.message(&topic, &request, polled))
+                .collect::<Outcome<Vec<_>>>()?;
+            if messages.is_empty() {
+                Err(refusal(Code::MessageNotFound, "no new message"))
+            } else {
+                Ok((messages, batch))
+            }
+        });
+        let status = status_of(&answer).map(Content::Status);
+        let ((messages, batch), now) = (answer.unwrap_or_default(), timestamp(self.core.clock.wall_ms()));
+        // The batch counts as delivered only if the stream gets as far as its last frame.
+        let last = std::iter::once_with(move || {
+            batch.deliver();
+            Content::DeliveryTimestamp(now)
+        });
+        let frames = status.into_iter().chain(messages.into_iter().map(Content::Message)).chain(last);
+        stream::iter(frames.map(|content| Ok(ReceiveMessageResponse { content: Some(content) }))).boxed()
+    }
+
+    async fn poll(
+        &self,
+        caller: Caller,
+        request: &ReceiveMessageRequest,
+        topic: &str,
+        deadline: Option<Duration>,
+    ) -> Outcome<Batch> {
+        let group = name_of(&request.group);
+        names::check_group(group).map_err(with_code(Code::IllegalConsumerGroup))?;
+        let filter = filter_of(request.filter_expression.as_ref())?;
+        let lease = (!request.auto_renew)
+            .then(|| invisible(request.invisible_duration, SHORTEST_INVISIBLE..=LONGEST_INVISIBLE))
+            .transpose()?;
+        let other_brokers = self.holders(topic).await?.len().saturating_sub(1) as u32;
+        let limits = [
+            request.long_polling_timeout.and_then(duration).or(Some(USUAL_WAIT)),
+            deadline.map(|deadline| deadline.saturating_sub(DEADLINE_MARGIN)),
+            ROUND_OF_BROKERS.checked_div(other_brokers).filter(|_| !request.auto_renew),
+        ];
+        let (wait, max_messages) =
+            (limits.into_iter().flatten().min().unwrap_or_default(), request.batch_size.max(0) as usize);
+        let attempt_id = request.attempt_id.clone().filter(|id| !id.is_empty());
+        let poll = Poll { client: caller.client_id, filter, max_messages, wait, lease, attempt_id };
+        self.core.poll(group, topic, poll).await.map_err(not_found_as(Code::ConsumerGroupNotFound))
+    }
+
+    fn message(
+        &self,
+        topic: &Option<Resource>,
+        request: &ReceiveMessageRequest,
+        polled: &Polled,
+    ) -> Outcome<wire::Message> {
+        let Polled { handle, queue, stored } = polled;
+        let is_dead_letter = name_of(topic).starts_with(names::DEAD_LETTER_PREFIX);
+        let (origin, first_place) = (
+            stored.origin.as_ref().filter(|_| is_dead_letter),
+            stored.origin.as_ref().filter(|_| !is_dead_letter),
+        );
+        let known = SystemProperties {
+            born_host: stored.born_host.clone(),
+            store_timestamp: Some(timestamp(stored.store_time_ms)),
+            store_host: self.core.address.clone(),
+            delivery_timestamp: (stored.due_time_ms != 0).then(|| timestamp(stored.due_time_ms)),
+            receipt_handle: Some(handle.clone()),
+            queue_id: *queue as i32,
+            queue_offset: Some(first_place.map_or(stored.offset, |origin| origin.offset) as i64),
+            invisible_duration: request.invisible_duration,
+            delivery_attempt: Some(stored.attempt.min(i32::MAX as u32) as i32),
+            dead_letter_queue: origin.map(|origin| wire::DeadLetterQueue {
+                topic: origin.topic.clone(),
+                message_id: String::new(),
+            }),
+            ..Default::default()
+        };
+        outgoing(topic.clone(), &stored.message, known)
+    }
+
+    /// Their PushConsumers try again for ever on any code but INVALID_RECEIPT_HANDLE.
+    async fn settle(
+        &self,
+        group: &Option<Resource>,
+        topic: &Option<Resource>,
+        handle: &str,
+        verdict: Verdict,
+    ) -> Outcome<()> {
+        self.core
+            .settle_polled(name_of(group), name_of(topic), handle, verdict)
+            .await
+            .map_err(not_found_as(Code::InvalidReceiptHandle))
+    }
+
+    pub(super) async fn acknowledge(&self, request: wire::AckMessageRequest) -> wire::AckMessageResponse {
+        if request.entries.len() > MAX_SENDS_PER_FRAME {
+            let status = refusal(
+                Code::BadRequest,
+                format_args!("a request can acknowledge at most {MAX_SENDS_PER_FRAME} messages"),
+            );
+            return wire::AckMessageResponse { status: Some(status), entries: Vec::new() };
+        }
+        let acknowledge = async |wire::AckMessageEntry { message_id, receipt_handle }| {
+            let status = status_of(
+                &self.settle(&request.group, &request.topic, &receipt_handle, Verdict::Handled).await,
+            );
+            wire::AckMessageResultEntry { message_id, receipt_handle, status }
+        };
+        let entries = join_all(request.entries.iter().cloned().map(acknowledge).collect::<Vec<_>>()).await;
+        wire::AckMessageResponse { status: overall(entries.iter().map(|entry| &entry.status)), entries }
+    }
+
+    pub(super) async fn hide(&self, request: &wire::ChangeInvisibleDurationRequest) -> Outcome<()> {
+        let time = invisible(request.invisible_duration, Duration::ZERO..=LONGEST_INVISIBLE)?;
+        self.settle(&request.group, &request.topic, &request.receipt_handle, Verdict::Hide(time)).await
+    }
+
+    /// They try this again for ever on any code but OK, so a stale handle is no error.
+    pub(super) async fn dead_letter(
+        &self,
+        request: &wire::ForwardMessageToDeadLetterQueueRequest,
+    ) -> Outcome<()> {
+        let failure = v1::Failure {
+            error: "its listener failed on every attempt".into(),
+            dead_letter: true,
+            ..Default::default()
+        };
+        match self
+            .core
+            .settle_polled(
+                name_of(&request.group),
+                name_of(&request.topic),
+                &request.receipt_handle,
+                Verdict::Failed(failure),
+            )
+            .await
+        {
+            Ok(()) | Err(Error::NotFound(_)) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+}

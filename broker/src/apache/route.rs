@@ -1,0 +1,91 @@
+//! Routes. Their clients choose only a broker, never a queue, so each broker group is listed as one queue.
+
+use std::net::IpAddr;
+
+use mrmq_proto::apache::{
+    self as wire, AddressScheme, Code, MessageQueue, MessageType, Permission, Resource,
+};
+use mrmq_proto::names;
+use mrmq_proto::v1::{BrokerInfo, Role, Standing, TopicLayout};
+
+use super::status::{Outcome, ensure, with_code};
+use super::{Adapter, Caller, name_of};
+
+const EVERY_TYPE: [MessageType; 4] =
+    [MessageType::Normal, MessageType::Fifo, MessageType::Delay, MessageType::Transaction];
+
+fn endpoints(address: &str) -> wire::Endpoints {
+    let (host, port) = address.rsplit_once(':').unwrap_or_default();
+    let host = host.trim_matches(['[', ']']);
+    let scheme = match host.parse() {
+        Ok(IpAddr::V4(_)) => AddressScheme::IPv4,
+        Ok(IpAddr::V6(_)) => AddressScheme::IPv6,
+        Err(_) => AddressScheme::DomainName,
+    };
+    wire::Endpoints {
+        scheme: scheme.into(),
+        addresses: vec![wire::Address { host: host.into(), port: port.parse().unwrap_or(0) }],
+    }
+}
+
+impl Adapter {
+    /// The layout of a topic, which is created if that is allowed.
+    pub(super) async fn layout(&self, topic: &str) -> Outcome<TopicLayout> {
+        let known = self.core.store.state().catalog.live_topic(topic).map(|(found, _)| found.layout.clone());
+        match known {
+            Some(layout) => Ok(layout),
+            None => Ok(self.core.create_topic(topic, None, true).await?),
+        }
+    }
+
+    /// The brokers that are up and may have messages of a topic, and whether each takes sends of it.
+    pub(super) async fn holders(&self, topic: &str) -> Outcome<Vec<(BrokerInfo, bool)>> {
+        names::check_readable_topic(topic).map_err(with_code(Code::IllegalTopic))?;
+        let layout =
+            if topic.starts_with(names::DEAD_LETTER_PREFIX) { None } else { Some(self.layout(topic).await?) };
+        let holder = |broker: BrokerInfo| {
+            let has_queues = layout.as_ref().map(|layout| layout.queues_on(&broker.name) > 0);
+            let takes_sends = has_queues == Some(true) && broker.role() == Role::Master;
+            (has_queues != Some(false) || broker.standing() == Standing::ReadOnly)
+                .then_some((broker, takes_sends))
+        };
+        Ok(self.core.serving_brokers().into_iter().filter_map(holder).collect())
+    }
+
+    pub(super) async fn route(
+        &self,
+        caller: &Caller,
+        topic: &Option<Resource>,
+    ) -> Outcome<Vec<MessageQueue>> {
+        let holders = self.holders(name_of(topic)).await?;
+        ensure(!holders.is_empty(), Code::InternalServerError, "every broker of the topic is down")?;
+        let queue = |(broker, takes_sends): (BrokerInfo, bool)| {
+            let address = if caller.dialled_loopback && !broker.published_address.is_empty() {
+                &broker.published_address
+            } else {
+                &broker.address
+            };
+            MessageQueue {
+                topic: topic.clone(),
+                id: 0,
+                permission: if takes_sends { Permission::ReadWrite } else { Permission::Read }.into(),
+                broker: Some(wire::Broker { endpoints: Some(endpoints(address)), name: broker.name }),
+                accept_message_types: EVERY_TYPE.map(i32::from).into(),
+            }
+        };
+        Ok(holders.into_iter().map(queue).collect())
+    }
+
+    /// Every member polls every broker.
+    pub(super) async fn assignments(
+        &self,
+        caller: &Caller,
+        request: &wire::QueryAssignmentRequest,
+    ) -> Outcome<Vec<wire::Assignment>> {
+        names::check_group(name_of(&request.group)).map_err(with_code(Code::IllegalConsumerGroup))?;
+        let queues = self.route(caller, &request.topic).await?.into_iter();
+        Ok(queues
+            .map(|queue| wire::Assignment { message_queue: Some(MessageQueue { id: -1, ..queue }) })
+            .collect())
+    }
+}

@@ -1,0 +1,201 @@
+//! Sending, and ending what was sent. A client may call any broker, so a call is passed on to the one that it is for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use mrmq_proto::Handle;
+use mrmq_proto::apache::messaging_service_client::MessagingServiceClient;
+use mrmq_proto::apache::{self as wire, Code, SendResultEntry, TransactionResolution};
+use mrmq_proto::limits::MAX_SENDS_PER_FRAME;
+use mrmq_proto::transport::describe;
+use tonic::metadata::MetadataValue;
+use tonic::transport::Channel;
+use tonic::{Request, Response};
+
+use super::message::Incoming;
+use super::status::{Outcome, ensure, not_found_as, outcome_of, overall, refusal, status_of, with_code};
+use super::{Adapter, Caller, FORWARDED_HEADER, name_of};
+use crate::publish::Publisher;
+
+/// Under the 3 s that their clients allow.
+const FORWARD_TIMEOUT: Duration = Duration::from_millis(2500);
+
+impl Adapter {
+    pub(super) async fn send(
+        &self,
+        caller: &Caller,
+        messages: Vec<wire::Message>,
+    ) -> wire::SendMessageResponse {
+        let is_one_topic =
+            messages.iter().all(|message| name_of(&message.topic) == name_of(&messages[0].topic));
+        if !is_one_topic || !(1..=MAX_SENDS_PER_FRAME).contains(&messages.len()) {
+            let status = refusal(
+                Code::MessageCorrupted,
+                format_args!("a request needs 1 to {MAX_SENDS_PER_FRAME} messages of one topic"),
+            );
+            return wire::SendMessageResponse { status: Some(status), entries: Vec::new() };
+        }
+        let has_group = |message: &wire::Message| {
+            message.system_properties.as_ref().is_some_and(|system| !system.message_group().is_empty())
+        };
+        let mut entries = Vec::new();
+        if messages.iter().any(has_group) {
+            for message in messages {
+                // One that went ahead of a failure would be out of order when the batch is sent again.
+                let failed = entries
+                    .last()
+                    .filter(|last: &&SendResultEntry| outcome_of(last.status.clone()).is_err())
+                    .cloned();
+                entries.push(match failed {
+                    Some(failed) => SendResultEntry {
+                        message_id: message.system_properties.unwrap_or_default().message_id,
+                        ..failed
+                    },
+                    None => self.send_entry(caller, message).await,
+                });
+            }
+        } else {
+            entries = join_all(messages.into_iter().map(|message| self.send_entry(caller, message))).await;
+        }
+        wire::SendMessageResponse { status: overall(entries.iter().map(|entry| &entry.status)), entries }
+    }
+
+    async fn send_entry(&self, caller: &Caller, message: wire::Message) -> SendResultEntry {
+        let message_id =
+            message.system_properties.as_ref().map(|system| system.message_id.clone()).unwrap_or_default();
+        let outcome = self.send_one(caller, message).await.map_err(|status| match status.code() {
+            // The Rust SDK panics on this code.
+            Code::MessageBodyEmpty if caller.is_rust => refusal(Code::BadRequest, status.message),
+            _ => status,
+        });
+        SendResultEntry { status: status_of(&outcome), message_id, ..outcome.unwrap_or_default() }
+    }
+
+    async fn send_one(&self, caller: &Caller, message: wire::Message) -> Outcome<SendResultEntry> {
+        let core = &self.core;
+        let Incoming { publish, order_key, born_host } =
+            Incoming::check(&message, core.config.max_body_bytes, core.clock.wall_ms())?;
+        let is_transaction = publish.transaction_group.is_some();
+        if is_transaction {
+            self.producers.note_topic(&caller.client_id, &publish.topic);
+        }
+        if let Some(owner) = self.owner_of_send(&publish.topic, order_key.as_deref()).await? {
+            let request = wire::SendMessageRequest { messages: vec![message] };
+            let mut answer = self
+                .forward(caller, &owner, request, async |mut client, request| {
+                    client.send_message(request).await
+                })
+                .await?;
+            return outcome_of(answer.status).map(|()| answer.entries.pop().unwrap_or_default());
+        }
+        let born_host = if born_host.is_empty() { caller.address.clone() } else { born_host };
+        let result = Publisher::new(Arc::clone(core), born_host).publish(publish).await?;
+        let (transaction_id, recall_handle) =
+            if is_transaction { (result.handle, String::new()) } else { (String::new(), result.handle) };
+        Ok(SendResultEntry {
+            offset: result.offset.unwrap_or(0) as i64,
+            transaction_id,
+            recall_handle,
+            ..Default::default()
+        })
+    }
+
+    /// The broker group that must take a send, if this broker cannot. Each SDK hashes order keys its own way, so only
+    /// our hash keeps one key in one queue.
+    async fn owner_of_send(&self, topic: &str, order_key: Option<&str>) -> Outcome<Option<String>> {
+        let (layout, own) = (self.layout(topic).await?, &self.core.config.name);
+        let owner = match order_key.and_then(|key| layout.queues().nth(layout.index_for_key(key)?)) {
+            Some((owner, _)) => Some(owner.to_owned()),
+            None if self.core.is_master && layout.queues_on(own) > 0 => None,
+            None => fastrand::choice(
+                self.holders(topic)
+                    .await?
+                    .into_iter()
+                    .filter(|(_, takes_sends)| *takes_sends)
+                    .collect::<Vec<_>>(),
+            )
+            .map(|(broker, _)| broker.name),
+        };
+        Ok(owner.filter(|owner| self.is_elsewhere(owner)))
+    }
+
+    fn is_elsewhere(&self, broker_group: &str) -> bool {
+        !self.core.is_master || broker_group != self.core.config.name
+    }
+
+    async fn forward<T, R, F>(
+        &self,
+        caller: &Caller,
+        owner: &str,
+        message: T,
+        call: impl FnOnce(MessagingServiceClient<Channel>, Request<T>) -> F,
+    ) -> Outcome<R>
+    where
+        F: Future<Output = Result<Response<R>, tonic::Status>>,
+    {
+        let unreachable = |why: &dyn std::fmt::Display| {
+            refusal(Code::InternalServerError, format_args!("that is for the master of {owner}, and {why}"))
+        };
+        let master = self
+            .core
+            .serving_brokers()
+            .into_iter()
+            .find(|broker| broker.name == owner && broker.role() == mrmq_proto::v1::Role::Master);
+        let master = master.filter(|_| !caller.is_forwarded).ok_or_else(|| unreachable(&"it is down"))?;
+        let mut request = Request::new(message);
+        request.metadata_mut().insert(FORWARDED_HEADER, MetadataValue::from_static("1"));
+        let answer = tokio::time::timeout(
+            FORWARD_TIMEOUT,
+            call(MessagingServiceClient::new(self.core.cluster.connection(&master.address)?.0), request),
+        )
+        .await;
+        Ok(answer
+            .map_err(|_| unreachable(&"it does not answer"))?
+            .map_err(|status| unreachable(&describe(&status)))?
+            .into_inner())
+    }
+
+    pub(super) async fn end(&self, caller: &Caller, request: wire::EndTransactionRequest) -> Outcome<()> {
+        let owner =
+            request.transaction_id.parse::<Handle>().map_err(with_code(Code::InvalidTransactionId))?.broker;
+        match request.resolution() {
+            TransactionResolution::Unspecified => Ok(()),
+            _ if self.is_elsewhere(&owner) => outcome_of(
+                self.forward(caller, &owner, request, async |mut client, request| {
+                    client.end_transaction(request).await
+                })
+                .await?
+                .status,
+            ),
+            resolution => {
+                let ended = self
+                    .core
+                    .end_transaction(&request.transaction_id, resolution == TransactionResolution::Commit)
+                    .await;
+                ended.map_err(not_found_as(Code::InvalidTransactionId))
+            }
+        }
+    }
+
+    /// Returns the id of the message.
+    pub(super) async fn recall(
+        &self,
+        caller: &Caller,
+        request: wire::RecallMessageRequest,
+    ) -> Outcome<String> {
+        let (topic, handle) = (name_of(&request.topic), &request.recall_handle);
+        ensure(!topic.is_empty(), Code::IllegalTopic, "the topic is missing")?;
+        let owner = handle.parse::<Handle>().map_err(with_code(Code::BadRequest))?.broker;
+        if self.is_elsewhere(&owner) {
+            let answer = self
+                .forward(caller, &owner, request, async |mut client, request| {
+                    client.recall_message(request).await
+                })
+                .await?;
+            return outcome_of(answer.status).map(|()| answer.message_id);
+        }
+        let id = self.core.delayed_id(handle, topic).await.map_err(not_found_as(Code::BadRequest))?;
+        self.core.cancel_delayed(handle).await.map(|()| id).map_err(not_found_as(Code::BadRequest))
+    }
+}

@@ -1,0 +1,100 @@
+//! Apache's SDKs are given one address to start from. When that is a name server, it passes their calls on to a
+//! broker as they are.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, FutureExt, select_ok};
+use mrmq_proto::apache::messaging_service_server::SERVICE_NAME;
+use mrmq_proto::server::{DialledLoopback, RELAYED_HEADER};
+use mrmq_proto::transport::Connection;
+use mrmq_proto::v1::{GetStatusRequest, Role};
+use parking_lot::Mutex;
+use tonic::Status;
+use tonic::body::Body;
+use tonic::codegen::http::{HeaderValue, Request, Response};
+use tonic::server::NamedService;
+use tower::ServiceExt;
+
+use crate::service::Service;
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub(crate) struct Relay {
+    service: Service,
+    /// By address, for the brokers that were listed at the last call.
+    connections: Arc<Mutex<HashMap<String, Connection>>>,
+}
+
+impl Relay {
+    pub(crate) fn new(service: Service) -> Self {
+        Self { service, connections: Arc::default() }
+    }
+
+    /// A master if one answers, and otherwise a slave. A call cannot be made twice, and a frozen broker stays
+    /// listed for minutes, so each is tried first.
+    async fn pick_broker(&self) -> Option<Connection> {
+        let brokers = self.service.change(|table| table.brokers());
+        self.connections.lock().retain(|address, _| brokers.iter().any(|broker| broker.address == *address));
+        for role in [Role::Master, Role::Slave] {
+            let probe = |connection: Connection| {
+                async { connection.admin().get_status(GetStatusRequest {}).await.map(|_| connection) }.boxed()
+            };
+            let probes: Vec<_> = brokers
+                .iter()
+                .filter(|broker| broker.role() == role)
+                .filter_map(|broker| self.connection(&broker.address))
+                .map(probe)
+                .collect();
+            if !probes.is_empty()
+                && let Ok(Ok((first, _))) = tokio::time::timeout(PROBE_TIMEOUT, select_ok(probes)).await
+            {
+                return Some(first);
+            }
+        }
+        None
+    }
+
+    fn connection(&self, address: &str) -> Option<Connection> {
+        let mut connections = self.connections.lock();
+        let connection = connections.get(address).cloned().or_else(|| Connection::to(address).ok())?;
+        Some(connections.entry(address.into()).or_insert(connection).clone())
+    }
+
+    async fn relay(self, mut request: Request<Body>) -> Result<Response<Body>, Status> {
+        let dialled =
+            if request.extensions().get::<DialledLoopback>().is_some() { "loopback" } else { "other" };
+        request.headers_mut().insert(RELAYED_HEADER, HeaderValue::from_static(dialled));
+        let broker = self
+            .pick_broker()
+            .await
+            .ok_or_else(|| Status::unavailable("no broker is up; see `mrmq cluster status`"))?;
+        broker
+            .0
+            .oneshot(request)
+            .await
+            .map_err(|error| Status::unavailable(format!("the broker cannot be reached: {error}")))
+    }
+}
+
+impl NamedService for Relay {
+    const NAME: &'static str = SERVICE_NAME;
+}
+
+impl tower::Service<Request<Body>> for Relay {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        self.clone().relay(request).map(|response| Ok(response.unwrap_or_else(Status::into_http))).boxed()
+    }
+}
