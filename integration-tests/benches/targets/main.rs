@@ -1,9 +1,10 @@
 //! Checks the speed and memory targets of `docs/performance.md`, and fails if one is missed.
 //!
-//! `cargo bench -p mrmq-integration-tests [-- jetstream|delivery|timers|replication]`
+//! `cargo bench -p mrmq-integration-tests [-- jetstream|delivery|timers|replication|apache]`
 //!
 //! The machine may be noisy, so both sides of a ratio are measured in turn, in every round.
 
+mod apache;
 mod jetstream;
 mod replication;
 mod report;
@@ -18,8 +19,15 @@ use servers::{LONE_MASTER, Servers, figure};
 const ROUNDS: usize = 3;
 const MESSAGES: u64 = 500_000;
 
+/// As in the servers, so that no peer that runs in this program is at a disadvantage.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[tokio::main]
 async fn main() -> anyhow::Result<ExitCode> {
+    if let Some(address) = std::env::args().skip_while(|argument| argument != apache::BARE_SERVER).nth(1) {
+        return apache::serve_bare(&address).await.map(|()| ExitCode::SUCCESS);
+    }
     let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let is_wanted = |part: &str| named.is_empty() || named.iter().any(|name| name == part);
     let mut report = Report::default();
@@ -35,6 +43,9 @@ async fn main() -> anyhow::Result<ExitCode> {
     if is_wanted("replication") {
         replication::pairs(&mut report).await;
         replication::failover(&mut report).await?;
+    }
+    if is_wanted("apache") {
+        apache::sends_and_polls(&mut report).await?;
     }
     report.finish()
 }

@@ -8,15 +8,15 @@ set -euo pipefail
 # Each file, and the shared libraries that it needs.
 with_libraries() {
     printf '%s\n' "$@"
-    { ldd "$@" 2>/dev/null || true; } | grep -v ':$' | grep -o '/[^ ]*'
+    { ldd "$@" 2>/dev/null || true; } | grep -v ':$' | grep -o '/[^ ]*' | grep -vF "$sysroot"
 }
 
 # Makes an image of the paths on stdin, with links followed.
 import_as() {
     local image=$1
     shift
-    sort -u | tar --create --dereference --ignore-failed-read --warning=none --file - --files-from - \
-        --transform "s|^${empty#/}|tmp|" 2>/dev/null | docker import "$@" - "$image" >/dev/null
+    sort -u | tar --create --dereference --hard-dereference --ignore-failed-read --warning=none --file - \
+        --files-from - --transform "s|^${empty#/}|tmp|" 2>/dev/null | docker import "$@" - "$image" >/dev/null
 }
 
 exists() {
