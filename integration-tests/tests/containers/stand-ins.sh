@@ -15,8 +15,10 @@ with_libraries() {
 import_as() {
     local image=$1
     shift
-    sort -u | tar --create --dereference --hard-dereference --ignore-failed-read --warning=none --file - \
-        --files-from - --transform "s|^${empty#/}|tmp|" 2>/dev/null | docker import "$@" - "$image" >/dev/null
+    xargs -r sh -c 'find -L "$@" -not -type l' - | sort -u |
+        tar --create --no-recursion --dereference --hard-dereference --files-from - --file - \
+            --transform "s|^${empty#/}|tmp|" 2>/dev/null |
+        docker import "$@" - "$image" >/dev/null
 }
 
 exists() {
