@@ -35,15 +35,18 @@ const NAME_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Cluster {
-    connections: Mutex<HashMap<String, Connection>>,
+    pub connections: Connections,
     /// What each connected name server lists. With none connected, the last list stays, under no name.
     brokers_by_nameserver: Mutex<BTreeMap<String, Vec<BrokerInfo>>>,
 }
 
-impl Cluster {
-    /// A connection that is kept for the next call.
-    pub(crate) fn connection(&self, address: &str) -> Result<Connection> {
-        let mut connections = self.connections.lock();
+/// Connections that are kept for the next call.
+#[derive(Default)]
+pub(crate) struct Connections(Mutex<HashMap<String, Connection>>);
+
+impl Connections {
+    pub(crate) fn to(&self, address: &str) -> Result<Connection> {
+        let mut connections = self.0.lock();
         if let Some(known) = connections.get(address) {
             return Ok(known.clone());
         }
@@ -52,7 +55,9 @@ impl Cluster {
         }
         Ok(connections.entry(address.into()).or_insert(Connection::to(address)?).clone())
     }
+}
 
+impl Cluster {
     fn note(&self, nameserver: &str, brokers: Option<Vec<BrokerInfo>>) {
         let mut lists = self.brokers_by_nameserver.lock();
         match (lists.remove(nameserver), brokers) {

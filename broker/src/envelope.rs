@@ -27,7 +27,7 @@ impl Queued {
     }
 
     pub(crate) fn into_wire(self, attempt: u32) -> v1::StoredMessage {
-        let Envelope { message, due_time_ms, origin, .. } = self.envelope;
+        let Envelope { message, due_time_ms, origin, transactional, .. } = self.envelope;
         v1::StoredMessage {
             message,
             offset: self.offset.0,
@@ -36,6 +36,7 @@ impl Queued {
             due_time_ms,
             origin,
             born_host: String::new(),
+            transactional,
         }
     }
 }
@@ -50,6 +51,11 @@ impl Envelope {
             ) => Ok(Self { source: Some(position.0), ..envelope }),
             _ => Err(Error::NotFound(format!("no message waits at position {position}"))),
         }
+    }
+
+    /// With its body expanded.
+    pub(crate) fn size_bytes(&self) -> usize {
+        self.message.len() + self.saved_bytes as usize
     }
 
     pub(crate) fn view(&self) -> Result<MessageView<'_>> {

@@ -28,6 +28,11 @@ pub(crate) struct Envelope {
     /// The position of the timer or half message that this was published from.
     #[prost(uint64, optional, tag = 7)]
     pub source: Option<u64>,
+    #[prost(bool, tag = 8)]
+    pub transactional: bool,
+    /// How much larger it is with its body expanded.
+    #[prost(uint32, tag = 9)]
+    pub saved_bytes: u32,
 }
 
 #[derive(Clone, Message)]

@@ -157,15 +157,21 @@ impl Publisher {
                 queue.is_some() || view.order_key == checked.order_key.as_deref(),
                 "the messages of a batch go to one queue, so they must have the same order key; send a batch for each key"
             );
-            let tag_hash = tag_hash(view.tag);
+            let (tag_hash, saved_bytes) = (tag_hash(view.tag), (view.size_bytes() - message.len()) as u32);
             if view.id.is_empty() {
                 // A field that comes later in a protobuf message replaces an earlier one.
                 let id = String::from_utf8_lossy(&new_message_id()).into_owned();
                 message =
                     [&message[..], &v1::Message { id, ..Default::default() }.encode_to_vec()].concat().into();
             }
-            let envelope =
-                Envelope { message, born_host: self.born_host.clone(), due_time_ms, ..Envelope::default() };
+            let envelope = Envelope {
+                message,
+                born_host: self.born_host.clone(),
+                due_time_ms,
+                saved_bytes,
+                transactional: matches!(checked.hold, Some(Hold::Transaction { .. })),
+                ..Envelope::default()
+            };
             checked.messages.push((envelope, tag_hash));
         }
         Ok((checked, bytes))

@@ -23,15 +23,33 @@ const CHECK_BACKLOG: usize = 4;
 /// How long a round waits for a producer to make room before it gives up on that producer.
 const CHECKER_PATIENCE: Duration = Duration::from_millis(50);
 
+/// One check in this many may go to a bystander although a sender is connected.
+const CHECKS_PER_BYSTANDER: u32 = 4;
+
+/// How likely a producer is to know about its group's transactions.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Stake {
+    /// It has asked to be checked, or has sent a half message.
+    Sender,
+    /// It only sends to the same topic, and may never answer.
+    Bystander,
+}
+
+type Checker = mpsc::Sender<TransactionCheck>;
+
 /// The connected producers that answer checks, by producer group.
 #[derive(Default)]
-pub(crate) struct Checkers(DashMap<String, Vec<mpsc::Sender<TransactionCheck>>>);
+pub(crate) struct Checkers(DashMap<String, Vec<(Checker, Stake)>>);
 
 impl Checkers {
-    pub(crate) fn join(&self, producer_group: String) -> Result<mpsc::Receiver<TransactionCheck>> {
+    pub(crate) fn join(
+        &self,
+        producer_group: String,
+        stake: Stake,
+    ) -> Result<mpsc::Receiver<TransactionCheck>> {
         names::check_producer_group(&producer_group)?;
         self.0.retain(|_, checkers| {
-            checkers.retain(|checker| !checker.is_closed());
+            checkers.retain(|(checker, _)| !checker.is_closed());
             !checkers.is_empty()
         });
         if self.0.iter().map(|checkers| checkers.len()).sum::<usize>() >= MAX_SESSIONS {
@@ -40,22 +58,22 @@ impl Checkers {
             )));
         }
         let (checker, checks) = mpsc::channel(CHECK_BACKLOG);
-        self.0.entry(producer_group).or_default().push(checker);
+        self.0.entry(producer_group).or_default().push((checker, stake));
         Ok(checks)
     }
 
     /// Successive checks of one transaction go to different producers, in case one cannot tell.
-    fn pick(
-        &self,
-        half: &Half,
-        stalled: &[mpsc::Sender<TransactionCheck>],
-    ) -> Option<mpsc::Sender<TransactionCheck>> {
+    fn pick(&self, half: &Half, stalled: &[Checker]) -> Option<Checker> {
         let checkers = self.0.get(&half.producer_group)?;
-        let is_ready = |checker: &&mpsc::Sender<_>| {
-            !checker.is_closed() && !stalled.iter().any(|s| s.same_channel(checker))
-        };
-        let ready: Vec<_> = checkers.iter().filter(is_ready).collect();
-        Some(ready[(half.checks as usize).checked_rem(ready.len())?].clone())
+        let is_ready =
+            |checker: &Checker| !checker.is_closed() && !stalled.iter().any(|s| s.same_channel(checker));
+        let mut ready: Vec<_> = checkers.iter().filter(|(checker, _)| is_ready(checker)).collect();
+        let is_anyones_turn = (half.checks + 1).is_multiple_of(CHECKS_PER_BYSTANDER);
+        if !is_anyones_turn && ready.iter().any(|(_, stake)| *stake == Stake::Sender) {
+            ready.retain(|(_, stake)| *stake == Stake::Sender);
+        }
+        let turn = (half.store_time_ms as usize).wrapping_add(half.checks as usize);
+        Some(ready[turn.checked_rem(ready.len())?].0.clone())
     }
 }
 

@@ -37,19 +37,19 @@ impl Relay {
 
     /// A master if one answers, and otherwise a slave. A call cannot be made twice, and a frozen broker stays
     /// listed for minutes, so each is tried first.
-    async fn pick_broker(&self) -> Option<Connection> {
+    async fn pick_broker(&self) -> Option<String> {
         let brokers = self.service.change(|table| table.brokers());
         self.connections.lock().retain(|address, _| brokers.iter().any(|broker| broker.address == *address));
         for role in [Role::Master, Role::Slave] {
-            let probe = |connection: Connection| {
-                async { connection.admin().get_status(GetStatusRequest {}).await.map(|_| connection) }.boxed()
+            let probe = |address: &String| {
+                let (address, connection) = (address.clone(), self.connection(address)?);
+                Some(
+                    async move { connection.admin().get_status(GetStatusRequest {}).await.map(|_| address) }
+                        .boxed(),
+                )
             };
-            let probes: Vec<_> = brokers
-                .iter()
-                .filter(|broker| broker.role() == role)
-                .filter_map(|broker| self.connection(&broker.address))
-                .map(probe)
-                .collect();
+            let in_role = brokers.iter().filter(|broker| broker.role() == role);
+            let probes: Vec<_> = in_role.filter_map(|broker| probe(&broker.address)).collect();
             if !probes.is_empty()
                 && let Ok(Ok((first, _))) = tokio::time::timeout(PROBE_TIMEOUT, select_ok(probes)).await
             {
@@ -69,10 +69,14 @@ impl Relay {
         let dialled =
             if request.extensions().get::<DialledLoopback>().is_some() { "loopback" } else { "other" };
         request.headers_mut().insert(RELAYED_HEADER, HeaderValue::from_static(dialled));
-        let broker = self
-            .pick_broker()
-            .await
-            .ok_or_else(|| Status::unavailable("no broker is up; see `mrmq cluster status`"))?;
+        // A stream that lasts gets its own connection, or enough of them would fill the shared one.
+        let is_lasting = request.uri().path().ends_with("/Telemetry");
+        let connect = |address: String| {
+            if is_lasting { Connection::to(&address).ok() } else { self.connection(&address) }
+        };
+        let broker = self.pick_broker().await.and_then(connect);
+        let broker =
+            broker.ok_or_else(|| Status::unavailable("no broker is up; see `mrmq cluster status`"))?;
         broker
             .0
             .oneshot(request)

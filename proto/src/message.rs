@@ -217,10 +217,7 @@ pub fn check_body_bytes(body_bytes: usize, max_body_bytes: usize) -> Result<(), 
 
 /// Checks that a tag filter could name a tag.
 pub fn check_tag(tag: &str) -> Result<(), Invalid> {
-    require!(
-        tag != "*" && !tag.contains('|') && tag.trim() == tag,
-        "no filter could name the tag {tag:?}; use one tag that is not *, with no | and no blanks around it"
-    );
+    require!(!tag.contains('|'), "no filter could name the tag {tag:?}; use one tag, with no |");
     Ok(())
 }
 
@@ -230,7 +227,6 @@ pub fn check_property(name: &str, value: &str) -> Result<(), Invalid> {
         "the property name {name:?} is blank or has a control character; use printable text"
     );
     require!(!RESERVED_PROPERTIES.contains(&name), "the property name {name:?} is reserved; choose another");
-    require!(!value.trim().is_empty(), "the property {name:?} is blank; give it a value or leave it out");
     // RocketMQ's classic protocol separates properties with bytes 1 and 2, and no environment
     // variable can hold byte 0.
     require!(
@@ -355,10 +351,10 @@ mod tests {
 
     #[test]
     fn refuses_labels_that_could_not_be_used() {
-        for tag in ["*", "a||b", " a", "a\n", " "] {
+        for tag in ["a||b", "a\n", " "] {
             assert!(check(&v1::Message { tag: tag.into(), ..sample() }).is_err(), "{tag:?}");
         }
-        for (name, value) in [("TAGS", "x"), ("", "x"), ("p", " "), ("p", "a\u{1}b")] {
+        for (name, value) in [("TAGS", "x"), ("", "x"), ("p", "a\u{1}b")] {
             let properties = [(name.into(), value.into())].into();
             assert!(check(&v1::Message { properties, ..sample() }).is_err(), "{name:?}={value:?}");
         }

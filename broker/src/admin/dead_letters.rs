@@ -47,7 +47,7 @@ impl Core {
                     return Ok((page, Some(offset..end)));
                 }
                 let queued = Queued::read(&mut queue, offset)?;
-                bytes += queued.envelope.view()?.size_bytes();
+                bytes += queued.envelope.size_bytes();
                 page.push(queued);
             }
             Ok((page, None))

@@ -1,5 +1,6 @@
 //! The adapter for the protocol of Apache RocketMQ's 5.x SDKs. It translates, and holds no delivery rules.
 
+mod checks;
 mod message;
 mod receive;
 mod route;
@@ -79,7 +80,8 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::QueryRouteRequest>,
     ) -> Reply<wire::QueryRouteResponse> {
-        let queues = self.route(&Caller::of(&request), &request.get_ref().topic).await;
+        let queues =
+            self.route(&Caller::of(&request), &request.get_ref().topic, &request.get_ref().endpoints).await;
         Ok(Response::new(wire::QueryRouteResponse {
             status: status_of(&queues),
             message_queues: queues.unwrap_or_default(),

@@ -7,7 +7,8 @@ use futures_util::future::join_all;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use mrmq_proto::apache::receive_message_response::Content;
 use mrmq_proto::apache::{
-    self as wire, Code, FilterType, ReceiveMessageRequest, ReceiveMessageResponse, Resource, SystemProperties,
+    self as wire, Code, FilterType, MessageType, ReceiveMessageRequest, ReceiveMessageResponse, Resource,
+    SystemProperties,
 };
 use mrmq_proto::limits::MAX_SENDS_PER_FRAME;
 use mrmq_proto::v1::filter::Expression;
@@ -128,6 +129,12 @@ impl Adapter {
             stored.origin.as_ref().filter(|_| !is_dead_letter),
         );
         let known = SystemProperties {
+            message_type: if stored.transactional {
+                MessageType::Transaction
+            } else {
+                MessageType::Unspecified
+            }
+            .into(),
             born_host: stored.born_host.clone(),
             store_timestamp: Some(timestamp(stored.store_time_ms)),
             store_host: self.core.address.clone(),

@@ -6,6 +6,7 @@ use mrmq_proto::apache::{
     self as wire, AddressScheme, Code, MessageQueue, MessageType, Permission, Resource,
 };
 use mrmq_proto::names;
+use mrmq_proto::server::is_loopback_host;
 use mrmq_proto::v1::{BrokerInfo, Role, Standing, TopicLayout};
 
 use super::status::{Outcome, ensure, with_code};
@@ -56,11 +57,16 @@ impl Adapter {
         &self,
         caller: &Caller,
         topic: &Option<Resource>,
+        dialled: &Option<wire::Endpoints>,
     ) -> Outcome<Vec<MessageQueue>> {
+        // Java names the host that it dialled only here.
+        let named = dialled.iter().flat_map(|endpoints| &endpoints.addresses).next();
+        let dialled_loopback =
+            named.map_or(caller.dialled_loopback, |address| is_loopback_host(&address.host));
         let holders = self.holders(name_of(topic)).await?;
         ensure(!holders.is_empty(), Code::InternalServerError, "every broker of the topic is down")?;
         let queue = |(broker, takes_sends): (BrokerInfo, bool)| {
-            let address = if caller.dialled_loopback && !broker.published_address.is_empty() {
+            let address = if dialled_loopback && !broker.published_address.is_empty() {
                 &broker.published_address
             } else {
                 &broker.address
@@ -83,7 +89,7 @@ impl Adapter {
         request: &wire::QueryAssignmentRequest,
     ) -> Outcome<Vec<wire::Assignment>> {
         names::check_group(name_of(&request.group)).map_err(with_code(Code::IllegalConsumerGroup))?;
-        let queues = self.route(caller, &request.topic).await?.into_iter();
+        let queues = self.route(caller, &request.topic, &request.endpoints).await?.into_iter();
         Ok(queues
             .map(|queue| wire::Assignment { message_queue: Some(MessageQueue { id: -1, ..queue }) })
             .collect())

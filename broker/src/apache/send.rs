@@ -147,7 +147,7 @@ impl Adapter {
         request.metadata_mut().insert(FORWARDED_HEADER, MetadataValue::from_static("1"));
         let answer = tokio::time::timeout(
             FORWARD_TIMEOUT,
-            call(MessagingServiceClient::new(self.core.cluster.connection(&master.address)?.0), request),
+            call(MessagingServiceClient::new(self.core.cluster.connections.to(&master.address)?.0), request),
         )
         .await;
         Ok(answer

@@ -2,36 +2,32 @@
 //! No other call depends on it, since several SDKs do not open it again when it breaks.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::sync::Arc;
 
 use dashmap::DashMap;
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::{BoxStream, StreamExt};
 use mrmq_proto::apache::retry_policy::Strategy;
 use mrmq_proto::apache::settings::PubSub;
 use mrmq_proto::apache::telemetry_command::Command;
-use mrmq_proto::apache::{
-    self as wire, Code, MessageType, Resource, RetryPolicy, Settings, SystemProperties, TelemetryCommand,
-};
+use mrmq_proto::apache::{self as wire, Code, RetryPolicy, Settings, TelemetryCommand};
 use mrmq_proto::names;
-use mrmq_proto::v1::{TransactionCheck, WatchTransactionsRequest};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-use super::message::outgoing;
 use super::receive::{USUAL_WAIT, filter_of};
 use super::status::{Outcome, status_of, with_code};
 use super::{Adapter, Caller, name_of};
+use crate::cluster::Connections;
 use crate::delivery::Policy;
+use crate::transactions::Stake;
 
-/// A producer is asked about the transactions of this many topics.
-const MAX_TOPICS: usize = 256;
+/// A topic counts once for being in a producer's settings, and once for being sent a transaction.
+const MAX_WATCHES: usize = 512;
 const BATCH_MESSAGES: i32 = 32;
-/// How often a client that hears only from this broker has the other masters looked at anew.
-const RELAY_PAUSE: Duration = Duration::from_secs(1);
 
-type Outbound = mpsc::Sender<Result<TelemetryCommand, Status>>;
+pub(super) type Outbound = mpsc::Sender<Result<TelemetryCommand, Status>>;
 
 /// The open streams, by client id. Each can be told of a topic that its settings did not name.
 #[derive(Default)]
@@ -48,7 +44,7 @@ fn wire_duration(ms: u64) -> prost_types::Duration {
     prost_types::Duration { seconds: (ms / 1000) as i64, nanos: (ms % 1000) as i32 * 1_000_000 }
 }
 
-fn command(command: Command) -> TelemetryCommand {
+pub(super) fn command(command: Command) -> TelemetryCommand {
     TelemetryCommand { status: status_of(&Ok(())), command: Some(command) }
 }
 
@@ -63,7 +59,9 @@ impl Adapter {
             let (noted, topics) = mpsc::channel(8);
             adapter.producers.0.insert(caller.client_id.clone(), noted.clone());
             tokio::select! {
-                Err(refusal) = adapter.answer(&caller, inbound, topics, &outbound) => drop(outbound.send(Err(Status::invalid_argument(refusal.message))).await),
+                outcome = adapter.answer(&caller, inbound, topics, &outbound) => if let Err(refusal) = outcome {
+                    drop(outbound.send(Err(Status::invalid_argument(refusal.message))).await);
+                },
                 () = outbound.closed() => {}
             }
             adapter.producers.0.remove_if(&caller.client_id, |_, stream| stream.same_channel(&noted));
@@ -71,39 +69,48 @@ impl Adapter {
         ReceiverStream::new(commands).boxed()
     }
 
-    /// Ends only with the error for bad settings. A client that has no more to say may still be listening.
+    /// Ends when the client has no more to say, because Java's `close` waits for that, or with bad settings.
     async fn answer(
         &self,
         caller: &Caller,
-        inbound: Streaming<TelemetryCommand>,
+        mut inbound: Streaming<TelemetryCommand>,
         mut noted: mpsc::Receiver<String>,
         outbound: &Outbound,
     ) -> Outcome<()> {
-        let (mut inbound, mut watched, mut watchers) = (inbound.fuse(), BTreeSet::new(), JoinSet::new());
+        let (mut watched, mut watchers) = (BTreeSet::new(), JoinSet::new());
+        // Lasting streams would use up the connections that sends are passed on through.
+        let others = caller.stays_at_access_point.then(Arc::<Connections>::default);
         loop {
-            let topics = tokio::select! {
-                Some(topic) = noted.recv() => vec![topic],
-                Some(next) = inbound.next() => {
-                    let Ok(TelemetryCommand { command: Some(Command::Settings(settings)), .. }) = next else { continue };
-                    let settings = self.settings(settings)?;
-                    let topics = match &settings.pub_sub {
-                        Some(PubSub::Publishing(publishing)) => publishing.topics.iter().map(|topic| topic.name.clone()).collect(),
-                        _ => Vec::new(),
-                    };
-                    drop(outbound.send(Ok(command(Command::Settings(settings)))).await);
-                    topics
-                }
+            let (topics, stake) = tokio::select! {
+                Some(topic) = noted.recv() => (vec![topic], Stake::Sender),
+                next = inbound.next() => match next {
+                    Some(Ok(TelemetryCommand { command: Some(Command::Settings(settings)), .. })) => {
+                        (self.tell_settings(settings, outbound).await?, Stake::Bystander)
+                    }
+                    Some(Ok(_)) => continue,
+                    Some(Err(_)) | None => return Ok(()),
+                },
             };
             for topic in topics {
-                if watched.len() < MAX_TOPICS && watched.insert(topic.clone()) {
-                    watchers.spawn(self.clone().pass_checks_on(
-                        topic,
-                        caller.stays_at_access_point,
-                        outbound.clone(),
-                    ));
+                if watched.len() < MAX_WATCHES && watched.insert((topic.clone(), stake)) {
+                    let others = others.clone();
+                    watchers.spawn(self.clone().pass_checks_on(topic, stake, others, outbound.clone()));
                 }
             }
         }
+    }
+
+    /// Returns the topics that the client says it sends to.
+    async fn tell_settings(&self, settings: Settings, outbound: &Outbound) -> Outcome<Vec<String>> {
+        let settings = self.settings(settings)?;
+        let topics = match &settings.pub_sub {
+            Some(PubSub::Publishing(publishing)) => {
+                publishing.topics.iter().map(|topic| topic.name.clone()).collect()
+            }
+            _ => Vec::new(),
+        };
+        drop(outbound.send(Ok(command(Command::Settings(settings)))).await);
+        Ok(topics)
     }
 
     /// Fills in a client's own settings.
@@ -158,73 +165,5 @@ impl Adapter {
             None => {}
         }
         Ok(settings)
-    }
-
-    /// They have no producer groups: any producer of a topic is asked about its transactions.
-    async fn pass_checks_on(self, topic: String, from_every_master: bool, outbound: Outbound) {
-        let group = names::producers_of_topic(&topic);
-        let own = self.core.checkers.join(group.clone()).map(ReceiverStream::new);
-        let others = from_every_master.then(|| self.checks_of_other_masters(group));
-        let mut checks =
-            std::pin::pin!(stream::select(stream::iter(own).flatten(), stream::iter(others).flatten()));
-        while let Some(TransactionCheck { handle, topic, message, .. }) = checks.next().await {
-            let known =
-                SystemProperties { message_type: MessageType::Transaction.into(), ..Default::default() };
-            if let Ok(message) =
-                outgoing(Some(Resource { name: topic, ..Default::default() }), &message, known)
-            {
-                let check = wire::RecoverOrphanedTransactionCommand {
-                    message: Some(message),
-                    transaction_id: handle,
-                };
-                drop(outbound.send(Ok(command(Command::RecoverOrphanedTransactionCommand(check)))).await);
-            }
-        }
-    }
-
-    /// Watches the masters that are up, until that list changes or any of them hangs up, and then again.
-    fn checks_of_other_masters(&self, producer_group: String) -> BoxStream<'static, TransactionCheck> {
-        let others = |core: &crate::core::Core| {
-            core.masters()
-                .into_iter()
-                .map(|master| master.address)
-                .filter(|address| *address != core.address)
-                .collect::<Vec<_>>()
-        };
-        let rounds = stream::repeat((std::sync::Arc::clone(&self.core), producer_group)).flat_map(
-            move |(core, producer_group)| {
-                let addresses = others(&core);
-                let watch = |address: &String| {
-                    let (connection, request) = (
-                        core.cluster.connection(address),
-                        WatchTransactionsRequest { producer_group: producer_group.clone() },
-                    );
-                    let opened = async move {
-                        connection
-                            .ok()?
-                            .messaging()
-                            .watch_transactions(request)
-                            .await
-                            .ok()
-                            .map(tonic::Response::into_inner)
-                    };
-                    let checks = stream::once(opened)
-                        .flat_map(|checks| stream::iter(checks).flatten())
-                        .map(Result::ok);
-                    checks.chain(stream::iter([None])).boxed()
-                };
-                let checks = stream::select_all(addresses.iter().map(watch)).chain(stream::pending());
-                let checks = checks.scan((), |(), check| std::future::ready(check));
-                let has_changed = async move {
-                    while others(&core) == addresses {
-                        tokio::time::sleep(RELAY_PAUSE).await;
-                    }
-                };
-                checks.take_until(has_changed).chain(
-                    stream::once(tokio::time::sleep(RELAY_PAUSE)).filter_map(|()| std::future::ready(None)),
-                )
-            },
-        );
-        rounds.boxed()
     }
 }

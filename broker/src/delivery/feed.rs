@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use mrmq_proto::v1::{self, ConsumeResponse};
-use mrmq_store::TopicId;
+use mrmq_store::{QueueKey, TopicId};
 
 use super::fetch::{Claim, Obstacle, Page, read_pages};
 use super::group::LiveGroup;
@@ -25,6 +25,8 @@ pub(super) struct Feed {
     pub announced_timeout_ms: u64,
     /// When something in its lanes falls due.
     pub wake_at: SteadyMs,
+    /// Queues that it wants no more of for now.
+    pub passes_over: BTreeSet<QueueKey>,
     /// The member's leases are one suspect message, and it gets no more until that is settled.
     holds_suspect: bool,
     /// Where in its lanes the next round begins.
@@ -39,6 +41,7 @@ impl Feed {
             membership,
             announced_timeout_ms: 0,
             wake_at: SteadyMs::NEVER,
+            passes_over: BTreeSet::new(),
             holds_suspect: false,
             next_lane: 0,
             listening: Default::default(),
@@ -105,7 +108,9 @@ impl Feed {
             .skip(self.next_lane.min(seat.lanes.len()))
             .take(seat.lanes.len());
         for (index, queue) in in_turn {
-            let Some(lane) = group.lanes.get_mut(queue) else { continue };
+            let Some(lane) = group.lanes.get_mut(queue).filter(|_| !self.passes_over.contains(queue)) else {
+                continue;
+            };
             let offer = lane.offer(&member, core.store.reader().end_offset(*queue), share, now);
             self.wake_at = self.wake_at.min(lane.wake_at);
             let Some(offer) = offer else { continue };

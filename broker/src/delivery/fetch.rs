@@ -82,10 +82,10 @@ impl Page {
                 self.obstacle = Some(Obstacle::Suspect);
                 break;
             }
-            let view = queued.envelope.view()?;
-            let bytes = view.size_bytes() as u64;
-            if claim.is_retry || filter.matches(view.tag, |name| view.property(name)) {
-                if expand && view.compressed {
+            let bytes = queued.envelope.size_bytes() as u64;
+            let matches = |view: MessageView<'_>| filter.matches(view.tag, |name| view.property(name));
+            if claim.is_retry || filter.is_everything() || matches(queued.envelope.view()?) {
+                if expand && queued.envelope.view()?.compressed {
                     queued.envelope.message = MessageView::expand(queued.envelope.message)?;
                 }
                 self.bytes += bytes;

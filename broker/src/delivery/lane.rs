@@ -20,7 +20,7 @@ use crate::state::{Failing, QueueView};
 
 const EVERYTHING: Range<Offset> = Offset(0)..Offset(u64::MAX);
 /// A message that has outlived this many sessions is leased alone, and a further loss is its failure.
-const SUSPICIOUS_LOSSES: u8 = 3;
+pub(super) const SUSPICIOUS_LOSSES: u8 = 3;
 /// The most that one claim sets aside when a filter may pass few of them.
 const FILTERED_CLAIM_OFFSETS: u64 = 65_536;
 /// How long a damaged record is left before it is read again.
@@ -39,6 +39,7 @@ enum Slot {
     /// To be retried in place.
     Waiting {
         until: SteadyMs,
+        is_damaged: bool,
     },
 }
 
@@ -100,7 +101,10 @@ impl Lane {
             // A lane that is dropped and made again must not repeat its receipts.
             turn: fastrand::u64(..1 << 62),
         };
-        lane.failing.clone().into_iter().for_each(|(offset, failing)| lane.wait(offset, failing.retry_at));
+        lane.failing
+            .clone()
+            .into_iter()
+            .for_each(|(offset, failing)| lane.wait(offset, failing.retry_at, false));
         lane
     }
 
@@ -165,9 +169,9 @@ impl Lane {
         }
     }
 
-    fn wait(&mut self, offset: Offset, until: SteadyMs) {
+    fn wait(&mut self, offset: Offset, until: SteadyMs, is_damaged: bool) {
         self.wake_at = self.wake_at.min(until);
-        self.set(offset..offset + 1, Some(Slot::Waiting { until }));
+        self.set(offset..offset + 1, Some(Slot::Waiting { until, is_damaged }));
     }
 
     fn wake(&mut self, now: SteadyMs) {
@@ -175,8 +179,8 @@ impl Lane {
         let mut due = Vec::new();
         for (range, slot) in self.slots.iter() {
             match slot {
-                Slot::Waiting { until } if *until <= now => due.push(range.clone()),
-                Slot::Waiting { until } => self.wake_at = self.wake_at.min(*until),
+                Slot::Waiting { until, .. } if *until <= now => due.push(range.clone()),
+                Slot::Waiting { until, .. } => self.wake_at = self.wake_at.min(*until),
                 _ => {}
             }
         }
@@ -205,7 +209,14 @@ impl Lane {
         {
             end = *last + 1;
         }
-        let mut offsets = self.slots.gaps(&(Offset(0)..end)).next()?;
+        // A member that polls takes a message that waits too, and holds back the rest of its order key behind it.
+        let is_waiting = |offset: &&Offset| {
+            matches!(self.slots.get(offset), Some(Slot::Waiting { is_damaged: false, .. }))
+        };
+        let waiting = member.polls.then(|| self.failing.keys().find(is_waiting)).flatten();
+        let free = self.slots.gaps(&(Offset(0)..end)).next();
+        let candidates = free.into_iter().chain(waiting.map(|offset| *offset..*offset + 1));
+        let mut offsets = candidates.min_by_key(|offsets| offsets.start)?;
         let fair_messages = (offsets.end - offsets.start).div_ceil(self.holders.len().max(1) as u64);
         let mut limit = Load { messages: fair_messages, bytes: u64::MAX };
         if self.terms.stored.orderly {
@@ -302,7 +313,7 @@ impl Lane {
                 let retry_at = SteadyMs(now.0 + DAMAGE_PAUSE_MS);
                 self.failing
                     .insert(page.end, Failing { failures: self.failures_of(page.end), error, retry_at });
-                self.wait(page.end, retry_at);
+                self.wait(page.end, retry_at, true);
             }
             None => {}
         }
@@ -459,7 +470,7 @@ impl Lane {
             _ if self.slots.get(&offset) != Some(&Slot::Settling) => {}
             Fate::Done => self.adopt_done(offset..offset + 1),
             Fate::InPlace(failing) => {
-                self.wait(offset, failing.retry_at);
+                self.wait(offset, failing.retry_at, false);
                 self.failing.insert(offset, failing);
             }
         }

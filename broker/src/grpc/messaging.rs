@@ -20,6 +20,7 @@ use crate::delivery::{Poll, Polled, Session, Verdict};
 use crate::error::{Error, Result};
 use crate::publish::{Delay, Publish, Publisher, Publishing};
 use crate::state::FrameId;
+use crate::transactions::Stake;
 
 /// Responses that may wait for a consumer to read them.
 const RESPONSE_BACKLOG: usize = 2;
@@ -177,7 +178,8 @@ impl Messaging for Service {
         request: Request<v1::WatchTransactionsRequest>,
     ) -> Reply<Self::WatchTransactionsStream> {
         self.0.require_master()?;
-        let checks = ReceiverStream::new(self.0.checkers.join(request.into_inner().producer_group)?);
+        let checks =
+            ReceiverStream::new(self.0.checkers.join(request.into_inner().producer_group, Stake::Sender)?);
         Ok(Response::new(checks.map(Ok).take_until(self.0.stop.clone().cancelled_owned()).boxed()))
     }
 

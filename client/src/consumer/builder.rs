@@ -54,7 +54,7 @@ impl ConsumerBuilder {
             join,
             retry,
             concurrency: 20,
-            prefetch_messages: 4096,
+            prefetch_messages: 8192,
             prefetch_bytes: 16 << 20,
             instance,
         }
@@ -92,7 +92,7 @@ impl ConsumerBuilder {
         self
     }
 
-    /// How many messages each broker may lease ahead, those being handled included. The default is 4,096.
+    /// How many messages each broker may lease ahead, those being handled included. The default is 8,192.
     pub fn prefetch_messages(mut self, messages: usize) -> Self {
         self.prefetch_messages = messages;
         self

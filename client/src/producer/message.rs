@@ -253,6 +253,7 @@ impl Outgoing {
     }
 
     fn add(&mut self, mut fields: v1::Message, born_time_ms: i64, settings: &Settings) -> Result<()> {
+        check_for_mistakes(&fields)?;
         let body_bytes = fields.body.len();
         mrmq_proto::check_body_bytes(body_bytes, settings.max_body_bytes)?;
         if let Some(compressed) =
@@ -272,6 +273,18 @@ impl Outgoing {
         self.ids.push(id);
         Ok(())
     }
+}
+
+/// The broker takes these, as RocketMQ does from its 5.x SDKs, but nobody means them.
+fn check_for_mistakes(v1::Message { tag, properties, .. }: &v1::Message) -> Result<()> {
+    require!(
+        tag != "*" && tag.trim() == tag,
+        "no filter could name the tag {tag:?}; use one that is not *, with no blanks around it"
+    );
+    for (name, value) in properties {
+        require!(!value.trim().is_empty(), "the property {name:?} is blank; give it a value or leave it out");
+    }
+    Ok(())
 }
 
 impl PartialEq for Route {

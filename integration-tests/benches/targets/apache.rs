@@ -112,20 +112,45 @@ async fn poll_p99_ms(mut producer: Client, consumer: Client) -> Result<f64> {
     Ok(waits[POLLS * 99 / 100].as_secs_f64() * 1000.0)
 }
 
+/// With two masters, a message on the other one waits this long for a SimpleConsumer at worst.
+async fn empty_poll_ms(mut client: Client) -> Result<f64> {
+    let request = wire::ReceiveMessageRequest {
+        group: named("g"),
+        message_queue: Some(wire::MessageQueue { topic: named("empty"), ..Default::default() }),
+        invisible_duration: Some(Duration::from_secs(30).try_into()?),
+        ..Default::default()
+    };
+    let started = Instant::now();
+    let first =
+        client.receive_message(request).await?.into_inner().message().await?.and_then(|frame| frame.content);
+    ensure!(
+        matches!(&first, Some(Content::Status(status)) if status.code() == Code::MessageNotFound),
+        "{first:?}"
+    );
+    Ok(started.elapsed().as_secs_f64() * 1000.0)
+}
+
+async fn first_address(servers: &Servers) -> String {
+    let statuses = servers.cluster.status().await.brokers.into_values().flatten();
+    statuses.filter_map(|status| status.broker).next().unwrap_or_default().address
+}
+
 pub async fn sends_and_polls(report: &mut Report) -> Result<()> {
-    let [mut ours, mut bare, mut polls] = <[Samples; 3]>::default();
+    let [mut ours, mut bare, mut polls, mut empty_polls] = <[Samples; 4]>::default();
     let connect = |address: &str| anyhow::Ok(Client::new(Connection::to(address)?.0));
     for _ in 0..ROUNDS {
         let servers = Servers::start(&LONE_MASTER).await;
-        let (admin, status) = (servers.cluster.mq.admin(), servers.cluster.status().await);
-        let broker =
-            status.brokers.into_values().flatten().find_map(|status| status.broker).unwrap_or_default();
+        let (admin, broker) = (servers.cluster.mq.admin(), first_address(&servers).await);
         admin.create_topic("t", None).await?;
-        let (sent, rate) = send_flat_out(&connect(&broker.address)?).await?;
+        let (sent, rate) = send_flat_out(&connect(&broker)?).await?;
         let queues = admin.describe_topic("t").await?.into_values().flat_map(|topic| topic.queues);
         ensure!(queues.map(|queue| queue.end_offset).sum::<u64>() == sent, "not all were stored once");
         ours.add(rate);
-        polls.add(poll_p99_ms(connect(&broker.address)?, connect(&broker.address)?).await?);
+        polls.add(poll_p99_ms(connect(&broker)?, connect(&broker)?).await?);
+        drop(servers);
+
+        let servers = Servers::start(&[("a0", "async-master"), ("b0", "async-master")]).await;
+        empty_polls.add(empty_poll_ms(connect(&first_address(&servers).await)?).await?);
         drop(servers);
 
         let address = steady_address();
@@ -140,5 +165,6 @@ pub async fn sends_and_polls(report: &mut Report) -> Result<()> {
         0.6,
     );
     report.at_most("A waiting poll's answer after the producer's, 99th percentile (ms)", &polls, 5.0);
+    report.at_most("A SimpleConsumer's poll of the wrong one of two masters (ms)", &empty_polls, 1000.0);
     Ok(())
 }

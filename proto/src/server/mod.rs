@@ -41,9 +41,13 @@ pub const RELAYED_HEADER: &str = "x-mrmq-relayed";
 #[derive(Clone, Copy)]
 pub struct DialledLoopback;
 
+pub fn is_loopback_host(host: &str) -> bool {
+    let host = host.trim_matches(['[', ']']);
+    host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}
+
 fn note_dialled_host(mut request: http::Request<Body>) -> http::Request<Body> {
-    let host = request.uri().host().unwrap_or_default().trim_matches(['[', ']']);
-    if host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+    if is_loopback_host(request.uri().host().unwrap_or_default()) {
         request.extensions_mut().insert(DialledLoopback);
     }
     request

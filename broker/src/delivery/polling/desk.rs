@@ -15,14 +15,15 @@ use crate::clock::SteadyMs;
 use crate::core::Core;
 use crate::delivery::failure::{Cause, Fate, Setback};
 use crate::delivery::feed::Feed;
+use crate::delivery::lane::{Lane, SUSPICIOUS_LOSSES};
 use crate::delivery::member::{Load, Member, Receipt};
 use crate::delivery::membership::{Departure, Membership};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
 use crate::limits::{MAX_SESSIONS, PAGE_BYTES};
 
-/// How far the desk looks past order keys that are out, for a message that it can hand out.
-const MAX_WAITING_MESSAGES: usize = 4096;
+/// How far the desk looks in one queue, past order keys that are out, for a message that it can hand out.
+const LOOK_AHEAD_MESSAGES: usize = 4096;
 /// A client counts as connected for this long after a poll. Until then, another cannot change the filter.
 const CONNECTED_MS: i64 = 30_000;
 /// A client that has sent nothing for this long has died.
@@ -130,6 +131,7 @@ impl Desk<'_> {
             self.end_overdue(now).await;
             self.finish_handled();
             let had_ready = self.lines.has_ready() && !self.is_paused();
+            self.feed.passes_over = self.lines.queues_with_waiting(LOOK_AHEAD_MESSAGES);
             let leased = self.feed.next(self.credit()).await?;
             self.take_in(leased);
             self.answer_polls(now);
@@ -163,9 +165,7 @@ impl Desk<'_> {
         let more = match self.lines.has_ready() {
             _ if wanted == 0 => 0,
             true => wanted.saturating_sub(self.lines.waiting()),
-            false => wanted
-                .max(self.lines.waiting())
-                .min(MAX_WAITING_MESSAGES.saturating_sub(self.lines.waiting())),
+            false => wanted.max(self.lines.waiting()).min(LOOK_AHEAD_MESSAGES),
         };
         let messages = self.feed.membership.member.load().messages + more as u64;
         Load { messages: messages.min(MAX_CREDIT_MESSAGES.into()), bytes: u64::MAX }
@@ -189,14 +189,18 @@ impl Desk<'_> {
                     .for_each(|known| known.heard_at = self.core.clock.steady());
             }
             Command::Presence { client, is_alive: false } => {
-                self.polls
-                    .iter_mut()
-                    .filter(|(poll, ..)| poll.client == client)
-                    .for_each(|(poll, until, _)| (poll.max_messages, *until) = (0, SteadyMs(0)));
+                self.end_polls(|poll| poll.client == client);
                 if self.clients.remove(&*client).is_some() {
-                    self.end_renewals(&client, self.core.clock.steady_after(STOP_GRACE_MS), None);
+                    self.end_renewals(&client, self.core.clock.steady_after(STOP_GRACE_MS), false);
                 }
             }
+        }
+    }
+
+    /// They are answered with nothing.
+    fn end_polls(&mut self, is_over: impl Fn(&Poll) -> bool) {
+        for (poll, until, _) in self.polls.iter_mut().filter(|(poll, ..)| is_over(poll)) {
+            (poll.max_messages, *until) = (0, SteadyMs(0));
         }
     }
 
@@ -214,6 +218,11 @@ impl Desk<'_> {
         self.core.require_serving(group.is_some_and(|group| group.settings.ordered()))?;
         if self.filter.as_ref() != Some(&poll.filter) {
             self.subscribe(poll, now).await?;
+        }
+        if poll.attempt_id.is_some() {
+            self.end_polls(|earlier| {
+                (&earlier.client, &earlier.attempt_id) == (&poll.client, &poll.attempt_id)
+            });
         }
         let is_new = !self.clients.contains_key(&*poll.client);
         let client = self.clients.entry(poll.client.as_str().into()).or_default();
@@ -265,6 +274,7 @@ impl Desk<'_> {
             .into_iter()
             .try_for_each(|outcome| outcome.map(drop))?;
         self.filter = Some(poll.filter.clone());
+        self.withdraw(|_| true);
         Ok(())
     }
 
@@ -273,20 +283,39 @@ impl Desk<'_> {
             // It may be standing by, so the next poll subscribes anew.
             self.filter = None;
         }
-        for receipt in response.revoked.iter().filter_map(|receipt| Receipt::decode(receipt)) {
-            let (membership, withdrawn) = (&self.feed.membership, self.lines.withdraw(receipt));
-            membership.with_group(|group| {
-                if let Some(lane) = group.lane(receipt.queue, receipt.generation) {
-                    withdrawn.into_iter().for_each(|offset| {
-                        lane.take_back(&membership.member, receipt.turn, offset..offset + 1)
-                    });
-                }
-            });
+        let revoked: BTreeSet<_> =
+            response.revoked.iter().filter_map(|receipt| Receipt::decode(receipt)).collect();
+        if !revoked.is_empty() {
+            self.withdraw(|receipt| revoked.contains(receipt));
         }
+        let now = self.core.clock.steady();
         for v1::Lease { receipt, queue, messages, .. } in response.leases {
-            if let Some(receipt) = Receipt::decode(&receipt) {
-                messages.into_iter().for_each(|stored| self.lines.add(Held::new(receipt, queue, stored)));
+            let Some(receipt) = Receipt::decode(&receipt) else { continue };
+            for held in messages.into_iter().map(|stored| Held::new(receipt, queue, stored)) {
+                let retry_at = self.in_lane(&held, |lane| Some(lane.failing.get(&held.offset())?.retry_at));
+                match retry_at.flatten().filter(|retry_at| *retry_at > now) {
+                    Some(until) => {
+                        self.lines.add_as_out(&held);
+                        self.hide(Uuid::new_v4(), Out { held, until, then: None, renewed_by: None });
+                    }
+                    None => self.lines.add(held),
+                }
             }
+        }
+    }
+
+    /// `None` if the message's queue has been reset or deleted.
+    fn in_lane<T>(&self, held: &Held, act: impl FnOnce(&mut Lane) -> T) -> Option<T> {
+        self.feed
+            .membership
+            .with_group(|group| group.lane(held.receipt.queue, held.receipt.generation).map(act))
+    }
+
+    /// Gives back to their lanes the messages that wait under some receipts.
+    fn withdraw(&mut self, is_revoked: impl Fn(&Receipt) -> bool) {
+        for held in self.lines.withdraw(is_revoked) {
+            let (member, offset) = (&self.feed.membership.member, held.offset());
+            self.in_lane(&held, |lane| lane.take_back(member, held.receipt.turn, offset..offset + 1));
         }
     }
 
@@ -339,7 +368,9 @@ impl Desk<'_> {
         }
         if let Some(client) = self.clients.get_mut(&*poll.client) {
             client.polled_at = self.core.clock.steady();
-            client.last_attempt = poll.attempt_id.map(|id| (id, tickets.clone()));
+            if let Some(id) = poll.attempt_id.filter(|_| !tickets.is_empty()) {
+                client.last_attempt = Some((id, tickets.clone()));
+            }
         }
         Batch { messages, undelivered: (!tickets.is_empty()).then(|| (self.commands.clone(), tickets)) }
     }
@@ -356,11 +387,7 @@ impl Desk<'_> {
 
     /// Whether the message is still this desk's, and not one that a reset or an operator has taken.
     fn is_leased(&self, held: &Held) -> bool {
-        self.feed.membership.with_group(|group| {
-            group
-                .lane(held.receipt.queue, held.receipt.generation)
-                .is_some_and(|lane| lane.is_leased(held.offset()))
-        })
+        self.in_lane(held, |lane| lane.is_leased(held.offset())) == Some(true)
     }
 
     fn give_back(&mut self, tickets: Vec<Ticket>) {
@@ -402,10 +429,7 @@ impl Desk<'_> {
 
     fn finish_handled(&mut self) {
         for held in self.lines.take_handled() {
-            let (Receipt { queue, generation, .. }, offset) = (held.receipt, held.offset());
-            self.feed.membership.with_group(|group| {
-                group.lane(queue, generation).map(|lane| lane.finish(offset..offset + 1))
-            });
+            self.in_lane(&held, |lane| lane.finish(held.offset()..held.offset() + 1));
         }
     }
 
@@ -444,10 +468,7 @@ impl Desk<'_> {
             group.policy.clone()
         });
         for (mut held, (setback, fate)) in failed.into_iter().zip(self.core.settle(policy, setbacks).await) {
-            let settle = |lane: &mut crate::delivery::Lane| lane.settle_leased(setback.offset, &fate);
-            self.feed
-                .membership
-                .with_group(|group| group.lane(setback.queue, setback.cursor.generation).map(settle));
+            self.in_lane(&held, |lane| lane.settle_leased(setback.offset, &fate));
             match fate {
                 Fate::Done => self.lines.finish(&held),
                 Fate::InPlace(failing) => {
@@ -463,7 +484,7 @@ impl Desk<'_> {
     }
 
     /// Ends at `until` the leases that lasted for as long as a client lived.
-    fn end_renewals(&mut self, client: &str, until: SteadyMs, then: Option<v1::Failure>) {
+    fn end_renewals(&mut self, client: &str, until: SteadyMs, has_died: bool) {
         let its: Vec<_> = self
             .out
             .iter()
@@ -471,7 +492,12 @@ impl Desk<'_> {
             .map(|(ticket, _)| *ticket)
             .collect();
         for ticket in its {
-            self.reclaim(ticket).map(|out| self.hide(ticket, Out { until, then: then.clone(), ..out }));
+            let Some(mut out) = self.reclaim(ticket) else { continue };
+            // It may only have been prefetched, so the first few deaths cost it nothing.
+            out.held.losses = out.held.losses.saturating_add(has_died.into());
+            let then = (has_died && out.held.losses > SUSPICIOUS_LOSSES)
+                .then(|| failure("its consumer died or was cut off, repeatedly", Duration::ZERO));
+            self.hide(ticket, Out { until, then, ..out });
         }
         self.show_clients();
     }
@@ -489,7 +515,7 @@ impl Desk<'_> {
         };
         let gone: Vec<_> = self.clients.extract_if(is_gone).map(|(id, _)| id).collect();
         for client in gone.iter().filter(|client| holders.contains(*client)) {
-            self.end_renewals(client, now, Some(failure("its consumer died or was cut off", Duration::ZERO)));
+            self.end_renewals(client, now, true);
         }
         self.show_clients();
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use mrmq_proto::MessageView;
 use mrmq_proto::v1::StoredMessage;
-use mrmq_store::Offset;
+use mrmq_store::{Offset, QueueKey};
 
 use crate::delivery::member::Receipt;
 
@@ -24,6 +24,8 @@ pub(super) struct Held {
     pub queue: Option<u32>,
     pub stored: StoredMessage,
     pub size_bytes: usize,
+    /// How many clients have died with it.
+    pub losses: u8,
     key: Key,
 }
 
@@ -34,7 +36,7 @@ impl Held {
             view.order_key.map_or(Key::None(Offset(stored.offset)), |key| Key::Order(key.into())),
             view.size_bytes(),
         );
-        Self { receipt, queue, stored, size_bytes, key }
+        Self { receipt, queue, stored, size_bytes, losses: 0, key }
     }
 
     pub(super) fn offset(&self) -> Offset {
@@ -64,13 +66,22 @@ pub(super) struct Lines {
     lines: BTreeMap<LineId, Line>,
     /// Every line that has something waiting and nothing out is here. Others may be.
     ready: VecDeque<LineId>,
-    waiting: usize,
+    waiting: BTreeMap<QueueKey, usize>,
     handled: Vec<Held>,
 }
 
 impl Lines {
     pub(super) fn waiting(&self) -> usize {
-        self.waiting
+        self.waiting.values().sum()
+    }
+
+    pub(super) fn queues_with_waiting(&self, at_least: usize) -> BTreeSet<QueueKey> {
+        self.waiting.iter().filter(|(_, waiting)| **waiting >= at_least).map(|(queue, _)| *queue).collect()
+    }
+
+    /// Adds a message that is hidden from the start, and holds up its line.
+    pub(super) fn add_as_out(&mut self, held: &Held) {
+        self.lines.entry(held.line()).or_default().out.insert(held.offset());
     }
 
     pub(super) fn has_ready(&self) -> bool {
@@ -82,7 +93,8 @@ impl Lines {
         if line.out.is_empty() && line.waiting.is_empty() {
             self.ready.push_back(held.line());
         }
-        self.waiting += usize::from(line.waiting.insert(held.offset(), held).is_none());
+        let count = self.waiting.entry(held.receipt.queue).or_default();
+        *count += usize::from(line.waiting.insert(held.offset(), held).is_none());
     }
 
     /// Takes messages until `max` or `max_bytes` is reached: the first of each free line, or with `runs` all of it.
@@ -99,7 +111,8 @@ impl Lines {
                 && let Some((_, held)) = line.waiting.pop_first()
             {
                 line.out.insert(held.offset());
-                (self.waiting, bytes) = (self.waiting - 1, bytes + held.size_bytes);
+                *self.waiting.entry(id.0.queue).or_default() -= 1;
+                bytes += held.size_bytes;
                 taken.push(held);
             }
         }
@@ -136,7 +149,7 @@ impl Lines {
         let still_early = undone.map(|first| line.early.split_off(first)).unwrap_or_default();
         self.handled.extend(std::mem::replace(&mut line.early, still_early).into_values());
         if line.out.is_empty() {
-            self.waiting += line.early.len();
+            *self.waiting.entry(id.0.queue).or_default() += line.early.len();
             line.waiting.append(&mut line.early);
             if line.waiting.is_empty() {
                 self.lines.remove(&id);
@@ -146,17 +159,18 @@ impl Lines {
         }
     }
 
-    /// Takes out all that waits under a receipt.
-    pub(super) fn withdraw(&mut self, receipt: Receipt) -> Vec<Offset> {
+    /// Takes out all that waits under some receipts.
+    pub(super) fn withdraw(&mut self, is_revoked: impl Fn(&Receipt) -> bool) -> Vec<Held> {
         let mut withdrawn = Vec::new();
-        self.lines.retain(|(of, _), line| {
-            if *of == receipt {
-                withdrawn.extend(std::mem::take(&mut line.waiting).into_keys());
+        self.lines.retain(|(receipt, _), line| {
+            if is_revoked(receipt) {
+                *self.waiting.entry(receipt.queue).or_default() -= line.waiting.len();
+                withdrawn.extend(std::mem::take(&mut line.waiting).into_values());
             }
             !line.out.is_empty() || !line.waiting.is_empty()
         });
-        self.ready.retain(|(of, _)| *of != receipt);
-        self.waiting -= withdrawn.len();
+        self.ready.retain(|(receipt, _)| !is_revoked(receipt));
+        self.waiting.retain(|_, waiting| *waiting > 0);
         withdrawn
     }
 }

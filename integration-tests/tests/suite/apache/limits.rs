@@ -62,6 +62,8 @@ async fn ids_tags_keys_and_message_groups() {
         (id(" "), Code::IllegalMessageId),
         (tag("a b"), Code::Ok),
         (tag(""), Code::Ok),
+        (tag("a "), Code::Ok),
+        (tag("*"), Code::Ok),
         (tag(" "), Code::IllegalMessageTag),
         (tag("a|b"), Code::IllegalMessageTag),
         (tag("a\u{1f}b"), Code::IllegalMessageTag),
@@ -87,6 +89,7 @@ async fn properties() {
     let many = |count| with((0..count).map(|number| (format!("p{number}"), "v".into())).collect());
     let room = (16 << 10) - "tagkeyp".len();
     let mut cases = vec![
+        (one("p", ""), Code::Ok),
         (many(128), Code::Ok),
         (many(129), Code::MessagePropertiesTooLarge),
         (one("p", &"v".repeat(room)), Code::Ok),

@@ -202,7 +202,7 @@ impl Peer {
 
     async fn route(&self, topic: &str) -> wire::QueryRouteResponse {
         self.client()
-            .query_route(self.request(wire::QueryRouteRequest { topic: named(topic) }))
+            .query_route(self.request(wire::QueryRouteRequest { topic: named(topic), endpoints: None }))
             .await
             .unwrap()
             .into_inner()

@@ -153,7 +153,87 @@ async fn a_client_that_vanishes_in_a_poll_strands_nothing() {
     poll.abort();
     drop(proxy);
     cluster.clock.advance(ms(61_000));
-    assert_eq!(texts(&peer.receive(push()).await), ["x"]);
+    assert_eq!(attempts(&peer.receive(push()).await), [1]);
+}
+
+#[tokio::test]
+async fn a_message_that_outlives_three_push_consumers_then_fails() {
+    let cluster = TestCluster::start().await;
+    let peer = Peer::of(&cluster);
+    peer.send(plain("x")).await;
+    for (id, attempt) in [("1", 1), ("2", 1), ("3", 1), ("4", 1), ("5", 2)] {
+        let client = Peer { id, ..peer.clone() };
+        assert_eq!(attempts(&client.receive(push()).await), [attempt]);
+        // Another keeps polling meanwhile.
+        for _ in 0..2 {
+            cluster.clock.advance(ms(25_000));
+            peer.assert_nothing_comes(simple()).await;
+        }
+        cluster.clock.advance(ms(11_000));
+    }
+}
+
+#[tokio::test]
+async fn an_answer_that_is_dropped_half_read_goes_back_at_no_cost() {
+    let cluster = TestCluster::start().await;
+    cluster.send_all((0..32).map(|_| Message::new("t", noise(256 << 10)))).await;
+    let address = mrmq_proto::transport::check_address(&cluster.nodes[0].config.listen.to_string()).unwrap();
+    let slow = Peer {
+        channel: Channel::builder(address).initial_stream_window_size(16 << 10).connect_lazy(),
+        id: "slow",
+    };
+    let mut frames = slow.client().receive_message(slow.request(push())).await.unwrap().into_inner();
+    frames.message().await.unwrap();
+    drop(frames);
+    let mut ids = BTreeSet::new();
+    while ids.len() < 32 {
+        let batch = Peer::of(&cluster).receive(push()).await;
+        assert!(attempts(&batch).iter().all(|attempt| *attempt == 1));
+        ids.extend(batch.iter().map(|message| system(message).message_id.clone()));
+    }
+}
+
+#[tokio::test]
+async fn a_poll_that_is_repeated_while_it_waits_ends_the_first() {
+    let cluster = TestCluster::start().await;
+    let (peer, attempt) =
+        (Peer::of(&cluster), ReceiveMessageRequest { attempt_id: Some("1".into()), ..push() });
+    let mut polls = tokio::task::JoinSet::new();
+    for (peer, attempt) in vec![(peer.clone(), attempt); 2] {
+        polls.spawn(async move { peer.poll(attempt).await.0 });
+    }
+    assert_eq!(polls.join_next().await.unwrap().unwrap(), Code::MessageNotFound);
+    peer.send(plain("x")).await;
+    assert_eq!(polls.join_all().await, [Code::Ok]);
+}
+
+#[tokio::test]
+async fn a_key_that_waits_for_a_retry_stays_blocked_across_a_restart() {
+    let mut cluster = TestCluster::start().await;
+    let peer = Peer::of(&cluster);
+    cluster.send_all(steps("t", 1, 0..2)).await;
+    let first = peer.receive(push()).await.remove(0);
+    assert_eq!(peer.hide(system(&first).receipt_handle(), 3600).await, Code::Ok);
+    cluster.restart().await;
+    let peer = Peer::of(&cluster);
+    peer.assert_nothing_comes(push()).await;
+    cluster.clock.advance(HOUR);
+    let again = peer.receive(push()).await;
+    assert_eq!((texts(&again), attempts(&again)), (vec!["0"], vec![2]));
+}
+
+#[tokio::test]
+async fn a_long_line_of_one_key_blocks_no_other_queue() {
+    let cluster = TestCluster::start().await;
+    let peer = Peer::of(&cluster);
+    cluster.send_all(steps("t", 1, 0..10_000)).await;
+    let blocked = system(&peer.receive(push()).await[0]).queue_id as u32;
+    peer.assert_nothing_comes(push()).await;
+    cluster
+        .send_all([Message::new("t", "free")
+            .queue(mrmq_client::Queue { broker: "broker-a".into(), id: (blocked + 1) % 4 })])
+        .await;
+    assert_eq!(texts(&peer.receive(push()).await), ["free"]);
 }
 
 #[tokio::test]
@@ -251,7 +331,9 @@ async fn clients_of_a_group_cannot_silently_disagree_on_a_filter() {
         filter_expression: Some(wire::FilterExpression { expression: tag.into(), ..Default::default() }),
         ..simple()
     };
-    peer.assert_nothing_comes(tagged("a")).await;
+    cluster.send_all(steps("t", 1, 0..3).map(|message| message.tag("a"))).await;
+    let first = peer.receive(tagged("a")).await;
+    assert_eq!(peer.ack(&first[0]).await, Code::Ok);
     assert_eq!(other.poll(tagged("b")).await.0, Code::PreconditionFailed);
     cluster.clock.advance(ms(31_000));
     other.assert_nothing_comes(tagged("b")).await;

@@ -25,7 +25,7 @@ async fn every_server_gives_the_same_route_and_drops_a_dead_broker() {
         assert_eq!(ports(&queues), [("broker-a", a), ("broker-b", b)]);
         assert!(queues.iter().all(|queue| queue.permission() == wire::Permission::ReadWrite
             && queue.accept_message_types.len() == 4));
-        let request = wire::QueryAssignmentRequest { topic: named("t"), group: named("g") };
+        let request = wire::QueryAssignmentRequest { topic: named("t"), group: named("g"), endpoints: None };
         let assignments = peer.client().query_assignment(request).await.unwrap().into_inner().assignments;
         let assigned: Vec<_> =
             assignments.into_iter().filter_map(|assignment| assignment.message_queue).collect();
@@ -34,7 +34,7 @@ async fn every_server_gives_the_same_route_and_drops_a_dead_broker() {
     cluster.nodes[0].stop().await;
     eventually!(ports(&access_points[0].route("t").await.message_queues) == [("broker-b", b)]);
     cluster.nodes[1].stop().await;
-    let error = access_points[0].client().query_route(wire::QueryRouteRequest { topic: named("t") }).await;
+    let error = access_points[0].client().query_route(wire::QueryRouteRequest::default()).await;
     assert_says(error.unwrap_err(), &["no broker is up"]);
 }
 
@@ -80,11 +80,11 @@ async fn a_transaction_can_be_ended_through_any_server() {
         assert_eq!(other.end(&dropped, Rollback).await, Code::Ok);
         owner.assert_nothing_comes(simple()).await;
         assert_eq!([other.end(&kept, Commit).await, other.end(&kept, Commit).await], [Code::Ok; 2]);
+        let got =
+            owner.receive(ReceiveMessageRequest { invisible_duration: seconds(3600), ..simple() }).await;
         assert_eq!(
-            texts(
-                &owner.receive(ReceiveMessageRequest { invisible_duration: seconds(3600), ..simple() }).await
-            ),
-            ["kept"]
+            (texts(&got), system(&got[0]).message_type()),
+            (vec!["kept"], wire::MessageType::Transaction)
         );
         assert_eq!(
             [other.end("", Commit).await, other.end("garbled", Commit).await],
@@ -109,4 +109,18 @@ async fn a_delayed_message_can_be_recalled_through_any_server_until_it_is_due() 
     let due = owner.receive(simple()).await;
     assert_eq!((texts(&due), system(&due[0]).message_type()), (vec!["kept"], wire::MessageType::Delay));
     assert_eq!(other.recall("t", &kept.recall_handle).await.0, Code::BadRequest);
+}
+
+#[tokio::test]
+async fn the_address_in_a_request_says_whether_its_client_is_outside_a_container() {
+    let cluster = TestCluster::with(&[("publishedAddress", "127.0.0.1:1")]).await;
+    for (host, port) in [("127.0.0.1", 1), ("namesrv1", cluster.nodes[0].config.listen.port())] {
+        let addresses = vec![wire::Address { host: host.into(), port: 9876 }];
+        let endpoints = Some(wire::Endpoints { addresses, ..Default::default() });
+        let route = Peer::of(&cluster)
+            .client()
+            .query_route(wire::QueryRouteRequest { topic: named("t"), endpoints })
+            .await;
+        assert_eq!(ports(&route.unwrap().get_ref().message_queues), [("broker-a", port)]);
+    }
 }

@@ -122,3 +122,24 @@ async fn a_producer_that_listens_only_to_its_access_point_is_asked_by_every_mast
         undecided.remove(&next_check(&cluster, &mut inbound).await.transaction_id);
     }
 }
+
+#[tokio::test]
+async fn the_stream_ends_when_the_client_has_ended_its_half() {
+    let cluster = TestCluster::start().await;
+    for peer in [Peer::of(&cluster), Peer::at(&cluster.nameserver)] {
+        let mut inbound = peer.client().telemetry(stream::empty()).await.unwrap().into_inner();
+        assert_eq!(soon(inbound.message()).await.unwrap(), None);
+    }
+}
+
+#[tokio::test]
+async fn the_sender_of_a_transaction_is_asked_however_many_others_send_to_its_topic() {
+    let cluster = TestCluster::with(&[("transactionCheckMax", "1")]).await;
+    let (sender, mut bystanders) = (Peer::of(&cluster), Vec::new());
+    for _ in 0..50 {
+        bystanders.push(sender.other().announce(publishing(&["t"])).await.unwrap());
+    }
+    let (_, mut inbound) = sender.announce(publishing(&["t"])).await.unwrap();
+    let sent = sender.send(half("x")).await;
+    assert_eq!(next_check(&cluster, &mut inbound).await.transaction_id, sent.transaction_id);
+}
