@@ -16,6 +16,7 @@ use crate::delivery::Delivery;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::replication::Replication;
+use crate::retention::Shortage;
 use crate::run::Next;
 use crate::signals::Signals;
 use crate::state::State;
@@ -39,6 +40,7 @@ pub(crate) struct Core {
     pub checkers: Checkers,
     pub keyed_holds: KeyedHolds,
     pub replication: Replication,
+    pub shortage: Shortage,
     /// Ends all work but the feeding of slaves.
     pub stop: CancellationToken,
     /// Ends that too, and the connections.

@@ -6,11 +6,11 @@ use std::path::Path;
 
 use bytes::Bytes;
 use mrmq_proto::names::{DEAD_LETTER_PREFIX, RETRY_PREFIX};
-use mrmq_store::{Dumped, Position, QueueKey};
+use mrmq_store::{Logged, Position, QueueKey};
 use prost::Message;
 
 use crate::error::Error;
-use crate::event::{Envelope, Event, HalfStored, TimerSet};
+use crate::event::{Envelope, Event, Held};
 use crate::state::State;
 
 /// A message, wherever it was waiting.
@@ -42,38 +42,38 @@ pub(crate) fn preface(state: &State) -> Vec<Vec<u8>> {
 
 /// Visits every message in a set-aside file, or in the log of a data directory, in order.
 pub fn dump(path: &Path, mut visit: impl FnMut(DumpedRecord) -> io::Result<()>) -> Result<(), Error> {
+    // In a log that has been trimmed, the names may come after the messages.
     let mut names = HashMap::new();
-    let visit_record = |Position(position), dumped: Dumped<'_>| {
-        let (kind, queue, offset, envelope): (_, QueueKey, _, _) = match dumped {
-            Dumped::Message { queue, offset, payload, .. } => {
-                ("queued", queue, Some(offset.0), Some(Envelope::decode(payload)?))
+    let note_names = |_, logged: Logged<'_>| {
+        let Logged::Event(event) = logged else { return Ok(()) };
+        match Event::decode(event).map_err(io::Error::other)? {
+            Event::TopicSet(set) => names.extend(set.id.map(|id| (id, set.layout.topic))),
+            Event::GroupSet(set) => {
+                names.insert(set.retry_topic, format!("{RETRY_PREFIX}{}", set.group));
+                names.insert(set.dead_letter_topic, format!("{DEAD_LETTER_PREFIX}{}", set.group));
             }
-            Dumped::Event(event) => match Event::decode(event).map_err(io::Error::other)? {
-                Event::TimerSet(TimerSet { held, .. }) => ("delayed", held.queue.into(), None, held.envelope),
-                Event::HalfStored(HalfStored { held, .. }) => {
-                    ("half", held.queue.into(), None, held.envelope)
-                }
-                Event::TopicSet(set) => {
-                    names.extend(set.id.map(|id| (id, set.layout.topic)));
+            _ => {}
+        }
+        Ok(())
+    };
+    // The second pass meets the same error, after the messages that come before it.
+    drop(mrmq_store::dump(path, note_names));
+    let visit_record = |Position(position), logged: Logged<'_>| {
+        let (kind, queue, offset, envelope): (_, QueueKey, _, _) = match logged {
+            Logged::Message { queue, offset, payload, .. } => {
+                ("queued", queue, Some(offset.0), Envelope::decode(payload)?)
+            }
+            Logged::Event(event) => {
+                let event = Event::decode(event).map_err(io::Error::other)?;
+                let kind = if matches!(event, Event::TimerSet(_)) { "delayed" } else { "half" };
+                let Some(Held { queue, envelope: Some(envelope), .. }) = event.into_held() else {
                     return Ok(());
-                }
-                Event::GroupSet(set) => {
-                    names.insert(set.retry_topic, format!("{RETRY_PREFIX}{}", set.group));
-                    names.insert(set.dead_letter_topic, format!("{DEAD_LETTER_PREFIX}{}", set.group));
-                    return Ok(());
-                }
-                _ => return Ok(()),
-            },
+                };
+                (kind, queue.into(), None, envelope)
+            }
         };
         let topic = names.get(&queue.topic.0).cloned().unwrap_or_default();
-        visit(DumpedRecord {
-            position,
-            kind,
-            topic,
-            queue: queue.queue,
-            offset,
-            message: envelope.unwrap_or_default().message,
-        })
+        visit(DumpedRecord { position, kind, topic, queue: queue.queue, offset, message: envelope.message })
     };
     Ok(mrmq_store::dump(path, visit_record)?)
 }

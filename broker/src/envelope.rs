@@ -5,7 +5,7 @@ use mrmq_store::{MessageRecord, Offset, Position, QueueKey, QueueReader, Reader,
 use prost::Message;
 
 use crate::error::{Error, Result};
-use crate::event::{Envelope, Event, HalfStored, Held, TimerSet};
+use crate::event::{Envelope, Event};
 
 /// What a ConsumeQueue keeps of a tag, so that a tag filter can skip a message without reading it.
 pub(crate) fn tag_hash(tag: Option<&str>) -> u32 {
@@ -21,7 +21,10 @@ pub(crate) struct Queued {
 
 impl Queued {
     pub(crate) fn read(queue: &mut QueueReader, offset: Offset) -> Result<Self> {
-        let MessageRecord { offset, store_time_ms, payload } = queue.message(offset)?;
+        Self::decode(queue.message(offset)?)
+    }
+
+    pub(crate) fn decode(MessageRecord { offset, store_time_ms, payload }: MessageRecord) -> Result<Self> {
         let envelope = Envelope::decode(payload).map_err(std::io::Error::other)?;
         Ok(Self { offset, store_time_ms, envelope })
     }
@@ -44,13 +47,17 @@ impl Queued {
 impl Envelope {
     /// Reads the delayed or half message at `position`, ready to be published.
     pub(crate) fn read_held(log: &Reader, position: Position) -> Result<Self> {
-        match Event::decode(log.event(position)?) {
-            Ok(
-                Event::TimerSet(TimerSet { held: Held { envelope: Some(envelope), .. }, .. })
-                | Event::HalfStored(HalfStored { held: Held { envelope: Some(envelope), .. }, .. }),
-            ) => Ok(Self { source: Some(position.0), ..envelope }),
-            _ => Err(Error::NotFound(format!("no message waits at position {position}"))),
-        }
+        let held = Event::decode(log.event(position)?).ok().and_then(|event| event.into_held()?.envelope);
+        let envelope =
+            held.ok_or_else(|| Error::NotFound(format!("no message waits at position {position}")))?;
+        Ok(Self { source: Some(position.0), ..envelope })
+    }
+
+    /// The message in an encoded envelope, of which it is the first field.
+    pub(crate) fn message_in(encoded: &[u8]) -> Option<&[u8]> {
+        let mut rest = encoded.get(1..)?;
+        let len = prost::decode_length_delimiter(&mut rest).ok()?;
+        rest.get(..len)
     }
 
     /// With its body expanded.

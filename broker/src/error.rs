@@ -17,7 +17,7 @@ pub enum Error {
     Limit(String),
     /// The sender's idea of a topic differs from `held`, which has no shards if the topic is not here.
     #[error("{reason}")]
-    Layout { reason: String, held: TopicLayout },
+    Layout { reason: String, held: Box<TopicLayout> },
     /// Nothing was done, and the same request may succeed shortly.
     #[error("{0}")]
     TryAgain(String),

@@ -37,7 +37,10 @@ pub(crate) struct Envelope {
 
 #[derive(Clone, Message)]
 struct Record {
-    #[prost(oneof = "Event", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20")]
+    #[prost(
+        oneof = "Event",
+        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22"
+    )]
     event: Option<Event>,
 }
 
@@ -89,6 +92,11 @@ pub(crate) enum Event {
     Stopped(()),
     #[prost(message, tag = 20)]
     BrokerGroupSet(v1::BrokerGroup),
+    /// The log now starts at this position.
+    #[prost(uint64, tag = 21)]
+    Trimmed(u64),
+    #[prost(message, tag = 22)]
+    Attended(Attendance),
 }
 
 impl Event {
@@ -97,6 +105,13 @@ impl Event {
             .map_err(|error| error.to_string())?
             .event
             .ok_or_else(|| "its kind is unknown".into())
+    }
+
+    pub(crate) fn into_held(self) -> Option<Held> {
+        match self {
+            Self::TimerSet(TimerSet { held, .. }) | Self::HalfStored(HalfStored { held, .. }) => Some(held),
+            _ => None,
+        }
     }
 
     pub(crate) fn log(&self, unit: &mut Unit<'_>) -> Position {
@@ -167,6 +182,22 @@ pub(crate) struct GroupSet {
     pub dead_letter_topic: u32,
     #[prost(message, required, tag = 4)]
     pub settings: v1::GroupSettings,
+}
+
+/// What retention knows of a group. When the group next consumes, it has been told, and is no longer away.
+#[derive(Clone, Message)]
+pub(crate) struct Attendance {
+    #[prost(string, tag = 1)]
+    pub group: String,
+    /// Messages that were removed before it had them.
+    #[prost(uint64, tag = 2)]
+    pub missed: u64,
+    /// Those of them that no member has heard of.
+    #[prost(uint64, tag = 3)]
+    pub untold: u64,
+    /// Only of a named broadcast instance.
+    #[prost(int64, optional, tag = 4)]
+    pub away_since_ms: Option<i64>,
 }
 
 /// Keeps whatever progress the group has on the topic.

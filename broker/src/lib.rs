@@ -20,6 +20,7 @@ mod grpc;
 mod limits;
 mod publish;
 mod replication;
+mod retention;
 mod run;
 mod signals;
 mod state;

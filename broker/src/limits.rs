@@ -22,3 +22,5 @@ pub(crate) const MAX_BACKOFF_STEPS: usize = 64;
 /// One response, or one unit of copied messages, stops growing at this size.
 pub(crate) const PAGE_BYTES: usize = 1 << 20;
 pub(crate) const PAGE_MESSAGES: usize = 4096;
+/// A trim that would keep more than this many records from before it waits.
+pub(crate) const MAX_SURVIVORS: u64 = MAX_TIMERS as u64;

@@ -79,11 +79,12 @@ impl Publishing {
             Outcome::Stored(results) => Ok(results),
             Outcome::Repeated(None) => Ok(Vec::new()),
             Outcome::Repeated(Some(position)) => {
-                match Event::decode(core.read(move |log| Ok(log.event(position)?)).await?) {
-                    Ok(Event::FrameStored(frame)) => Ok(frame.results),
-                    _ => Err(Error::NotFound(format!(
-                        "the results of that frame are not at position {position}"
-                    ))),
+                let stored = core.read(move |log| Ok(log.event(position)?)).await;
+                match stored.map(Event::decode) {
+                    Ok(Ok(Event::FrameStored(frame))) => Ok(frame.results),
+                    _ => {
+                        Err(mrmq_store::Error::Unconfirmed("it was sent too long ago to tell".into()).into())
+                    }
                 }
             }
         }
@@ -239,6 +240,7 @@ impl Publisher {
                 return Err(Error::TryAgain("an earlier frame on this stream was not stored".into()));
             }
             core.store_frame(writer, frame, &sends)
+                .map_err(|error| core.explain_shortage(error))
                 .inspect_err(|_| interrupted.store(true, Ordering::Relaxed))
         };
         Ok(Publishing(self.core.store.submit(bytes, job).await?))
@@ -272,6 +274,9 @@ impl Core {
                 Err(refused) => Err(refused.clone()),
             });
         }
+        if !placed.is_empty() {
+            writer.require_room()?;
+        }
         let now_ms = self.clock.wall_ms();
         let results = writer.append(now_ms, |unit, _| {
             let store = |placed: &Result<(&Checked, QueueKey), SendResult>| match placed {
@@ -300,10 +305,10 @@ impl Core {
             let tombstone = state.catalog.topics.get(topic).map(|deleted| deleted.layout.clone());
             let held =
                 tombstone.unwrap_or_else(|| TopicLayout { topic: topic.clone(), ..TopicLayout::default() });
-            return Err(Error::Layout { reason: Error::no_topic(topic).to_string(), held });
+            return Err(Error::Layout { reason: Error::no_topic(topic).to_string(), held: held.into() });
         };
         let layout = &found.layout;
-        let mismatch = |reason| Err(Error::Layout { reason, held: layout.clone() });
+        let mismatch = |reason| Err(Error::Layout { reason, held: layout.clone().into() });
         if send.layout.is_some() && send.layout != layout.version {
             return mismatch(format!("{broker} has another layout of {topic}; fetch the route again"));
         }

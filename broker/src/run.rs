@@ -1,6 +1,7 @@
 //! A broker's life. It runs one [`Core`] after another: to change its role, or to cut its log, it closes the store
 //! and opens it again, so that no running part ever sees either change.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -34,8 +35,8 @@ pub(crate) enum Next {
     Follow { hold_off: Duration },
     /// The same, after setting its log aside from this position on.
     SetAside(Position),
-    /// The same, after setting all of it aside to become a copy of another store.
-    Adopt { store_id: Uuid, first_segment_bytes: u64 },
+    /// The same, after emptying it to become a copy of a log that begins with this segment.
+    Adopt { store_id: Uuid, first_segment: Range<Position> },
     /// It does not: the broker exits.
     Exit(Error),
 }
@@ -131,7 +132,7 @@ impl Host {
     }
 
     async fn begin(&self, store: Store<State>, signals: Arc<Signals>, next: Next) -> Result<Arc<Core>> {
-        let (cluster, delivery, checkers, keyed_holds, replication, closed, after, tasks) =
+        let (cluster, delivery, checkers, keyed_holds, replication, shortage, closed, after, tasks) =
             Default::default();
         let core = Arc::new(Core {
             config: self.config.clone(),
@@ -148,6 +149,7 @@ impl Host {
             checkers,
             keyed_holds,
             replication,
+            shortage,
             closed,
             tasks,
         });
@@ -159,11 +161,13 @@ impl Host {
                 }
                 core.spawn_until_stop(Arc::clone(&core).run_timers());
                 core.spawn_until_stop(Arc::clone(&core).run_transaction_checks());
+                core.spawn_until_stop(Arc::clone(&core).run_retention());
             }
             Next::Follow { hold_off } => core.spawn_until_stop(Arc::clone(&core).seek_master(hold_off)),
             _ => core.spawn_until_stop(Arc::clone(&core).seek_master(Duration::ZERO)),
         }
         core.spawn_until_stop(Arc::clone(&core).run_group_upkeep());
+        core.spawn_until_stop(Arc::clone(&core).run_key_indexing());
         Ok(core)
     }
 
@@ -195,8 +199,9 @@ impl Host {
         let (options, preface) = (self.config.store.clone(), crate::dump::preface(state));
         let saved = match *next {
             Next::SetAside(from) => blocking(move || mrmq_store::set_aside(&options, from, &preface)).await?,
-            Next::Adopt { store_id, first_segment_bytes } => {
-                blocking(move || mrmq_store::adopt(&options, store_id, first_segment_bytes, &preface)).await?
+            Next::Adopt { store_id, ref first_segment } => {
+                let first_segment = first_segment.clone();
+                blocking(move || mrmq_store::adopt(&options, store_id, first_segment, &preface)).await?
             }
             _ => None,
         };

@@ -25,7 +25,9 @@ impl Core {
         while self.store.failure().is_none() {
             earliest.mark_unchanged();
             let pause = self.fire_due_timers(&mut unreadable).await.unwrap_or_else(|error| {
-                tracing::warn!("delayed messages are held up: {error}");
+                if self.shortage.cause().is_none() {
+                    tracing::warn!("delayed messages are held up: {error}");
+                }
                 PAUSE_AFTER_ERROR
             });
             if !pause.is_zero() {
@@ -68,6 +70,7 @@ impl Core {
             }
         }
         self.write(bytes, move |writer| {
+            writer.require_room()?;
             Ok(writer.append(wall_ms, |unit, state| {
                 // One that was cancelled since it was read is no longer pending.
                 for (id, envelope) in &messages {

@@ -9,8 +9,10 @@ use mrmq_proto::limits::MAX_TOPICS;
 use mrmq_proto::names;
 use mrmq_proto::transport::{Connection, describe};
 use mrmq_proto::v1::peer_client::PeerClient;
-use mrmq_proto::v1::{BrokerInfo, LayoutVersion, PutLayoutRequest, Shard, TopicLayout, TopicRequest};
-use mrmq_store::{Offset, QueueKey};
+use mrmq_proto::v1::{
+    BrokerInfo, LayoutVersion, PutLayoutRequest, Retention, Shard, TopicLayout, TopicRequest,
+};
+use mrmq_store::{Offset, QueueKey, Reader};
 use tokio::time::{Instant, timeout};
 use tonic::{Code, Status};
 
@@ -98,7 +100,7 @@ impl Core {
             .map(|shard| &shard.broker)
             .filter(|broker| !catalog.broker_groups.contains_key(*broker));
         let shards = self.active_broker_groups()?.into_iter().chain(unknown.cloned()).map(shard);
-        let new = successor(&old, shards.collect());
+        let new = old.successor(shards.collect(), old.retention);
         new.check()?;
         if new.shards == old.shards {
             return Ok(old);
@@ -113,9 +115,22 @@ impl Core {
         self.spread(new, &masters).await
     }
 
+    /// Replaces the fields that are set. With 0, one goes back to the broker's setting.
+    pub(crate) async fn set_retention(&self, topic: &str, change: Retention) -> Result<TopicLayout> {
+        let masters = self.masters();
+        let old = self.live_layout(topic, &masters).await?;
+        let (held, merge) =
+            (old.retention.unwrap_or_default(), |new: Option<u64>, old| new.or(old).filter(|ms| *ms > 0));
+        let retention = Retention {
+            keep_ms: merge(change.keep_ms, held.keep_ms),
+            max_age_ms: merge(change.max_age_ms, held.max_age_ms),
+        };
+        self.spread(old.successor(old.shards.clone(), Some(retention)), &masters).await
+    }
+
     pub(crate) async fn delete_topic(&self, topic: &str) -> Result<TopicLayout> {
         let masters = self.masters();
-        self.spread(successor(&self.live_layout(topic, &masters).await?, Vec::new()), &masters).await
+        self.spread(self.live_layout(topic, &masters).await?.successor(Vec::new(), None), &masters).await
     }
 
     async fn spread(&self, layout: TopicLayout, masters: &[BrokerInfo]) -> Result<TopicLayout> {
@@ -143,8 +158,11 @@ impl Core {
     /// The newest layout, or tombstone, that any master that answers has.
     async fn newest_layout(&self, topic: &str, masters: &[BrokerInfo]) -> Option<TopicLayout> {
         // Nothing is older than this, so offering it only brings back what is held.
-        let oldest =
-            TopicLayout { topic: topic.into(), version: Some(LayoutVersion::default()), shards: Vec::new() };
+        let oldest = TopicLayout {
+            topic: topic.into(),
+            version: Some(LayoutVersion::default()),
+            ..TopicLayout::default()
+        };
         let held =
             join_all(masters.iter().map(|master| self.put_layout_on(master, oldest.clone(), false))).await;
         held.into_iter().flatten().flatten().max_by_key(|layout| layout.version)
@@ -254,7 +272,9 @@ impl Core {
         let (ends, deadline) = (ends.await?, Instant::now() + DRAIN_TIMEOUT);
         loop {
             self.save_progress().await?;
-            let Some(group) = orderly_group_behind(&self.store.state().catalog, topic, &ends) else {
+            let Some(group) =
+                orderly_group_behind(self.store.reader(), &self.store.state().catalog, topic, &ends)
+            else {
                 return Ok(());
             };
             if Instant::now() >= deadline {
@@ -281,11 +301,6 @@ async fn release_on(master: &BrokerInfo, topic: &str) {
     }
 }
 
-fn successor(old: &TopicLayout, shards: Vec<Shard>) -> TopicLayout {
-    let version = old.version.unwrap_or_default();
-    TopicLayout::new(&old.topic, version.incarnation, version.change.saturating_add(1), shards)
-}
-
 /// The event that stores `layout`, or else the layout that stands instead.
 fn plan_layout(
     catalog: &Catalog,
@@ -308,7 +323,7 @@ fn plan_layout(
     Ok(TopicSet { layout, id: Some(id.0), readable_queues })
 }
 
-fn orderly_group_behind(catalog: &Catalog, topic: &str, ends: &[Offset]) -> Option<String> {
+fn orderly_group_behind(log: &Reader, catalog: &Catalog, topic: &str, ends: &[Offset]) -> Option<String> {
     let (name, _) = catalog.groups.iter().find(|(_, group)| {
         let orderly = group
             .subscriptions
@@ -316,7 +331,7 @@ fn orderly_group_behind(catalog: &Catalog, topic: &str, ends: &[Offset]) -> Opti
             .filter(|subscription| subscription.terms.orderly || subscription.terms.polled);
         orderly.is_some_and(|subscription| {
             let mut queues = catalog.queues_of(group, subscription).zip(ends);
-            queues.any(|(queue, end)| queue.done().gaps(&(Offset(0)..*end)).next().is_some())
+            queues.any(|(queue, end)| queue.done(log).gaps(&(Offset(0)..*end)).next().is_some())
         })
     })?;
     Some(name.clone())

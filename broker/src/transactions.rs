@@ -96,6 +96,7 @@ impl Core {
             let Some(queue) = undecided(writer.state(), decision)?.map(|half| half.queue) else {
                 return Ok(());
             };
+            envelope.iter().try_for_each(|_| writer.require_room())?;
             Ok(writer.append(now_ms, |unit, _| {
                 Event::HalfDecided(decision).log(unit);
                 envelope.iter().for_each(|envelope| _ = envelope.publish(unit, queue));

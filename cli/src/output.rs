@@ -103,6 +103,11 @@ impl Output {
         if self.json { print_line(object) } else { print_line(sentence) }
     }
 
+    /// A blank line between two tables.
+    pub(crate) fn gap(self) -> io::Result<()> {
+        if self.json { Ok(()) } else { print_line("") }
+    }
+
     pub(crate) fn rows<'a>(self, columns: &'a [&'a str]) -> Rows<'a> {
         Rows { output: self, columns, pending: Vec::new(), is_empty: true }
     }

@@ -54,6 +54,19 @@ impl Node {
         self.start().await;
     }
 
+    pub fn segments(&self) -> usize {
+        crate::segment_count(&self.config.store.dir.join("commitlog"))
+    }
+
+    /// Deletes all that is derived from the CommitLog. The broker must be stopped.
+    pub fn keep_only_the_log(&self) {
+        for path in std::fs::read_dir(&self.config.store.dir).unwrap().map(|entry| entry.unwrap().path()) {
+            if !path.ends_with("commitlog") {
+                std::fs::remove_dir_all(&path).or_else(|_| std::fs::remove_file(&path)).unwrap();
+            }
+        }
+    }
+
     /// For plain gRPC calls.
     pub fn connect(&self) -> Connection {
         Connection::to(&self.config.listen.to_string()).unwrap()

@@ -162,6 +162,7 @@ impl Deployment {
         let read = |dir: &Path| {
             let entries = std::fs::read_dir(dir.join("commitlog")).unwrap().map(|entry| entry.unwrap());
             entries
+                .filter(|entry| entry.path().extension().is_none())
                 .map(|entry| (entry.file_name(), std::fs::read(entry.path()).unwrap()))
                 .collect::<BTreeMap<_, _>>()
         };

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use mrmq_store::{Disk, RealDisk};
+use mrmq_store::{Disk, DiskSpace, RealDisk};
 use parking_lot::{Condvar, Mutex};
 
 const PAGE_BYTES: usize = 4096;
@@ -24,6 +24,8 @@ struct State {
     /// The inode that each path had when its directory was last synced.
     names: BTreeMap<PathBuf, u64>,
     failing_syncs: u64,
+    /// The power is cut once there have been this many.
+    last_sync: Option<u64>,
     is_stalled: bool,
     stalled_syncs: u64,
     is_full: bool,
@@ -34,6 +36,10 @@ struct State {
 fn contents(file: &File) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; file.metadata()?.len() as usize];
     file.read_exact_at(&mut bytes, 0).map(|()| bytes)
+}
+
+pub fn segment_count(log_dir: &Path) -> usize {
+    fs::read_dir(log_dir).unwrap().flatten().filter(|entry| entry.path().extension().is_none()).count()
 }
 
 impl State {
@@ -56,6 +62,9 @@ impl FaultyDisk {
         let mut state = self.state.lock();
         state.stalled_syncs += u64::from(state.is_stalled);
         self.changed.wait_while(&mut state, |state| state.is_stalled);
+        if state.last_sync == Some(state.syncs) {
+            state.failing_syncs = u64::MAX;
+        }
         if state.failing_syncs > 0 {
             state.failing_syncs -= 1;
             return Err(io::Error::other("injected disk fault"));
@@ -73,6 +82,15 @@ impl FaultyDisk {
     pub fn cut_power(&self) {
         self.state.lock().failing_syncs = u64::MAX;
         self.set_stalled(false);
+    }
+
+    pub fn cut_power_after(&self, syncs: u64) {
+        let mut state = self.state.lock();
+        state.last_sync = Some(state.syncs + syncs);
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.state.lock().failing_syncs > 1
     }
 
     /// While it is stalled, syncs do not return.
@@ -137,12 +155,17 @@ impl FaultyDisk {
 impl Disk for FaultyDisk {
     fn allocate(&self, path: &Path, file: &File, len_bytes: u64) -> io::Result<()> {
         let (state, dir) = (self.state.lock(), path.parent().unwrap());
-        let is_one_too_many = dir.ends_with("commitlog")
-            && state.max_segments.is_some_and(|max| fs::read_dir(dir).unwrap().count() > max);
+        let is_one_too_many =
+            dir.ends_with("commitlog") && state.max_segments.is_some_and(|max| segment_count(dir) >= max);
         if (state.is_full || is_one_too_many) && file.metadata()?.len() < len_bytes {
             return Err(rustix::io::Errno::NOSPC.into());
         }
         RealDisk.allocate(path, file, len_bytes)
+    }
+
+    fn space(&self, dir: &Path) -> io::Result<DiskSpace> {
+        let real = RealDisk.space(dir)?;
+        Ok(if self.state.lock().is_full { DiskSpace { available_bytes: 0, ..real } } else { real })
     }
 
     fn sync(&self, path: &Path, _: &File) -> io::Result<()> {

@@ -15,7 +15,7 @@ use std::time::Duration;
 pub use clock::TestClock;
 pub use cluster::{Node, TestCluster};
 pub use deployment::{Deployment, Server};
-pub use disk::FaultyDisk;
+pub use disk::{FaultyDisk, segment_count};
 pub use load::{Load, Outcomes};
 pub use process::{Finished, Process, binary, mrmq};
 pub use proxy::Proxy;

@@ -3,7 +3,7 @@
 use prost::Message;
 
 use crate::limits::{MAX_BROKERS, MAX_QUEUES};
-use crate::v1::{LayoutVersion, Shard, TopicLayout};
+use crate::v1::{LayoutVersion, Retention, Shard, TopicLayout};
 use crate::{Invalid, names, require};
 
 impl TopicLayout {
@@ -13,7 +13,17 @@ impl TopicLayout {
         let mut hash = crc32fast::Hasher::new();
         shards.iter().for_each(|shard| hash.update(&shard.encode_to_vec()));
         let version = LayoutVersion { incarnation, change, hash: hash.finalize() };
-        Self { topic: topic.to_owned(), version: Some(version), shards }
+        Self { topic: topic.to_owned(), version: Some(version), shards, retention: None }
+    }
+
+    /// The layout that follows this one.
+    pub fn successor(&self, shards: Vec<Shard>, retention: Option<Retention>) -> Self {
+        let version = self.version.unwrap_or_default();
+        let mut next = Self::new(&self.topic, version.incarnation, version.change.saturating_add(1), shards);
+        next.version.iter_mut().for_each(|version| {
+            version.hash ^= crc32fast::hash(&retention.unwrap_or_default().encode_to_vec())
+        });
+        Self { retention, ..next }
     }
 
     pub fn check(&self) -> Result<(), Invalid> {

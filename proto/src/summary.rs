@@ -1,6 +1,6 @@
 //! Small things that both sides say and sum alike.
 
-use crate::v1::{BrokerInfo, GroupSummary};
+use crate::v1::{BrokerInfo, GroupSummary, Usage};
 
 impl GroupSummary {
     /// Adds another part of the same group.
@@ -16,6 +16,7 @@ impl GroupSummary {
         self.paused |= part.paused;
         self.lag += part.lag;
         self.retrying += part.retrying;
+        self.missed += part.missed;
         self.dead += part.dead;
     }
 }
@@ -27,5 +28,28 @@ impl BrokerInfo {
         format!(
             "the broker at {address} is already {name} with id {id}; stop it, or give this one another --name, or --role slave and another --id"
         )
+    }
+}
+
+impl Usage {
+    /// A phrase that names what holds the most.
+    pub fn greatest_holder(&self) -> String {
+        let mib = |bytes: u64| bytes.div_ceil(1 << 20);
+        let log = format!("its log has {} MiB of the disk's {}", mib(self.log_bytes), mib(self.disk_bytes));
+        match (
+            self.groups.first().filter(|group| group.bytes > 0),
+            self.topics.first().filter(|topic| topic.bytes > 0),
+        ) {
+            (Some(group), topic) if topic.is_none_or(|topic| group.bytes * 2 >= topic.bytes) => {
+                format!(
+                    "{log}, and the group {} has yet to consume {} MiB of {}",
+                    group.group,
+                    mib(group.bytes),
+                    group.topic
+                )
+            }
+            (_, Some(topic)) => format!("{log}, and the topic {} has {} MiB", topic.topic, mib(topic.bytes)),
+            (_, None) => log,
+        }
     }
 }

@@ -6,6 +6,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytes::Buf;
@@ -13,46 +14,68 @@ use uuid::Uuid;
 
 use crate::copy::check_segment_bytes;
 use crate::error::while_trying;
-use crate::format::{Contents, Record, Salt, SegmentHeader};
+use crate::format::{Contents, Kind, Record, Salt, SegmentHeader};
+use crate::image::Item;
 use crate::mapping::map_read_only;
 use crate::recovery::{LogEnd, cut, remove_checkpoint, segment_index, walk};
 use crate::segment::{LogDir, SegmentFile};
 use crate::watermark::Watermark;
-use crate::{Error, FORMAT_VERSION, LOG_START, Offset, Options, Position, QueueKey, Result};
+use crate::{Error, FORMAT_VERSION, Logged, Options, Position, Result};
 
 const MAGIC: &[u8; 8] = b"mrmq-set";
-
-/// A record, as [`dump`] finds it.
-pub enum Dumped<'a> {
-    Message { queue: QueueKey, offset: Offset, store_time_ms: i64, payload: &'a [u8] },
-    Event(&'a [u8]),
-}
 
 /// Cuts the log at `from`, where a unit must begin, after saving what follows in a new file. The file begins with
 /// the events of `preface`, which should say what is needed to understand the rest. Returns its path, unless
 /// there was nothing to save.
 pub fn set_aside(options: &Options, from: Position, preface: &[Vec<u8>]) -> Result<Option<PathBuf>> {
     let dir = LogDir::lock(&options.dir)?;
-    cut_and_save(options, &dir, &dir.segments()?, from, preface)
+    let segments = dir.segments()?;
+    let from = segments.first().map_or(from, |first| from.max(first.header.first_unit()));
+    let saved = save(options, &segments, from, preface)?;
+    give_way(options, &dir, &segments, from).map(|()| saved)
 }
 
-/// Sets the whole log aside, and starts one that can take a copy of another store's.
+/// Empties the log, and starts one that can take a copy of another from its first segment on. What the log held is
+/// set aside, unless it was an older part of the same store.
 pub fn adopt(
     options: &Options,
     store_id: Uuid,
-    first_segment_bytes: u64,
+    first_segment: Range<Position>,
     preface: &[Vec<u8>],
 ) -> Result<Option<PathBuf>> {
-    let (dir, len_bytes) = (LogDir::lock(&options.dir)?, check_segment_bytes(first_segment_bytes)?);
-    let saved = cut_and_save(options, &dir, &dir.segments()?, LOG_START, preface)?;
-    crate::partial::mark(options)?;
-    dir.create(&*options.disk, SegmentHeader { store_id, base: Position(0), len_bytes })?;
+    let (dir, disk) = (LogDir::lock(&options.dir)?, &*options.disk);
+    let (segments, len_bytes) =
+        (dir.segments()?, check_segment_bytes(first_segment.end - first_segment.start)?);
+    let mut saved = None;
+    if let Some(first) = segments.first().map(|first| first.header) {
+        if first.store_id != store_id {
+            saved = save(options, &segments, first.first_unit(), preface)?;
+        }
+        give_way(options, &dir, &segments, first.first_unit())?;
+        Watermark::remove(disk, &options.dir)?;
+        dir.remove(disk, first.base)?;
+    }
+    dir.create(disk, SegmentHeader { store_id, base: first_segment.start, len_bytes })?;
     Ok(saved)
 }
 
-fn cut_and_save(
+/// Cuts the log, to make way for a copy of a better one.
+fn give_way(options: &Options, dir: &LogDir, segments: &[SegmentFile], from: Position) -> Result<()> {
+    let disk = &*options.disk;
+    crate::partial::mark(options)?;
+    Watermark::create(disk, &options.dir, from)?;
+    remove_checkpoint(disk, &options.dir)?;
+    let end = LogEnd {
+        segment: segment_index(segments, from),
+        position: from,
+        flushed: from,
+        is_dangling_seal: false,
+    };
+    if segments.is_empty() { Ok(()) } else { cut(dir, disk, segments, end) }
+}
+
+fn save(
     options: &Options,
-    dir: &LogDir,
     segments: &[SegmentFile],
     from: Position,
     preface: &[Vec<u8>],
@@ -64,7 +87,9 @@ fn cut_and_save(
     let mut head = [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), first.header.store_id.as_bytes()].concat();
     for event in preface {
         head.extend(0u64.to_le_bytes());
-        Record::write(&mut head, Salt::of(first.header.store_id), Position(0), None, |log| log.extend(event));
+        Record::write(&mut head, Salt::of(first.header.store_id), Position(0), Kind::Event, |log| {
+            log.extend(event)
+        });
     }
     out.write_all(&head).map_err(while_trying("write", &path))?;
     let saved = walk(segments, from, |header, position, bytes| {
@@ -80,50 +105,31 @@ fn cut_and_save(
     if saved.is_err() || records == 0 {
         drop(fs::remove_file(&path));
     }
-    saved?;
-
-    Watermark::create(disk, &options.dir, from)?;
-    remove_checkpoint(disk, &options.dir)?;
-    cut(
-        dir,
-        disk,
-        segments,
-        LogEnd {
-            segment: segment_index(segments, from),
-            position: from,
-            flushed: from,
-            is_dangling_seal: false,
-        },
-    )?;
-    Ok((records > 0).then_some(path))
+    saved.map(|()| (records > 0).then_some(path))
 }
 
 /// Visits the intact records of a file that was set aside, or of the log in a stopped broker's data directory.
-/// Those of a preface are at position 0.
-pub fn dump(path: &Path, mut visit: impl FnMut(Position, Dumped<'_>) -> io::Result<()>) -> Result<()> {
+/// The events of a preface or of a trim are at position 0.
+pub fn dump(path: &Path, mut visit: impl FnMut(Position, Logged<'_>) -> io::Result<()>) -> Result<()> {
     let mut visit = |record: Record<'_>| {
-        let dumped = match record.contents() {
-            Some(Contents::Event(event)) => Dumped::Event(event),
-            Some(Contents::Message(slot, payload)) => Dumped::Message {
-                queue: slot.queue,
-                offset: slot.offset,
-                store_time_ms: slot.store_time_ms,
-                payload,
+        let unknown =
+            || Error::UnknownRecord { position: record.position, cause: "its kind is unknown".into() };
+        let logged = match record.contents().ok_or_else(unknown)? {
+            Contents::Trim(item) => match Item::decode(item) {
+                Ok(Item::Event(event)) => Some((Position(0), Logged::Event(event))),
+                _ => None,
             },
-            None => {
-                return Err(Error::UnknownRecord {
-                    position: record.position,
-                    cause: "its kind is unknown".into(),
-                });
-            }
+            _ => record.logged(),
         };
-        visit(record.position, dumped).map_err(while_trying("dump", path))
+        logged
+            .map_or(Ok(()), |(position, logged)| visit(position, logged))
+            .map_err(while_trying("dump", path))
     };
     if path.is_dir() {
         let dir = LogDir::lock(path)?;
         let segments = dir.segments()?;
-        if !segments.is_empty() {
-            walk(&segments, LOG_START, |header, position, bytes| {
+        if let Some(first) = segments.first() {
+            walk(&segments, first.header.first_unit(), |header, position, bytes| {
                 header.records(position, bytes).try_for_each(&mut visit)
             })?;
         }

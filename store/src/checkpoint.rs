@@ -2,8 +2,7 @@
 //! Losing it costs time and nothing else.
 //!
 //! ```text
-//! magic, format version u32, store id, last unit u64, last store time i64,
-//! queue count u32, (topic u32, queue u32, end u64)..., (length u32, event)..., CRC-32 of all before
+//! magic, format version u32, store id, last unit u64, (length u32, item of an image)..., CRC-32 of all before
 //! ```
 
 use std::fs::{self, File};
@@ -15,10 +14,11 @@ use bytes::{Buf, BufMut};
 use uuid::Uuid;
 
 use crate::error::while_trying;
+use crate::image::{Image, Item};
 use crate::mapping::map_read_only;
-use crate::queue::ConsumeQueue;
+use crate::queue::Unsynced;
 use crate::replay::Derived;
-use crate::{Disk, FORMAT_VERSION, Indexer, Machine, Offset, Position, QueueKey, Result, TopicId};
+use crate::{Disk, FORMAT_VERSION, Machine, Position, Result};
 
 const MAGIC: &[u8; 8] = b"mrmq-ckp";
 const WRITE_BYTES: usize = 256 << 10;
@@ -33,61 +33,49 @@ fn prefix(store_id: Uuid) -> Vec<u8> {
 
 /// What a checkpoint will say, taken on the writer's thread and saved on another.
 pub(crate) struct Snapshot<M> {
-    state: M,
+    pub image: Image<M>,
     last_unit: Position,
-    last_store_time_ms: i64,
     index_dir: Arc<Path>,
-    queues: Vec<(Arc<ConsumeQueue>, Offset)>,
-    removed: Vec<Arc<ConsumeQueue>>,
+    unsynced: Vec<Unsynced>,
+    pub obsolete_files: Vec<PathBuf>,
 }
 
 impl<M: Machine> Snapshot<M> {
-    /// `None` while the log is empty.
+    /// Its indexes must then be synced, or no later checkpoint may be published.
     pub(crate) fn take(derived: &mut Derived<M>) -> Option<Self> {
         Some(Self {
             last_unit: derived.last_unit?,
-            state: derived.state.clone(),
-            last_store_time_ms: derived.indexer.last_store_time_ms,
+            image: derived.image()?,
             index_dir: Arc::clone(&derived.indexer.dir),
-            queues: derived.indexer.queues(),
-            removed: std::mem::take(&mut derived.indexer.removed),
+            unsynced: derived.indexer.take_unsynced(),
+            obsolete_files: std::mem::take(&mut derived.indexer.obsolete_files),
         })
     }
 
     pub(crate) fn sync_indexes(&self, disk: &dyn Disk) -> Result<()> {
-        self.queues.iter().try_for_each(|(queue, end)| queue.sync(disk, *end))?;
+        self.unsynced.iter().try_for_each(|file| file.sync(disk))?;
         disk.sync_dir(&self.index_dir).map_err(while_trying("sync", &self.index_dir))
     }
 
     /// Replaces the checkpoint. The log and the indexes must be durable as far as this snapshot.
     pub(crate) fn publish(&self, disk: &dyn Disk, data_dir: &Path, store_id: Uuid) -> Result<()> {
         let path = path_in(data_dir);
-        let scratch = path.with_extension("tmp");
-        let publish = || {
-            let file = File::create(&scratch)?;
-            self.write(store_id, |bytes, at_byte| disk.write_at(&scratch, &file, bytes, at_byte))?;
-            disk.sync(&scratch, &file)?;
-            fs::rename(&scratch, &path)?;
-            disk.sync_dir(data_dir)?;
-            self.removed.iter().flat_map(|queue| queue.files()).try_for_each(fs::remove_file)
+        let write = |scratch: &Path, file: &File| {
+            self.write(store_id, |bytes, at| disk.write_at(scratch, file, bytes, at))
         };
-        publish().map_err(while_trying("write", &path))
+        replace_durably(disk, &path, write).map_err(while_trying("write", &path))
     }
 
     fn write(&self, store_id: Uuid, write_at: impl Fn(&[u8], u64) -> io::Result<()>) -> io::Result<()> {
         let mut buffer = prefix(store_id);
         buffer.put_u64_le(self.last_unit.0);
-        buffer.put_i64_le(self.last_store_time_ms);
-        buffer.put_u32_le(self.queues.len() as u32);
-        for (queue, end) in &self.queues {
-            buffer.put_u32_le(queue.key().topic.0);
-            buffer.put_u32_le(queue.key().queue);
-            buffer.put_u64_le(end.0);
-        }
         let (mut checksum, mut written_bytes, mut result) = (crc32fast::Hasher::new(), 0, Ok(()));
-        self.state.snapshot(&mut |event| {
-            buffer.put_u32_le(event.len() as u32);
-            buffer.put_slice(event);
+        self.image.emit(&mut |item| {
+            let start = buffer.len() + size_of::<u32>();
+            buffer.put_u32_le(0);
+            item.encode(&mut buffer);
+            let len = (buffer.len() - start) as u32;
+            buffer[start - size_of::<u32>()..start].copy_from_slice(&len.to_le_bytes());
             if buffer.len() >= WRITE_BYTES {
                 checksum.update(&buffer);
                 if result.is_ok() {
@@ -102,6 +90,20 @@ impl<M: Machine> Snapshot<M> {
         buffer.put_u32_le(checksum.finalize());
         write_at(&buffer, written_bytes)
     }
+}
+
+/// Writes a file under another name first, so that one with its real name is always whole.
+pub(crate) fn replace_durably(
+    disk: &dyn Disk,
+    path: &Path,
+    write: impl FnOnce(&Path, &File) -> io::Result<()>,
+) -> io::Result<()> {
+    let scratch = path.with_extension("tmp");
+    let file = File::create(&scratch)?;
+    let written = write(&scratch, &file).and_then(|()| disk.sync(&scratch, &file));
+    written.inspect_err(|_| drop(fs::remove_file(&scratch)))?;
+    fs::rename(&scratch, path)?;
+    path.parent().into_iter().try_for_each(|dir| disk.sync_dir(dir))
 }
 
 /// A checkpoint file that is intact and is this store's.
@@ -125,19 +127,22 @@ impl Checkpoint {
         Ok(Self { body: covered.len() - rest.len()..covered.len(), map, last_unit })
     }
 
-    pub(crate) fn restore<M: Machine>(&self, indexer: Indexer) -> io::Result<Derived<M>> {
-        let mut derived = Derived::<M> { last_unit: Some(self.last_unit), ..Derived::new(indexer) };
-        let mut rest = &self.map[self.body.clone()];
-        derived.indexer.last_store_time_ms = rest.try_get_i64_le()?;
-        for _ in 0..rest.try_get_u32_le()? {
-            let queue = QueueKey { topic: TopicId(rest.try_get_u32_le()?), queue: rest.try_get_u32_le()? };
-            derived.indexer.restore(queue, Offset(rest.try_get_u64_le()?))?;
-        }
+    /// `derived` must be new.
+    pub(crate) fn restore<M: Machine>(&self, mut derived: Derived<M>) -> io::Result<Derived<M>> {
+        let (mut image, mut rest) = (Image::<M>::default(), &self.map[self.body.clone()]);
         while !rest.is_empty() {
             let len = rest.try_get_u32_le()? as usize;
-            let event = rest.split_off(..len).ok_or(io::ErrorKind::UnexpectedEof)?;
-            derived.state.apply(Position(0), event, &mut derived.indexer).map_err(io::Error::other)?;
+            match Item::decode(rest.split_off(..len).ok_or(io::ErrorKind::UnexpectedEof)?)? {
+                Item::Event(event) => {
+                    derived.state.apply(Position(0), event, &mut derived.indexer).map_err(io::Error::other)?
+                }
+                item => image.add(item),
+            }
         }
+        image.queues.into_iter().try_for_each(|queue| derived.indexer.restore(queue))?;
+        (derived.last_unit, derived.indexer.last_store_time_ms) =
+            (Some(self.last_unit), image.last_store_time_ms);
+        *derived.head.write() = image.head;
         Ok(derived)
     }
 }

@@ -9,8 +9,9 @@ use uuid::Uuid;
 
 use crate::error::while_trying;
 use crate::format::Salt;
+use crate::image::LogHead;
 use crate::mapping::{Appender, LogMap};
-use crate::segment::SegmentFile;
+use crate::segment::{LogDir, SegmentFile};
 use crate::watermark::Watermark;
 use crate::{Disk, Position, Result};
 
@@ -26,24 +27,29 @@ pub(crate) struct OpenSegment {
     pub appender: Appender,
 }
 
+pub(crate) type SharedHead = Arc<RwLock<Arc<LogHead>>>;
+
 pub(crate) struct CommitLog {
     pub store_id: Uuid,
     pub salt: Salt,
     pub disk: Arc<dyn Disk>,
     /// Set once anything has been copied into this log.
     pub watermark: OnceLock<Watermark>,
+    head: SharedHead,
+    /// Never empty, once it is open.
     segments: RwLock<Vec<Arc<Segment>>>,
     /// The segments that may still need a sync, oldest first. No other holds a descriptor.
     unsynced: Mutex<VecDeque<(Arc<Segment>, Arc<File>)>>,
 }
 
 impl CommitLog {
-    pub(crate) fn new(store_id: Uuid, disk: Arc<dyn Disk>) -> Self {
+    pub(crate) fn new(store_id: Uuid, disk: Arc<dyn Disk>, head: SharedHead) -> Self {
         Self {
             store_id,
             salt: Salt::of(store_id),
             disk,
             watermark: OnceLock::new(),
+            head,
             segments: RwLock::default(),
             unsynced: Mutex::default(),
         }
@@ -67,6 +73,23 @@ impl CommitLog {
         let ((segment, appender), file) = (self.map(segment, &file, end)?, Arc::new(file));
         self.unsynced.lock().push_back((Arc::clone(&segment), Arc::clone(&file)));
         Ok(OpenSegment { segment, file, appender })
+    }
+
+    pub(crate) fn head(&self) -> Arc<LogHead> {
+        Arc::clone(&self.head.read())
+    }
+
+    pub(crate) fn segments(&self) -> Vec<Arc<Segment>> {
+        self.segments.read().clone()
+    }
+
+    /// Deletes the segments before `start`, which must be durable. One that is being read stays mapped until that ends.
+    pub(crate) fn remove_before(&self, dir: &LogDir, start: Position) -> Result<()> {
+        for segment in self.segments().into_iter().take_while(|segment| segment.file.header.end() <= start) {
+            dir.remove(&*self.disk, segment.file.header.base)?;
+            self.segments.write().remove(0);
+        }
+        Ok(())
     }
 
     /// The segment that holds `position`, or the nearest one.

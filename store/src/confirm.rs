@@ -150,7 +150,7 @@ impl<M> Confirmer<M> {
             .unreplicated
             .range(..confirmed)
             .flat_map(|batch| &batch.queue_ends)
-            .map(|(queue, _)| queue.key());
+            .map(|(queue, _)| queue.key);
         let state = Arc::clone(&self.state.lock());
         (marks.listener)(&state, &mut grown);
         marks
@@ -228,8 +228,8 @@ fn answer_without_replica(batches: impl Iterator<Item = Batch>) -> Option<Batch>
         if !batch.queue_ends.is_empty() {
             if let Some(earlier) = hidden {
                 batch.queue_ends.extend(earlier.queue_ends);
-                batch.queue_ends.sort_by_key(|(queue, _)| queue.key());
-                batch.queue_ends.dedup_by_key(|(queue, _)| queue.key());
+                batch.queue_ends.sort_by_key(|(queue, _)| queue.key);
+                batch.queue_ends.dedup_by_key(|(queue, _)| queue.key);
             }
             hidden = Some(batch);
         }

@@ -26,6 +26,9 @@ impl Reader {
     /// `end` must have been written.
     pub fn piece(&self, start: Position, end: Position, max_bytes: usize) -> Result<(Piece, Position)> {
         let segment = self.log.segment_at(start);
+        if start < segment.file.header.base {
+            return Err(Error::Trimmed);
+        }
         let (filled, from) = (segment.map.filled(), (start - segment.file.header.base) as usize);
         let (mut len, mut next, mut next_segment_bytes) = (0, start, None);
         while next < end && len < max_bytes && next_segment_bytes.is_none() {
@@ -44,14 +47,16 @@ impl Reader {
         Ok((Piece { start, bytes, next_segment_bytes }, next))
     }
 
-    /// What another store needs, with the id, to become a copy of this one.
-    pub fn first_segment_bytes(&self) -> u64 {
-        self.log.segment_at(Position(0)).file.header.len_bytes
+    /// The log's start is gone, and it has yet to reach the trim that accounts for that, so there is no state.
+    pub fn is_headless(&self) -> bool {
+        self.log.head().start < self.log.segment_at(Position(0)).file.header.base
     }
 }
 
-/// Where the first unit of every log begins.
-pub const LOG_START: Position = Position(SEGMENT_HEADER_BYTES as u64);
+/// Where the first unit of a segment begins.
+pub fn first_unit(base: Position) -> Position {
+    base + SEGMENT_HEADER_BYTES as u64
+}
 
 pub(crate) fn check_segment_bytes(bytes: u64) -> Result<u64> {
     let is_possible = (1..=MAX_SEGMENT_BYTES).contains(&bytes) && bytes.is_multiple_of(SEGMENT_GRAIN_BYTES);
@@ -65,14 +70,14 @@ impl<M: Machine> Writer<M> {
         {
             return Err(Error::BadCopy("it does not go on from the end of this log"));
         }
-        let (mut units, mut queue_ends, mut at, mut is_sealed) = (Vec::new(), BTreeMap::new(), 0, false);
+        let (mut units, mut offsets, mut at, mut is_sealed) = (Vec::new(), BTreeMap::new(), 0, false);
         while let Some(rest) = piece.bytes.get(at..).filter(|rest| !rest.is_empty() && !is_sealed) {
             let position = piece.start + at as u64;
             let header = UnitHeader::decode_whole(self.tail.log.salt, position, rest)
                 .ok_or(Error::BadCopy("a unit fails its checksum"))?;
             for record in header.records(position, rest) {
                 if let Some(Contents::Message(slot, _)) = record.contents() {
-                    queue_ends.insert(slot.queue, slot.offset + 1);
+                    offsets.entry(slot.queue).or_insert(slot.offset..slot.offset).end = slot.offset + 1;
                 }
             }
             units.extend((!header.is_seal).then_some((header, position, rest)));
@@ -87,10 +92,10 @@ impl<M: Machine> Writer<M> {
                 Watermark::create(&*self.options.disk, &self.options.dir, self.confirmer.flushed())?;
             self.tail.log.watermark.get_or_init(|| watermark);
         }
-        queue_ends.into_iter().try_for_each(|(queue, end)| self.derived.indexer.reserve(queue, end))?;
+        offsets.into_iter().try_for_each(|(queue, offsets)| self.derived.indexer.reserve(queue, offsets))?;
         let next = piece
             .next_segment_bytes
-            .map(|bytes| self.tail.make_next(check_segment_bytes(bytes)?))
+            .map(|bytes| self.tail.make_next(check_segment_bytes(bytes)?, false))
             .transpose()?;
         let applied = units
             .into_iter()

@@ -24,10 +24,25 @@ pub trait Disk: Debug + Send + Sync + 'static {
         file.sync_data()
     }
 
+    fn space(&self, dir: &Path) -> io::Result<DiskSpace> {
+        let rustix::fs::StatVfs { f_frsize, f_blocks, f_bavail, .. } = rustix::fs::statvfs(dir)?;
+        Ok(DiskSpace {
+            total_bytes: f_blocks.saturating_mul(f_frsize),
+            available_bytes: f_bavail.saturating_mul(f_frsize),
+        })
+    }
+
     /// Makes the names in a directory durable.
     fn sync_dir(&self, path: &Path) -> io::Result<()> {
         File::open(path)?.sync_all()
     }
+}
+
+/// Of the file system that holds a store.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DiskSpace {
+    pub total_bytes: u64,
+    pub available_bytes: u64,
 }
 
 /// The disk as it is.

@@ -38,6 +38,13 @@ pub enum Error {
     #[error("the index {} disagrees with the CommitLog; stop the broker and delete it, and it will be rebuilt", path.display())]
     IndexDamaged { path: PathBuf },
 
+    #[error("that message has been removed, because it was past its retention")]
+    Trimmed,
+
+    /// The job was run, and wrote nothing.
+    #[error("the disk that holds {} is full", dir.display())]
+    DiskFull { dir: PathBuf },
+
     /// The job was not run.
     #[error("the store is too far behind its disk to take more; try again")]
     Busy,
@@ -66,6 +73,17 @@ pub enum Error {
     /// The job's writes may or may not be there after a restart.
     #[error("the write may or may not be stored: {0}")]
     Unconfirmed(String),
+}
+
+impl Error {
+    pub fn is_disk_full(&self) -> bool {
+        match self {
+            Self::Io { cause, .. } => {
+                matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+            }
+            other => matches!(other, Self::DiskFull { .. }),
+        }
+    }
 }
 
 /// For `map_err`: says what was being done, and to which file.

@@ -3,7 +3,12 @@
 //! ```text
 //! segment  = segment header, unit..., seal (absent from the last segment), zeros
 //! unit     = unit header, record..., zeros up to a multiple of 8 bytes
-//! record   = checksum u32, length u32, kind u8, slot (messages only), payload
+//! record   = checksum u32, length u32, kind u8, payload
+//!
+//! kind 1, a message:        topic u32, queue u32, offset u64, store time i64, tag hash u32, its own payload
+//! kind 2, an event:         its own payload
+//! kind 3, a moved record:   the position where it was first written u64, that record
+//! kind 4, a part of a trim: one item of an image (see `image.rs`)
 //! ```
 //!
 //! A unit is kept or lost as a whole. Its checksum covers its position and its records' checksums.
@@ -27,6 +32,8 @@ const UNIT_MAGIC: u32 = u32::from_le_bytes(*b"unit");
 const SEAL_MAGIC: u32 = u32::from_le_bytes(*b"seal");
 const MESSAGE_KIND: u8 = 1;
 const EVENT_KIND: u8 = 2;
+const MOVED_KIND: u8 = 3;
+const TRIM_KIND: u8 = 4;
 
 /// Seeds every checksum. It comes from the store's id, so that neither another store's bytes nor
 /// a unit forged inside a message body can pass for this store's.
@@ -176,6 +183,22 @@ pub(crate) struct Slot {
 pub(crate) enum Contents<'a> {
     Message(Slot, &'a [u8]),
     Event(&'a [u8]),
+    Moved(Record<'a>),
+    Trim(&'a [u8]),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Message(Slot),
+    Event,
+    Moved,
+    Trim,
+}
+
+/// What a record holds for its writer.
+pub enum Logged<'a> {
+    Message { queue: QueueKey, offset: Offset, store_time_ms: i64, payload: &'a [u8] },
+    Event(&'a [u8]),
 }
 
 #[derive(Clone, Copy)]
@@ -202,6 +225,8 @@ impl<'a> Record<'a> {
         let (header, mut rest) = self.bytes.split_at(RECORD_HEADER_BYTES);
         match header[RECORD_HEADER_BYTES - 1] {
             EVENT_KIND => Some(Contents::Event(rest)),
+            MOVED_KIND => Record::at(Position(rest.try_get_u64_le().ok()?), rest).map(Contents::Moved),
+            TRIM_KIND => Some(Contents::Trim(rest)),
             MESSAGE_KIND => {
                 let slot = Slot {
                     queue: QueueKey {
@@ -218,18 +243,42 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// Adds to `log` a message, or with no slot an event, and returns its checksum.
+    /// The record that this one has moved, or else itself.
+    pub(crate) fn unwrapped(self) -> Self {
+        if let Some(Contents::Moved(record)) = self.contents() { record } else { self }
+    }
+
+    /// Its message or event, and where that was first written.
+    pub(crate) fn logged(self) -> Option<(Position, Logged<'a>)> {
+        match self.contents()? {
+            Contents::Message(Slot { queue, offset, store_time_ms, .. }, payload) => {
+                Some((self.position, Logged::Message { queue, offset, store_time_ms, payload }))
+            }
+            Contents::Event(payload) => Some((self.position, Logged::Event(payload))),
+            Contents::Moved(record) if !matches!(record.contents(), Some(Contents::Moved(_))) => {
+                record.logged()
+            }
+            Contents::Moved(_) | Contents::Trim(_) => None,
+        }
+    }
+
+    /// Adds a record to `log`, and returns its checksum.
     pub(crate) fn write(
         log: &mut Vec<u8>,
         salt: Salt,
         position: Position,
-        slot: Option<Slot>,
+        kind: Kind,
         write_payload: impl FnOnce(&mut Vec<u8>),
     ) -> [u8; 4] {
         let start = log.len();
         log.put_u64_le(0);
-        log.put_u8(if slot.is_some() { MESSAGE_KIND } else { EVENT_KIND });
-        if let Some(slot) = slot {
+        log.put_u8(match kind {
+            Kind::Message(_) => MESSAGE_KIND,
+            Kind::Event => EVENT_KIND,
+            Kind::Moved => MOVED_KIND,
+            Kind::Trim => TRIM_KIND,
+        });
+        if let Kind::Message(slot) = kind {
             log.put_u32_le(slot.queue.topic.0);
             log.put_u32_le(slot.queue.queue);
             log.put_u64_le(slot.offset.0);

@@ -22,6 +22,9 @@ mod disk;
 mod error;
 mod format;
 mod ids;
+mod image;
+mod indexer;
+mod keys;
 mod mapping;
 mod partial;
 mod queue;
@@ -30,8 +33,10 @@ mod recovery;
 mod repair;
 mod replay;
 mod segment;
+mod space;
 mod store;
 mod tail;
+mod trim;
 mod watermark;
 mod writer;
 
@@ -39,19 +44,21 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use aside::{Dumped, adopt, dump, set_aside};
+pub use aside::{adopt, dump, set_aside};
 pub use confirm::Replica;
-pub use copy::{LOG_START, Piece};
-pub use disk::{Disk, RealDisk};
+pub use copy::{Piece, first_unit};
+pub use disk::{Disk, DiskSpace, RealDisk};
 pub use error::{Error, Result};
-pub use format::FORMAT_VERSION;
+pub use format::{FORMAT_VERSION, Logged};
 pub use ids::{Offset, Position, QueueKey, TopicId};
-pub use queue::Indexer;
-pub use reader::{MessageRecord, QueueReader, Reader};
+pub use indexer::Indexer;
+pub use keys::Found;
+pub use reader::{Extent, MessageRecord, QueueReader, Reader};
 pub use repair::{Findings, repair, verify};
 pub use replay::Machine;
 pub use store::{Confirmation, Store};
 pub use tail::Unit;
+pub use trim::Trim;
 pub use writer::Writer;
 
 /// When a write is confirmed.

@@ -1,11 +1,12 @@
-//! ConsumeQueues: for each queue, the log position and tag hash of the message at each offset.
+//! ConsumeQueues: for each queue, where in the log the message at each offset is.
 //!
-//! A queue is a row of files, each of up to [`CHUNK_ENTRIES`] entries. The last starts at one page
-//! and doubles as it fills. Entries are changed in place, through maps that hold no descriptor.
+//! A queue is a row of files, each of up to [`CHUNK_ENTRIES`] entries. The last starts small and doubles as it
+//! fills. Entries are written through maps that hold no descriptor. What a trim leaves of the offsets before those
+//! files is in the queue's [`QueueHead`].
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io;
+use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,13 +15,29 @@ use dashmap::DashMap;
 use parking_lot::RwLock;
 
 use crate::error::while_trying;
-use crate::format::Slot;
 use crate::mapping::WordMap;
 use crate::{Disk, Offset, Position, QueueKey, Result};
 
-const CHUNK_ENTRIES: u64 = 1 << 20;
-const FIRST_ENTRIES: u64 = 256;
-const ENTRY_BYTES: u64 = 16;
+pub(crate) const CHUNK_ENTRIES: u64 = 1 << 18;
+const FIRST_ENTRIES: u64 = 128;
+const ENTRY_WORDS: usize = 3;
+pub(crate) const ENTRY_BYTES: u64 = 8 * ENTRY_WORDS as u64;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Entry {
+    /// Where the message was first written. It keeps this when it is moved.
+    pub position: Position,
+    pub tag_hash: u32,
+    pub record_bytes: u32,
+    /// A running total over the entries before it, so that the size of any range is one subtraction.
+    pub bytes_before: u64,
+}
+
+impl Entry {
+    pub(crate) fn bytes_through(&self) -> u64 {
+        self.bytes_before.wrapping_add(self.record_bytes.into())
+    }
+}
 
 /// One file of a queue, as it was mapped.
 #[derive(Clone)]
@@ -31,48 +48,112 @@ pub(crate) struct Chunk {
 
 impl Chunk {
     fn end(&self) -> Offset {
-        self.first + self.map.words().len() as u64 / 2
+        self.first + (self.map.words().len() / ENTRY_WORDS) as u64
     }
 
-    fn entry(&self, offset: Offset) -> Option<&[AtomicU64; 2]> {
+    fn words(&self, offset: Offset) -> Option<&[AtomicU64; ENTRY_WORDS]> {
         let index = usize::try_from(offset.0.checked_sub(self.first.0)?).ok()?;
         self.map.words().as_chunks().0.get(index)
     }
 
-    /// The position and the tag hash at `offset`, if this chunk reaches that far.
-    pub(crate) fn get(&self, offset: Offset) -> Option<(Position, u32)> {
-        let [position, tag_hash] =
-            self.entry(offset)?.each_ref().map(|word| u64::from_le(word.load(Ordering::Relaxed)));
-        Some((Position(position), tag_hash as u32))
+    /// `None` if this chunk does not reach that far, or the entry has been wiped: no record is at position 0.
+    pub(crate) fn get(&self, offset: Offset) -> Option<Entry> {
+        let [position, both, bytes_before] =
+            self.words(offset)?.each_ref().map(|word| u64::from_le(word.load(Ordering::Relaxed)));
+        let (tag_hash, record_bytes) = (both as u32, (both >> 32) as u32);
+        (position != 0).then_some(Entry {
+            position: Position(position),
+            tag_hash,
+            record_bytes,
+            bytes_before,
+        })
+    }
+
+    /// Returns whether this chunk reaches that far.
+    pub(crate) fn set(&self, offset: Offset, entry: Entry) -> bool {
+        let Some(words) = self.words(offset) else { return false };
+        let both = u64::from(entry.record_bytes) << 32 | u64::from(entry.tag_hash);
+        for (word, value) in words.iter().zip([entry.position.0, both, entry.bytes_before]) {
+            word.store(value.to_le(), Ordering::Relaxed);
+        }
+        true
+    }
+}
+
+/// Where a queue begins.
+#[derive(Clone, Default)]
+pub(crate) struct QueueHead {
+    /// Every message from here on is in the files.
+    pub first: Offset,
+    /// The messages before that which a trim has kept, in order.
+    survivors: Vec<(Offset, Entry)>,
+    /// Their offsets.
+    runs: Vec<Range<Offset>>,
+}
+
+impl QueueHead {
+    pub(crate) fn at(first: Offset) -> Self {
+        Self { first, ..Self::default() }
+    }
+
+    pub(crate) fn add_survivor(&mut self, offset: Offset, entry: Entry) {
+        let bytes_before = self.survivors.last().map_or(0, |(_, last)| last.bytes_through());
+        self.survivors.push((offset, Entry { bytes_before, ..entry }));
+        match self.runs.last_mut() {
+            Some(run) if run.end == offset => run.end = offset + 1,
+            _ => self.runs.push(offset..offset + 1),
+        }
+    }
+
+    pub(crate) fn survivors(&self) -> &[(Offset, Entry)] {
+        &self.survivors
+    }
+
+    pub(crate) fn survivors_in(&self, offsets: &Range<Offset>) -> &[(Offset, Entry)] {
+        let index = |offset| self.survivors.partition_point(|(kept, _)| *kept < offset);
+        self.survivors.get(index(offsets.start)..index(offsets.end)).unwrap_or(&[])
+    }
+
+    /// The offsets whose messages have been removed.
+    pub(crate) fn gone(&self) -> Vec<Range<Offset>> {
+        let starts = [Offset(0)].into_iter().chain(self.runs.iter().map(|run| run.end));
+        let ends = self.runs.iter().map(|run| run.start).chain([self.first]);
+        starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
     }
 }
 
 pub(crate) struct ConsumeQueue {
-    key: QueueKey,
+    pub key: QueueKey,
     dir: Arc<Path>,
-    chunks: RwLock<Vec<Chunk>>,
+    head: RwLock<Arc<QueueHead>>,
+    /// By their number in the row.
+    chunks: RwLock<BTreeMap<u64, Chunk>>,
     /// Readers stop here. Storing it publishes the entries below it.
     confirmed_end: AtomicU64,
     /// The entries below this are filled in, whether or not they are confirmed.
     indexed_end: AtomicU64,
-    /// The entries below this are on the disk.
+    /// The entries below this are on the disk, or will be once the checkpoint under way is.
     synced_end: AtomicU64,
 }
 
-impl ConsumeQueue {
-    fn new(key: QueueKey, dir: &Arc<Path>) -> Self {
-        Self {
-            key,
-            dir: Arc::clone(dir),
-            chunks: RwLock::default(),
-            confirmed_end: 0.into(),
-            indexed_end: 0.into(),
-            synced_end: 0.into(),
-        }
-    }
+/// The queues that readers can find.
+pub(crate) type QueueTable = DashMap<QueueKey, Arc<ConsumeQueue>>;
 
-    pub(crate) fn key(&self) -> QueueKey {
-        self.key
+/// A file that a checkpoint must sync.
+pub(crate) struct Unsynced(PathBuf, Chunk);
+
+impl Unsynced {
+    pub(crate) fn sync(&self, disk: &dyn Disk) -> Result<()> {
+        let Self(path, chunk) = self;
+        let sync = || chunk.map.prepare_sync().and_then(|()| disk.sync(path, &File::open(path)?));
+        sync().map_err(while_trying("sync", path))
+    }
+}
+
+impl ConsumeQueue {
+    pub(crate) fn new(key: QueueKey, dir: &Arc<Path>) -> Self {
+        let (head, chunks, confirmed_end, indexed_end, synced_end) = Default::default();
+        Self { key, dir: Arc::clone(dir), head, chunks, confirmed_end, indexed_end, synced_end }
     }
 
     pub(crate) fn path_of(&self, offset: Offset) -> PathBuf {
@@ -80,7 +161,19 @@ impl ConsumeQueue {
     }
 
     pub(crate) fn chunk_of(&self, offset: Offset) -> Option<Chunk> {
-        self.chunks.read().get((offset.0 / CHUNK_ENTRIES) as usize).cloned()
+        self.chunks.read().get(&(offset.0 / CHUNK_ENTRIES)).cloned()
+    }
+
+    pub(crate) fn head(&self) -> Arc<QueueHead> {
+        Arc::clone(&self.head.read())
+    }
+
+    /// Returns the files that are no longer needed.
+    pub(crate) fn set_head(&self, head: Arc<QueueHead>) -> Vec<PathBuf> {
+        let first_needed = head.first.0 / CHUNK_ENTRIES;
+        *self.head.write() = head;
+        let mut chunks = self.chunks.write();
+        chunks.extract_if(..first_needed, |_, _| true).map(|(_, chunk)| self.path_of(chunk.first)).collect()
     }
 
     pub(crate) fn confirmed_end(&self) -> Offset {
@@ -91,189 +184,50 @@ impl ConsumeQueue {
         self.confirmed_end.store(end.0, Ordering::Release);
     }
 
-    /// How many of the queue's messages, confirmed or not, lie below a position in the log.
-    pub(crate) fn offset_at_position(&self, position: Position) -> Offset {
-        let (mut low, mut high) = (Offset(0), self.indexed_end());
-        while low < high {
-            let middle = low + (high - low) / 2;
-            match self.chunk_of(middle).and_then(|chunk| chunk.get(middle)) {
-                Some((found, _)) if found < position => low = middle + 1,
-                _ => high = middle,
-            }
-        }
-        low
-    }
-
     pub(crate) fn indexed_end(&self) -> Offset {
         Offset(self.indexed_end.load(Ordering::Acquire))
     }
 
-    fn capacity(&self) -> Offset {
-        self.chunks.read().last().map_or(Offset(0), Chunk::end)
+    pub(crate) fn set_indexed_end(&self, end: Offset) {
+        self.indexed_end.store(end.0, Ordering::Release);
     }
 
-    /// Makes room for the entries below `end`, allocating blocks before it maps them.
-    fn grow(&self, disk: &dyn Disk, end: Offset) -> Result<()> {
-        while self.capacity() < end {
-            let index = self.capacity().0 / CHUNK_ENTRIES;
-            let first = Offset(index * CHUNK_ENTRIES);
-            let entries = (end - first).next_power_of_two().clamp(FIRST_ENTRIES, CHUNK_ENTRIES);
-            let path = self.path_of(first);
+    /// Makes room for some entries, allocating blocks before it maps them.
+    pub(crate) fn grow(&self, disk: &dyn Disk, offsets: Range<Offset>) -> Result<()> {
+        for (first, entries) in chunks_for(offsets) {
+            let index = first.0 / CHUNK_ENTRIES;
+            if self.chunks.read().get(&index).is_some_and(|chunk| chunk.end() >= first + entries) {
+                continue;
+            }
+            let (path, len_bytes) =
+                (self.path_of(first), entries.next_power_of_two().max(FIRST_ENTRIES) * ENTRY_BYTES);
             let map = || {
                 let file = File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
                 // A file left by an earlier run may be longer, and all of it will be mapped.
-                disk.allocate(&path, &file, file.metadata()?.len().max(entries * ENTRY_BYTES))?;
+                disk.allocate(&path, &file, file.metadata()?.len().max(len_bytes))?;
                 WordMap::open(&file)
             };
             let map = Arc::new(map().map_err(while_trying("extend", &path))?);
-            let mut chunks = self.chunks.write();
-            chunks.truncate(index as usize);
-            chunks.push(Chunk { first, map });
+            self.chunks.write().insert(index, Chunk { first, map });
         }
         Ok(())
     }
 
-    /// Makes the entries below `end` durable.
-    pub(crate) fn sync(&self, disk: &dyn Disk, end: Offset) -> Result<()> {
-        let mut next = Offset(self.synced_end.load(Ordering::Relaxed));
-        while let Some(chunk) = self.chunk_of(next).filter(|_| next < end) {
-            let path = self.path_of(next);
-            let sync = || chunk.map.prepare_sync().and_then(|()| disk.sync(&path, &File::open(&path)?));
-            sync().map_err(while_trying("sync", &path))?;
-            next = chunk.first + CHUNK_ENTRIES;
-        }
-        self.synced_end.store(end.0, Ordering::Relaxed);
-        Ok(())
+    /// The files with entries below `end` that no earlier call has returned.
+    pub(crate) fn take_unsynced(&self, end: Offset) -> Vec<Unsynced> {
+        let start = Offset(self.synced_end.swap(end.0, Ordering::Relaxed)).max(self.head().first);
+        let unsynced = |(first, _)| Some(Unsynced(self.path_of(first), self.chunk_of(first)?));
+        chunks_for(start..end).filter_map(unsynced).collect()
     }
 
     pub(crate) fn files(&self) -> Vec<PathBuf> {
-        self.chunks.read().iter().map(|chunk| self.path_of(chunk.first)).collect()
+        self.chunks.read().values().map(|chunk| self.path_of(chunk.first)).collect()
     }
 }
 
-/// The queues that readers can find.
-pub(crate) type QueueTable = DashMap<QueueKey, Arc<ConsumeQueue>>;
-
-struct QueueTail {
-    queue: Arc<ConsumeQueue>,
-    end: Offset,
-    /// The chunk that the last entry went to.
-    chunk: Option<Chunk>,
-    /// Has entries that no batch has announced yet.
-    touched: bool,
-}
-
-/// The writing side of the ConsumeQueues.
-pub struct Indexer {
-    pub(crate) dir: Arc<Path>,
-    pub(crate) table: Arc<QueueTable>,
-    pub(crate) last_store_time_ms: i64,
-    disk: Arc<dyn Disk>,
-    tails: BTreeMap<QueueKey, QueueTail>,
-    touched: Vec<QueueKey>,
-    /// Their files go once a checkpoint no longer names them.
-    pub(crate) removed: Vec<Arc<ConsumeQueue>>,
-}
-
-impl Indexer {
-    pub(crate) fn new(data_dir: &Path, disk: Arc<dyn Disk>) -> Result<Self> {
-        let dir: Arc<Path> = data_dir.join("consumequeue").into();
-        fs::create_dir_all(&dir).map_err(while_trying("create", &dir))?;
-        let (table, tails) = Default::default();
-        Ok(Self { dir, table, last_store_time_ms: 0, disk, tails, touched: Vec::new(), removed: Vec::new() })
-    }
-
-    /// The offset that a queue's next message will get.
-    pub fn end_offset(&self, queue: QueueKey) -> Offset {
-        self.tails.get(&queue).map_or(Offset(0), |tail| tail.end)
-    }
-
-    /// Forgets queues for good. Their keys must not be used again.
-    pub fn remove_queues(&mut self, is_removed: impl Fn(QueueKey) -> bool) {
-        for (key, tail) in self.tails.extract_if(.., |key, _| is_removed(*key)) {
-            self.table.remove(&key);
-            self.removed.push(tail.queue);
-        }
-    }
-
-    fn tail(&mut self, key: QueueKey) -> &mut QueueTail {
-        self.tails.entry(key).or_insert_with(|| {
-            let queue = Arc::new(ConsumeQueue::new(key, &self.dir));
-            self.table.insert(key, Arc::clone(&queue));
-            QueueTail { queue, end: Offset(0), chunk: None, touched: false }
-        })
-    }
-
-    /// Once this succeeds, indexing up to `end` cannot fail.
-    pub(crate) fn reserve(&mut self, queue: QueueKey, end: Offset) -> Result<()> {
-        let disk = Arc::clone(&self.disk);
-        self.tail(queue).queue.grow(&*disk, end)
-    }
-
-    /// Points a slot at the record at `position`.
-    pub(crate) fn index(&mut self, slot: Slot, position: Position) -> Result<()> {
-        self.last_store_time_ms = self.last_store_time_ms.max(slot.store_time_ms);
-        loop {
-            if let Some(tail) = self.tails.get_mut(&slot.queue)
-                && let Some([stored_position, tag_hash]) =
-                    tail.chunk.as_ref().and_then(|chunk| chunk.entry(slot.offset))
-            {
-                stored_position.store(position.0.to_le(), Ordering::Relaxed);
-                tag_hash.store(u64::from(slot.tag_hash).to_le(), Ordering::Relaxed);
-                tail.end = tail.end.max(slot.offset + 1);
-                if !std::mem::replace(&mut tail.touched, true) {
-                    self.touched.push(slot.queue);
-                }
-                return Ok(());
-            }
-            self.reserve(slot.queue, slot.offset + 1)?;
-            let tail = self.tail(slot.queue);
-            tail.chunk = tail.queue.chunk_of(slot.offset);
-        }
-    }
-
-    /// The queues that have grown since the last call, and their ends.
-    pub(crate) fn take_touched(&mut self) -> Vec<(Arc<ConsumeQueue>, Offset)> {
-        let take = |key| {
-            let tail = self.tails.get_mut(&key)?;
-            tail.touched = false;
-            tail.queue.indexed_end.store(tail.end.0, Ordering::Release);
-            Some((Arc::clone(&tail.queue), tail.end))
-        };
-        self.touched.drain(..).filter_map(take).collect()
-    }
-
-    pub(crate) fn queues(&self) -> Vec<(Arc<ConsumeQueue>, Offset)> {
-        self.tails.values().map(|tail| (Arc::clone(&tail.queue), tail.end)).collect()
-    }
-
-    /// Adopts the files of a queue that a checkpoint says is durable up to `end`.
-    pub(crate) fn restore(&mut self, key: QueueKey, end: Offset) -> io::Result<()> {
-        let tail = self.tail(key);
-        for first in (0..end.0).step_by(CHUNK_ENTRIES as usize).map(Offset) {
-            let path = tail.queue.path_of(first);
-            if fs::metadata(&path)?.len() < (end - first).min(CHUNK_ENTRIES) * ENTRY_BYTES {
-                return Err(io::Error::other(format!("{} is too short", path.display())));
-            }
-        }
-        tail.end = end;
-        tail.queue.confirm(end);
-        tail.queue.indexed_end.store(end.0, Ordering::Release);
-        tail.queue.synced_end.store(end.0, Ordering::Relaxed);
-        self.reserve(key, end).map_err(io::Error::other)
-    }
-
-    /// Deletes the files that belong to no known queue.
-    pub(crate) fn sweep(&self) -> Result<()> {
-        let known: std::collections::HashSet<_> =
-            self.tails.values().flat_map(|tail| tail.queue.files()).collect();
-        let sweep = || {
-            fs::read_dir(&self.dir)?.try_for_each(|entry| {
-                let entry = entry?;
-                let is_stray = entry.file_type()?.is_file() && !known.contains(&entry.path());
-                if is_stray { fs::remove_file(entry.path()) } else { Ok(()) }
-            })
-        };
-        sweep().map_err(while_trying("clean", &self.dir))
-    }
+/// The first offset of each chunk that some offsets fall in, and how many entries it needs for them.
+pub(crate) fn chunks_for(offsets: Range<Offset>) -> impl Iterator<Item = (Offset, u64)> {
+    let Range { start, end } = offsets;
+    let firsts = (start.0 / CHUNK_ENTRIES * CHUNK_ENTRIES..end.0).step_by(CHUNK_ENTRIES as usize);
+    firsts.filter(move |_| start < end).map(move |first| (Offset(first), (end.0 - first).min(CHUNK_ENTRIES)))
 }

@@ -8,6 +8,7 @@
 //! | A `watermark` | It says what was flushed, in place of the units |
 //! | A segment after one with no seal | The roll did not finish, so it is part of the tail |
 //! | A seal with no segment after it, or a segment missing | Damage |
+//! | The first segment is not at 0 | Events count from the trim that accounts for that. With none, damage, unless the log is `partial` |
 //!
 //! Pages reach the disk in any order, so intact units may lie beyond a cut. They are cleared, or they
 //! would come back once the log had grown up to them.
@@ -31,7 +32,7 @@ use crate::replay::Derived;
 use crate::segment::{LogDir, SegmentFile};
 use crate::tail::{Tail, plan_segment};
 use crate::watermark::Watermark;
-use crate::{Disk, Error, Indexer, Machine, Options, Position, Result};
+use crate::{Disk, Indexer, Machine, Options, Position, Result, partial};
 
 const COPY_BYTES: usize = 64 << 10;
 static ZEROS: [u8; COPY_BYTES] = [0; COPY_BYTES];
@@ -63,8 +64,10 @@ pub(crate) fn recover<M: Machine>(options: &Options) -> Result<(Tail, Derived<M>
     let end = walk(&segments, start, |header, position, bytes| derived.apply(header, position, bytes))?;
     let watermark = Watermark::read(&options.dir);
     check_end(&dir, &segments, end, checkpoint.map(|checkpoint| checkpoint.last_unit), watermark)?;
+    if derived.is_headless() && !partial::is_marked(options) {
+        return Err(dir.missing(derived.head.read().start));
+    }
     derived.indexer.sweep()?;
-    derived.indexer.removed.clear();
 
     cut(&dir, disk, &segments, end)?;
     segments.truncate(end.segment + 1);
@@ -72,14 +75,14 @@ pub(crate) fn recover<M: Machine>(options: &Options) -> Result<(Tail, Derived<M>
     segments.iter().try_for_each(|segment| rewrite(disk, segment, known_durable..end.position))?;
     Watermark::remove(disk, &options.dir)?;
 
-    let log = Arc::new(CommitLog::new(store_id, Arc::clone(&options.disk)));
+    let log = Arc::new(CommitLog::new(store_id, Arc::clone(&options.disk), Arc::clone(&derived.head)));
     let last = segments.remove(end.segment);
     segments.into_iter().try_for_each(|segment| log.add_sealed(segment))?;
     let file = last.open()?;
     let open = log.add_last(last, file, end.position)?;
     Ok((
         Tail {
-            dir,
+            dir: Arc::new(dir),
             log,
             open,
             end: end.position,
@@ -102,7 +105,10 @@ fn starting_point<M: Machine>(
     segments: &[SegmentFile],
     checkpoint: Option<&Checkpoint>,
 ) -> Result<(Derived<M>, Position)> {
-    let new_indexer = || Indexer::new(&options.dir, Arc::clone(&options.disk));
+    let empty = || {
+        Indexer::new(&options.dir, Arc::clone(&options.disk))
+            .map(|indexer| Derived::new(indexer, segments[0].header.base))
+    };
     if let Some(checkpoint) = checkpoint {
         let position = checkpoint.last_unit;
         let segment = &segments[segment_index(segments, position)];
@@ -110,7 +116,7 @@ fn starting_point<M: Machine>(
         let bytes = map.get((position - segment.header.base) as usize..).unwrap_or(&[]);
         // If the log does not have that unit, a full replay will find where it falls short.
         if let Some(header) = UnitHeader::decode_whole(Salt::of(segment.header.store_id), position, bytes) {
-            match checkpoint.restore(new_indexer()?) {
+            match checkpoint.restore(empty()?) {
                 Ok(derived) => return Ok((derived, position + header.unit_bytes() as u64)),
                 Err(cause) => {
                     ignore_checkpoint(&cause);
@@ -120,7 +126,7 @@ fn starting_point<M: Machine>(
             }
         }
     }
-    Ok((Derived::new(new_indexer()?), segments[0].header.first_unit()))
+    Ok((empty()?, segments[0].header.first_unit()))
 }
 
 pub(crate) fn remove_checkpoint(disk: &dyn Disk, data_dir: &Path) -> Result<()> {
@@ -138,7 +144,7 @@ pub(crate) fn segment_index(segments: &[SegmentFile], position: Position) -> usi
     segments.partition_point(|segment| segment.header.base <= position).saturating_sub(1)
 }
 
-fn map(segment: &SegmentFile) -> Result<memmap2::Mmap> {
+pub(crate) fn map(segment: &SegmentFile) -> Result<memmap2::Mmap> {
     map_read_only(&segment.open()?).map_err(while_trying("map", &segment.path))
 }
 
@@ -177,12 +183,7 @@ pub(crate) fn check_end(
 ) -> Result<()> {
     let segment = &segments[end.segment];
     if end.is_dangling_seal {
-        let position = segment.header.end();
-        return Err(Error::Damaged {
-            path: dir.segment_path(position),
-            position,
-            cause: "the file is missing",
-        });
+        return Err(dir.missing(segment.header.end()));
     }
     let mut was_flushed = checkpointed_unit.is_some_and(|unit| unit >= end.position);
     was_flushed |= watermark.is_some_and(|flushed| flushed > end.position);
@@ -249,13 +250,8 @@ pub(crate) fn cut(dir: &LogDir, disk: &dyn Disk, segments: &[SegmentFile], end: 
         tracing::info!(position = %end.position, "cut off the unfinished tail of the CommitLog");
     }
     // Last first and one at a time, so that a crash here leaves no gap.
-    for base in dir.bases()?.into_iter().rev().take_while(|base| *base > segment.header.base) {
-        let path = dir.segment_path(base);
-        fs::remove_file(&path)
-            .and_then(|()| disk.sync_dir(&dir.path))
-            .map_err(while_trying("remove", &path))?;
-    }
-    Ok(())
+    let mut later = dir.bases()?.into_iter().rev().take_while(|base| *base > segment.header.base);
+    later.try_for_each(|base| dir.remove(disk, base))
 }
 
 /// Makes the segment's part of `span` durable. It is written again first: after a failed sync, the

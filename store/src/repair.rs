@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::while_trying;
-use crate::recovery::{LogEnd, check_end, cut, remove_checkpoint, walk};
+use crate::format::{Contents, Salt, UNIT_ALIGNMENT, UnitHeader};
+use crate::image::Item;
+use crate::recovery::{LogEnd, check_end, cut, map, remove_checkpoint, walk};
 use crate::segment::{LogDir, SegmentFile};
 use crate::watermark::Watermark;
 use crate::{Disk, Error, Position, RealDisk, Result};
@@ -15,7 +17,10 @@ use crate::{Disk, Error, Position, RealDisk, Result};
 pub struct Findings {
     /// The log is intact up to here.
     pub intact_end: Position,
+    pub intact_messages: u64,
     pub damage: Option<Error>,
+    /// How many messages can still be read beyond the damage. A repair drops them too.
+    pub dropped_messages: u64,
     /// The files that a repair would cut short or remove.
     pub affected: Vec<PathBuf>,
     /// Where a repair put copies of those files.
@@ -24,9 +29,24 @@ pub struct Findings {
 
 fn examine(dir: &LogDir, data_dir: &Path) -> Result<(Findings, Vec<SegmentFile>, Option<LogEnd>)> {
     let (segments, mut damage) = dir.segments_until_problem()?;
-    let mut end = None;
+    let (mut end, mut intact_messages) = (None, 0);
     if let Some(first) = segments.first() {
-        let walked = *end.insert(walk(&segments, first.header.first_unit(), |_, _, _| Ok(()))?);
+        let (mut begun, mut trimmed_to) = (Position(0), Position(0));
+        let note_trims = |header: UnitHeader, position, bytes: &[u8]| {
+            for contents in header.records(position, bytes).filter_map(|record| record.contents()) {
+                match contents {
+                    Contents::Trim(item) => match Item::decode(item) {
+                        Ok(Item::Start { start, .. }) => begun = start,
+                        Ok(Item::End) => trimmed_to = begun,
+                        _ => {}
+                    },
+                    Contents::Message(..) => intact_messages += 1,
+                    _ => {}
+                }
+            }
+            Ok(())
+        };
+        let walked = walk(&segments, first.header.first_unit(), note_trims)?;
         let checkpointed_unit = Checkpoint::open(data_dir, first.header.store_id).ok().map(|c| c.last_unit);
         match check_end(dir, &segments, walked, checkpointed_unit, Watermark::read(data_dir)) {
             Err(found @ Error::Damaged { .. }) if damage.is_none() || !walked.is_dangling_seal => {
@@ -35,12 +55,41 @@ fn examine(dir: &LogDir, data_dir: &Path) -> Result<(Findings, Vec<SegmentFile>,
             Err(Error::Damaged { .. }) | Ok(()) => {}
             Err(other) => return Err(other),
         }
+        // Without the trim that accounts for the log's start, none of it can be understood.
+        if trimmed_to < first.header.base {
+            damage.get_or_insert_with(|| dir.missing(trimmed_to));
+            intact_messages = 0;
+        } else {
+            end = Some(walked);
+        }
     }
     let first_affected = end.map_or(Position(0), |end| segments[end.segment].header.base);
     let bases = dir.bases()?.into_iter().filter(|base| damage.is_some() && *base >= first_affected);
     let affected = bases.map(|base| dir.segment_path(base)).collect();
     let intact_end = end.map_or(Position(0), |end| end.position);
-    Ok((Findings { intact_end, damage, affected, set_aside: None }, segments, end))
+    let mut dropped_messages = 0;
+    for segment in segments.iter().filter(|segment| damage.is_some() && segment.header.end() > intact_end) {
+        dropped_messages += count_messages(segment, intact_end)?;
+    }
+    Ok((
+        Findings { intact_end, intact_messages, damage, affected, dropped_messages, set_aside: None },
+        segments,
+        end,
+    ))
+}
+
+/// The messages in a segment's intact units from `position` on, whatever lies between those.
+fn count_messages(segment: &SegmentFile, position: Position) -> Result<u64> {
+    let (bytes, header) = (map(segment)?, segment.header);
+    let (mut position, mut messages) = (position.max(header.first_unit()), 0);
+    while let Some(rest) = bytes.get((position - header.base) as usize..) {
+        let unit = UnitHeader::decode_whole(Salt::of(header.store_id), position, rest);
+        let records = unit.into_iter().flat_map(|unit| unit.records(position, rest));
+        messages +=
+            records.filter(|record| matches!(record.contents(), Some(Contents::Message(..)))).count() as u64;
+        position = position + unit.map_or(UNIT_ALIGNMENT, |unit| unit.unit_bytes()) as u64;
+    }
+    Ok(messages)
 }
 
 /// Checks every unit, and changes nothing. A torn tail is not damage.

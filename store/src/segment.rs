@@ -13,6 +13,7 @@ const DIR_NAME: &str = "commitlog";
 const NAME_DIGITS: usize = 20;
 /// A segment is made under this name, so that one with a real name is always complete.
 const SCRATCH_NAME: &str = "next.tmp";
+const SPARE_NAME: &str = "spare.tmp";
 
 /// The `commitlog` directory, locked against other processes for as long as this lives.
 pub(crate) struct LogDir {
@@ -64,6 +65,10 @@ impl LogDir {
         self.path.join(format!("{:0NAME_DIGITS$}", base.0))
     }
 
+    pub(crate) fn missing(&self, base: Position) -> Error {
+        Error::Damaged { path: self.segment_path(base), position: base, cause: "the file is missing" }
+    }
+
     /// The base positions that the files are named for, in order.
     pub(crate) fn bases(&self) -> Result<Vec<Position>> {
         let list =
@@ -77,7 +82,7 @@ impl LogDir {
         Ok(bases)
     }
 
-    /// The segments, once it is clear that they are one store's and that none is missing.
+    /// The segments, once it is clear that they are one store's and that none is missing between them.
     pub(crate) fn segments(&self) -> Result<Vec<SegmentFile>> {
         let (segments, problem) = self.segments_until_problem()?;
         problem.map_or(Ok(segments), Err)
@@ -87,7 +92,7 @@ impl LogDir {
     pub(crate) fn segments_until_problem(&self) -> Result<(Vec<SegmentFile>, Option<Error>)> {
         let mut segments: Vec<SegmentFile> = Vec::new();
         for base in self.bases()? {
-            let expected = segments.last().map_or(Position(0), |last| last.header.end());
+            let expected = segments.last().map_or(base, |last| last.header.end());
             let path = self.segment_path(expected);
             let cause = if base == expected {
                 match read_header(&path)? {
@@ -113,10 +118,24 @@ impl LogDir {
 
     /// Makes a segment, with all of its blocks. It is durable when this returns.
     pub(crate) fn create(&self, disk: &dyn Disk, header: SegmentHeader) -> Result<(SegmentFile, File)> {
-        let (scratch, path) = (self.path.join(SCRATCH_NAME), self.segment_path(header.base));
+        self.create_from(disk, header, false)
+    }
+
+    /// With `from_spare`, it takes the spare's blocks, if there is one.
+    pub(crate) fn create_from(
+        &self,
+        disk: &dyn Disk,
+        header: SegmentHeader,
+        from_spare: bool,
+    ) -> Result<(SegmentFile, File)> {
+        let scratch = self.path.join(if from_spare { SPARE_NAME } else { SCRATCH_NAME });
+        let path = self.segment_path(header.base);
         let create = || {
-            let file = File::options().read(true).write(true).create(true).truncate(true).open(&scratch)?;
+            let file =
+                File::options().read(true).write(true).create(true).truncate(!from_spare).open(&scratch)?;
             disk.allocate(&scratch, &file, header.len_bytes)?;
+            // A spare may have been made for a larger size of segment.
+            file.set_len(header.len_bytes)?;
             disk.write_at(&scratch, &file, &header.encode(), 0)?;
             disk.sync(&scratch, &file)?;
             fs::rename(&scratch, &path)?;
@@ -132,6 +151,24 @@ impl LogDir {
                 Err(while_trying("create the segment", &path)(cause))
             }
         }
+    }
+
+    pub(crate) fn make_spare(&self, disk: &dyn Disk, len_bytes: u64) -> Result<()> {
+        let path = self.path.join(SPARE_NAME);
+        let make = || {
+            disk.allocate(
+                &path,
+                &File::options().write(true).create(true).truncate(false).open(&path)?,
+                len_bytes,
+            )
+        };
+        make().map_err(while_trying("reserve room in", &path))
+    }
+
+    /// It is durable when this returns, so that removing one after another never leaves a gap.
+    pub(crate) fn remove(&self, disk: &dyn Disk, base: Position) -> Result<()> {
+        let path = self.segment_path(base);
+        fs::remove_file(&path).and_then(|()| disk.sync_dir(&self.path)).map_err(while_trying("remove", &path))
     }
 }
 

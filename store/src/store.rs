@@ -11,6 +11,7 @@ use uuid::Uuid;
 
 use crate::confirm::{Batch, Completion, Confirmer};
 use crate::error::while_trying;
+use crate::keys::KeyIndex;
 use crate::recovery::recover;
 use crate::writer::Command;
 use crate::{Error, Machine, Options, Position, QueueKey, Reader, Replica, Result, Writer};
@@ -43,7 +44,10 @@ impl<M: Machine> Store<M> {
         derived.indexer.take_touched().iter().for_each(|(queue, end)| queue.confirm(*end));
         let confirmer =
             Arc::new(Confirmer::new(options.flush, tail.end, derived.state.clone(), Box::new(on_confirm)));
-        let reader = Reader { log: Arc::clone(&tail.log), queues: Arc::clone(&derived.indexer.table) };
+        let flusher = Arc::clone(&confirmer);
+        let flush = Box::new(move || flusher.flush().map(|()| flusher.flushed()));
+        let keys = Arc::new(KeyIndex::open(&options.dir, &tail.log, tail.end, M::keys, flush)?);
+        let reader = Reader { log: Arc::clone(&tail.log), queues: Arc::clone(&derived.indexer.table), keys };
         let (commands, inbox) = mpsc::channel();
 
         let (log, flusher) = (Arc::clone(&tail.log), Arc::clone(&confirmer));
@@ -99,10 +103,10 @@ impl<M: Machine> Store<M> {
     pub fn await_replica_from(&self, held: Position) {
         self.set_replica(Replica::Away(held));
         let mut queue_ends = Vec::new();
-        for queue in self.reader.queues.iter() {
-            let (visible, end) = (queue.offset_at_position(held), queue.confirmed_end());
+        for queue in self.reader.queues.iter().map(|queue| Arc::clone(&queue)).collect::<Vec<_>>() {
+            let (visible, end) = (self.reader.offset_at_position(queue.key, held), queue.confirmed_end());
             queue.confirm(visible);
-            queue_ends.extend((visible < end).then(|| (Arc::clone(&queue), end)));
+            queue_ends.extend((visible < end).then_some((queue, end)));
         }
         let end = self.written_end();
         self.confirmer.add(Batch { end, queue_ends, completions: Vec::new() }, self.state());

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use crate::commitlog::{CommitLog, OpenSegment};
 use crate::error::while_trying;
-use crate::format::{Record, SEGMENT_HEADER_BYTES, Salt, SegmentHeader, Slot, UNIT_HEADER_BYTES, UnitHeader};
+use crate::format::{
+    Kind, Record, SEGMENT_HEADER_BYTES, Salt, SegmentHeader, Slot, UNIT_HEADER_BYTES, UnitHeader,
+};
 use crate::segment::LogDir;
 use crate::{FlushMode, Indexer, Offset, Position, QueueKey, Result};
 
@@ -52,7 +54,7 @@ impl<'a> Unit<'a> {
 
     /// Adds an event for the machine, and returns where it can be read back.
     pub fn event(&mut self, write_payload: impl FnOnce(&mut Vec<u8>)) -> Position {
-        self.record(None, write_payload)
+        self.record(Kind::Event, write_payload)
     }
 
     /// Adds a message to the end of a queue.
@@ -64,13 +66,16 @@ impl<'a> Unit<'a> {
     ) -> Offset {
         let end = self.queue_ends.entry(queue).or_insert_with(|| self.indexer.end_offset(queue));
         let offset = std::mem::replace(end, *end + 1);
-        self.record(Some(Slot { queue, offset, store_time_ms: self.store_time_ms, tag_hash }), write_payload);
+        self.record(
+            Kind::Message(Slot { queue, offset, store_time_ms: self.store_time_ms, tag_hash }),
+            write_payload,
+        );
         offset
     }
 
-    fn record(&mut self, slot: Option<Slot>, write_payload: impl FnOnce(&mut Vec<u8>)) -> Position {
+    pub(crate) fn record(&mut self, kind: Kind, write_payload: impl FnOnce(&mut Vec<u8>)) -> Position {
         let position = self.position + self.bytes.len() as u64;
-        self.checksums.update(&Record::write(self.bytes, self.salt, position, slot, write_payload));
+        self.checksums.update(&Record::write(self.bytes, self.salt, position, kind, write_payload));
         position
     }
 
@@ -91,7 +96,7 @@ impl<'a> Unit<'a> {
 
 /// Owned by the writer, which is why nothing else can append.
 pub(crate) struct Tail {
-    pub dir: LogDir,
+    pub dir: Arc<LogDir>,
     pub log: Arc<CommitLog>,
     pub open: OpenSegment,
     /// Where the next unit goes.
@@ -149,9 +154,9 @@ impl Tail {
 
     /// Makes the segment that will follow this one. If that fails, nothing has changed. It comes before the seal,
     /// so recovery knows that a seal with nothing after it is damage.
-    pub(crate) fn make_next(&self, len_bytes: u64) -> Result<OpenSegment> {
+    pub(crate) fn make_next(&self, len_bytes: u64, from_spare: bool) -> Result<OpenSegment> {
         let header = SegmentHeader { store_id: self.log.store_id, base: self.segment_end(), len_bytes };
-        let (segment, file) = self.dir.create(&*self.log.disk, header)?;
+        let (segment, file) = self.dir.create_from(&*self.log.disk, header, from_spare)?;
         self.log.add_last(segment, file, header.first_unit())
     }
 

@@ -9,6 +9,7 @@ use crate::checkpoint::Snapshot;
 use crate::confirm::{Batch, Completion, Confirmer};
 use crate::error::while_trying;
 use crate::replay::Derived;
+use crate::space::Room;
 use crate::tail::Tail;
 use crate::{Error, Machine, Offset, Options, Position, QueueKey, Replica, Result, Unit};
 
@@ -34,10 +35,14 @@ pub struct Writer<M> {
     pub(crate) confirmer: Arc<Confirmer<M>>,
     /// Of the job that is running.
     pub(crate) requires_replica: bool,
+    pub(crate) adds_data: bool,
+    pub(crate) room: Room,
     buffer: Vec<u8>,
     /// The end of the last unit with records, until a later unit has noted that it was flushed.
     unnoted_end: Option<Position>,
     checkpointed: (Position, Instant),
+    /// The start of the log at the last checkpoint, which also removes the segments before it.
+    checkpointed_start: Position,
     checkpointing: Option<JoinHandle<()>>,
 }
 
@@ -49,12 +54,16 @@ impl<M: Machine> Writer<M> {
         confirmer: Arc<Confirmer<M>>,
     ) -> Self {
         let checkpointed = (Position(0), Instant::now());
+        let checkpointed_start = tail.log.segment_at(Position(0)).file.header.base;
         Self {
             options,
             tail,
             derived,
             confirmer,
             requires_replica: false,
+            adds_data: false,
+            room: Room::default(),
+            checkpointed_start,
             buffer: Vec::new(),
             unnoted_end: None,
             checkpointed,
@@ -96,11 +105,12 @@ impl<M: Machine> Writer<M> {
             if self.tail.fits(self.buffer.len()) {
                 break (unit, output);
             }
-            let next = self.tail.make_next(self.tail.segment_bytes_for(self.buffer.len()))?;
-            self.tail.seal(flushed).inspect_err(|error| self.confirmer.fail(error))?;
-            self.tail.move_to(next);
+            self.roll_for(self.buffer.len())?;
         };
-        unit.queue_ends.iter().try_for_each(|(queue, end)| self.derived.indexer.reserve(*queue, *end))?;
+        for (queue, end) in unit.queue_ends {
+            let reserved = self.derived.indexer.reserve(queue, self.end_offset(queue)..end);
+            self.note_shortage(reserved)?;
+        }
         let applied = self.derived.apply(unit.header, self.tail.end, &self.buffer);
         // The state may be half changed, so nothing more can be built on it.
         applied
@@ -110,6 +120,14 @@ impl<M: Machine> Writer<M> {
         self.buffer.clear();
         self.buffer.shrink_to(KEPT_BUFFER_BYTES);
         Ok(output)
+    }
+
+    /// Moves to a new segment that has room for a unit.
+    pub(crate) fn roll_for(&mut self, unit_bytes: usize) -> Result<()> {
+        let next = self.make_next_for(unit_bytes)?;
+        self.tail.seal(self.confirmer.flushed()).inspect_err(|error| self.confirmer.fail(error))?;
+        self.tail.move_to(next);
+        Ok(())
     }
 
     pub(crate) fn run(mut self, commands: &Receiver<Command<M>>) -> Result<()> {
@@ -126,6 +144,7 @@ impl<M: Machine> Writer<M> {
             let (position, time) = self.checkpointed;
             let new_bytes = self.tail.end - position;
             if new_bytes >= self.options.checkpoint_bytes
+                || self.tail.log.head().start > self.checkpointed_start
                 || new_bytes > 0 && time.elapsed() >= self.options.checkpoint_interval
             {
                 self.start_checkpoint();
@@ -143,6 +162,7 @@ impl<M: Machine> Writer<M> {
                 break;
             };
             completions.extend(job(self.confirmer.failure().map(Error::Stopped).map_or(Ok(self), Err)));
+            self.adds_data = false;
             if self.tail.end - start >= BATCH_BYTES {
                 break;
             }
@@ -173,15 +193,26 @@ impl<M: Machine> Writer<M> {
         }
         self.checkpointed = (self.tail.end, Instant::now());
         let Some(snapshot) = Snapshot::take(&mut self.derived) else { return };
-        let (Options { dir, disk, .. }, store_id) = (self.options.clone(), self.tail.log.store_id);
+        self.checkpointed_start = snapshot.image.head.start;
+        let (data_dir, log, dir) =
+            (self.options.dir.clone(), Arc::clone(&self.tail.log), Arc::clone(&self.tail.dir));
         let confirmer = Arc::clone(&self.confirmer);
-        let save = move || match confirmer.flush().and_then(|()| snapshot.sync_indexes(&*disk)) {
-            Ok(()) => snapshot.publish(&*disk, &dir, store_id).unwrap_or_else(warn_of_checkpoint),
-            Err(error) => confirmer.fail(&error),
+        let save = move || {
+            if let Err(error) = confirmer.flush().and_then(|()| snapshot.sync_indexes(&*log.disk)) {
+                return confirmer.fail(&error);
+            }
+            // First, since that may be what makes room for the checkpoint. The old one still serves if this fails.
+            let removed = log.remove_before(&dir, snapshot.image.head.start);
+            removed.unwrap_or_else(|error| tracing::warn!("old segments are left: {error}"));
+            if let Err(error) = snapshot.publish(&*log.disk, &data_dir, log.store_id) {
+                tracing::warn!("no checkpoint was written, so the next start will take longer: {error}");
+            }
+            snapshot.obsolete_files.iter().for_each(|path| drop(std::fs::remove_file(path)));
         };
-        let thread = thread::Builder::new().name("mrmq-checkpoint".into()).spawn(save);
-        self.checkpointing =
-            thread.map_err(while_trying("checkpoint", &self.options.dir)).map_err(warn_of_checkpoint).ok();
+        match thread::Builder::new().name("mrmq-checkpoint".into()).spawn(save) {
+            Ok(thread) => self.checkpointing = Some(thread),
+            Err(cause) => self.confirmer.fail(&while_trying("checkpoint", &self.options.dir)(cause)),
+        }
     }
 
     fn finish_checkpoint(&mut self) {
@@ -196,9 +227,4 @@ impl<M: Machine> Writer<M> {
         self.finish_checkpoint();
         self.confirmer.flush()
     }
-}
-
-/// The old checkpoint still stands, so the only cost is a longer replay.
-fn warn_of_checkpoint(error: Error) {
-    tracing::warn!("no checkpoint was written: {error}");
 }

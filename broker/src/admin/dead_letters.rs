@@ -15,9 +15,7 @@ use crate::envelope::Queued;
 use crate::error::{Error, Result};
 use crate::event::{DeadLettersCleared, Envelope, Event, stored_range};
 use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
-use crate::state::Group;
-
-pub(crate) const ALL_DEAD_LETTERS: Range<Offset> = Offset(0)..Offset(u64::MAX);
+use crate::state::{EVERY_OFFSET, Group};
 
 impl Core {
     pub(super) fn dead_letter_count(&self, group: &Group) -> u64 {
@@ -56,7 +54,7 @@ impl Core {
     }
 
     pub(crate) async fn list_dead_letters(&self, group: &str, from: Offset) -> Result<DeadLetterPage> {
-        let (page, rest) = self.read_dead_letters(group, from..ALL_DEAD_LETTERS.end).await?;
+        let (page, rest) = self.read_dead_letters(group, from..EVERY_OFFSET.end).await?;
         let expand = |mut queued: Queued| {
             queued.envelope.message = MessageView::expand(queued.envelope.message)?;
             let failures = queued.envelope.failures;
@@ -94,6 +92,7 @@ impl Core {
                 .get(&group)
                 .map(Arc::clone)
                 .ok_or_else(|| Error::no_group(&group))?;
+            resend.then(|| writer.require_room()).transpose()?;
             Ok(writer.append(now_ms, |unit, state| {
                 let (mut cleared, mut orphaned) = (RangeSet::new(), 0);
                 for Queued { offset, envelope, .. } in

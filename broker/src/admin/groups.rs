@@ -98,6 +98,7 @@ impl Core {
         summary.topics.sort();
         summary.topics.dedup();
         summary.member_ids.extend(live.seats.keys().cloned());
+        summary.missed += group.attendance.missed;
         summary.dead += self.dead_letter_count(group);
         for lane in live.lanes.values() {
             let lag = lane.lag(self.store.reader().end_offset(lane.key));

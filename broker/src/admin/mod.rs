@@ -1,9 +1,11 @@
 //! What operators ask of one broker.
 
 mod dead_letters;
+mod find;
 mod groups;
 mod progress;
 mod status;
+mod usage;
 
-pub(crate) use dead_letters::ALL_DEAD_LETTERS;
+pub(crate) use find::{Search, Wanted, search_keys};
 pub(crate) use progress::{ResetTo, Selection};

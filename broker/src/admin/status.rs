@@ -10,20 +10,21 @@ use crate::state::GroupName;
 
 impl Core {
     pub(crate) fn status(&self) -> BrokerStatus {
-        let state = self.store.state();
+        let (state, log_end) = (self.store.state(), self.store.written_end());
         BrokerStatus {
             broker: Some(self.info()),
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_ms: self.started_at.elapsed().as_millis() as u64,
             sync_flush: self.config.store.flush == FlushMode::Sync,
-            log_bytes: self.store.written_end().0,
+            log_bytes: log_end - self.store.reader().segments().first().map_or(log_end, |first| first.start),
+            log_end: log_end.0,
             topics: state.catalog.live_topics as u32,
             groups: state.catalog.groups.keys().filter(|name| !GroupName(name).is_unnamed_instance()).count()
                 as u32,
             timers: state.timers.len() as u64,
             transactions: state.transactions.undecided.len() as u64,
             failure: self.store.failure().unwrap_or_default(),
-            problem: self.problem().unwrap_or_default(),
+            problem: self.shortage.cause().or_else(|| self.problem()).unwrap_or_default(),
             sync_replication: state.lineage.pairing.sync,
             alone: state.lineage.pairing.alone,
             slaves: self.slave_statuses(),
@@ -45,6 +46,7 @@ impl Core {
                     (state.timers.count_for(key), queue >= topic.layout.queues_on(&broker));
                 QueueStatus {
                     queue,
+                    first_offset: log.queue(key).map_or(0, |queue| queue.first_offset().0),
                     end_offset,
                     last_store_time_ms: last.map(|last| last.store_time_ms),
                     delayed,

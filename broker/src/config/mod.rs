@@ -44,8 +44,11 @@ pub struct Config {
     pub role: Option<Role>,
     /// A link between a master and a slave that is silent for this long is broken.
     pub slave_timeout: Duration,
-    /// Messages are kept for at least this long.
-    pub retention_hours: u64,
+    /// Messages are kept for this long, unless space is short and every group has had them.
+    pub retention: Duration,
+    /// Beyond either of these, messages go even if a group has not had them.
+    pub max_age: Option<Duration>,
+    pub max_log_bytes: Option<u64>,
     /// Where the `mrmq` command listens. [`Broker::start`](crate::Broker::start) uses the listener it is given.
     pub listen: SocketAddr,
     /// The host that clients are told to use. The default is the listener's own address.
@@ -81,7 +84,9 @@ impl Config {
             id: None,
             role: None,
             slave_timeout: Duration::from_secs(3),
-            retention_hours: 72,
+            retention: Duration::from_secs(72 * 3600),
+            max_age: None,
+            max_log_bytes: None,
             listen: ([127, 0, 0, 1], 10911).into(),
             advertised_host: None,
             published_address: None,
@@ -129,6 +134,11 @@ impl Config {
         require!(
             (self.role() == Role::Slave) == (id > 0),
             "brokerRole={role} contradicts brokerId={id}: a master has id 0, and a slave has 1 or more"
+        );
+        require!(
+            self.max_log_bytes.is_none_or(|max| max >= 2 * self.store.segment_bytes),
+            "maxLogSize must have room for two segments of mappedFileSizeCommitLog={}",
+            self.store.segment_bytes
         );
         Ok(())
     }
@@ -204,7 +214,7 @@ const SETTINGS: &[Setting] = &[
     Setting { key: "brokerIP1", get: |c| c.advertised_host.clone().unwrap_or_default(),
               set: |c, v| host(v).map(|host| c.advertised_host = host) },
     Setting { key: "publishedAddress", get: |c| c.published_address.clone().unwrap_or_default(),
-              set: |c, v| optional_address(v).map(|address| c.published_address = address) },
+              set: |c, v| optional(v, |v| check_address(v).map(|_| v.into())).map(|address| c.published_address = address) },
     Setting { key: "listenPort", get: |c| c.listen.port().to_string(),
               set: |c, v| number(v, 0..=65_535).map(|port| c.listen.set_port(port as u16)) },
     Setting { key: "tlsCertificateFile", get: |c| show_file(&c.tls.certificate),
@@ -217,8 +227,12 @@ const SETTINGS: &[Setting] = &[
               set: |c, v| millis(v, 10..=60_000).map(|time| c.heartbeat_interval = time) },
     Setting { key: "storePathRootDir", get: |c| c.store.dir.display().to_string(),
               set: |c, v| directory(v).map(|dir| c.store.dir = dir) },
-    Setting { key: "fileReservedTime", get: |c| c.retention_hours.to_string(),
-              set: |c, v| number(v, 0..=1_000_000).map(|hours| c.retention_hours = hours) },
+    Setting { key: "fileReservedTime", get: |c| show_hours(c.retention),
+              set: |c, v| hours(v).map(|time| c.retention = time) },
+    Setting { key: "maxMessageAge", get: |c| c.max_age.map(show_hours).unwrap_or_default(),
+              set: |c, v| optional(v, hours).map(|time| c.max_age = time) },
+    Setting { key: "maxLogSize", get: |c| c.max_log_bytes.map(|bytes| bytes.to_string()).unwrap_or_default(),
+              set: |c, v| optional(v, |v| number(v, 128 << 10..=1 << 60)).map(|bytes| c.max_log_bytes = bytes) },
     Setting { key: "flushDiskType", get: |c| name_of(&FLUSH_MODES, c.store.flush).into(),
               set: |c, v| named(&FLUSH_MODES, v).map(|mode| c.store.flush = mode) },
     Setting { key: "syncFlushTimeout", get: |c| show_ms(c.store.flush_timeout),
@@ -260,6 +274,23 @@ fn show_ms(time: Duration) -> String {
     time.as_millis().to_string()
 }
 
+fn optional<T>(text: &str, parse: impl FnOnce(&str) -> Result<T, Invalid>) -> Result<Option<T>, Invalid> {
+    Some(text).filter(|text| !text.is_empty()).map(parse).transpose()
+}
+
+/// A bare number is in hours, as in RocketMQ.
+fn hours(text: &str) -> Result<Duration, Invalid> {
+    let time = number(text, 0..=1_000_000).map(|hours| Duration::from_millis(hours * HOUR_MS));
+    let time = time.ok().or_else(|| humantime::parse_duration(&text.to_ascii_lowercase()).ok());
+    time.filter(|time| time.as_secs() <= 1_000_000 * 3600)
+        .ok_or_else(|| Invalid("use a number of hours, or a time such as 30m or 7d".into()))
+}
+
+fn show_hours(time: Duration) -> String {
+    let ms = time.as_millis() as u64;
+    if ms.is_multiple_of(HOUR_MS) { (ms / HOUR_MS).to_string() } else { show_delay_levels(&[time]) }
+}
+
 fn boolean(text: &str) -> Result<bool, Invalid> {
     text.to_ascii_lowercase().parse().map_err(|_| Invalid("use true or false".into()))
 }
@@ -288,13 +319,6 @@ fn host(text: &str) -> Result<Option<String>, Invalid> {
         host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
     require!(!is_wildcard, "clients cannot connect to that; use this host's own name or address");
     Ok(Some(host))
-}
-
-fn optional_address(text: &str) -> Result<Option<String>, Invalid> {
-    Some(text)
-        .filter(|text| !text.is_empty())
-        .map(|text| check_address(text).map(|_| text.into()))
-        .transpose()
 }
 
 fn name_of<T: PartialEq>(choices: &[(T, &'static str)], value: T) -> &'static str {

@@ -102,6 +102,11 @@ impl Core {
         let (page, bytes) = self.read(move |log| Ok(read_page(log, setbacks))).await?;
         let core = Arc::clone(self);
         self.write(bytes, move |writer| {
+            let mut page = page;
+            if writer.is_short()? {
+                // A retry in place takes no room.
+                page.iter_mut().for_each(|(setback, _)| setback.in_place = true);
+            }
             Ok(writer.append(core.clock.wall_ms(), |unit, state| {
                 page.iter()
                     .map(|(setback, envelope)| core.log_failure(unit, state, &policy, setback, envelope))
@@ -138,6 +143,7 @@ impl Core {
         });
         let envelope = match envelope {
             Ok(envelope) => envelope,
+            Err(Error::Store(mrmq_store::Error::Trimmed)) => return Fate::Done,
             Err(_) if by_operator => {
                 done.log(unit);
                 return Fate::Done;

@@ -9,7 +9,7 @@ use mrmq_store::{Offset, QueueKey, QueueReader, Reader};
 use super::member::Load;
 use super::subscribe::Terms;
 use crate::envelope::Queued;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// One read gives up its claim after passing over this much that the filter left out.
 const MAX_SKIPPED_BYTES: u64 = 8 << 20;
@@ -49,10 +49,10 @@ pub(super) fn read_pages(log: &Reader, claims: &[Claim], mut room_bytes: u64, ex
     let read = |claim: &Claim| {
         let mut page = Page { end: claim.offsets.start, ..Page::default() };
         let limit = Load { bytes: claim.limit.bytes.min(room_bytes), ..claim.limit };
-        if let Some(Err(error)) =
-            log.queue(claim.queue).map(|mut queue| page.fill(&mut queue, claim, limit, expand))
-        {
-            page.obstacle = Some(Obstacle::Damaged(error.to_string()));
+        match log.queue(claim.queue).map(|mut queue| page.fill(&mut queue, claim, limit, expand)) {
+            // The lane is about to hear that it is gone.
+            None | Some(Ok(()) | Err(Error::Store(mrmq_store::Error::Trimmed))) => {}
+            Some(Err(error)) => page.obstacle = Some(Obstacle::Damaged(error.to_string())),
         }
         room_bytes = room_bytes.saturating_sub(page.bytes);
         page
@@ -83,8 +83,7 @@ impl Page {
                 break;
             }
             let bytes = queued.envelope.size_bytes() as u64;
-            let matches = |view: MessageView<'_>| filter.matches(view.tag, |name| view.property(name));
-            if claim.is_retry || filter.is_everything() || matches(queued.envelope.view()?) {
+            if claim.is_retry || filter.is_everything() || claim.terms.passes(&queued.envelope.view()?) {
                 if expand && queued.envelope.view()?.compressed {
                     queued.envelope.message = MessageView::expand(queued.envelope.message)?;
                 }

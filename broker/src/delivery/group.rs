@@ -12,7 +12,7 @@ use super::member::{Issuer, Member, Receipt};
 use super::policy::Policy;
 use super::subscribe::Terms;
 use crate::core::Core;
-use crate::event::{Progress, offset_ranges};
+use crate::event::{Attendance, Progress, offset_ranges};
 use crate::state::{Catalog, GroupName};
 
 /// Warnings that wait to be sent to one member. More are dropped.
@@ -29,6 +29,8 @@ pub(crate) struct LiveGroup {
     /// Rises whenever the seats' lanes are assigned anew.
     pub(super) assignments: u64,
     is_held: bool,
+    /// How many it had missed when its members were last told.
+    told_missed: u64,
     issuer: Issuer,
     catalog_version: Option<u64>,
 }
@@ -92,6 +94,7 @@ impl LiveGroup {
             policy,
             assignments: 0,
             is_held: false,
+            told_missed: 0,
             issuer: Issuer::default(),
             catalog_version: None,
         }
@@ -105,10 +108,29 @@ impl LiveGroup {
             self.is_held = core.delivery.is_held.load(Ordering::SeqCst);
             self.follow_settings(&state.catalog);
             self.follow_subscriptions(&state.catalog);
-            self.follow_queues(&state.catalog, &core.config.name);
+            self.follow_queues(&state.catalog, core);
+            self.tell_of_losses(&state.catalog);
             self.assign();
         }
         self
+    }
+
+    pub(super) fn tell_of_losses(&mut self, catalog: &Catalog) {
+        let Some(Attendance { missed, untold, .. }) =
+            catalog.groups.get(&self.name).map(|group| &group.attendance)
+        else {
+            return;
+        };
+        if *untold > 0
+            && !self.seats.is_empty()
+            && std::mem::replace(&mut self.told_missed, *missed) != *missed
+        {
+            let warning = format!(
+                "{} has missed {untold} messages, which retention removed before it had them",
+                self.name
+            );
+            self.seats.values_mut().for_each(|seat| seat.warn(warning.clone()));
+        }
     }
 
     /// An instance has its group's settings, except where it has its own.
@@ -151,7 +173,8 @@ impl LiveGroup {
         }
     }
 
-    fn follow_queues(&mut self, catalog: &Catalog, broker: &str) {
+    fn follow_queues(&mut self, catalog: &Catalog, core: &Core) {
+        let broker = &*core.config.name;
         let mut old = std::mem::take(&mut self.lanes);
         let group = catalog.groups.get(&self.name);
         for (group, (topic, subscription)) in
@@ -182,7 +205,7 @@ impl LiveGroup {
                     (Some(queue), Some(_)) => Place::Removed { queue: queue as usize },
                     _ => Place::Common,
                 };
-                view.done().into_iter().for_each(|offsets| lane.adopt_done(offsets));
+                view.done(core.store.reader()).into_iter().for_each(|offsets| lane.adopt_done(offsets));
                 self.lanes.insert(view.key, lane);
             }
         }

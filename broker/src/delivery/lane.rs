@@ -16,9 +16,8 @@ use super::subscribe::Terms;
 use crate::clock::SteadyMs;
 use crate::event::{CursorRef, offset_ranges};
 use crate::limits::MAX_FAILING_PER_QUEUE;
-use crate::state::{Failing, QueueView};
+use crate::state::{EVERY_OFFSET, Failing, QueueView};
 
-const EVERYTHING: Range<Offset> = Offset(0)..Offset(u64::MAX);
 /// A message that has outlived this many sessions is leased alone, and a further loss is its failure.
 pub(super) const SUSPICIOUS_LOSSES: u8 = 3;
 /// The most that one claim sets aside when a filter may pass few of them.
@@ -150,7 +149,7 @@ impl Lane {
 
     /// Each member that has leases here, with their turn. There may be repeats.
     pub(super) fn lessees(&self) -> impl Iterator<Item = (&Arc<Member>, u64)> {
-        self.leases_in(&EVERYTHING).map(|(_, lease)| (&lease.holder, lease.turn))
+        self.leases_in(&EVERY_OFFSET).map(|(_, lease)| (&lease.holder, lease.turn))
     }
 
     /// Marks offsets as done that the log already has as done.
@@ -359,7 +358,7 @@ impl Lane {
     /// Frees a member's leases among `offsets`. In an orderly lane, all behind them go too.
     pub(super) fn take_back(&mut self, member: &Member, turn: u64, offsets: Range<Offset>) {
         let orderly = member.join.orderly;
-        let offsets = offsets.start..if orderly { EVERYTHING.end } else { offsets.end };
+        let offsets = offsets.start..if orderly { EVERY_OFFSET.end } else { offsets.end };
         self.leased_to(member, Some(turn), offsets).into_iter().for_each(|(range, _)| self.set(range, None));
         self.turn += u64::from(orderly && turn == self.turn);
         self.ring();
@@ -392,7 +391,7 @@ impl Lane {
             }
         }
         for offsets in merged(report.acknowledged) {
-            let offsets = offsets.start..offsets.end.min(stop.unwrap_or(EVERYTHING.end));
+            let offsets = offsets.start..offsets.end.min(stop.unwrap_or(EVERY_OFFSET.end));
             self.leased_to(member, Some(turn), offsets.clone())
                 .into_iter()
                 .for_each(|(range, _)| self.finish(range));
@@ -412,7 +411,7 @@ impl Lane {
             }
         }
         match stop {
-            Some(stop) => self.take_back(member, turn, stop..EVERYTHING.end),
+            Some(stop) => self.take_back(member, turn, stop..EVERY_OFFSET.end),
             None => RangeSet::from_iter(released)
                 .into_iter()
                 .for_each(|offsets| self.take_back(member, turn, offsets)),
@@ -429,7 +428,7 @@ impl Lane {
         now: SteadyMs,
         setbacks: &mut Vec<Setback>,
     ) -> Option<u64> {
-        for (range, lease) in self.leased_to(member, None, EVERYTHING) {
+        for (range, lease) in self.leased_to(member, None, EVERY_OFFSET) {
             if lease.deadline > now {
                 member.note_deadline(lease.deadline);
             } else if member.join.orderly {
@@ -446,7 +445,7 @@ impl Lane {
 
     /// Frees the leases of a member that has gone. `lost` is whether it went without a word.
     pub(super) fn release_all(&mut self, member: &Member, lost: bool, setbacks: &mut Vec<Setback>) {
-        for (range, lease) in self.leased_to(member, None, EVERYTHING) {
+        for (range, lease) in self.leased_to(member, None, EVERY_OFFSET) {
             if lost && lease.alone {
                 self.fail(range.start, Cause::SessionsLost, setbacks);
                 continue;
@@ -488,13 +487,17 @@ impl Lane {
         }
     }
 
-    pub(super) fn is_leased(&self, offset: Offset) -> bool {
+    pub(crate) fn is_done(&self, offset: Offset) -> bool {
+        self.slots.get(&offset) == Some(&Slot::Done)
+    }
+
+    pub(crate) fn is_leased(&self, offset: Offset) -> bool {
         matches!(self.slots.get(&offset), Some(Slot::Leased(_)))
     }
 
     /// Drops every lease, because the lane is being replaced.
     pub(super) fn clear(&mut self) {
-        self.set(EVERYTHING, None);
+        self.set(EVERY_OFFSET, None);
     }
 
     /// Whether the log alone could rebuild this lane.
@@ -519,7 +522,7 @@ impl Lane {
     }
 
     pub(crate) fn in_flight(&self) -> u64 {
-        self.leases_in(&EVERYTHING).map(|(range, _)| range.end - range.start).sum()
+        self.leases_in(&EVERY_OFFSET).map(|(range, _)| range.end - range.start).sum()
     }
 
     /// The message that holds the queue up: an orderly one that keeps failing, or one that cannot be read.

@@ -87,6 +87,7 @@ impl Membership {
             .entry(name.clone())
             .or_insert_with(|| Arc::new(Mutex::new(LiveGroup::new(&name))));
         entry.lock().current(&core).admit(&member)?;
+        entry.lock().tell_of_losses(&core.state().catalog);
         let group = Arc::clone(&entry);
         drop((entry, membership));
         Ok(Self { core, member, group_name: name, group, _session: session })

@@ -6,7 +6,7 @@ use std::fmt;
 use futures_util::future::join_all;
 use mrmq_proto::v1;
 use mrmq_proto::v1::start_position::Position as Start;
-use mrmq_proto::{Invalid, names, require};
+use mrmq_proto::{Invalid, MessageView, names, require};
 use mrmq_store::{Offset, QueueKey, Reader};
 
 use super::membership::Membership;
@@ -33,6 +33,10 @@ impl Terms {
             filter.tag_list().map(|tags| tags.iter().map(|tag| tag_hash(Some(tag))).collect());
         tag_hashes.iter_mut().for_each(|hashes| hashes.sort_unstable());
         Ok(Self { stored, filter, tag_hashes })
+    }
+
+    pub(crate) fn passes(&self, message: &MessageView<'_>) -> bool {
+        self.filter.matches(message.tag, |name| message.property(name))
     }
 }
 

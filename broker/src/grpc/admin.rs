@@ -1,6 +1,7 @@
 //! The `Admin` and `Peer` services.
 
 use mrmq_proto::v1::admin_server::Admin;
+use mrmq_proto::v1::find_messages_request::Wanted as Asked;
 use mrmq_proto::v1::peer_server::Peer;
 use mrmq_proto::v1::reset_group_request::To;
 use mrmq_proto::v1::start_position::Position;
@@ -9,7 +10,8 @@ use mrmq_store::Offset;
 use tonic::{Request, Status};
 
 use super::{Reply, Service, given, reply};
-use crate::admin::{ALL_DEAD_LETTERS, ResetTo, Selection};
+use crate::admin::{ResetTo, Search, Selection, Wanted};
+use crate::state::EVERY_OFFSET;
 
 #[tonic::async_trait]
 impl Admin for Service {
@@ -29,6 +31,28 @@ impl Admin for Service {
 
     async fn describe_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::TopicStatus> {
         reply(self.0.describe_topic(request.into_inner().topic).await)
+    }
+
+    async fn set_retention(&self, request: Request<v1::SetRetentionRequest>) -> Reply<TopicLayout> {
+        let v1::SetRetentionRequest { topic, retention } = request.into_inner();
+        reply(self.0.set_retention(&topic, retention.unwrap_or_default()).await)
+    }
+
+    async fn find_messages(&self, request: Request<v1::FindMessagesRequest>) -> Reply<v1::FoundMessages> {
+        let v1::FindMessagesRequest { topic, wanted, since_ms, until_ms, limit } = request.into_inner();
+        let wanted = match wanted
+            .ok_or_else(|| Status::invalid_argument("give an id, a key or a place to look for"))?
+        {
+            Asked::Id(id) => Wanted::Id(id),
+            Asked::Key(key) => Wanted::Key(key),
+            Asked::Place(v1::Place { queue, offset }) => Wanted::Place { queue, offset: Offset(offset) },
+        };
+        let times_ms = since_ms.unwrap_or(i64::MIN)..until_ms.unwrap_or(i64::MAX);
+        reply(self.0.find(Search { wanted, topic: given(topic), times_ms, limit }, |_| true).await)
+    }
+
+    async fn get_usage(&self, _: Request<v1::GetUsageRequest>) -> Reply<v1::Usage> {
+        reply(self.0.usage().await)
     }
 
     async fn put_group(&self, request: Request<v1::PutGroupRequest>) -> Reply<v1::GroupSettings> {
@@ -86,7 +110,7 @@ impl Admin for Service {
         request: Request<v1::ClearDeadLettersRequest>,
     ) -> Reply<v1::ClearDeadLettersResponse> {
         let v1::ClearDeadLettersRequest { group, resend, message_ids, offsets } = request.into_inner();
-        let offsets = offsets.map_or(ALL_DEAD_LETTERS, |offsets| Offset(offsets.start)..Offset(offsets.end));
+        let offsets = offsets.map_or(EVERY_OFFSET, |offsets| Offset(offsets.start)..Offset(offsets.end));
         reply(self.0.clear_dead_letters(group, resend, message_ids.into_iter().collect(), offsets).await)
     }
 

@@ -108,7 +108,7 @@ async fn reply_to_frame(
         Ok(results) => Ok(SendReply { sequence, results, interruption: None }),
         Err(error) if error.outcome_is_unknown() || matches!(error, Error::Invalid(_)) => Err(error.into()),
         Err(error) => {
-            let layout = if let Error::Layout { held, .. } = &error { Some(held.clone()) } else { None };
+            let layout = if let Error::Layout { held, .. } = &error { Some((**held).clone()) } else { None };
             Ok(SendReply {
                 sequence,
                 results: Vec::new(),

@@ -90,10 +90,12 @@ impl From<Error> for Status {
         use mrmq_store::Error as Store;
         let code = match &error {
             Error::Invalid(_) => Code::InvalidArgument,
-            Error::NotFound(_) => Code::NotFound,
+            Error::NotFound(_) | Error::Store(Store::Trimmed) => Code::NotFound,
             Error::Layout { held, .. } if held.is_deleted() => Code::NotFound,
             Error::Conflict(_) | Error::Layout { .. } => Code::FailedPrecondition,
-            Error::Limit(_) | Error::Store(Store::Busy | Store::Io { .. }) => Code::ResourceExhausted,
+            Error::Limit(_) | Error::Store(Store::Busy | Store::Io { .. } | Store::DiskFull { .. }) => {
+                Code::ResourceExhausted
+            }
             Error::TryAgain(_) | Error::Store(Store::Stopped(_) | Store::ReplicaAway) => Code::Aborted,
             Error::Store(Store::FlushTimeout(_) | Store::ReplicaTimeout) => Code::DeadlineExceeded,
             Error::Store(Store::Unconfirmed(_)) => Code::Unknown,

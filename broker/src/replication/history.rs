@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use mrmq_proto::v1::{LogSummary, Role};
-use mrmq_store::{LOG_START, Position};
+use mrmq_store::{Position, first_unit};
 
 /// What one log must do to agree with another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,7 +12,8 @@ pub(super) enum Plan {
     Copy,
     /// It has forked from the other here, and its side gives way.
     SetAside(Position),
-    /// It is of another store, and has no messages to lose.
+    /// It must start afresh, and loses nothing by that: it is of another store and has no messages, or the other
+    /// has trimmed all that it has.
     Adopt,
     /// It is the other that must change.
     Keep,
@@ -55,9 +56,15 @@ impl History for LogSummary {
                 _ => Plan::Keep,
             };
         }
-        let fork = fork(self, other);
+        if other.headless {
+            return Plan::Keep;
+        }
+        let (is_empty, fork) = (self.end == first_unit(Position(self.start)).0, fork(self, other));
         match (fork == self.end, fork == other.end) {
-            (true, _) => Plan::Copy,
+            _ if is_empty && self.start == other.start => Plan::Copy,
+            (true, _) if self.end > other.start => Plan::Copy,
+            (true, _) => Plan::Adopt,
+            _ if is_empty || self.headless => Plan::Adopt,
             (false, false) if prevails(other, self, fork) => Plan::SetAside(Position(fork)),
             _ => Plan::Keep,
         }
@@ -72,7 +79,7 @@ fn fork(a: &LogSummary, b: &LogSummary) -> u64 {
         b.epochs.iter().enumerate().map(|(index, epoch)| (epoch.id, index)).collect();
     let common =
         a.epochs.iter().enumerate().rev().find_map(|(in_a, epoch)| Some((in_a, *in_b.get(&epoch.id)?)));
-    common.map_or(LOG_START.0, |(in_a, in_b)| end_of(a, in_a).min(end_of(b, in_b)))
+    common.map_or(first_unit(Position(0)).0, |(in_a, in_b)| end_of(a, in_a).min(end_of(b, in_b)))
 }
 
 /// Whether `a`'s side of a fork stands against `b`'s.
@@ -113,6 +120,17 @@ mod tests {
         let master = log(0, &[(1, 0, 48), (2, 0, 500)], 900);
         assert_eq!(plans(&log(1, &[(1, 0, 48)], 500), &master), (Plan::Copy, Plan::Keep));
         assert_eq!(plans(&log(1, &[], 48), &master), (Plan::Copy, Plan::Keep));
+    }
+
+    #[test]
+    fn a_log_that_the_other_has_trimmed_past_starts_afresh() {
+        let master = LogSummary { start: 1000, ..log(0, &[(1, 0, 48)], 9000) };
+        assert_eq!(plans(&log(1, &[(1, 0, 48)], 900), &master), (Plan::Adopt, Plan::Keep));
+        assert_eq!(plans(&log(1, &[(1, 0, 48)], 1048), &master), (Plan::Copy, Plan::Keep));
+        let headless = |epochs, end| LogSummary { start: 1000, headless: true, ..log(1, epochs, end) };
+        assert_eq!(plans(&headless(&[], 1048), &master), (Plan::Copy, Plan::Keep));
+        assert_eq!(plans(&headless(&[(1, 0, 48)], 2000), &master), (Plan::Copy, Plan::Keep));
+        assert_eq!(plans(&headless(&[], 2000), &master), (Plan::Adopt, Plan::Keep));
     }
 
     #[test]

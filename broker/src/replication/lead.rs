@@ -286,6 +286,10 @@ impl Core {
         Ok(Link { core: self, slave_id, link_id })
     }
 
+    pub(crate) fn least_held_by_slaves(&self) -> Option<Position> {
+        self.replication.slaves.lock().linked.values().map(|slave| slave.held).min()
+    }
+
     pub(crate) fn slave_statuses(&self) -> Vec<SlaveStatus> {
         let written = self.store.written_end();
         let slaves = self.replication.slaves.lock();

@@ -122,6 +122,7 @@ impl Core {
         let may_lack_acknowledged = mine.end < if source.is_master() { source.confirmed } else { source.end };
         let mut is_partial = mine.partial || may_lack_acknowledged;
         self.set_partial(is_partial).await?;
+        source.epochs.clone_into(&mut self.replication.source_epochs.lock());
         let (requests, outbound) = mpsc::channel(PIECES_IN_FLIGHT);
         drop(requests.try_send(FollowRequest { held: mine.end, follower: Some(mine) }));
         let mut client = Connection::to(source.address())?.replica();

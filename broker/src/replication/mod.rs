@@ -13,7 +13,7 @@ mod stand_in;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use mrmq_proto::v1::{LogSummary, Role};
+use mrmq_proto::v1::{Epoch, LogSummary, Role};
 use parking_lot::Mutex;
 
 use crate::core::Core;
@@ -30,6 +30,8 @@ pub(crate) struct Replication {
     is_restoring: AtomicBool,
     /// It has copied from a master since it started, and so knows how that one last replicated.
     has_followed: AtomicBool,
+    /// Those of the log that it last copied from. A headless log does not say its own.
+    source_epochs: Mutex<Vec<Epoch>>,
     /// It has said that the log overrides its settings.
     has_told_role: AtomicBool,
     problem: Mutex<Option<String>>,
@@ -67,11 +69,24 @@ impl Core {
             }
         };
         let (lineage, log) = (&state.lineage, self.store.reader());
+        let (first_segment, headless) =
+            (log.segments().into_iter().next().unwrap_or_default(), log.is_headless());
+        let copied = || {
+            self.replication
+                .source_epochs
+                .lock()
+                .iter()
+                .filter(|epoch| epoch.start < end.0)
+                .copied()
+                .collect()
+        };
         Ok(LogSummary {
             broker: Some(self.info()),
             store_id: self.store.id().to_string(),
-            first_segment_bytes: log.first_segment_bytes(),
-            epochs: lineage.epochs.clone(),
+            start: first_segment.start.0,
+            first_segment_bytes: first_segment.end - first_segment.start,
+            headless,
+            epochs: if headless { copied() } else { lineage.epochs.clone() },
             end: end.0,
             has_messages: log.has_messages()
                 || state.timers.len() > 0

@@ -69,6 +69,11 @@ impl Core {
             Err(Error::Conflict(_)) if force => self.survey().await?,
             gathered => gathered?,
         };
+        if survey.mine.headless {
+            return Err(Error::Conflict(
+                "this broker has too little of its group's log to make anything of it".into(),
+            ));
+        }
         if let Some(doubt) = self.doubt(&survey).filter(|_| !force) {
             return Err(Error::Conflict(format!(
                 "{doubt}; bring that broker back, or pass --force to go on without what it has"

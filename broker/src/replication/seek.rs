@@ -9,6 +9,7 @@ use futures_util::future::join_all;
 use mrmq_proto::Invalid;
 use mrmq_proto::transport::Connection;
 use mrmq_proto::v1::{DescribeLogRequest, LogSummary, Role as Listed};
+use mrmq_store::Position;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::history::{History, Plan};
@@ -138,7 +139,7 @@ impl Core {
         }
         let slave_id = self.store.state().lineage.pairing.slave_id;
         let has_answered = survey.peers.iter().any(|peer| slave_id.is_none_or(|id| id == peer.id()));
-        if !has_answered && self.may_lack_acknowledged() {
+        if survey.mine.headless || !has_answered && self.may_lack_acknowledged() {
             return Err(Error::TryAgain(
                 "this master may lack acknowledged messages, and waits for its slave; if that is gone for good, \
                  run `mrmq cluster promote --force --alone`"
@@ -197,7 +198,11 @@ impl Core {
                     .store_id
                     .parse()
                     .map_err(|_| Invalid("the other broker's store id is malformed".into()))?;
-                self.restart(Next::Adopt { store_id, first_segment_bytes: source.first_segment_bytes });
+                let start = Position(source.start);
+                self.restart(Next::Adopt {
+                    store_id,
+                    first_segment: start..start + source.first_segment_bytes,
+                });
             }
             Plan::Refuse => {
                 return Err(unrelated(source));

@@ -1,20 +1,23 @@
 //! Topics, groups, and each group's progress.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use imbl::OrdMap;
 use mrmq_proto::limits::MAX_TOPICS;
 use mrmq_proto::names::DEAD_LETTER_PREFIX;
 use mrmq_proto::v1;
-use mrmq_store::{Offset, QueueKey, TopicId};
+use mrmq_store::{Offset, QueueKey, Reader, TopicId};
 use rangemap::RangeSet;
 
 use crate::clock::SteadyMs;
 use crate::event::{
-    Counters, CursorRef, DeadLettersCleared, Event, FailedInPlace, GroupSet, Progress, Subscribed, TopicSet,
-    offset_ranges, stored_range,
+    Attendance, Counters, CursorRef, DeadLettersCleared, Event, FailedInPlace, GroupSet, Progress,
+    Subscribed, TopicSet, offset_ranges, stored_range,
 };
+
+pub(crate) const EVERY_OFFSET: Range<Offset> = Offset(0)..Offset(u64::MAX);
 
 #[derive(Clone, Default)]
 pub(crate) struct Catalog {
@@ -46,6 +49,7 @@ pub(crate) struct Group {
     pub dead_letter_topic: TopicId,
     pub cleared_dead_letters: Arc<RangeSet<Offset>>,
     pub subscriptions: OrdMap<String, Arc<Subscription>>,
+    pub attendance: Attendance,
 }
 
 #[derive(Clone)]
@@ -103,9 +107,10 @@ pub(crate) struct QueueView<'a> {
 }
 
 impl QueueView<'_> {
-    pub(crate) fn done(&self) -> RangeSet<Offset> {
+    /// With what has been removed from the log. It reads only memory.
+    pub(crate) fn done(&self, log: &Reader) -> RangeSet<Offset> {
         let done = self.cursor.map(|cursor| &cursor.done).into_iter().chain(self.gone);
-        done.flat_map(|ranges| ranges.iter().cloned()).collect()
+        done.flat_map(|ranges| ranges.iter().cloned()).chain(log.gone(self.key)).collect()
     }
 }
 
@@ -256,6 +261,7 @@ impl Catalog {
                 dead_letter_topic: TopicId(set.dead_letter_topic),
                 cleared_dead_letters: Arc::default(),
                 subscriptions: OrdMap::new(),
+                attendance: Attendance::default(),
             })
         });
         Arc::make_mut(group).settings = set.settings;
@@ -291,12 +297,21 @@ impl Catalog {
 
     pub(super) fn note_progress(&mut self, progress: Progress) {
         self.version += u64::from(progress.by_operator);
+        if let Some(group) = self.group_mut(&progress.cursor.group).filter(|_| !progress.by_operator) {
+            (group.attendance.untold, group.attendance.away_since_ms) = (0, None);
+        }
         let Some(cursor) = self.cursor_mut(&progress.cursor) else { return };
         if progress.replace {
             *cursor = Cursor::default();
         }
         cursor.done.extend(offset_ranges(progress.done));
         cursor.failing.retain(|offset, _| !cursor.done.contains(offset));
+    }
+
+    pub(super) fn note_attendance(&mut self, attendance: Attendance) {
+        if let Some(group) = self.group_mut(&attendance.group) {
+            group.attendance = attendance;
+        }
     }
 
     pub(super) fn note_failure(&mut self, failed: FailedInPlace) {
@@ -356,6 +371,7 @@ fn snapshot_group(name: &str, group: &Group) -> Vec<Event> {
             );
         }
     }
+    events.push(Event::Attended(Attendance { group: name.into(), ..group.attendance.clone() }));
     events
 }
 

@@ -12,9 +12,9 @@ mod transactions;
 
 use std::sync::Arc;
 
-use mrmq_store::{Indexer, Machine, Position, QueueKey};
+use mrmq_store::{Indexer, Logged, Machine, Position, QueueKey};
 
-pub(crate) use catalog::{Catalog, Failing, Group, GroupName, QueueView};
+pub(crate) use catalog::{Catalog, EVERY_OFFSET, Failing, Group, GroupName, QueueView};
 pub(crate) use lineage::Lineage;
 pub(crate) use producers::FrameId;
 pub(crate) use timers::{Due, TimerId};
@@ -64,6 +64,11 @@ impl Machine for State {
             Event::Replicated(position) => Arc::make_mut(&mut self.lineage).replicated = Position(position),
             Event::Stopped(()) => Arc::make_mut(&mut self.lineage).has_stopped = true,
             Event::BrokerGroupSet(group) => self.catalog.set_broker_group(group),
+            Event::Trimmed(start) => {
+                self.producers.forget_before(Position(start));
+                self.catalog.version += 1;
+            }
+            Event::Attended(attendance) => self.catalog.note_attendance(attendance),
             Event::ClockStepped(skew_ms) => self.clock_skew_ms = skew_ms,
             Event::Counters(counters) => self.catalog.set_counters(counters),
             Event::TopicSet(set) => {
@@ -91,6 +96,10 @@ impl Machine for State {
             Event::FrameStored(frame) => self.producers.note_frame(position, &frame)?,
         }
         Ok(())
+    }
+
+    fn keys(record: Logged<'_>, emit: &mut dyn FnMut(u32)) {
+        crate::admin::search_keys(record, emit);
     }
 
     fn snapshot(&self, emit: &mut dyn FnMut(&[u8])) {

@@ -56,6 +56,15 @@ impl Producers {
         Ok(())
     }
 
+    /// Forgets the producers that have sent nothing since a position.
+    pub(super) fn forget_before(&mut self, start: Position) {
+        for (id, _) in
+            self.0.clone().iter().filter(|(_, frames)| frames.back().is_none_or(|(_, at)| *at < start))
+        {
+            self.0.remove(id);
+        }
+    }
+
     pub(super) fn snapshot(&self) -> impl Iterator<Item = Event> {
         self.0.iter().flat_map(|(producer, frames)| {
             frames.iter().map(|&(sequence, position)| {

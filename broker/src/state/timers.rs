@@ -57,6 +57,10 @@ impl Timers {
         self.count_by_queue.get(&queue).copied().unwrap_or(0)
     }
 
+    pub(crate) fn positions(&self) -> impl Iterator<Item = Position> {
+        self.wall.iter().chain(self.steady.iter()).map(|(id, _)| id.position)
+    }
+
     /// The queue that a pending timer's message is for.
     pub(crate) fn queue_of(&self, id: TimerId) -> Option<QueueKey> {
         self.steady.get(id).or_else(|| self.wall.get(id))

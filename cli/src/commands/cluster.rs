@@ -3,10 +3,12 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use mrmq_client::Client;
-use mrmq_client::admin::{BrokerInfo, BrokerStatus, ClusterStatus, Promotion, Role, Standing};
+use mrmq_client::admin::{
+    BrokerInfo, BrokerStatus, ByBroker, ClusterStatus, Promotion, Role, Standing, Usage,
+};
 use serde_json::{Value, json};
 
-use crate::output::{Output, print_line};
+use crate::output::Output;
 
 /// Look at the cluster, change a master, or take a broker group out
 #[derive(Args)]
@@ -24,6 +26,8 @@ pub(super) struct Cluster {
 enum Action {
     /// Show the brokers, with their roles, terms and replication lag, and the name servers
     Status,
+    /// Show how full each disk is, and the topics and groups that hold the space
+    Usage,
     /// Make a slave the master of its broker group. The old master becomes its slave
     Promote {
         /// The broker group
@@ -61,6 +65,7 @@ impl Cluster {
         let admin = mq.admin();
         let (name, standing) = match self.action {
             Action::Status => return show_status(admin.cluster_status().await?, output),
+            Action::Usage => return show_usage(admin.usage().await?, output),
             Action::Promote { name, id, alone, force } => {
                 let BrokerInfo { id, term, address, .. } =
                     admin.promote(&name, Promotion { id, alone, force }).await?;
@@ -114,7 +119,7 @@ fn show_status(status: ClusterStatus, output: Output) -> Result<()> {
     ];
     output.table(&columns, rows, "there are no brokers")?;
     if !output.json {
-        print_line("")?;
+        output.gap()?;
         let nameservers = status.nameservers.into_iter().map(|(address, listed)| match listed {
             Ok(brokers) => json!({"name_server": address, "state": "up", "brokers": brokers}),
             Err(error) => json!({"name_server": address, "state": "down", "error": error.to_string()}),
@@ -122,6 +127,41 @@ fn show_status(status: ClusterStatus, output: Output) -> Result<()> {
         output.table(&["name_server", "state", "brokers", "error"], nameservers, "")?;
     }
     Ok(())
+}
+
+fn show_usage(usages: ByBroker<Usage>, output: Output) -> Result<()> {
+    let disks = usages.iter().map(|(broker, usage)| {
+        json!({
+            "kind": "disk", "broker": broker, "log_bytes": usage.log_bytes, "available_bytes": usage.available_bytes,
+            "disk_bytes": usage.disk_bytes, "refuses_sends": usage.refuses_sends,
+        })
+    });
+    output.table(&["broker", "log_bytes", "available_bytes", "disk_bytes", "refuses_sends"], disks, "")?;
+    output.gap()?;
+    let topics = usages.iter().flat_map(|(broker, usage)| {
+        usage.topics.iter().map(move |topic| {
+            json!({
+                "kind": "topic", "broker": broker, "topic": topic.topic, "messages": topic.messages,
+                "stored_bytes": topic.bytes, "delayed": topic.delayed,
+            })
+        })
+    });
+    output.table(
+        &["broker", "topic", "messages", "stored_bytes", "delayed"],
+        topics,
+        "there are no topics",
+    )?;
+    output.gap()?;
+    let groups = usages.iter().flat_map(|(broker, usage)| {
+        usage.groups.iter().filter(|group| group.messages > 0).map(move |group| {
+            json!({
+                "kind": "group", "broker": broker, "group": group.group, "topic": group.topic,
+                "messages": group.messages, "held_bytes": group.bytes, "oldest_ms": group.oldest_ms,
+            })
+        })
+    });
+    let columns = ["broker", "group", "topic", "messages", "held_bytes", "oldest_ms"];
+    Ok(output.table(&columns, groups, "no group holds anything")?)
 }
 
 fn standing_name(standing: Standing) -> &'static str {

@@ -179,12 +179,13 @@ impl Group {
     }
 }
 
-const SUMMARY_COLUMNS: [&str; 7] = ["group", "topics", "member_count", "lag", "retrying", "dead", "paused"];
+const SUMMARY_COLUMNS: [&str; 8] =
+    ["group", "topics", "member_count", "lag", "retrying", "dead", "missed", "paused"];
 
 fn summary(group: &GroupSummary) -> Value {
     json!({
         "group": group.group, "topics": group.topics, "member_count": group.member_ids.len(), "lag": group.lag,
-        "retrying": group.retrying, "dead": group.dead, "paused": group.paused,
+        "retrying": group.retrying, "dead": group.dead, "missed": group.missed, "paused": group.paused,
     })
 }
 
@@ -265,6 +266,7 @@ fn show_status(output: Output, status: &Value) -> Result<()> {
         "in_flight",
         "retrying",
         "dead",
+        "missed",
         "paused",
         "ordered",
         "max_retries",

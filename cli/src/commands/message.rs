@@ -1,15 +1,24 @@
 //! `mrmq message`
 
-use anyhow::Result;
+use std::time::SystemTime;
+
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
-use mrmq_client::Client;
-use serde_json::json;
+use mrmq_client::admin::{Fate, FoundMessage, Search, Stage};
+use mrmq_client::{Client, Queue};
+use serde_json::{Value, json};
 
-use crate::output::Output;
+use crate::output::{Output, note, show_time, with_message};
+use crate::values;
 
-/// Act on single messages
+/// Look messages up, or cancel a delayed one
 #[derive(Args)]
-#[command(after_help = "Example:\n  mrmq message cancel broker-a:1767225600000:4096")]
+#[command(after_help = "\
+Examples:
+  mrmq message find orders --key 42 --since '2h ago'
+  mrmq message get 019b76daa8007e4f9d2c5b1a3f6e8d70
+  mrmq message get --topic orders --queue 2 --offset 1500
+  mrmq message cancel broker-a:1767225600000:4096")]
 pub(super) struct Message {
     #[command(subcommand)]
     action: Action,
@@ -17,6 +26,35 @@ pub(super) struct Message {
 
 #[derive(Subcommand)]
 enum Action {
+    /// Show a message, by its id or its place, and what each group has made of it
+    Get {
+        #[arg(required_unless_present = "offset", conflicts_with_all = ["topic", "broker", "queue", "offset"])]
+        id: Option<String>,
+        #[arg(long)]
+        topic: Option<String>,
+        /// The broker group [default: the topic's only one]
+        #[arg(long, value_name = "NAME")]
+        broker: Option<String>,
+        #[arg(long, value_name = "N")]
+        queue: Option<u32>,
+        #[arg(long, value_name = "N", requires_all = ["topic", "queue"])]
+        offset: Option<u64>,
+    },
+    /// The same for a topic's messages with a key or an order key
+    Find {
+        topic: String,
+        #[arg(long, value_name = "K")]
+        key: String,
+        /// Stored at or after this time
+        #[arg(long, value_name = "TIME", value_parser = values::time)]
+        since: Option<SystemTime>,
+        /// Stored before this time
+        #[arg(long, value_name = "TIME", value_parser = values::time)]
+        until: Option<SystemTime>,
+        /// Show the newest N, up to 1000
+        #[arg(long, value_name = "N", default_value_t = 64)]
+        limit: u32,
+    },
     /// Withdraw a delayed message
     Cancel {
         /// As `mrmq send` printed it
@@ -26,8 +64,100 @@ enum Action {
 
 impl Message {
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
-        let Action::Cancel { handle } = self.action;
-        mq.producer().build()?.cancel_delayed(handle.trim()).await?;
-        Ok(output.result(json!({"handle": handle, "cancelled": true}), "it is cancelled")?)
+        let search = match self.action {
+            Action::Get { id: Some(id), .. } => Search::id(id.trim()),
+            Action::Get { topic, broker, queue, offset, .. } => {
+                let topic = topic.unwrap_or_default();
+                let broker = match broker {
+                    Some(broker) => broker,
+                    None => only_broker(&mq, &topic).await?,
+                };
+                Search::at(
+                    topic,
+                    Queue { broker: broker.into(), id: queue.unwrap_or(0) },
+                    offset.unwrap_or(0),
+                )
+            }
+            Action::Find { topic, key, since, until, limit } => {
+                ensure!(
+                    since.zip(until).is_none_or(|(since, until)| since < until),
+                    "--since must be before --until"
+                );
+                let search = since.into_iter().fold(Search::key(topic, key).limit(limit), Search::since);
+                until.into_iter().fold(search, Search::until)
+            }
+            Action::Cancel { handle } => {
+                mq.producer().build()?.cancel_delayed(handle.trim()).await?;
+                return Ok(output.result(json!({"handle": handle, "cancelled": true}), "it is cancelled")?);
+            }
+        };
+        let findings = mq.admin().find(search).await?;
+        ensure!(
+            !findings.messages.is_empty(),
+            "there is no such message: it was never stored, or it has been removed"
+        );
+        if output.json {
+            output.table(&[], findings.messages.iter().map(describe), "")?;
+        } else {
+            let columns = [
+                "id", "topic", "broker", "queue", "offset", "stored", "tag", "body", "group", "state",
+                "error",
+            ];
+            output.table(
+                &columns,
+                findings.messages.iter().map(describe).flat_map(row_for_each_group),
+                "",
+            )?;
+        }
+        if findings.has_more {
+            note("older messages match too; raise --limit, or give --until");
+        }
+        Ok(())
     }
+}
+
+async fn only_broker(mq: &Client, topic: &str) -> Result<String> {
+    let mut holders = mq.admin().describe_topic(topic).await?;
+    holders.retain(|_, status| !status.queues.is_empty());
+    let spread = holders.values().filter_map(|status| Some(status.layout.as_ref()?.shards.len())).max();
+    if holders.len().max(spread.unwrap_or(0)) > 1 {
+        bail!("{topic} is on several broker groups; name one with --broker");
+    }
+    holders.into_keys().next().ok_or_else(|| anyhow!("no broker that is up holds {topic}"))
+}
+
+fn describe(message: &FoundMessage) -> Value {
+    let groups = message.groups.iter().map(|group| {
+        let state = match group.fate() {
+            Fate::Waiting => "waiting",
+            Fate::InFlight => "in flight",
+            Fate::Retrying => "retrying",
+            Fate::Done => "done",
+            Fate::FilteredOut => "filtered out",
+            Fate::Dead => "dead",
+        };
+        let error = Some(&group.error).filter(|error| !error.is_empty());
+        json!({"group": group.group, "state": state, "failures": group.failures, "error": error})
+    });
+    let state = match message.stage {
+        Stage::Queued => "queued",
+        Stage::Delayed => "delayed",
+        Stage::Undecided => "undecided",
+    };
+    let attempt = message.groups.iter().map(|group| group.failures).max().unwrap_or(0).saturating_add(1);
+    let object = json!({
+        "id": message.id(), "topic": message.topic, "broker": &*message.queue.broker, "queue": message.queue.id,
+        "offset": message.offset, "attempt": attempt, "state": state, "stored": show_time(message.store_time),
+        "due": message.due_time.map(show_time), "groups": groups.collect::<Vec<_>>(),
+    });
+    with_message(object, message)
+}
+
+/// The first row has the message too.
+fn row_for_each_group(mut message: Value) -> Vec<Value> {
+    let mut rows = message["groups"].as_array().cloned().unwrap_or_default().into_iter();
+    for (field, value) in rows.next().iter().filter_map(Value::as_object).flatten() {
+        message[field] = value.clone();
+    }
+    [message].into_iter().chain(rows).collect()
 }

@@ -6,10 +6,11 @@ use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use mrmq_broker::DumpedRecord;
 use mrmq_client::Received;
+use mrmq_store::Findings;
 use serde_json::json;
 
 use super::serve::default_data_dir;
-use crate::output::{Output, with_message};
+use crate::output::{Output, note, with_message};
 
 /// Check, read or repair a stopped broker's data
 #[derive(Args)]
@@ -35,34 +36,52 @@ enum Action {
         #[arg(long, value_name = "F")]
         file: Option<PathBuf>,
     },
-    /// Cut the CommitLog at its first damage. What is cut off is copied aside, and no longer served
-    Repair,
+    /// Say what cutting the CommitLog at its first damage would drop; with --yes, copy that aside and cut it
+    Repair {
+        #[arg(long)]
+        yes: bool,
+    },
 }
 
 impl Store {
     pub(super) fn run(self) -> Result<()> {
         let (dir, output) =
             (self.data_dir.unwrap_or_else(|| default_data_dir("store")), Output { json: self.json });
-        let findings = match self.action {
-            Action::Verify => mrmq_store::verify(&dir)?,
+        let (is_repair, yes) = match self.action {
             Action::Dump { file } => return dump(&file.unwrap_or(dir), output),
-            Action::Repair => mrmq_store::repair(&dir)?,
+            Action::Verify => (false, false),
+            Action::Repair { yes } => (true, yes),
         };
-        let (end, set_aside) = (findings.intact_end, findings.set_aside.map(|dir| dir.display().to_string()));
-        let sentence = match &set_aside {
-            Some(copies) => {
-                format!("the CommitLog now ends at position {end}; the files as they were are in {copies}")
-            }
-            None => format!("the CommitLog is intact up to position {end}"),
+        let findings = mrmq_store::verify(&dir)?;
+        let Findings { intact_end, intact_messages, dropped_messages, affected, .. } = &findings;
+        let mut report = json!({
+            "intact_end": intact_end.0, "intact_messages": intact_messages, "damaged": findings.damage.is_some(),
+            "dropped_messages": dropped_messages,
+        "affected": affected.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(), "set_aside": null,
+        });
+        let Some(damage) = &findings.damage else {
+            return Ok(
+                output.result(report, format!("the CommitLog is intact, with {intact_messages} messages"))?
+            );
         };
-        output.result(
-            json!({"intact_end": end.0, "damaged": findings.damage.is_some(), "set_aside": set_aside}),
-            sentence,
-        )?;
-        match findings.damage.filter(|_| set_aside.is_none()) {
-            Some(damage) => bail!(damage),
-            None => Ok(()),
+        let cost = format!(
+            "a repair keeps {intact_messages} messages, and drops all from position {intact_end} on: {} files, with \
+             {dropped_messages} messages that can still be read",
+            affected.len()
+        );
+        if !yes {
+            output.result(report, cost)?;
+            bail!(if is_repair {
+                "nothing has been changed; pass --yes to go ahead".into()
+            } else {
+                damage.to_string()
+            });
         }
+        note(cost);
+        let copies = mrmq_store::repair(&dir)?.set_aside.unwrap_or_default();
+        report["set_aside"] = json!(copies.to_string_lossy());
+        Ok(output
+            .result(report, format!("it is repaired; the files as they were are in {}", copies.display()))?)
     }
 }
 

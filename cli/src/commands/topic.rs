@@ -3,10 +3,11 @@
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use mrmq_client::Client;
-use mrmq_client::admin::TopicLayout;
+use mrmq_client::admin::{Retention, TopicLayout};
 use serde_json::{Value, json};
 
 use crate::output::{Output, show_time_ms};
+use crate::values;
 
 /// Create, list, describe, update or delete topics
 #[derive(Args)]
@@ -24,12 +25,14 @@ enum Action {
         /// Queues on each broker group [default: 4]
         #[arg(long, value_name = "N")]
         queues: Option<u32>,
+        #[command(flatten)]
+        keeping: Keeping,
     },
     /// List the topics
     List,
     /// Show a topic's queues
     Describe { topic: String },
-    /// Change a topic's number of queues, and extend it to new broker groups
+    /// Change a topic's retention; or else its number of queues, and extend it to new broker groups
     Update {
         topic: String,
         /// Queues on each broker group. One that is removed can still be read
@@ -38,9 +41,33 @@ enum Action {
         /// Go ahead even if an orderly group's backlog could be reordered
         #[arg(long)]
         force: bool,
+        #[command(flatten)]
+        keeping: Keeping,
     },
     /// Delete a topic, with its messages and all progress on it
     Delete { topic: String },
+}
+
+#[derive(Args)]
+struct Keeping {
+    /// Keep messages for this long, such as 7d, and then until every group has had them; or "default"
+    #[arg(long, value_name = "DURATION", value_parser = setting_ms)]
+    retention: Option<u64>,
+    /// Remove messages at this age even if a group has not had them; or "default"
+    #[arg(long, value_name = "DURATION", value_parser = setting_ms)]
+    max_age: Option<u64>,
+}
+
+/// To the broker, 0 is its own setting.
+fn setting_ms(text: &str) -> Result<u64, String> {
+    Ok(if text == "default" { 0 } else { (values::duration(text)?.as_millis() as u64).max(1) })
+}
+
+impl Keeping {
+    fn change(&self) -> Option<Retention> {
+        Some(Retention { keep_ms: self.retention, max_age_ms: self.max_age })
+            .filter(|change| *change != Retention::default())
+    }
 }
 
 impl Topic {
@@ -50,18 +77,21 @@ impl Topic {
             output.result(describe(layout), format!("{} has {}", layout.topic, spread(layout)))
         };
         match self.action {
-            Action::Create { topic, queues } => {
-                let layout = admin.create_topic(&topic, queues).await?;
+            Action::Create { topic, queues, keeping } => {
+                let mut layout = admin.create_topic(&topic, queues).await?;
                 if queues.is_some_and(|queues| layout.shards.iter().any(|shard| shard.queues != queues)) {
                     bail!(
                         "{topic} already exists, with {}; change it with `mrmq topic update`",
                         spread(&layout)
                     );
                 }
+                if let Some(change) = keeping.change() {
+                    layout = admin.set_retention(&topic, change).await?;
+                }
                 show(&layout)?;
             }
             Action::List => output.table(
-                &["topic", "queues", "brokers"],
+                &["topic", "queues", "brokers", "retention_ms", "max_age_ms"],
                 admin.list_topics().await?.iter().map(describe),
                 "there are no topics",
             )?,
@@ -72,18 +102,26 @@ impl Topic {
                     .flat_map(|(broker, status)| status.queues.iter().map(move |queue| (broker, queue)));
                 let rows = queues.map(|(broker, queue)| {
                     json!({
-                        "topic": topic, "broker": broker, "queue": queue.queue, "end_offset": queue.end_offset, "delayed": queue.delayed,
+                        "topic": topic, "broker": broker, "queue": queue.queue, "first_offset": queue.first_offset,
+                        "end_offset": queue.end_offset, "delayed": queue.delayed,
                         "last_stored": show_time_ms(queue.last_store_time_ms), "removed": queue.removed,
                     })
                 });
                 output.table(
-                    &["broker", "queue", "end_offset", "delayed", "last_stored", "removed"],
+                    &["broker", "queue", "first_offset", "end_offset", "delayed", "last_stored", "removed"],
                     rows,
                     "no broker that is up holds it",
                 )?;
             }
-            Action::Update { topic, queues, force } => {
-                show(&admin.update_topic(&topic, queues, force).await?)?
+            Action::Update { topic, queues, force, keeping } => {
+                let mut layout = TopicLayout::default();
+                if queues.is_some() || keeping.change().is_none() {
+                    layout = admin.update_topic(&topic, queues, force).await?;
+                }
+                if let Some(change) = keeping.change() {
+                    layout = admin.set_retention(&topic, change).await?;
+                }
+                show(&layout)?;
             }
             Action::Delete { topic } => {
                 admin.delete_topic(&topic).await?;
@@ -96,7 +134,11 @@ impl Topic {
 
 fn describe(layout: &TopicLayout) -> Value {
     let brokers: Vec<_> = layout.shards.iter().map(|shard| &shard.broker).collect();
-    json!({"topic": layout.topic, "queues": layout.queue_count(), "brokers": brokers})
+    let Retention { keep_ms, max_age_ms } = layout.retention.unwrap_or_default();
+    json!({
+        "topic": layout.topic, "queues": layout.queue_count(), "brokers": brokers, "retention_ms": keep_ms,
+        "max_age_ms": max_age_ms,
+    })
 }
 
 fn spread(layout: &TopicLayout) -> String {

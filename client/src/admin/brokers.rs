@@ -115,7 +115,7 @@ impl Admin {
         let answers = join_all(group.iter().map(|broker| status_of(broker))).await;
         let up = group.iter().zip(answers).filter_map(|(broker, status)| Some((broker, status.ok()?)));
         let best = up.max_by_key(|(broker, status)| {
-            (role_of(status) == Role::Slave, broker.info.term, status.log_bytes)
+            (role_of(status) == Role::Slave, broker.info.term, status.log_end)
         });
         let (broker, _) = best.ok_or_else(|| {
             Error::unavailable(format!("no such broker of {name} is up; see `mrmq cluster status`"))

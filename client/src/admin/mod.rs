@@ -1,6 +1,17 @@
 //! Managing a cluster: topics, groups, dead letters, transactions and broker groups.
 
+/// Makes a closure that sends one request to the broker that it is given.
+macro_rules! call {
+    ($method:ident, $request:expr) => {
+        |broker: Arc<Broker>| {
+            let request = $request;
+            async move { broker.answer(broker.connection.admin().$method(request)).await }
+        }
+    };
+}
+
 mod brokers;
+mod messages;
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -11,13 +22,15 @@ use futures_util::future::join_all;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use mrmq_proto::v1::{self, reset_group_request::To};
 pub use mrmq_proto::v1::{
-    Blockage, BrokerGroup, BrokerInfo, BrokerStatus, Filter, GroupSettings, GroupStatus, GroupSummary,
-    MemberStatus, Move, Origin, ProgressStatus, QueueStatus, RetryPolicy, Role, Shard, SlaveStatus, Standing,
-    SubscriptionStatus, TopicLayout, TopicStatus, filter::Expression,
+    Blockage, BrokerGroup, BrokerInfo, BrokerStatus, Fate, Filter, GroupFate, GroupSettings, GroupStatus,
+    GroupSummary, GroupUsage, MemberStatus, Move, Origin, ProgressStatus, QueueStatus, Retention,
+    RetryPolicy, Role, Shard, SlaveStatus, Stage, Standing, SubscriptionStatus, TopicLayout, TopicStatus,
+    TopicUsage, Usage, filter::Expression,
 };
 use tokio::time::Instant;
 
 pub use self::brokers::{ClusterStatus, Promotion};
+pub use self::messages::{Findings, FoundMessage, Search};
 use crate::cluster::Cluster;
 use crate::producer::end_transaction;
 use crate::received::time_from_ms;
@@ -122,16 +135,6 @@ pub struct Undecided {
     pub checks_exhausted: bool,
 }
 
-/// Makes a closure that sends one request to the broker that it is given.
-macro_rules! call {
-    ($method:ident, $request:expr) => {
-        |broker: Arc<Broker>| {
-            let request = $request;
-            async move { broker.answer(broker.connection.admin().$method(request)).await }
-        }
-    };
-}
-
 fn patience() -> Instant {
     Instant::now() + ROUTE_PATIENCE
 }
@@ -214,6 +217,17 @@ impl Admin {
     pub async fn update_topic(&self, topic: &str, queues: Option<u32>, force: bool) -> Result<TopicLayout> {
         self.change_topic(call!(update_topic, v1::UpdateTopicRequest { topic: topic.into(), queues, force }))
             .await
+    }
+
+    /// Replaces the fields that are set in `retention`. With 0, one goes back to the brokers' setting.
+    pub async fn set_retention(&self, topic: &str, retention: Retention) -> Result<TopicLayout> {
+        let request = v1::SetRetentionRequest { topic: topic.into(), retention: Some(retention) };
+        self.change_topic(call!(set_retention, request.clone())).await
+    }
+
+    /// What holds the space on each broker group's master.
+    pub async fn usage(&self) -> Result<ByBroker<Usage>> {
+        self.look(call!(get_usage, v1::GetUsageRequest {})).await
     }
 
     /// Deletes a topic with its messages, delayed messages, retries and all progress on it.

@@ -32,12 +32,6 @@ fn find(dir: &Path, text: &str) -> (fs::File, u64, PathBuf) {
     fs::read_dir(dir.join("commitlog")).unwrap().find_map(search).unwrap()
 }
 
-fn keep_only_the_log(dir: &Path) {
-    fs::remove_dir_all(dir.join("consumequeue")).unwrap();
-    drop(fs::remove_file(dir.join("checkpoint")));
-    assert_eq!(fs::read_dir(dir).unwrap().count(), 1);
-}
-
 /// Everything in the topic, by its place.
 async fn read_all(cluster: &TestCluster) -> BTreeMap<(u32, u64), Delivery> {
     let (mq, seen) = (Client::new(&cluster.nameserver).unwrap(), Seen::default());
@@ -159,27 +153,6 @@ async fn a_failed_sync_is_never_acknowledged_nor_retried_into_success() {
 }
 
 #[tokio::test]
-async fn a_full_disk_refuses_sends_until_there_is_room_again() {
-    let (cluster, disk) = on_faulty_disk(&[]).await;
-    cluster.send_numbers("t", 0..4).await;
-    disk.set_full(true);
-    let error = cluster
-        .mq
-        .producer()
-        .timeout(ms(1000))
-        .build()
-        .unwrap()
-        .send(Message::new("t", noise(200_000)))
-        .await
-        .unwrap_err();
-    assert_eq!((error.kind(), error.may_be_stored()), (ErrorKind::Exhausted, false));
-    assert_says(&error, &["No space left"]);
-    disk.set_full(false);
-    cluster.producer().send(Message::new("t", noise(200_000))).await.unwrap();
-    assert_eq!(read_all(&cluster).await.len(), 5);
-}
-
-#[tokio::test]
 async fn a_torn_tail_is_cut_and_what_lay_beyond_it_never_comes_back() {
     let (mut cluster, disk) = on_faulty_disk(&[]).await;
     let keyed = |body: &'static str| Message::new("t", body).order_key("k");
@@ -213,7 +186,7 @@ async fn a_torn_tail_is_cut_and_what_lay_beyond_it_never_comes_back() {
     cluster.nodes[0].start().await;
     cluster.send_all([keyed("written anew")]).await;
     cluster.nodes[0].stop().await;
-    keep_only_the_log(&data_dir(&cluster));
+    cluster.nodes[0].keep_only_the_log();
     cluster.nodes[0].start().await;
     let texts: Vec<_> =
         read_all(&cluster).await.into_values().map(|got| got.text().unwrap().to_owned()).collect();
@@ -230,7 +203,7 @@ async fn damage_to_flushed_data_stops_the_start_until_it_is_repaired() {
     let dir = data_dir(&cluster);
     let (file, at, path) = find(&dir, "the damaged one");
     file.write_all_at(b"T", at).unwrap();
-    keep_only_the_log(&dir);
+    cluster.nodes[0].keep_only_the_log();
 
     let run = async |arguments: &[&str]| {
         Process::run(mrmq(&cluster.nameserver, arguments).arg("--data-dir").arg(&dir)).await
@@ -241,7 +214,10 @@ async fn damage_to_flushed_data_stops_the_start_until_it_is_repaired() {
         "mrmq store repair",
     ]);
     run(&["store", "verify"]).await.failed_saying(&["damaged"]);
-    let repaired = run(&["store", "repair", "--json"]).await.json();
+    let unconfirmed = run(&["store", "repair"]).await;
+    assert_says(&unconfirmed.stdout, &["keeps 1 messages", "with 1 messages that can still be read"]);
+    unconfirmed.failed_saying(&["nothing has been changed", "--yes"]);
+    let repaired = run(&["store", "repair", "--yes", "--json"]).await.json();
     assert!(Path::new(repaired[0]["set_aside"].as_str().unwrap()).join(path.file_name().unwrap()).exists());
     run(&["store", "verify"]).await.succeeded();
     cluster.nodes[0].start().await;
@@ -315,7 +291,7 @@ async fn the_log_alone_rebuilds_the_same_state() {
     cluster.restart().await;
     assert!(state(&cluster).await == live, "from the checkpoint");
     cluster.nodes[0].stop().await;
-    keep_only_the_log(&data_dir(&cluster));
+    cluster.nodes[0].keep_only_the_log();
     cluster.nodes[0].start().await;
     cluster.reconnected().await;
     assert!(state(&cluster).await == live, "from the log");

@@ -1,0 +1,153 @@
+//! Finding messages.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use mrmq_proto::v1::find_messages_request::Wanted;
+use mrmq_proto::v1::{self, GroupFate, Stage};
+
+use super::{Admin, all_answered};
+use crate::received::{time_from_ms, time_to_ms};
+use crate::routes::Broker;
+use crate::{Queue, Received, Result};
+
+const DEFAULT_LIMIT: u32 = 64;
+
+/// What [`Admin::find`] looks for.
+///
+/// ```no_run
+/// # use mrmq_client::admin::Search;
+/// # async fn example(admin: mrmq_client::Admin) -> mrmq_client::Result<()> {
+/// for message in admin.find(Search::key("orders", "42")).await?.messages {
+///     for group in &message.groups {
+///         println!("{} is {:?} in {}", message.id(), group.fate(), group.group);
+///     }
+/// }
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Search {
+    request: v1::FindMessagesRequest,
+    broker: Option<Arc<str>>,
+}
+
+impl Search {
+    fn new(topic: String, wanted: Wanted) -> Self {
+        Self {
+            request: v1::FindMessagesRequest { topic, wanted: Some(wanted), ..Default::default() },
+            broker: None,
+        }
+    }
+
+    /// The message with an id, in any topic.
+    pub fn id(id: impl Into<String>) -> Self {
+        Self::new(String::new(), Wanted::Id(id.into()))
+    }
+
+    /// A topic's messages that have this among their keys, or as their order key.
+    pub fn key(topic: impl Into<String>, key: impl Into<String>) -> Self {
+        Self::new(topic.into(), Wanted::Key(key.into()))
+    }
+
+    /// The message at an offset of a queue.
+    pub fn at(topic: impl Into<String>, queue: Queue, offset: u64) -> Self {
+        Self {
+            broker: Some(queue.broker),
+            ..Self::new(topic.into(), Wanted::Place(v1::Place { queue: queue.id, offset }))
+        }
+    }
+
+    /// Only what was stored at or after this time.
+    pub fn since(mut self, time: SystemTime) -> Self {
+        self.request.since_ms = Some(time_to_ms(time));
+        self
+    }
+
+    /// Only what was stored before this time.
+    pub fn until(mut self, time: SystemTime) -> Self {
+        self.request.until_ms = Some(time_to_ms(time));
+        self
+    }
+
+    /// At most this many, from 1 to 1,000. The default is 64.
+    pub fn limit(mut self, messages: u32) -> Self {
+        self.request.limit = Some(messages);
+        self
+    }
+}
+
+/// What a search found.
+#[derive(Clone, Debug, Default)]
+pub struct Findings {
+    /// The newest that match, oldest first.
+    pub messages: Vec<FoundMessage>,
+    /// Older ones match too.
+    pub has_more: bool,
+}
+
+/// A message, where it is, and what has become of it.
+#[derive(Clone, Debug)]
+pub struct FoundMessage {
+    /// The topic that it was sent to.
+    pub topic: String,
+    /// The queue that it is in, or will enter.
+    pub queue: Queue,
+    /// `None` until it has entered that queue.
+    pub offset: Option<u64>,
+    /// Whether it has, and if not what it waits for.
+    pub stage: Stage,
+    /// When it entered its queue, or else when it was sent.
+    pub store_time: SystemTime,
+    /// When it falls or fell due, if it was delayed.
+    pub due_time: Option<SystemTime>,
+    /// Each group that reads the topic.
+    pub groups: Vec<GroupFate>,
+    message: Received,
+}
+
+impl Deref for FoundMessage {
+    type Target = Received;
+
+    fn deref(&self) -> &Received {
+        &self.message
+    }
+}
+
+impl FoundMessage {
+    fn decode(broker: &str, found: v1::FoundMessage) -> Result<Self> {
+        let (stage, stored) = (found.stage(), found.stored.unwrap_or_default());
+        Ok(Self {
+            topic: found.topic,
+            queue: Queue { broker: broker.into(), id: found.queue },
+            offset: (stage == Stage::Queued).then_some(stored.offset),
+            stage,
+            store_time: time_from_ms(stored.store_time_ms),
+            due_time: (stored.due_time_ms != 0).then(|| time_from_ms(stored.due_time_ms)),
+            groups: found.groups,
+            message: Received::decode(stored.message)?,
+        })
+    }
+}
+
+impl Admin {
+    /// Looks on every broker group, or on the one that the search names.
+    pub async fn find(&self, Search { request, broker }: Search) -> Result<Findings> {
+        let ask = call!(find_messages, request.clone());
+        let answers = match broker {
+            Some(broker) => all_answered(self.ask_all(Some(&broker), ask).await?)?,
+            None => self.look(ask).await?,
+        };
+        let mut findings = Findings::default();
+        for (broker, answer) in answers {
+            findings.has_more |= answer.has_more;
+            for found in answer.messages {
+                findings.messages.push(FoundMessage::decode(&broker, found)?);
+            }
+        }
+        findings.messages.sort_by_key(|message| message.store_time);
+        let surplus = findings.messages.len().saturating_sub(request.limit.unwrap_or(DEFAULT_LIMIT) as usize);
+        findings.has_more |= findings.messages.drain(..surplus).count() > 0;
+        Ok(findings)
+    }
+}

@@ -1,0 +1,329 @@
+//! What is removed, what never is, and what a full disk does.
+
+use futures_util::TryStreamExt;
+use mrmq_client::admin::{Promotion, Retention, Search};
+
+use crate::prelude::*;
+
+const SMALL_SEGMENTS: (&str, &str) = ("mappedFileSizeCommitLog", "131072");
+const DAY: Duration = Duration::from_secs(24 * 3600);
+/// About five small segments.
+const BULK: u64 = 600;
+
+async fn send_bulk(cluster: &TestCluster, topic: &str, numbers: std::ops::Range<u64>) {
+    let (producer, padding) = (cluster.producer(), "p".repeat(1000));
+    for chunk in Vec::from_iter(numbers).chunks(20) {
+        let send = |number: &u64| {
+            producer.send(Message::new(topic, number.to_string()).property("padding", &padding))
+        };
+        futures_util::future::try_join_all(chunk.iter().map(send)).await.unwrap();
+    }
+}
+
+async fn stored(cluster: &TestCluster, topic: &str) -> u64 {
+    let usages = cluster.mq.admin().usage().await.unwrap().into_values().flat_map(|usage| usage.topics);
+    usages.filter(|usage| usage.topic == topic).map(|usage| usage.messages).sum()
+}
+
+/// Has a group consume all that there is for it.
+async fn drain(cluster: &TestCluster, group: &str, topic: &str) -> Seen {
+    let seen = Seen::default();
+    let consumer = cluster.consumer(group, topic).start(seen.handler()).await.unwrap();
+    eventually!(cluster.summary(group).await.lag == 0);
+    consumer.shutdown(PATIENCE).await.unwrap();
+    seen
+}
+
+#[tokio::test]
+async fn messages_stay_for_72_hours_and_then_until_every_group_has_had_them() {
+    let cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
+    send_bulk(&cluster, "junk", 0..BULK).await;
+    send_bulk(&cluster, "unread", 0..BULK).await;
+    drain(&cluster, "slow", "t").await;
+    send_bulk(&cluster, "t", 0..BULK).await;
+    drain(&cluster, "quick", "t").await;
+    cluster.clock.advance(HOUR * 71);
+    // When the segments of a deleted topic have gone, retention has had its look at the rest.
+    let segments = cluster.nodes[0].segments();
+    cluster.mq.admin().delete_topic("junk").await.unwrap();
+    eventually!(cluster.nodes[0].segments() < segments);
+    assert_eq!(stored(&cluster, "unread").await, BULK);
+
+    cluster.clock.advance(HOUR * 2);
+    eventually!(stored(&cluster, "unread").await < BULK / 4);
+    assert_eq!(drain(&cluster, "slow", "t").await.numbers(), upto(BULK));
+    eventually!(
+        stored(&cluster, "t").await + stored(&cluster, "unread").await == 0
+            && cluster.nodes[0].segments() == 1
+    );
+
+    // Offsets go on from where they were, and a new group has nothing to catch up on.
+    let receipt = cluster.producer().send(Message::new("t", "7")).await.unwrap();
+    assert_eq!(receipt.offset(), Some(BULK / 4));
+    assert_eq!(
+        (drain(&cluster, "new", "t").await.numbers(), cluster.summary("new").await.missed),
+        (vec![7], 0)
+    );
+}
+
+/// One of each thing that must outlive any retention, and then a lot that need not.
+async fn leave_stragglers(cluster: &TestCluster) -> String {
+    let producer = cluster.patient().group("shop").build().unwrap();
+    cluster
+        .send_all(["dead", "retried", "unread"].map(|body| Message::new("rare", body).order_key("k")))
+        .await;
+    let mut deliveries = cluster.consumer("g", "rare").stream().await.unwrap();
+    soon(deliveries.recv()).await.unwrap().fail(Failure::dead_letter("no"));
+    soon(deliveries.recv()).await.unwrap().fail(Failure::retry_after(DAY * 30, "later"));
+    deliveries.shutdown(PATIENCE).await.unwrap();
+    producer.send(Message::new("rare", "delayed").delay(DAY * 30)).await.unwrap();
+    let half = producer.begin(Message::new("rare", "half")).await.unwrap();
+    send_bulk(cluster, "t", 0..BULK).await;
+    half.handle().to_owned()
+}
+
+async fn assert_stragglers_are_whole(cluster: &TestCluster, half: &str) {
+    let admin = cluster.mq.admin();
+    assert_eq!(cluster.dead_letters("g").await[0].text(), Ok("dead"));
+    assert_eq!(admin.find(Search::key("rare", "k")).await.unwrap().messages.len(), 3);
+    admin.resolve_transaction(half, true).await.unwrap();
+    cluster.clock.advance(DAY * 30);
+    let seen = Seen::default();
+    let _consumer = cluster.consumer("g", "rare").start(seen.handler()).await.unwrap();
+    let all = seen.wait_for(4).await;
+    assert_eq!(
+        BTreeSet::from_iter(seen.texts()),
+        ["delayed", "half", "retried", "unread"].map(String::from).into()
+    );
+    assert_eq!(all.iter().find(|got| got.text() == Ok("unread")).unwrap().offset(), 2);
+    assert_eq!(cluster.summary("g").await.missed, 0);
+}
+
+#[tokio::test]
+async fn stragglers_pin_nothing_and_outlive_trims_restarts_and_the_loss_of_all_but_the_log() {
+    let mut cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
+    let half = leave_stragglers(&cluster).await;
+    for round in 0..3 {
+        send_bulk(&cluster, "t", 0..BULK).await;
+        cluster.clock.advance(DAY * 4);
+        eventually!(stored(&cluster, "t").await == 0 && cluster.nodes[0].segments() == 1);
+        cluster.nodes[0].stop().await;
+        if round > 0 {
+            cluster.nodes[0].keep_only_the_log();
+        }
+        cluster.nodes[0].start().await;
+        cluster.reconnected().await;
+    }
+    assert_stragglers_are_whole(&cluster, &half).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_trim_survives_a_power_cut_at_each_of_its_syncs() {
+    let cut_at = async |syncs: u64| {
+        let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
+        cluster.add("broker-a", &[SMALL_SEGMENTS]).config.store.disk = disk.clone();
+        cluster.nodes[0].start().await;
+        let half = leave_stragglers(&cluster).await;
+        cluster.restart().await;
+        disk.cut_power_after(syncs);
+        cluster.clock.advance(DAY * 4);
+        eventually!(disk.is_cut() || cluster.nodes[0].segments() == 1);
+        let was_cut = disk.is_cut();
+        disk.cut_power();
+        drop(cluster.nodes[0].try_stop().await);
+        disk.lose_unsynced(&cluster.nodes[0].config.store.dir, syncs);
+
+        cluster.nodes[0].start().await;
+        cluster.reconnected().await;
+        eventually!(cluster.nodes[0].segments() == 1);
+        assert_stragglers_are_whole(&cluster, &half).await;
+        was_cut
+    };
+    let mut first = 0;
+    while futures_util::future::join_all((first..first + 8).map(cut_at)).await.contains(&true) {
+        first += 8;
+    }
+    assert!(first > 0);
+}
+
+#[tokio::test]
+async fn a_hard_age_drops_a_backlog_and_its_group_is_told_how_much() {
+    let cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
+    let run = async |words: &str| {
+        Process::run(&mut mrmq(&cluster.nameserver, &words.split(' ').collect::<Vec<_>>())).await
+    };
+    assert_eq!(run("topic create t --max-age 1h --json").await.json()[0]["max_age_ms"], 3_600_000);
+    drain(&cluster, "g", "t").await;
+    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.clock.advance(HOUR * 2);
+    eventually!(stored(&cluster, "t").await == 0);
+    cluster.send_numbers("t", 0..1).await;
+
+    assert_eq!(run("group list --json").await.json()[0]["missed"], BULK);
+    assert_eq!(cluster.summary("g").await.lag, 1);
+    let consumed = run("consume t --group g --count 1").await;
+    assert_says(&consumed.stderr, &["g has missed 600 messages"]);
+    assert_eq!(consumed.succeeded(), "0\n");
+    assert_eq!(run("consume t --group g --idle-exit 100ms").await.stderr, "");
+    run("message get --topic t --queue 0 --offset 0").await.failed_saying(&["retention"]);
+}
+
+#[tokio::test]
+async fn a_hard_size_drops_the_oldest_messages_and_never_a_timer() {
+    let cluster = TestCluster::with(&[SMALL_SEGMENTS, ("maxLogSize", "524288")]).await;
+    drain(&cluster, "g", "t").await;
+    cluster.send_all([Message::new("t", "99999").delay(HOUR)]).await;
+    send_bulk(&cluster, "t", 0..3 * BULK).await;
+    eventually!(cluster.nodes[0].segments() <= 4);
+    cluster.clock.advance(HOUR);
+    eventually!(cluster.stored_and_delayed("t").await.1 == 0);
+    let (numbers, missed) = (drain(&cluster, "g", "t").await.numbers(), cluster.summary("g").await.missed);
+    assert!(missed > 2 * BULK && numbers.ends_with(&[3 * BULK - 1, 99_999]), "{missed} {numbers:?}");
+    assert_eq!(numbers.len() as u64 + missed, 3 * BULK + 1);
+}
+
+#[tokio::test]
+async fn a_topic_can_be_kept_for_longer_or_shorter() {
+    let cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
+    cluster.send_numbers("long", 0..5).await;
+    send_bulk(&cluster, "short", 0..BULK).await;
+    send_bulk(&cluster, "usual", 0..BULK).await;
+    for (topic, time) in [("long", DAY * 30), ("short", HOUR)] {
+        let retention = Retention { keep_ms: Some(time.as_millis() as u64), max_age_ms: None };
+        cluster.mq.admin().set_retention(topic, retention).await.unwrap();
+    }
+    cluster.clock.advance(HOUR * 2);
+    eventually!(stored(&cluster, "short").await < BULK / 4);
+    assert_eq!(stored(&cluster, "usual").await, BULK);
+    cluster.clock.advance(DAY * 4);
+    eventually!(stored(&cluster, "usual").await == 0);
+    assert_eq!(drain(&cluster, "g", "long").await.numbers(), upto(5));
+}
+
+#[tokio::test]
+async fn a_broadcast_instance_that_stays_away_stops_holding_data() {
+    let cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
+    cluster.consumer("g", "t").broadcast_as("away").stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
+    send_bulk(&cluster, "t", 0..BULK).await;
+    eventually!({
+        cluster.clock.advance(HOUR);
+        stored(&cluster, "t").await == 0
+    });
+    assert_eq!(cluster.summary("g@away").await.missed, BULK);
+}
+
+#[tokio::test]
+async fn slaves_trim_too_and_one_that_is_new_or_fell_behind_gets_the_whole_state() {
+    let mut cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
+    for id in ["1", "2"] {
+        cluster.add("broker-a", &[("brokerId", id)]).start().await;
+    }
+    let half = leave_stragglers(&cluster).await;
+    cluster.nodes[2].stop().await;
+    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.clock.advance(DAY * 4);
+    eventually!(cluster.nodes[..2].iter().all(|node| node.segments() == 1));
+    send_bulk(&cluster, "t", 0..BULK).await;
+
+    cluster.nodes[2].start().await;
+    cluster.add("broker-a", &[("brokerId", "3")]).start().await;
+    for id in [2, 3] {
+        let promotion = Promotion { id: Some(id), ..Promotion::default() };
+        eventually!(cluster.mq.admin().promote("broker-a", promotion).await.is_ok());
+        cluster.reconnected().await;
+        assert_eq!(drain(&cluster, &format!("on-{id}"), "t").await.numbers(), upto(BULK));
+        assert_eq!(
+            cluster.mq.admin().transactions(None).await.unwrap().try_collect::<Vec<_>>().await.unwrap().len(),
+            1
+        );
+    }
+    assert_stragglers_are_whole(&cluster, &half).await;
+}
+
+#[tokio::test]
+async fn a_backup_of_a_stopped_slaves_log_restores_a_master() {
+    let mut cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
+    cluster.add("broker-a", &[("brokerId", "1")]).start().await;
+    let half = leave_stragglers(&cluster).await;
+    cluster.clock.advance(DAY * 4);
+    eventually!(cluster.nodes.iter().all(|node| node.segments() == 1));
+    cluster.nodes[1].stop().await;
+    cluster.nodes[0].stop().await;
+
+    let log = cluster.nodes[1].config.store.dir.join("commitlog");
+    let restored = cluster.add("broker-a", &[]);
+    let dir = restored.config.store.dir.clone();
+    Process::run(std::process::Command::new("cp").arg("-R").args([&log, &dir])).await.succeeded();
+    Process::run(mrmq("", &["store", "verify", "--data-dir"]).arg(&dir)).await.succeeded();
+    let dumped = Process::run(mrmq("", &["store", "dump", "--json", "--data-dir"]).arg(&dir)).await.json();
+    assert!(dumped.iter().any(|row| row["topic"] == "rare" && row["body"] == "unread"));
+    restored.start().await;
+    eventually!(cluster.mq.admin().set_paused("g", false).await.is_ok());
+    assert_stragglers_are_whole(&cluster, &half).await;
+}
+
+#[tokio::test]
+async fn a_first_segment_that_no_trim_accounts_for_is_missed() {
+    let mut cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
+    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.nodes[0].stop().await;
+    let dir = cluster.nodes[0].config.store.dir.clone();
+    std::fs::remove_file(dir.join("commitlog").join("0".repeat(20))).unwrap();
+    assert_says(cluster.nodes[0].try_start().await.unwrap_err(), &["00000000000000000000", "missing"]);
+    Process::run(mrmq("", &["store", "verify", "--data-dir"]).arg(&dir)).await.failed_saying(&["missing"]);
+}
+
+#[tokio::test]
+async fn on_a_full_disk_consumers_go_on_and_free_the_space() {
+    let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
+    cluster.add("broker-a", &[SMALL_SEGMENTS]).config.store.disk = disk.clone();
+    cluster.nodes[0].start().await;
+    drain(&cluster, "hoarder", "t").await;
+    send_bulk(&cluster, "t", 0..BULK).await;
+    disk.set_full(true);
+    let hasty = cluster.mq.producer().timeout(ms(500)).build().unwrap();
+    let refusal = async || hasty.send(Message::new("t", noise(200_000))).await.unwrap_err();
+    eventually!(refusal().await.to_string().contains("the group hoarder has yet to consume"));
+    assert_eq!((refusal().await.kind(), refusal().await.may_be_stored()), (ErrorKind::Exhausted, false));
+
+    // Other writes go on through the rest of the last segment, into the spare, and across a restart.
+    while cluster.nodes[0].config.store.dir.join("commitlog/spare.tmp").exists() {
+        cluster.mq.admin().create_group(&"g".repeat(120), Default::default()).await.unwrap();
+    }
+    cluster.restart().await;
+    let before = cluster.nodes[0].segments();
+    assert_eq!(drain(&cluster, "hoarder", "t").await.numbers(), upto(BULK));
+    eventually!(cluster.nodes[0].segments() <= before / 2);
+    disk.set_full(false);
+    cluster.producer().send(Message::new("t", noise(200_000))).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nothing_is_lost_when_a_pair_that_trims_all_the_time_is_killed() {
+    let settings = ["--set", "mappedFileSizeCommitLog=131072", "--set", "fileReservedTime=0"];
+    let mut pair = Deployment::start_in(
+        tempfile::tempdir().unwrap(),
+        &[("a0", "sync-master"), ("a1", "slave")],
+        &settings,
+    )
+    .await;
+    let seen = Seen::default();
+    let _consumer =
+        pair.mq.consumer("g", StartFrom::First).subscribe("t").start(seen.handler()).await.unwrap();
+    let load = Load::start(pair.mq.producer().timeout(PATIENCE).build().unwrap());
+    for victim in ["a0", "a1", "a0", "a1"] {
+        let first_offset = async || {
+            pair.mq
+                .admin()
+                .describe_topic("t")
+                .await
+                .map_or(0, |topic| topic["broker-a"].queues[0].first_offset)
+        };
+        load.gains(500).await;
+        let before = first_offset().await;
+        eventually!(first_offset().await > before);
+        pair.server(victim).kill().await;
+        pair.server(victim).start().await;
+    }
+    load.finish().await.assert_delivered(&seen).await;
+}
