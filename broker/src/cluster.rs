@@ -11,7 +11,7 @@ use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 use mrmq_proto::limits::MAX_BROKERS;
 use mrmq_proto::names;
-use mrmq_proto::transport::{Backoff, Connection, describe};
+use mrmq_proto::transport::{Backoff, Connection, Dialer, describe};
 use mrmq_proto::v1::{BrokerGroup, BrokerInfo, GetRoutesRequest, Registration, Role, Routes, Standing};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -45,7 +45,7 @@ pub(crate) struct Cluster {
 pub(crate) struct Connections(Mutex<HashMap<String, Connection>>);
 
 impl Connections {
-    pub(crate) fn to(&self, address: &str) -> Result<Connection> {
+    pub(crate) fn to(&self, core: &Core, address: &str) -> Result<Connection> {
         let mut connections = self.0.lock();
         if let Some(known) = connections.get(address) {
             return Ok(known.clone());
@@ -53,11 +53,15 @@ impl Connections {
         if connections.len() >= MAX_BROKERS {
             connections.clear();
         }
-        Ok(connections.entry(address.into()).or_insert(Connection::to(address)?).clone())
+        Ok(connections.entry(address.into()).or_insert(core.connect(address)?).clone())
     }
 }
 
 impl Cluster {
+    pub(crate) fn has_been_listed(&self) -> bool {
+        !self.brokers_by_nameserver.lock().is_empty()
+    }
+
     fn note(&self, nameserver: &str, brokers: Option<Vec<BrokerInfo>>) {
         let mut lists = self.brokers_by_nameserver.lock();
         match (lists.remove(nameserver), brokers) {
@@ -69,9 +73,9 @@ impl Cluster {
 }
 
 /// Whether a name server lists another broker of this group. It is an error if one has this broker's id too.
-pub(crate) async fn has_listed_peer(config: &Config, address: &str) -> Result<bool> {
+pub(crate) async fn has_listed_peer(config: &Config, dialer: &Dialer, address: &str) -> Result<bool> {
     let ask = async |nameserver: &String| {
-        let mut client = Connection::to(nameserver).ok()?.name_server();
+        let mut client = dialer.connect(nameserver).ok()?.name_server();
         // No topic has an empty name, so this asks for no layouts.
         Some(
             timeout(PEER_TIMEOUT, client.get_routes(GetRoutesRequest { topics: vec![String::new()] }))
@@ -210,7 +214,7 @@ impl Core {
             refused_since = is_refused.then(|| refused_since.unwrap_or_else(Instant::now));
             // A broker that no name server has ever listed is the newcomer, and must not wait for the name.
             if refused_since.is_some_and(|since| since.elapsed() >= NAME_PATIENCE)
-                && self.cluster.brokers_by_nameserver.lock().is_empty()
+                && !self.cluster.has_been_listed()
             {
                 return self.restart(Next::Exit(Error::Conflict(status.message().into())));
             }
@@ -228,7 +232,7 @@ impl Core {
     ) -> Result<std::convert::Infallible, Status> {
         let (outbound, registrations) = mpsc::channel(1);
         let listen = async {
-            let mut client = Connection::to(nameserver)?.name_server();
+            let mut client = self.connect(nameserver)?.name_server();
             let mut updates = client.register(ReceiverStream::new(registrations)).await?.into_inner();
             while let Some(mut routes) = updates.message().await? {
                 self.cluster.note(nameserver, Some(std::mem::take(&mut routes.brokers)));

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use mrmq_proto::server::Security;
+use mrmq_proto::transport::Connection;
 use mrmq_proto::{Handle, require};
 use mrmq_store::{Position, Reader, Store};
 use parking_lot::Mutex;
@@ -15,6 +17,7 @@ use crate::config::Config;
 use crate::delivery::Delivery;
 use crate::error::{Error, Result};
 use crate::event::Event;
+use crate::metrics::Metrics;
 use crate::replication::Replication;
 use crate::retention::Shortage;
 use crate::run::Next;
@@ -32,6 +35,8 @@ pub(crate) struct Core {
     /// It is fixed for the life of a `Core`: to change roles, the broker makes another.
     pub is_master: bool,
     pub started_at: Instant,
+    pub security: Security,
+    pub metrics: Arc<Metrics>,
     pub store: Store<State>,
     pub signals: Arc<Signals>,
     pub clock: Clock,
@@ -56,6 +61,11 @@ impl Core {
     pub(crate) fn state(&self) -> Arc<State> {
         let supposed = (!self.is_master).then(|| self.replication.stand_in.supposed_state());
         supposed.flatten().unwrap_or_else(|| self.store.state())
+    }
+
+    /// A new connection to another server.
+    pub(crate) fn connect(&self, address: &str) -> Result<Connection> {
+        Ok(self.security.dialer.connect(address)?)
     }
 
     pub(crate) fn require_master(&self) -> Result<()> {

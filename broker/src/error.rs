@@ -1,4 +1,5 @@
 use mrmq_proto::Invalid;
+use mrmq_proto::access::Denied;
 use mrmq_proto::v1::TopicLayout;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -8,6 +9,8 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error(transparent)]
     Invalid(#[from] Invalid),
+    #[error(transparent)]
+    Denied(#[from] Denied),
     #[error("{0}")]
     NotFound(String),
     /// The request is sound, but not in the present state of things.

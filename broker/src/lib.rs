@@ -18,6 +18,7 @@ mod event;
 mod filter;
 mod grpc;
 mod limits;
+mod metrics;
 mod publish;
 mod replication;
 mod retention;

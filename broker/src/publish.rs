@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::limits::{MAX_BATCH_MESSAGES, MAX_DELAY, MAX_GRPC_MESSAGE_BYTES, MAX_SENDS_PER_FRAME};
 use mrmq_proto::v1::{self, LayoutVersion, SendResult, TopicLayout};
 use mrmq_proto::{MessageView, names, new_message_id, require};
@@ -42,6 +43,7 @@ pub(crate) enum Delay {
 /// One connection's sends, which must be stored in order or not at all.
 pub(crate) struct Publisher {
     core: Arc<Core>,
+    principal: Principal,
     born_host: Bytes,
     /// Set by the first frame that is interrupted, so that none behind it overtakes its resend.
     interrupted: Arc<AtomicBool>,
@@ -70,12 +72,14 @@ enum Outcome {
 }
 
 /// A frame that is on its way through the writer.
-pub(crate) struct Publishing(Confirmation<Result<Outcome>>);
+pub(crate) struct Publishing(Confirmation<Result<Outcome>>, Instant);
 
 impl Publishing {
     /// One result for each send. After an error, nothing was stored, unless the outcome is unknown.
     pub(crate) async fn results(self, core: &Core) -> Result<Vec<SendResult>> {
-        match self.0.wait().await?? {
+        let outcome = self.0.wait().await.map_err(Error::from).flatten();
+        core.metrics.send_seconds.observe(self.1.elapsed().as_secs_f64());
+        match outcome.inspect_err(|_| _ = core.metrics.failed_sends.inc())? {
             Outcome::Stored(results) => Ok(results),
             Outcome::Repeated(None) => Ok(Vec::new()),
             Outcome::Repeated(Some(position)) => {
@@ -92,8 +96,8 @@ impl Publishing {
 }
 
 impl Publisher {
-    pub(crate) fn new(core: Arc<Core>, born_host: String) -> Self {
-        Self { core, born_host: born_host.into(), interrupted: Arc::default() }
+    pub(crate) fn new(core: Arc<Core>, principal: Principal, born_host: String) -> Self {
+        Self { core, principal, born_host: born_host.into(), interrupted: Arc::default() }
     }
 
     /// Stores one send, and returns its result with the ids of its messages.
@@ -125,6 +129,7 @@ impl Publisher {
     /// Also returns the send's uncompressed size, which may not exceed `room_bytes`.
     fn check(&self, publish: Publish, room_bytes: usize) -> Result<(Checked, usize)> {
         let Publish { topic, messages, queue, layout, delay, transaction_group, first_check } = publish;
+        self.principal.require(Right::Send, Resource::Topic(&topic))?;
         names::check_topic(&topic)?;
         let (count, max_bytes) = (messages.len(), self.core.config.max_body_bytes);
         require!(
@@ -225,7 +230,7 @@ impl Publisher {
         sends: Vec<Result<Checked, SendResult>>,
         bytes: usize,
     ) -> Result<Publishing> {
-        let core = Arc::clone(&self.core);
+        let (core, arrived) = (Arc::clone(&self.core), Instant::now());
         core.require_master()?;
         if core.config.auto_create_topics {
             let state = core.store.state();
@@ -243,8 +248,15 @@ impl Publisher {
                 .map_err(|error| core.explain_shortage(error))
                 .inspect_err(|_| interrupted.store(true, Ordering::Relaxed))
         };
-        Ok(Publishing(self.core.store.submit(bytes, job).await?))
+        let submitted = self.core.store.submit(bytes, job).await;
+        Ok(Publishing(submitted.inspect_err(|_| _ = self.core.metrics.failed_sends.inc())?, arrived))
     }
+}
+
+/// For a message that was named by its handle. The error does not say which topic that is.
+pub(crate) fn require_sender(by: &Principal, topic: &str) -> Result<()> {
+    let allowed = by.require(Right::Send, Resource::Topic(topic));
+    Ok(allowed.map_err(|_| by.denial("may not send to that message's topic"))?)
 }
 
 fn refusal(error: Error) -> SendResult {
@@ -295,6 +307,9 @@ impl Core {
             }
             results
         })?;
+        self.metrics
+            .received
+            .inc_by(placed.iter().flatten().map(|(send, _)| send.messages.len() as u64).sum());
         Ok(Outcome::Stored(results))
     }
 

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mrmq_proto::require;
-use mrmq_proto::server::Tls;
+use mrmq_proto::server::{Security, monitor};
 use mrmq_proto::v1::SlaveProgress;
 use mrmq_store::{Position, Store};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
@@ -21,6 +21,7 @@ use crate::config::Config;
 use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::grpc;
+use crate::metrics::Metrics;
 use crate::signals::Signals;
 use crate::state::State;
 
@@ -52,7 +53,9 @@ struct Host {
     config: Config,
     listener: std::net::TcpListener,
     address: String,
-    tls: Tls,
+    security: Security,
+    metrics: Arc<Metrics>,
+    _monitoring: JoinSet<()>,
     started_at: Instant,
     stop: CancellationToken,
 }
@@ -61,14 +64,23 @@ impl Broker {
     /// Recovers the store and serves on `listener` until `stop` is cancelled. When this returns, each name server
     /// that could be reached lists the broker. A master that has had a slave may still be restoring.
     pub async fn start(
-        config: Config,
+        mut config: Config,
         listener: TcpListener,
         stop: CancellationToken,
     ) -> Result<Self, Error> {
         let address = config.check(listener.local_addr()?).await?;
-        let tls = config.tls.load(address.rsplit_once(':').map_or(&address, |(host, _)| host))?;
+        let security = config.security.load(address.rsplit_once(':').map_or(&address, |(host, _)| host))?;
+        // Before the store is opened, so that a long recovery is not taken for death.
+        let (for_metrics, metrics) =
+            (config.security.listen_for_metrics(config.metrics_address).await?, Arc::<Metrics>::default());
+        config.store.observer = Some(metrics.clone());
+        let watched = (security.clone(), Arc::clone(&metrics));
         let host = Host {
-            tls,
+            security,
+            metrics,
+            _monitoring: JoinSet::from_iter([
+                async move { monitor(for_metrics, &watched.0, &*watched.1).await },
+            ]),
             config,
             listener: listener.into_std()?,
             address: address.clone(),
@@ -121,7 +133,7 @@ impl Host {
             "the data in {} belongs to the broker {stored_name}; pass --name {stored_name}, or another --data-dir",
             config.store.dir.display()
         );
-        let has_peer = has_listed_peer(config, &self.address).await?;
+        let has_peer = has_listed_peer(config, &self.security.dialer, &self.address).await?;
         let has_been_paired = lineage.term() > 0 || lineage.pairing.slave_id.is_some() || store.is_partial();
         Ok(match config.role() {
             crate::Role::AsyncMaster if !has_peer && !has_been_paired => {
@@ -139,6 +151,8 @@ impl Host {
             address: self.address.clone(),
             is_master: matches!(next, Next::Lead { .. }),
             started_at: self.started_at,
+            security: self.security.clone(),
+            metrics: Arc::clone(&self.metrics),
             clock: Clock::new(Arc::clone(&self.config.time), store.state().clock_skew_ms),
             stop: self.stop.child_token(),
             next: after,
@@ -168,6 +182,7 @@ impl Host {
         }
         core.spawn_until_stop(Arc::clone(&core).run_group_upkeep());
         core.spawn_until_stop(Arc::clone(&core).run_key_indexing());
+        *self.metrics.core.lock() = Arc::downgrade(&core);
         Ok(core)
     }
 
@@ -180,8 +195,7 @@ impl Host {
                 );
             }
             unlisted = None;
-            let outcome =
-                serve(&core, TcpListener::from_std(self.listener.try_clone()?)?, self.tls.clone()).await;
+            let outcome = serve(&core, TcpListener::from_std(self.listener.try_clone()?)?).await;
             let Some(next) = core.next.lock().take().filter(|_| !self.stop.is_cancelled()) else {
                 return outcome;
             };
@@ -216,9 +230,9 @@ impl Host {
 }
 
 /// Serves until the `Core` stops, and closes its store.
-async fn serve(core: &Arc<Core>, listener: TcpListener, tls: Tls) -> Result<()> {
+async fn serve(core: &Arc<Core>, listener: TcpListener) -> Result<()> {
     let serving = async {
-        let served = grpc::serve(core, listener, tls).await;
+        let served = grpc::serve(core, listener).await;
         core.stop.cancel();
         served
     };

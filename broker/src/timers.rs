@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_store::Reader;
 
 use crate::core::{Core, append_events};
 use crate::error::{Error, Result};
 use crate::event::{Envelope, Event};
 use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
+use crate::publish::require_sender;
 use crate::state::TimerId;
 
 /// The longest sleep, and so how late a step of the wall clock is noticed.
@@ -86,7 +88,8 @@ impl Core {
     }
 
     /// The id of a delayed message that is waiting to enter `topic`.
-    pub(crate) async fn delayed_id(&self, handle: &str, topic: &str) -> Result<String> {
+    pub(crate) async fn delayed_id(&self, by: &Principal, handle: &str, topic: &str) -> Result<String> {
+        by.require(Right::Send, Resource::Topic(topic))?;
         let ((due_ms, position), state) = (self.parse_handle(handle)?, self.store.state());
         let queue = state.timers.queue_of(TimerId { due_ms, position });
         if queue.is_none_or(|queue| state.catalog.live_topic(topic).is_none_or(|(_, id)| id != queue.topic)) {
@@ -97,22 +100,19 @@ impl Core {
         self.read(move |log| Ok(Envelope::read_held(log, position)?.view()?.id.to_owned())).await
     }
 
-    pub(crate) async fn cancel_delayed(self: &Arc<Self>, handle: &str) -> Result<()> {
+    pub(crate) async fn cancel_delayed(self: &Arc<Self>, by: &Principal, handle: &str) -> Result<()> {
         let (due_ms, position) = self.parse_handle(handle)?;
-        let (id, core) = (TimerId { due_ms, position }, Arc::clone(self));
+        let (id, core, by) = (TimerId { due_ms, position }, Arc::clone(self), by.clone());
         self.write(0, move |writer| {
             core.begin_promise(writer)?;
-            // Retries are timers too, but they are not a producer's to cancel.
+            // Retries are timers too, but they are for no topic, and not a producer's to cancel.
             let state = writer.state();
-            let is_retry = |queue: mrmq_store::QueueKey| {
-                state.catalog.groups.values().any(|g| g.retry_topic == queue.topic)
-            };
-            match state.timers.queue_of(id) {
-                Some(queue) if !is_retry(queue) => append_events(writer, &[id.ended()]),
-                _ => Err(Error::NotFound(
-                    "that message is not waiting: it has been delivered or cancelled".into(),
-                )),
-            }
+            let topic = state.timers.queue_of(id).and_then(|queue| state.catalog.topic_name(queue.topic));
+            let topic = topic.ok_or_else(|| {
+                Error::NotFound("that message is not waiting: it has been delivered or cancelled".into())
+            })?;
+            require_sender(&by, topic)?;
+            append_events(writer, &[id.ended()])
         })
         .await
     }

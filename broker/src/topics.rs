@@ -7,8 +7,7 @@ use dashmap::DashMap;
 use futures_util::future::join_all;
 use mrmq_proto::limits::MAX_TOPICS;
 use mrmq_proto::names;
-use mrmq_proto::transport::{Connection, describe};
-use mrmq_proto::v1::peer_client::PeerClient;
+use mrmq_proto::transport::describe;
 use mrmq_proto::v1::{
     BrokerInfo, LayoutVersion, PutLayoutRequest, Retention, Shard, TopicLayout, TopicRequest,
 };
@@ -108,7 +107,7 @@ impl Core {
         if !force {
             let drains = old.shards.iter().map(|shard| self.drain_on(&shard.broker, &masters, topic));
             if let Err(error) = join_all(drains).await.into_iter().collect::<Result<()>>() {
-                join_all(masters.iter().map(|master| release_on(master, topic))).await;
+                join_all(masters.iter().map(|master| release_on(self, master, topic))).await;
                 return Err(error);
             }
         }
@@ -178,7 +177,7 @@ impl Core {
         if master.name == self.config.name {
             return self.put_layout(layout, only_if_absent).await.map(Some);
         }
-        let mut peer = PeerClient::new(Connection::to(&master.address)?.0);
+        let mut peer = self.connect(&master.address)?.peer();
         match timeout(
             PEER_TIMEOUT,
             peer.put_layout(PutLayoutRequest { layout: Some(layout), only_if_absent }),
@@ -230,7 +229,7 @@ impl Core {
                 .iter()
                 .find(|master| master.name == broker)
                 .ok_or_else(|| Status::unavailable("it is down"))?;
-            let mut peer = PeerClient::new(Connection::to(&master.address)?.0);
+            let mut peer = self.connect(&master.address)?.peer();
             let drained =
                 timeout(DRAIN_TIMEOUT + PEER_TIMEOUT, peer.drain_topic(TopicRequest { topic: topic.into() }))
                     .await;
@@ -289,14 +288,11 @@ impl Core {
 }
 
 /// A master that cannot be told lets its hold run out.
-async fn release_on(master: &BrokerInfo, topic: &str) {
-    if let Ok(connection) = Connection::to(&master.address) {
+async fn release_on(core: &Core, master: &BrokerInfo, topic: &str) {
+    if let Ok(connection) = core.connect(&master.address) {
         drop(
-            timeout(
-                PEER_TIMEOUT,
-                PeerClient::new(connection.0).release_topic(TopicRequest { topic: topic.into() }),
-            )
-            .await,
+            timeout(PEER_TIMEOUT, connection.peer().release_topic(TopicRequest { topic: topic.into() }))
+                .await,
         );
     }
 }

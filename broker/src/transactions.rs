@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use dashmap::DashMap;
+use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::v1::{PendingTransaction, TransactionCheck};
 use mrmq_proto::{MessageView, names};
 use mrmq_store::Position;
@@ -15,6 +16,7 @@ use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::event::{Envelope, Event, HalfChecked, HalfDecided};
 use crate::limits::{MAX_SESSIONS, PAGE_BYTES, PAGE_MESSAGES};
+use crate::publish::require_sender;
 use crate::state::{Half, State};
 
 const SCAN_INTERVAL: Duration = Duration::from_millis(200);
@@ -39,17 +41,18 @@ type Checker = mpsc::Sender<TransactionCheck>;
 
 /// The connected producers that answer checks, by producer group.
 #[derive(Default)]
-pub(crate) struct Checkers(DashMap<String, Vec<(Checker, Stake)>>);
+pub(crate) struct Checkers(DashMap<String, Vec<(Checker, Stake, Principal)>>);
 
 impl Checkers {
     pub(crate) fn join(
         &self,
         producer_group: String,
         stake: Stake,
+        by: Principal,
     ) -> Result<mpsc::Receiver<TransactionCheck>> {
         names::check_producer_group(&producer_group)?;
         self.0.retain(|_, checkers| {
-            checkers.retain(|(checker, _)| !checker.is_closed());
+            checkers.retain(|(checker, ..)| !checker.is_closed());
             !checkers.is_empty()
         });
         if self.0.iter().map(|checkers| checkers.len()).sum::<usize>() >= MAX_SESSIONS {
@@ -58,7 +61,7 @@ impl Checkers {
             )));
         }
         let (checker, checks) = mpsc::channel(CHECK_BACKLOG);
-        self.0.entry(producer_group).or_default().push((checker, stake));
+        self.0.entry(producer_group).or_default().push((checker, stake, by));
         Ok(checks)
     }
 
@@ -67,10 +70,13 @@ impl Checkers {
         let checkers = self.0.get(&half.producer_group)?;
         let is_ready =
             |checker: &Checker| !checker.is_closed() && !stalled.iter().any(|s| s.same_channel(checker));
-        let mut ready: Vec<_> = checkers.iter().filter(|(checker, _)| is_ready(checker)).collect();
+        let mut ready: Vec<_> = checkers
+            .iter()
+            .filter(|(checker, _, by)| is_ready(checker) && require_sender(by, &half.topic).is_ok())
+            .collect();
         let is_anyones_turn = (half.checks + 1).is_multiple_of(CHECKS_PER_BYSTANDER);
-        if !is_anyones_turn && ready.iter().any(|(_, stake)| *stake == Stake::Sender) {
-            ready.retain(|(_, stake)| *stake == Stake::Sender);
+        if !is_anyones_turn && ready.iter().any(|(_, stake, _)| *stake == Stake::Sender) {
+            ready.retain(|(_, stake, _)| *stake == Stake::Sender);
         }
         let turn = (half.store_time_ms as usize).wrapping_add(half.checks as usize);
         Some(ready[turn.checked_rem(ready.len())?].0.clone())
@@ -79,11 +85,18 @@ impl Checkers {
 
 impl Core {
     /// The first decision wins, because it is made on the writer.
-    pub(crate) async fn end_transaction(self: &Arc<Self>, handle: &str, commit: bool) -> Result<()> {
+    pub(crate) async fn end_transaction(
+        self: &Arc<Self>,
+        by: &Principal,
+        handle: &str,
+        commit: bool,
+    ) -> Result<()> {
         let (store_time_ms, position) = self.parse_handle(handle)?;
         let decision = HalfDecided { position: position.0, store_time_ms, committed: commit };
         self.require_master()?;
-        let must_publish = undecided(&self.store.state(), decision)?.is_some() && commit;
+        let topic = undecided(&self.store.state(), decision)?.map(|half| half.topic.clone());
+        topic.iter().try_for_each(|topic| require_sender(by, topic))?;
+        let must_publish = topic.is_some() && commit;
         let envelope = if must_publish {
             Some(self.read(move |log| Envelope::read_held(log, position)).await?)
         } else {
@@ -161,6 +174,7 @@ impl Core {
     /// One page of undecided transactions, of one producer group or of all.
     pub(crate) async fn list_transactions(
         &self,
+        by: &Principal,
         group: Option<&str>,
         after_handle: Option<&str>,
     ) -> Result<Vec<PendingTransaction>> {
@@ -172,7 +186,9 @@ impl Core {
             if bytes >= PAGE_BYTES || page.len() >= PAGE_MESSAGES {
                 break;
             }
-            if group.is_none_or(|group| group == half.producer_group) {
+            if group.is_none_or(|group| group == half.producer_group)
+                && by.may(Right::Admin, Resource::Topic(&half.topic))
+            {
                 let message = self.read_half(position).await?;
                 bytes += message.len();
                 page.push(PendingTransaction {

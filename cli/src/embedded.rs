@@ -28,7 +28,6 @@ impl Servers {
         stop: CancellationToken,
     ) -> Result<Self> {
         let mut address = for_nameserver.local_addr()?;
-        mrmq_proto::server::check_exposure(address, config.allow_anonymous)?;
         if address.ip().is_unspecified() {
             address.set_ip(if address.is_ipv4() {
                 std::net::Ipv4Addr::LOCALHOST.into()
@@ -37,14 +36,11 @@ impl Servers {
             });
         }
         config.nameservers = vec![address.to_string()];
-        let settings = mrmq_nameserver::Config {
-            allow_anonymous: config.allow_anonymous,
-            tls: config.tls.clone(),
-            ..Default::default()
-        };
+        let settings = mrmq_nameserver::Config { security: config.security.clone(), ..Default::default() };
         let stop_nameserver = CancellationToken::new().drop_guard();
-        let serving_routes =
-            tokio::spawn(mrmq_nameserver::serve(settings, for_nameserver, stop_nameserver.token().clone()));
+        let serving_routes = tokio::spawn(
+            mrmq_nameserver::prepare(settings, for_nameserver, stop_nameserver.token().clone()).await?,
+        );
         let broker = Broker::start(config, for_broker, stop).await?;
         Ok(Self { nameserver: address.to_string(), broker, serving_routes, stop_nameserver })
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::runtime::{Handle, Runtime};
 
 use crate::client::nameservers_from_env;
-use crate::{Client, Error, Message, ProducerBuilder, ProducerStats, Receipt, Result, SendError};
+use crate::{Access, Client, Error, Message, ProducerBuilder, ProducerStats, Receipt, Result, SendError};
 
 /// How long a producer that is dropped waits for what it has not yet sent.
 const DROP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -33,17 +33,18 @@ pub struct Producer {
 impl Producer {
     /// A producer with default settings. See [`Client::new`] for `nameservers`.
     pub fn new(nameservers: &str) -> Result<Self> {
-        Self::with_settings(nameservers, |builder| builder)
+        Self::with_settings(nameservers, &Access::default(), |builder| builder)
     }
 
-    /// A producer with default settings, on the name servers in `NAMESRV_ADDR`.
+    /// A producer with default settings, that connects as [`Client::from_env`] does.
     pub fn from_env() -> Result<Self> {
-        Self::new(&nameservers_from_env())
+        Self::with_settings(&nameservers_from_env(), &Access::from_env()?, |builder| builder)
     }
 
     /// A producer with the settings that `configure` makes.
     pub fn with_settings(
         nameservers: &str,
+        access: &Access,
         configure: impl FnOnce(ProducerBuilder) -> ProducerBuilder,
     ) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -54,7 +55,7 @@ impl Producer {
         let runtime = runtime
             .map_err(|error| Error::unavailable(format!("the producer's thread cannot start: {error}")))?;
         let inside = runtime.enter();
-        let producer = configure(Client::new(nameservers)?.producer()).build()?;
+        let producer = configure(Client::with_access(nameservers, access)?.producer()).build()?;
         drop(inside);
         Ok(Self { producer, runtime })
     }

@@ -3,13 +3,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE, parse_addresses};
+use mrmq_proto::transport::{DEFAULT_NAMESERVER, Dialer, NAMESERVER_VARIABLE, parse_addresses};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::cluster::Cluster;
 use crate::lifecycle::Lifecycle;
-use crate::{Admin, ConsumerBuilder, Error, ProducerBuilder, Result, StartFrom};
+use crate::{Access, Admin, ConsumerBuilder, Error, ProducerBuilder, Result, StartFrom};
 
 /// The way in to one cluster. Clones share its connections.
 ///
@@ -49,18 +49,24 @@ impl Client {
     /// Takes the name servers' addresses, with `;` or `,` between them. It does not wait for them, so a
     /// program can start before its cluster does. It must be called inside a Tokio runtime.
     pub fn new(nameservers: &str) -> Result<Self> {
-        let nameservers = parse_addresses(nameservers)?;
+        Self::with_access(nameservers, &Access::default())
+    }
+
+    /// The same, with TLS or an access key.
+    pub fn with_access(nameservers: &str, access: &Access) -> Result<Self> {
+        let (nameservers, credentials) = (parse_addresses(nameservers)?, access.credentials.clone());
+        let dialer = Dialer::new(access.tls.as_ref())?.signing_with(move || credentials.clone());
         require_runtime()?;
         Ok(Self {
-            cluster: Arc::new(Cluster::watch(nameservers)),
+            cluster: Arc::new(Cluster::watch(nameservers, &dialer)),
             producers: Arc::default(),
             consumers: Arc::default(),
         })
     }
 
-    /// Takes the name servers from `NAMESRV_ADDR`. The default is `127.0.0.1:9876`.
+    /// Takes the name servers from `NAMESRV_ADDR`. The default is `127.0.0.1:9876`. See also [`Access::from_env`].
     pub fn from_env() -> Result<Self> {
-        Self::new(&nameservers_from_env())
+        Self::with_access(&nameservers_from_env(), &Access::from_env()?)
     }
 
     /// Begins a [`Producer`](crate::Producer).

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mrmq_proto::transport::{Backoff, Connection, describe};
+use mrmq_proto::transport::{Backoff, Dialer};
 use mrmq_proto::v1::{CreateTopicRequest, Role, TopicLayout, WatchRoutesRequest};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -37,10 +37,12 @@ impl Broker {
 }
 
 impl Cluster {
-    pub(crate) fn watch(nameservers: Vec<String>) -> Self {
-        let table = watch::Sender::new(RouteTable::new(&nameservers));
-        let watchers =
-            nameservers.into_iter().map(|address| follow_nameserver(address, table.clone())).collect();
+    pub(crate) fn watch(nameservers: Vec<String>, dialer: &Dialer) -> Self {
+        let table = watch::Sender::new(RouteTable::new(&nameservers, dialer.clone()));
+        let watchers = nameservers
+            .into_iter()
+            .map(|address| follow_nameserver(address, dialer.clone(), table.clone()))
+            .collect();
         Self { table, _watchers: watchers }
     }
 
@@ -51,7 +53,8 @@ impl Cluster {
 
     /// One broker for each known broker group, the listed ones first. It waits until `deadline` for there to be one.
     pub(crate) async fn brokers(&self, deadline: Instant) -> Result<Vec<Arc<Broker>>> {
-        drop(timeout_at(deadline, self.table.subscribe().wait_for(|table| !table.groups.is_empty())).await);
+        let is_clear = |table: &RouteTable| !table.groups.is_empty() || table.denial().is_some();
+        drop(timeout_at(deadline, self.table.subscribe().wait_for(is_clear)).await);
         let table = self.table.borrow();
         let mut brokers: Vec<_> =
             table.groups.keys().filter_map(|name| table.spokesman(name)).cloned().collect();
@@ -144,11 +147,12 @@ impl Cluster {
     }
 }
 
-async fn follow_nameserver(address: String, table: watch::Sender<RouteTable>) {
+async fn follow_nameserver(address: String, dialer: Dialer, table: watch::Sender<RouteTable>) {
     let mut backoff = Backoff::default();
     loop {
         let following = async {
-            let mut updates = Connection::to(&address)?
+            let mut updates = dialer
+                .connect(&address)?
                 .name_server()
                 .watch_routes(WatchRoutesRequest {})
                 .await?
@@ -159,7 +163,10 @@ async fn follow_nameserver(address: String, table: watch::Sender<RouteTable>) {
             }
             Ok::<_, Status>(())
         };
-        let cause = following.await.map_or_else(|status| describe(&status), |()| "it has stopped".into());
+        let cause = Error::from_status(
+            &address,
+            &following.await.err().unwrap_or_else(|| Status::unavailable("it has stopped")),
+        );
         tracing::debug!(nameserver = address, "not connected: {cause}");
         table.send_modify(|table| table.lose(&address, cause));
         tokio::time::sleep(backoff.next_pause()).await;

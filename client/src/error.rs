@@ -36,6 +36,8 @@ pub enum ErrorKind {
     NotFound,
     /// The request is sound, but not in the present state of things.
     Conflict,
+    /// The access key is missing or wrong, or lacks the right.
+    Denied,
     /// A broker is out of something, such as disk space.
     Exhausted,
     /// No server gave an answer in time. Try again.
@@ -71,6 +73,7 @@ impl Error {
             Code::InvalidArgument | Code::OutOfRange => ErrorKind::Invalid,
             Code::NotFound => ErrorKind::NotFound,
             Code::FailedPrecondition | Code::AlreadyExists => ErrorKind::Conflict,
+            Code::Unauthenticated | Code::PermissionDenied => ErrorKind::Denied,
             Code::ResourceExhausted => ErrorKind::Exhausted,
             _ => return Self::unavailable(format!("{broker}: {}", describe(status))),
         };

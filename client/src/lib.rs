@@ -26,6 +26,7 @@
 //! ```
 #![warn(missing_docs)]
 
+mod access;
 pub mod admin;
 pub mod blocking;
 mod client;
@@ -37,6 +38,7 @@ mod producer;
 mod received;
 mod routes;
 
+pub use access::Access;
 pub use admin::Admin;
 pub use client::Client;
 pub use consumer::{
@@ -44,6 +46,7 @@ pub use consumer::{
     Unsettled,
 };
 pub use error::{Error, ErrorKind, Result};
+pub use mrmq_proto::transport::{Credentials, Trust};
 pub use producer::{
     Decision, HalfMessage, Message, MessageId, Producer, ProducerBuilder, ProducerStats, Queue, Receipt,
     SendError, SendHandle, Transaction, Undelivered, UndeliveredMessage, WhenFull,

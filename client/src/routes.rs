@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use mrmq_proto::transport::Connection;
+use mrmq_proto::transport::{Connection, Dialer};
 use mrmq_proto::v1::{BrokerInfo, Role, Routes, TopicLayout};
 
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Broker {
     pub info: BrokerInfo,
@@ -19,7 +19,8 @@ pub(crate) struct RouteTable {
     /// master first: the one with the highest term, which may be unlisted if no other master is listed.
     pub groups: BTreeMap<String, Vec<Arc<Broker>>>,
     /// By address: the brokers that each name server lists, or why it cannot be asked.
-    pub nameservers: BTreeMap<String, Result<Vec<BrokerInfo>, String>>,
+    pub nameservers: BTreeMap<String, Result<Vec<BrokerInfo>>>,
+    dialer: Dialer,
     /// Each with the connected name server that gave it, if one did.
     layouts: HashMap<String, (Arc<TopicLayout>, Option<String>)>,
 }
@@ -30,9 +31,11 @@ fn rank(info: &BrokerInfo) -> impl Ord + use<> {
 }
 
 impl RouteTable {
-    pub(crate) fn new(nameservers: &[String]) -> Self {
-        let silent = nameservers.iter().map(|address| (address.clone(), Err("it has not answered".into())));
-        Self { nameservers: silent.collect(), ..Self::default() }
+    pub(crate) fn new(nameservers: &[String], dialer: Dialer) -> Self {
+        let silent = nameservers.iter().map(|address| {
+            (address.clone(), Err(Error::unavailable(format!("{address}: it has not answered"))))
+        });
+        Self { nameservers: silent.collect(), dialer, ..Self::default() }
     }
 
     pub(crate) fn master(&self, name: &str) -> Option<&Arc<Broker>> {
@@ -108,7 +111,7 @@ impl RouteTable {
         let connection = match known {
             Some(known) if known.info == *info => return,
             Some(known) if known.info.address == info.address => Ok(known.connection.clone()),
-            _ => Connection::to(&info.address),
+            _ => self.dialer.connect(&info.address),
         };
         if let Ok(connection) = connection {
             let group = self.groups.entry(info.name.clone()).or_default();
@@ -130,12 +133,18 @@ impl RouteTable {
         is_news
     }
 
-    pub(crate) fn lose(&mut self, nameserver: &str, cause: String) {
+    pub(crate) fn lose(&mut self, nameserver: &str, cause: Error) {
         if let Some(Ok(_)) = self.nameservers.insert(nameserver.into(), Err(cause)) {
             self.layouts
                 .values_mut()
                 .for_each(|(_, source)| _ = source.take_if(|source| source == nameserver));
         }
+    }
+
+    /// Why no name server will answer, if that is clear.
+    pub(crate) fn denial(&self) -> Option<Error> {
+        let errors = self.nameservers.values().map(|list| list.as_ref().err()).collect::<Option<Vec<_>>>()?;
+        errors.into_iter().find(|error| error.kind() == ErrorKind::Denied).cloned()
     }
 
     /// Why no broker is known.
@@ -145,10 +154,10 @@ impl RouteTable {
                 "no broker is registered with the name server; start one with `mrmq broker`",
             );
         }
-        let causes = self
-            .nameservers
-            .iter()
-            .filter_map(|(address, list)| Some(format!("{address}: {}", list.as_ref().err()?)));
+        if let Some(denial) = self.denial() {
+            return denial;
+        }
+        let causes = self.nameservers.values().filter_map(|list| Some(list.as_ref().err()?.to_string()));
         Error::unavailable(format!(
             "no name server can be reached ({}); start one with `mrmq dev`, or correct the address",
             causes.collect::<Vec<_>>().join("; ")

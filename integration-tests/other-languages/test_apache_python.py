@@ -45,8 +45,10 @@ class Clients:
     def __init__(self):
         self.started = []
 
-    def start(self, kind, endpoint, *arguments, **options):
-        client = kind(ClientConfiguration(endpoint, Credentials(), request_timeout=20), *arguments, **options)
+    def start(self, kind, endpoint, *arguments, key=(), **options):
+        client = kind(
+            ClientConfiguration(endpoint, Credentials(*key), request_timeout=20), *arguments, **options
+        )
         client.startup()
         self.started.append(client)
         return client
@@ -243,6 +245,30 @@ def test_clients_go_on_after_a_broker_is_killed(empty_cluster, clients):
     eventually(has_sent)
     eventually(lambda: "after" in bodies(seen))
     assert set(bodies(take(simple, 2))) == {"before", "after"}
+
+
+KEYS = """
+servers = { secret = "servers-secret", cluster = true }
+shop = { secret = "the-shops-secret", topics = { t = ["send"] } }
+billing = { secret = "billings-secret", topics = { t = ["consume"] }, groups = { g = ["consume"] } }
+"""
+
+
+def test_access_keys(empty_cluster, clients, tmp_path):
+    (keys := tmp_path / "keys.toml").write_text(KEYS)
+    empty_cluster.start_nameserver("--access-file", keys)
+    empty_cluster.start_broker("broker-a", f"--set=accessFile={keys}")
+    endpoint, shop, billing = (
+        empty_cluster.nameserver,
+        ("shop", "the-shops-secret"),
+        ("billing", "billings-secret"),
+    )
+    clients.start(Producer, endpoint, ["t"], key=shop).send(message("x"))
+    consumer = clients.start(SimpleConsumer, endpoint, "g", {"t": FilterExpression()}, key=billing)
+    assert bodies(take(consumer, 1)) == ["x"]
+    for key in [billing, ("shop", "a guess"), ()]:
+        with pytest.raises(Exception, match="lacks the right send|failed to fetch"):
+            clients.start(Producer, endpoint, ["t"], key=key).send(message("y"))
 
 
 def round_trip(endpoint, roots):

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use mrmq_broker::{Broker, Config};
 use mrmq_client::admin::{DeadLetter, GroupSummary, ProgressStatus};
-use mrmq_client::{Client, ConsumerBuilder, Message, Producer, ProducerBuilder, StartFrom};
+use mrmq_client::{Access, Client, ConsumerBuilder, Message, Producer, ProducerBuilder, StartFrom};
+use mrmq_proto::server::SecuritySettings;
 use mrmq_proto::transport::Connection;
 use tempfile::TempDir;
 use tokio::net::TcpListener;
@@ -78,16 +79,24 @@ pub struct TestCluster {
     pub nodes: Vec<Node>,
     pub clock: Arc<TestClock>,
     pub mq: Client,
+    security: SecuritySettings,
     _stop_nameserver: DropGuard,
 }
 
 impl TestCluster {
     pub async fn without_brokers() -> Self {
+        Self::secured(SecuritySettings::default(), &Access::default()).await
+    }
+
+    /// No brokers yet. Every server gets `security`, and the cluster's own client `access`.
+    pub async fn secured(security: SecuritySettings, access: &Access) -> Self {
         let (listener, stop) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), CancellationToken::new());
         let nameserver = listener.local_addr().unwrap().to_string();
-        tokio::spawn(mrmq_nameserver::serve(Default::default(), listener, stop.clone()));
+        let config = mrmq_nameserver::Config { security: security.clone(), ..Default::default() };
+        tokio::spawn(mrmq_nameserver::prepare(config, listener, stop.clone()).await.unwrap());
         Self {
-            mq: Client::new(&nameserver).unwrap(),
+            mq: Client::with_access(&nameserver, access).unwrap(),
+            security,
             nameserver,
             nodes: Vec::new(),
             clock: Arc::default(),
@@ -126,6 +135,7 @@ impl TestCluster {
         (config.name, config.nameservers, config.time) =
             (name.into(), vec![self.nameserver.clone()], self.clock.clone());
         (config.listen, config.store.segment_bytes) = (steady_address().parse().unwrap(), 1 << 20);
+        config.security = self.security.clone();
         settings.iter().for_each(|(key, value)| config.set(key, value).unwrap());
         self.nodes.push(Node { config, running: None, _data: data });
         self.nodes.last_mut().unwrap()

@@ -20,6 +20,7 @@ pub use load::{Load, Outcomes};
 pub use process::{Finished, Process, binary, mrmq};
 pub use proxy::Proxy;
 pub use seen::Seen;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 /// Far longer than anything takes that is going to happen at all.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -55,6 +56,15 @@ pub fn steady_address() -> String {
             return address;
         }
     }
+}
+
+/// The status and the body. Each of `headers` ends with CRLF.
+pub async fn http_get(address: &str, path: &str, headers: &str) -> (u16, String) {
+    let (mut socket, mut response) = (tokio::net::TcpStream::connect(address).await.unwrap(), String::new());
+    socket.write_all(format!("GET {path} HTTP/1.0\r\n{headers}\r\n").as_bytes()).await.unwrap();
+    soon(socket.read_to_string(&mut response)).await.unwrap();
+    let (head, body) = response.split_once("\r\n\r\n").unwrap();
+    (head.split(' ').nth(1).unwrap().parse().unwrap(), body.into())
 }
 
 /// Bytes that do not compress.

@@ -22,7 +22,10 @@ pub fn binary(name: &str) -> PathBuf {
 /// `mrmq` with these arguments, and this list of name servers.
 pub fn mrmq(nameservers: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(binary("mrmq-under-test"));
-    command.args(arguments).env("NAMESRV_ADDR", nameservers).env_remove("RUST_LOG");
+    command.args(arguments).env("NAMESRV_ADDR", nameservers);
+    for variable in ["RUST_LOG", "MRMQ_LOG_FORMAT", "MRMQ_ACCESS_KEY", "MRMQ_SECRET_KEY", "MRMQ_TLS_CA"] {
+        command.env_remove(variable);
+    }
     command
 }
 

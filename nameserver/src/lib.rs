@@ -6,10 +6,11 @@ mod service;
 mod table;
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
-use mrmq_proto::server::{GrpcServer, TlsFiles, check_exposure};
+use mrmq_proto::server::{GrpcServer, SecuritySettings, monitor};
 use mrmq_proto::v1::name_server_server::{NameServerServer, SERVICE_NAME};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -22,9 +23,9 @@ pub struct Config {
     pub scan_interval: Duration,
     /// How long a broker may be silent before it is dropped.
     pub broker_expiry: Duration,
-    /// Allows listening beyond loopback.
-    pub allow_anonymous: bool,
-    pub tls: TlsFiles,
+    pub security: SecuritySettings,
+    /// Where `/metrics`, `/livez` and `/readyz` are served, if anywhere.
+    pub metrics_address: Option<SocketAddr>,
 }
 
 impl Default for Config {
@@ -32,37 +33,54 @@ impl Default for Config {
         Self {
             scan_interval: Duration::from_secs(10),
             broker_expiry: Duration::from_secs(120),
-            allow_anonymous: false,
-            tls: TlsFiles::default(),
+            security: SecuritySettings::default(),
+            metrics_address: None,
         }
     }
 }
 
 /// Runs a name server on `listener` until `stop` is cancelled.
 pub async fn serve(config: Config, listener: TcpListener, stop: CancellationToken) -> io::Result<()> {
-    check_exposure(listener.local_addr()?, config.allow_anonymous).map_err(io::Error::other)?;
-    let tls = config.tls.load(&listener.local_addr()?.ip().to_string()).map_err(io::Error::other)?;
+    prepare(config, listener, stop).await?.await
+}
+
+/// Does all of [`serve`] that can go wrong with its settings, and returns the rest.
+pub async fn prepare(
+    config: Config,
+    listener: TcpListener,
+    stop: CancellationToken,
+) -> io::Result<impl Future<Output = io::Result<()>>> {
+    let address = listener.local_addr()?;
+    config.security.check_exposure(address).map_err(io::Error::other)?;
+    let security = config.security.load(&address.ip().to_string()).map_err(io::Error::other)?;
+    let for_metrics =
+        config.security.listen_for_metrics(config.metrics_address).await.map_err(io::Error::other)?;
     let service = service::Service::new(stop.clone());
     let grpc = NameServerServer::new(service.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES);
-    let server =
-        GrpcServer::new(Routes::new(grpc).add_service(relay::Relay::new(service.clone())), &[SERVICE_NAME])
-            .await?;
-    let scan = async {
-        loop {
-            tokio::time::sleep(config.scan_interval).await;
-            for broker in service.change(|table| table.expire(config.broker_expiry)) {
-                tracing::warn!(
-                    broker,
-                    "dropped a broker that sent no heartbeat for {:?}",
-                    config.broker_expiry
-                );
+    let server = GrpcServer::new(
+        Routes::new(grpc).add_service(relay::Relay::new(service.clone(), security.dialer.clone())),
+        &[SERVICE_NAME],
+    )
+    .await?;
+    Ok(async move {
+        let scan = async {
+            loop {
+                tokio::time::sleep(config.scan_interval).await;
+                for broker in service.change(|table| table.expire(config.broker_expiry)) {
+                    tracing::warn!(
+                        broker,
+                        "dropped a broker that sent no heartbeat for {:?}",
+                        config.broker_expiry
+                    );
+                }
             }
+        };
+        // Pings only clear away dead connections. Whether a broker is alive is the scan's to decide.
+        let silence_limit = Duration::from_secs(180).max(config.broker_expiry * 2);
+        tokio::select! {
+            result = server.serve(listener, &security, silence_limit, stop) => result,
+            never = scan => never,
+            never = monitor(for_metrics, &security, &service) => never,
         }
-    };
-    // Pings only clear away dead connections. Whether a broker is alive is the scan's to decide.
-    let silence_limit = Duration::from_secs(180).max(config.broker_expiry * 2);
-    tokio::select! {
-        result = server.serve(listener, tls, silence_limit, stop) => result,
-        never = scan => never,
-    }
+    })
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, FutureExt, select_ok};
 use mrmq_proto::apache::messaging_service_server::SERVICE_NAME;
 use mrmq_proto::server::{DialledLoopback, RELAYED_HEADER};
-use mrmq_proto::transport::Connection;
+use mrmq_proto::transport::{Connection, Dialer};
 use mrmq_proto::v1::{GetStatusRequest, Role};
 use parking_lot::Mutex;
 use tonic::Status;
@@ -26,13 +26,14 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub(crate) struct Relay {
     service: Service,
+    dialer: Dialer,
     /// By address, for the brokers that were listed at the last call.
     connections: Arc<Mutex<HashMap<String, Connection>>>,
 }
 
 impl Relay {
-    pub(crate) fn new(service: Service) -> Self {
-        Self { service, connections: Arc::default() }
+    pub(crate) fn new(service: Service, dialer: Dialer) -> Self {
+        Self { service, dialer, connections: Arc::default() }
     }
 
     /// A master if one answers, and otherwise a slave. A call cannot be made twice, and a frozen broker stays
@@ -61,7 +62,7 @@ impl Relay {
 
     fn connection(&self, address: &str) -> Option<Connection> {
         let mut connections = self.connections.lock();
-        let connection = connections.get(address).cloned().or_else(|| Connection::to(address).ok())?;
+        let connection = connections.get(address).cloned().or_else(|| self.dialer.connect(address).ok())?;
         Some(connections.entry(address.into()).or_insert(connection).clone())
     }
 
@@ -72,13 +73,12 @@ impl Relay {
         // A stream that lasts gets its own connection, or enough of them would fill the shared one.
         let is_lasting = request.uri().path().ends_with("/Telemetry");
         let connect = |address: String| {
-            if is_lasting { Connection::to(&address).ok() } else { self.connection(&address) }
+            if is_lasting { self.dialer.connect(&address).ok() } else { self.connection(&address) }
         };
         let broker = self.pick_broker().await.and_then(connect);
         let broker =
             broker.ok_or_else(|| Status::unavailable("no broker is up; see `mrmq cluster status`"))?;
         broker
-            .0
             .oneshot(request)
             .await
             .map_err(|error| Status::unavailable(format!("the broker cannot be reached: {error}")))

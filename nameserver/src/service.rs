@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use mrmq_proto::server::DialledLoopback;
+use mrmq_proto::access::Principal;
+use mrmq_proto::server::{DialledLoopback, Monitored, Scrape};
 use mrmq_proto::v1::name_server_server::NameServer;
-use mrmq_proto::v1::{GetRoutesRequest, Registration, Routes, WatchRoutesRequest};
+use mrmq_proto::v1::{GetRoutesRequest, Registration, Role, Routes, WatchRoutesRequest};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
@@ -71,7 +72,7 @@ impl Service {
         &self,
         sender: &RouteSender,
         ticket: Option<Ticket>,
-        from: Option<DialledLoopback>,
+        viewer: &Viewer,
     ) -> Result<(), Status> {
         let mut changes = self.revision.subscribe();
         let mut seen = Revision::default();
@@ -81,7 +82,7 @@ impl Service {
                 if ticket.is_some_and(|ticket| !table.is_listed(ticket)) {
                     return Err(dropped());
                 }
-                slot.send(Ok(as_seen(table.routes_since(seen), from)));
+                slot.send(Ok(viewer.view(table.routes_since(seen))));
                 seen = table.revision();
             }
             // The sender lives in `self`, so this cannot fail.
@@ -106,6 +107,7 @@ impl Service {
         let listing = Listing { service: &self, ticket, name };
         updated?;
         tracing::info!(broker = listing.name, "broker registered");
+        let broker = Viewer { principal: Principal::trusted(), dialled_loopback: false };
         let listen = async {
             while let Some(registration) = inbound.message().await? {
                 self.change(|table| table.update(listing.ticket, registration))?;
@@ -114,19 +116,57 @@ impl Service {
         };
         tokio::select! {
             result = listen => result,
-            result = self.push_routes(&sender, Some(listing.ticket), None) => result,
+            result = self.push_routes(&sender, Some(listing.ticket), &broker) => result,
         }
     }
 }
 
-/// A client that came through a published port must use the brokers' published ports too.
-fn as_seen(mut routes: Routes, from: Option<DialledLoopback>) -> Routes {
-    for broker in
-        routes.brokers.iter_mut().filter(|broker| from.is_some() && !broker.published_address.is_empty())
-    {
-        broker.address = broker.published_address.clone();
+struct Viewer {
+    principal: Principal,
+    dialled_loopback: bool,
+}
+
+impl Viewer {
+    fn of<T>(request: &Request<T>) -> Self {
+        Self {
+            principal: Principal::of(request),
+            dialled_loopback: request.extensions().get::<DialledLoopback>().is_some(),
+        }
     }
-    routes
+
+    fn view(&self, mut routes: Routes) -> Routes {
+        routes.layouts.retain(|layout| self.principal.may_see(&layout.topic));
+        // A client that came through a published port must use the brokers' published ports too.
+        for broker in routes
+            .brokers
+            .iter_mut()
+            .filter(|broker| self.dialled_loopback && !broker.published_address.is_empty())
+        {
+            broker.address = broker.published_address.clone();
+        }
+        routes
+    }
+}
+
+impl Monitored for Service {
+    fn unreadiness(&self) -> Option<String> {
+        self.stop.is_cancelled().then(|| "it is stopping".into())
+    }
+
+    async fn measure(&self, _: &Principal, scrape: &mut Scrape) {
+        let mut groups = std::collections::BTreeMap::<_, (u64, u64)>::new();
+        for broker in self.table.lock().brokers() {
+            let (masters, others) = groups.entry(broker.name.clone()).or_default();
+            *(if broker.role() == Role::Master { masters } else { others }) += 1;
+        }
+        let listed = groups.into_iter().flat_map(|(name, (masters, others))| {
+            [("master", masters), ("slave", others)]
+                .map(|(role, count)| (vec![("broker", name.clone()), ("role", role.into())], count))
+        });
+        scrape.gauges("nameserver_brokers", "The brokers that are listed", listed);
+        let streams = MAX_STREAMS - self.streams.available_permits();
+        scrape.gauge("nameserver_streams", "Clients and brokers that watch the routes", streams as u64);
+    }
 }
 
 /// Takes a broker off the table when its stream ends, however it ends.
@@ -149,24 +189,24 @@ impl NameServer for Service {
     type RegisterStream = RouteStream;
 
     async fn get_routes(&self, request: Request<GetRoutesRequest>) -> Result<Response<Routes>, Status> {
-        let from = request.extensions().get().copied();
+        let viewer = Viewer::of(&request);
         let mut topics = request.into_inner().topics;
         topics.sort_unstable();
         topics.dedup();
         let table = self.table.lock();
         if topics.is_empty() {
-            return Ok(Response::new(as_seen(table.routes_since(Revision::default()), from)));
+            return Ok(Response::new(viewer.view(table.routes_since(Revision::default()))));
         }
         let layouts = topics.iter().filter_map(|topic| table.layout(topic).cloned()).collect();
-        Ok(Response::new(as_seen(Routes { brokers: table.brokers(), layouts }, from)))
+        Ok(Response::new(viewer.view(Routes { brokers: table.brokers(), layouts })))
     }
 
     async fn watch_routes(
         &self,
         request: Request<WatchRoutesRequest>,
     ) -> Result<Response<RouteStream>, Status> {
-        let from = request.extensions().get().copied();
-        self.stream(|service, sender| async move { service.push_routes(&sender, None, from).await })
+        let viewer = Viewer::of(&request);
+        self.stream(|service, sender| async move { service.push_routes(&sender, None, &viewer).await })
     }
 
     async fn register(

@@ -1,15 +1,26 @@
 //! How clients, and brokers as clients, reach a server.
 
 use std::error::Error;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
+use base64::Engine;
+use rustls_pki_types::CertificateDer;
+use rustls_pki_types::pem::PemObject;
 use tonic::Status;
-use tonic::transport::{Channel, Endpoint, Uri};
+use tonic::body::Body;
+use tonic::codegen::Service;
+use tonic::codegen::http::header::AUTHORIZATION;
+use tonic::codegen::http::{HeaderValue, Request};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Uri};
 
 use crate::limits::MAX_GRPC_MESSAGE_BYTES;
 use crate::v1::admin_client::AdminClient;
 use crate::v1::messaging_client::MessagingClient;
 use crate::v1::name_server_client::NameServerClient;
+use crate::v1::peer_client::PeerClient;
 use crate::v1::replica_client::ReplicaClient;
 use crate::{Invalid, require};
 
@@ -46,14 +57,105 @@ pub fn parse_addresses(list: &str) -> Result<Vec<String>, Invalid> {
     Ok(addresses)
 }
 
-/// A connection that is made on first use and made again, resolving the name anew, after it breaks.
+/// An access key and its secret.
+///
+/// ```
+/// # use mrmq_proto::transport::Credentials;
+/// let credentials = Credentials::new("billing", "a long random secret").unwrap();
+/// assert!(!format!("{credentials:?}").contains("secret"));
+/// ```
 #[derive(Clone, Debug)]
-pub struct Connection(pub Channel);
+pub struct Credentials(HeaderValue);
 
-impl Connection {
+impl Credentials {
+    /// It is an error if `key` could be no key's name.
+    pub fn new(key: &str, secret: &str) -> Result<Self, Invalid> {
+        Self::check_key(key)?;
+        let encoded = base64::engine::general_purpose::STANDARD.encode(format!("{key}:{secret}"));
+        let mut header =
+            HeaderValue::try_from(format!("Basic {encoded}")).map_err(|error| Invalid(error.to_string()))?;
+        header.set_sensitive(true);
+        Ok(Self(header))
+    }
+
+    pub(crate) fn check_key(key: &str) -> Result<(), Invalid> {
+        // It is not quoted, in case it is the secret.
+        let is_name = (1..=127).contains(&key.len())
+            && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
+        require!(is_name, "an access key's name must be 1 to 127 ASCII letters, digits, _ - or .");
+        Ok(())
+    }
+}
+
+/// Whose word to take for a server's certificate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Trust {
+    /// The authorities that this host trusts.
+    System,
+    /// Those in a PEM file.
+    File(PathBuf),
+}
+
+/// "system", or a path.
+impl From<&str> for Trust {
+    fn from(text: &str) -> Self {
+        if text == "system" { Self::System } else { Self::File(text.into()) }
+    }
+}
+
+type Signer = Arc<dyn Fn() -> Option<Credentials> + Send + Sync>;
+
+/// Makes connections. The default is anonymous, and in plaintext.
+#[derive(Clone, Default)]
+pub struct Dialer {
+    tls: Option<ClientTlsConfig>,
+    signer: Option<Signer>,
+}
+
+/// A connection that is made on first use and made again, resolving the name anew, after it breaks.
+#[derive(Clone)]
+pub struct Connection {
+    channel: Channel,
+    signer: Option<Signer>,
+}
+
+impl Dialer {
+    /// With `trust`, every connection uses TLS.
+    pub fn new(trust: Option<&Trust>) -> Result<Self, Invalid> {
+        let tls = match trust {
+            None => None,
+            Some(Trust::System) => Some(ClientTlsConfig::new().with_native_roots()),
+            Some(Trust::File(path)) => {
+                let pem = std::fs::read(path)
+                    .map_err(|error| Invalid(format!("cannot read {}: {error}", path.display())))?;
+                let has_one = CertificateDer::pem_slice_iter(&pem).next().is_some_and(|first| first.is_ok());
+                require!(has_one, "{} has no certificate in it, as PEM", path.display());
+                Some(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)))
+            }
+        };
+        let dialer = Self { tls, signer: None };
+        dialer.endpoint(DEFAULT_NAMESERVER).map(|_| dialer)
+    }
+
+    /// `signer` is asked at each call that has no credentials of its own.
+    pub fn signing_with(self, signer: impl Fn() -> Option<Credentials> + Send + Sync + 'static) -> Self {
+        Self { signer: Some(Arc::new(signer)), ..self }
+    }
+
+    fn endpoint(&self, address: &str) -> Result<Endpoint, Invalid> {
+        let uri = check_address(address)?;
+        let Some(tls) = self.tls.clone() else { return Ok(uri.into()) };
+        let tls = tls.domain_name(uri.host().unwrap_or_default().trim_matches(['[', ']']));
+        let endpoint =
+            Endpoint::from_shared(format!("https://{address}")).and_then(|endpoint| endpoint.tls_config(tls));
+        endpoint
+            .map_err(|error| Invalid(format!("TLS cannot be set up: {}", error.source().unwrap_or(&error))))
+    }
+
     /// Must be called inside a Tokio runtime.
-    pub fn to(address: &str) -> Result<Self, Invalid> {
-        let endpoint = Endpoint::from(check_address(address)?)
+    pub fn connect(&self, address: &str) -> Result<Connection, Invalid> {
+        let endpoint = self
+            .endpoint(address)?
             .connect_timeout(Duration::from_secs(2))
             .tcp_nodelay(true)
             // A frozen or cut-off server is given up within seven seconds.
@@ -62,24 +164,58 @@ impl Connection {
             .max_frame_size(HTTP2_FRAME_BYTES)
             .initial_stream_window_size(4 << 20)
             .initial_connection_window_size(64 << 20);
-        Ok(Self(endpoint.connect_lazy()))
+        Ok(Connection { channel: endpoint.connect_lazy(), signer: self.signer.clone() })
+    }
+}
+
+impl Service<Request<Body>> for Connection {
+    type Response = <Channel as Service<Request<Body>>>::Response;
+    type Error = tonic::transport::Error;
+    type Future = <Channel as Service<Request<Body>>>::Future;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.channel.poll_ready(context)
     }
 
-    pub fn name_server(&self) -> NameServerClient<Channel> {
-        NameServerClient::new(self.0.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        if let Some(Credentials(header)) = self.signer.as_ref().and_then(|signer| signer()) {
+            request.headers_mut().entry(AUTHORIZATION).or_insert(header);
+        }
+        self.channel.call(request)
+    }
+}
+
+impl From<Channel> for Connection {
+    fn from(channel: Channel) -> Self {
+        Self { channel, signer: None }
+    }
+}
+
+impl Connection {
+    /// An anonymous one, in plaintext.
+    pub fn to(address: &str) -> Result<Self, Invalid> {
+        Dialer::default().connect(address)
     }
 
-    pub fn messaging(&self) -> MessagingClient<Channel> {
-        MessagingClient::new(self.0.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
+    pub fn name_server(&self) -> NameServerClient<Self> {
+        NameServerClient::new(self.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
+    }
+
+    pub fn messaging(&self) -> MessagingClient<Self> {
+        MessagingClient::new(self.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
     }
 
     /// A piece of the log is as large as its largest unit.
-    pub fn replica(&self) -> ReplicaClient<Channel> {
-        ReplicaClient::new(self.0.clone()).max_decoding_message_size(1 << 30)
+    pub fn replica(&self) -> ReplicaClient<Self> {
+        ReplicaClient::new(self.clone()).max_decoding_message_size(1 << 30)
     }
 
-    pub fn admin(&self) -> AdminClient<Channel> {
-        AdminClient::new(self.0.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
+    pub fn peer(&self) -> PeerClient<Self> {
+        PeerClient::new(self.clone())
+    }
+
+    pub fn admin(&self) -> AdminClient<Self> {
+        AdminClient::new(self.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
     }
 }
 

@@ -5,14 +5,14 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
 
 use crate::commitlog::CommitLog;
 use crate::queue::ConsumeQueue;
-use crate::{Error, FlushMode, Offset, Position, QueueKey, Result};
+use crate::{Error, FlushMode, Offset, Options, Position, QueueKey, Result};
 
 /// Whether confirmation waits for a replica, and how far that replica holds the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -191,14 +191,14 @@ impl<M> Confirmer<M> {
         self.flush_wanted.notify_one();
     }
 
-    /// Syncs whatever has been written: at once if it is wanted, and otherwise every `interval`.
-    pub(crate) fn run_flusher(&self, log: &CommitLog, interval: Duration) {
+    /// Syncs whatever has been written: at once if it is wanted, and otherwise at its interval.
+    pub(crate) fn run_flusher(&self, log: &CommitLog, options: &Options) {
         let mut last_sync = Instant::now();
         loop {
             let mut marks = self.marks.lock();
             self.flush_wanted.wait_while(&mut marks, |marks| marks.written == marks.flushed && !marks.closed);
             let can_wait = |marks: &mut Marks<M>| marks.wanted <= marks.flushed && !marks.closed;
-            self.flush_wanted.wait_while_until(&mut marks, can_wait, last_sync + interval);
+            self.flush_wanted.wait_while_until(&mut marks, can_wait, last_sync + options.flush_interval);
             if marks.closed {
                 return;
             }
@@ -210,6 +210,7 @@ impl<M> Confirmer<M> {
                 // The kernel may have dropped the pages, so a second sync could succeed without them.
                 return self.fail(&error);
             }
+            options.observer.iter().for_each(|observer| observer.on_flush(last_sync.elapsed()));
             let mut marks = self.marks.lock();
             marks.flushed = end;
             self.settle(&mut marks);

@@ -84,6 +84,12 @@ pub struct Options {
     /// And after this long, if anything has changed.
     pub checkpoint_interval: Duration,
     pub disk: Arc<dyn Disk>,
+    pub observer: Option<Arc<dyn Observer>>,
+}
+
+/// Is told how the store is doing. It must be quick.
+pub trait Observer: std::fmt::Debug + Send + Sync {
+    fn on_flush(&self, took: Duration);
 }
 
 impl Options {
@@ -97,6 +103,7 @@ impl Options {
             checkpoint_bytes: 256 << 20,
             checkpoint_interval: Duration::from_secs(30),
             disk: Arc::new(RealDisk),
+            observer: None,
         }
     }
 }

@@ -51,11 +51,11 @@ impl<M: Machine> Store<M> {
         let (commands, inbox) = mpsc::channel();
 
         let (log, flusher) = (Arc::clone(&tail.log), Arc::clone(&confirmer));
-        let flush_interval = options.flush_interval;
+        let for_flusher = options.clone();
         let writer = Writer::new(options.clone(), tail, derived, Arc::clone(&confirmer));
         let run = move || {
             thread::scope(|scope| {
-                let flush = || flusher.run_flusher(&log, flush_interval);
+                let flush = || flusher.run_flusher(&log, &for_flusher);
                 let spawned = thread::Builder::new().name("mrmq-flusher".into()).spawn_scoped(scope, flush);
                 let _guard = StopFlusher(&flusher);
                 spawned.map_err(while_trying("start a flusher for", "the store".as_ref()))?;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use mrmq_proto::MessageView;
+use mrmq_proto::access::Principal;
 use mrmq_proto::v1::{ClearDeadLettersResponse, DeadLetterPage};
 use mrmq_store::Offset;
 use rangemap::RangeSet;
@@ -53,8 +54,15 @@ impl Core {
         .await
     }
 
-    pub(crate) async fn list_dead_letters(&self, group: &str, from: Offset) -> Result<DeadLetterPage> {
-        let (page, rest) = self.read_dead_letters(group, from..EVERY_OFFSET.end).await?;
+    pub(crate) async fn list_dead_letters(
+        &self,
+        by: &Principal,
+        group: &str,
+        from: Offset,
+    ) -> Result<DeadLetterPage> {
+        let (mut page, rest) = self.read_dead_letters(group, from..EVERY_OFFSET.end).await?;
+        // Some may be of a topic that has been deleted, which the group no longer reads.
+        page.retain(|letter| letter.envelope.origin.as_ref().is_none_or(|origin| by.may_read(&origin.topic)));
         let expand = |mut queued: Queued| {
             queued.envelope.message = MessageView::expand(queued.envelope.message)?;
             let failures = queued.envelope.failures;

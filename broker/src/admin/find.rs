@@ -5,12 +5,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
+use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::v1::{Fate, FoundMessage, FoundMessages, GroupFate, Stage};
 use mrmq_proto::{MessageView, names, require};
 use mrmq_store::{Found, Logged, Offset, Position, QueueKey, Reader, TopicId};
 
+use crate::clock::SteadyMs;
 use crate::core::Core;
 use crate::delivery::{Lane, LiveGroup};
 use crate::envelope::Queued;
@@ -123,11 +127,7 @@ impl<'a> Finder<'a> {
     }
 
     /// The newest matches, each with its id, and whether there are more.
-    fn matches(
-        &self,
-        search: &Search,
-        may_read: impl Fn(&str) -> bool,
-    ) -> Result<(BTreeMap<Home, u32>, bool)> {
+    fn matches(&self, search: &Search, by: &Principal) -> Result<(BTreeMap<Home, u32>, bool)> {
         let (mut homes, mut bytes, mut has_more) = (BTreeMap::new(), 0, false);
         let mut visit = |found| {
             let Some(Appearance { home, time_ms, envelope, .. }) = self.appearance(found) else {
@@ -140,7 +140,7 @@ impl<'a> Finder<'a> {
                 Wanted::Place { .. } => true,
             };
             let is_in_topic =
-                search.topic.as_ref().is_none_or(|topic| *topic == home.topic) && may_read(&home.topic);
+                search.topic.as_ref().is_none_or(|topic| *topic == home.topic) && by.may_read(&home.topic);
             if is_wanted && is_in_topic && search.times_ms.contains(&time_ms) && !homes.contains_key(&home) {
                 has_more =
                     homes.len() >= search.limit.unwrap_or(DEFAULT_FOUND) as usize || bytes >= MAX_FOUND_BYTES;
@@ -182,12 +182,9 @@ impl<'a> Finder<'a> {
 }
 
 impl Core {
-    /// The newest messages that match, oldest first. A search that names no topic covers those that `may_read` allows.
-    pub(crate) async fn find(
-        &self,
-        search: Search,
-        may_read: impl Fn(&str) -> bool + Send + 'static,
-    ) -> Result<FoundMessages> {
+    /// The newest messages that match, oldest first.
+    pub(crate) async fn find(&self, by: &Principal, search: Search) -> Result<FoundMessages> {
+        search.topic.iter().try_for_each(|topic| by.require(Right::Consume, Resource::Topic(topic)))?;
         search.topic.as_deref().map(names::check_topic).transpose()?;
         require!(
             search.topic.is_some() || matches!(search.wanted, Wanted::Id(_)),
@@ -201,10 +198,10 @@ impl Core {
         if let Some(topic) = search.topic.as_ref().filter(|topic| state.catalog.live_topic(topic).is_none()) {
             return Err(Error::no_topic(topic));
         }
-        let searched = std::sync::Arc::clone(&state);
+        let (searched, reader) = (Arc::clone(&state), by.clone());
         let searching = self.read(move |log| {
             let finder = Finder::new(log, &searched);
-            let (homes, has_more) = finder.matches(&search, may_read)?;
+            let (homes, has_more) = finder.matches(&search, &reader)?;
             Ok((finder.appearances(&homes)?, has_more))
         });
         let (all, has_more) = searching.await?;
@@ -214,7 +211,9 @@ impl Core {
         for (name, group) in
             state.catalog.groups.iter().filter(|(name, _)| !GroupName(name).is_unnamed_instance())
         {
-            if messages.iter().any(|message| group.subscriptions.contains_key(&message.topic)) {
+            if by.may(Right::Consume, Resource::Group(name))
+                && messages.iter().any(|message| group.subscriptions.contains_key(&message.topic))
+            {
                 self.inspect_group(name, |live| {
                     for (message, appearances) in messages.iter_mut().zip(&all) {
                         let topic = state.catalog.readable(&message.topic).map(|(id, _)| id);
@@ -229,7 +228,7 @@ impl Core {
         Ok(FoundMessages { messages, has_more })
     }
 
-    pub(crate) async fn run_key_indexing(self: std::sync::Arc<Self>) {
+    pub(crate) async fn run_key_indexing(self: Arc<Self>) {
         let mut was_failing = false;
         while self.store.failure().is_none() {
             let outcome = self.read(|log| Ok(log.index_keys()?)).await;
@@ -238,7 +237,7 @@ impl Core {
             }
             was_failing = outcome.is_err();
             if !matches!(outcome, Ok(true)) {
-                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                tokio::time::sleep(Duration::from_secs(1)).await;
             }
         }
     }
@@ -269,7 +268,7 @@ fn fate(
     live: &LiveGroup,
     topic: TopicId,
     appearances: &[Appearance],
-    now: crate::clock::SteadyMs,
+    now: SteadyMs,
 ) -> Option<GroupFate> {
     let any = appearances.first()?;
     let (lane, offset) = (live.lanes.get(&QueueKey { topic, queue: any.home.queue })?, any.home.place.ok()?);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::names;
 use mrmq_proto::v1::{
     Blockage, GroupSettings, GroupStatus, GroupSummary, MemberStatus, ProgressStatus, SubscriptionStatus,
@@ -20,7 +21,21 @@ pub(super) fn family_names(catalog: &Catalog, group: &str) -> Result<Vec<String>
     if names.is_empty() { Err(Error::no_group(group)) } else { Ok(names) }
 }
 
+/// A group's rights count only together with the right to read every topic that it reads, or they would reveal those.
+pub(super) fn require_group(catalog: &Catalog, by: &Principal, right: Right, group: &str) -> Result<()> {
+    by.require(right, Resource::Group(group))?;
+    if catalog.family(group).flat_map(|(_, group)| group.subscriptions.keys()).all(|topic| by.may_read(topic))
+    {
+        return Ok(());
+    }
+    Err(by.denial(format_args!("may not consume every topic that {group} reads")).into())
+}
+
 impl Core {
+    pub(crate) fn require_group(&self, by: &Principal, right: Right, group: &str) -> Result<()> {
+        require_group(&self.state().catalog, by, right, group)
+    }
+
     pub(crate) async fn put_group(
         &self,
         group: String,
@@ -81,7 +96,7 @@ impl Core {
     }
 
     /// Every group and every named broadcast instance.
-    pub(crate) fn list_groups(&self) -> Vec<GroupSummary> {
+    pub(crate) fn list_groups(&self, by: &Principal) -> Vec<GroupSummary> {
         let state = self.state();
         let listed = state.catalog.groups.iter().filter(|(name, _)| !GroupName(name).is_unnamed_instance());
         let summarise = |(name, group): (&String, &Arc<Group>)| {
@@ -89,7 +104,10 @@ impl Core {
             self.inspect_group(name, |live| self.add_to_summary(&mut summary, &state, group, live));
             summary
         };
-        listed.map(summarise).collect()
+        listed
+            .filter(|(name, _)| require_group(&state.catalog, by, Right::Consume, name).is_ok())
+            .map(summarise)
+            .collect()
     }
 
     fn add_to_summary(&self, summary: &mut GroupSummary, state: &State, group: &Group, live: &LiveGroup) {

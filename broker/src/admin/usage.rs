@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::names::DEAD_LETTER_PREFIX;
 use mrmq_proto::v1::{GroupUsage, TopicUsage, Usage};
 use mrmq_store::{Offset, QueueKey, Reader};
@@ -13,13 +14,18 @@ use crate::state::{Catalog, EVERY_OFFSET, GroupName, State};
 
 impl Core {
     /// Topics and groups are in order of size, the largest first.
-    pub(crate) async fn usage(&self) -> Result<Usage> {
+    pub(crate) async fn usage(&self, by: &Principal) -> Result<Usage> {
         let (state, now_ms, disk) = (self.state(), self.clock.wall_ms(), self.store.disk_space()?);
         let (log_end, retention) = (self.store.written_end(), self.config.retention);
-        let refuses_sends = self.shortage.cause().is_some();
+        let (refuses_sends, by) = (self.shortage.cause().is_some(), by.clone());
         self.read(move |log| {
             let (mut topics, mut groups) =
                 (topic_usage(log, &state), group_usage(log, &state.catalog, now_ms));
+            topics.retain(|usage| by.may_see(&usage.topic));
+            groups.retain(|usage| {
+                by.may(Right::Consume, Resource::Group(&usage.group))
+                    && (usage.is_dead_letters || by.may_read(&usage.topic))
+            });
             topics.sort_by_key(|topic| Reverse(topic.bytes));
             groups.sort_by_key(|group| Reverse((group.bytes, group.messages)));
             Ok(Usage {

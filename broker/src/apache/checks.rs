@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
+use mrmq_proto::access::Principal;
 use mrmq_proto::apache::telemetry_command::Command;
 use mrmq_proto::apache::{MessageType, RecoverOrphanedTransactionCommand, Resource, SystemProperties};
 use mrmq_proto::names;
@@ -18,6 +19,7 @@ use super::message::outgoing;
 use super::telemetry::{Outbound, command};
 use crate::cluster::Connections;
 use crate::core::Core;
+use crate::publish::require_sender;
 use crate::transactions::Stake;
 
 /// How often a client that hears only from this broker has the other masters looked at anew.
@@ -27,13 +29,14 @@ impl Adapter {
     /// With `others`, it passes on the checks of every master.
     pub(super) async fn pass_checks_on(
         self,
+        by: Principal,
         topic: String,
         stake: Stake,
         others: Option<Arc<Connections>>,
         outbound: Outbound,
     ) {
         let group = names::producers_of_topic(&topic);
-        let own = self.core.checkers.join(group.clone(), stake).map(ReceiverStream::new);
+        let own = self.core.checkers.join(group.clone(), stake, by.clone()).map(ReceiverStream::new);
         let request = WatchTransactionsRequest { producer_group: group };
         let watch_others = move |others: Arc<_>| {
             let (core, request) = (Arc::clone(&self.core), request.clone());
@@ -42,6 +45,10 @@ impl Adapter {
         let mut checks =
             stream::select(stream::iter(own).flatten(), stream::iter(others).flat_map(watch_others));
         while let Some(TransactionCheck { handle, topic, message, .. }) = checks.next().await {
+            // The other masters have judged this broker's rights, not the client's.
+            if require_sender(&by, &topic).is_err() {
+                continue;
+            }
             let known =
                 SystemProperties { message_type: MessageType::Transaction.into(), ..Default::default() };
             if let Ok(message) =
@@ -70,7 +77,7 @@ fn watch_other_masters(
     request: &WatchTransactionsRequest,
 ) -> BoxStream<'static, TransactionCheck> {
     let addresses = other_masters(&core);
-    let watches = addresses.iter().filter_map(|address| connections.to(address).ok());
+    let watches = addresses.iter().filter_map(|address| connections.to(&core, address).ok());
     let checks = stream::select_all(watches.map(|connection| watch(connection, request.clone())));
     let has_changed = async move {
         while other_masters(&core) == addresses {

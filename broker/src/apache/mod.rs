@@ -11,10 +11,12 @@ mod telemetry;
 use std::sync::Arc;
 
 use futures_util::stream::BoxStream;
+use mrmq_proto::access::Principal;
 use mrmq_proto::apache::messaging_service_server::{MessagingService, MessagingServiceServer};
 use mrmq_proto::apache::{self as wire, Resource};
 use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
-use mrmq_proto::server::{DialledLoopback, RELAYED_HEADER};
+use mrmq_proto::server::{DialledLoopback, Peer, RELAYED_HEADER, SIGNED_HEADER};
+use tonic::metadata::MetadataMap;
 use tonic::{Request, Response, Status, Streaming};
 
 use self::status::status_of;
@@ -38,6 +40,9 @@ pub(crate) fn service(core: &Arc<Core>) -> MessagingServiceServer<Adapter> {
 
 /// Who is calling, and by what way.
 struct Caller {
+    principal: Principal,
+    /// The headers that prove who it is.
+    proof: MetadataMap,
     client_id: String,
     address: String,
     dialled_loopback: bool,
@@ -50,12 +55,18 @@ struct Caller {
 impl Caller {
     fn of<T>(request: &Request<T>) -> Self {
         let header = |name| request.metadata().get(name).and_then(|value| value.to_str().ok());
-        let address = request.remote_addr().map(|address| address.to_string()).unwrap_or_default();
+        let address = Peer::address_of(request);
         let (relayed, is_rust) = (
             header(RELAYED_HEADER),
             header("x-mq-language").is_some_and(|language| language.eq_ignore_ascii_case("rust")),
         );
+        let mut proof = MetadataMap::new();
+        for name in ["authorization", SIGNED_HEADER] {
+            request.metadata().get(name).into_iter().for_each(|value| _ = proof.insert(name, value.clone()));
+        }
         Self {
+            principal: Principal::of(request),
+            proof,
             client_id: header("x-mq-client-id").unwrap_or(&address).into(),
             address,
             dialled_loopback: relayed
@@ -109,7 +120,7 @@ impl MessagingService for Adapter {
     }
 
     async fn heartbeat(&self, request: Request<wire::HeartbeatRequest>) -> Reply<wire::HeartbeatResponse> {
-        self.core.note_poller(name_of(&request.get_ref().group), &Caller::of(&request).client_id, true).await;
+        self.note_presence(&Caller::of(&request), &request.get_ref().group, true).await;
         Ok(Response::new(wire::HeartbeatResponse { status: status_of(&Ok(())) }))
     }
 
@@ -117,9 +128,7 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::NotifyClientTerminationRequest>,
     ) -> Reply<wire::NotifyClientTerminationResponse> {
-        self.core
-            .note_poller(name_of(&request.get_ref().group), &Caller::of(&request).client_id, false)
-            .await;
+        self.note_presence(&Caller::of(&request), &request.get_ref().group, false).await;
         Ok(Response::new(wire::NotifyClientTerminationResponse { status: status_of(&Ok(())) }))
     }
 
@@ -167,7 +176,7 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::AckMessageRequest>,
     ) -> Reply<wire::AckMessageResponse> {
-        Ok(Response::new(self.acknowledge(request.into_inner()).await))
+        Ok(Response::new(self.acknowledge(&Principal::of(&request), request.into_inner()).await))
     }
 
     async fn change_invisible_duration(
@@ -175,7 +184,7 @@ impl MessagingService for Adapter {
         request: Request<wire::ChangeInvisibleDurationRequest>,
     ) -> Reply<wire::ChangeInvisibleDurationResponse> {
         // Python keeps the handle before it looks at the status.
-        let status = status_of(&self.hide(request.get_ref()).await);
+        let status = status_of(&self.hide(&Principal::of(&request), request.get_ref()).await);
         Ok(Response::new(wire::ChangeInvisibleDurationResponse {
             status,
             receipt_handle: request.into_inner().receipt_handle,
@@ -187,7 +196,7 @@ impl MessagingService for Adapter {
         request: Request<wire::ForwardMessageToDeadLetterQueueRequest>,
     ) -> Reply<wire::ForwardMessageToDeadLetterQueueResponse> {
         Ok(Response::new(wire::ForwardMessageToDeadLetterQueueResponse {
-            status: status_of(&self.dead_letter(request.get_ref()).await),
+            status: status_of(&self.dead_letter(&Principal::of(&request), request.get_ref()).await),
         }))
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::stream::{self, BoxStream, StreamExt};
+use mrmq_proto::access::Principal;
 use mrmq_proto::apache::receive_message_response::Content;
 use mrmq_proto::apache::{
     self as wire, Code, FilterType, MessageType, ReceiveMessageRequest, ReceiveMessageResponse, Resource,
@@ -17,7 +18,7 @@ use mrmq_proto::{names, v1};
 use super::message::{duration, outgoing, timestamp};
 use super::status::{Outcome, not_found_as, overall, refusal, status_of, with_code};
 use super::{Adapter, Caller, name_of};
-use crate::delivery::{Batch, Poll, Polled, Verdict};
+use crate::delivery::{Batch, Poll, Polled, Verdict, require_consumer};
 use crate::error::Error;
 use crate::filter::Filter;
 
@@ -98,6 +99,7 @@ impl Adapter {
         deadline: Option<Duration>,
     ) -> Outcome<Batch> {
         let group = name_of(&request.group);
+        require_consumer(&caller.principal, group, topic)?;
         names::check_group(group).map_err(with_code(Code::IllegalConsumerGroup))?;
         let filter = filter_of(request.filter_expression.as_ref())?;
         let lease = (!request.auto_renew)
@@ -113,7 +115,10 @@ impl Adapter {
             (limits.into_iter().flatten().min().unwrap_or_default(), request.batch_size.max(0) as usize);
         let attempt_id = request.attempt_id.clone().filter(|id| !id.is_empty());
         let poll = Poll { client: caller.client_id, filter, max_messages, wait, lease, attempt_id };
-        self.core.poll(group, topic, poll).await.map_err(not_found_as(Code::ConsumerGroupNotFound))
+        self.core
+            .poll(&caller.principal, group, topic, poll)
+            .await
+            .map_err(not_found_as(Code::ConsumerGroupNotFound))
     }
 
     fn message(
@@ -153,21 +158,30 @@ impl Adapter {
         outgoing(topic.clone(), &stored.message, known)
     }
 
+    pub(super) async fn note_presence(&self, caller: &Caller, group: &Option<Resource>, is_alive: bool) {
+        self.core.note_poller(&caller.principal, name_of(group), &caller.client_id, is_alive).await;
+    }
+
     /// Their PushConsumers try again for ever on any code but INVALID_RECEIPT_HANDLE.
     async fn settle(
         &self,
+        by: &Principal,
         group: &Option<Resource>,
         topic: &Option<Resource>,
         handle: &str,
         verdict: Verdict,
     ) -> Outcome<()> {
         self.core
-            .settle_polled(name_of(group), name_of(topic), handle, verdict)
+            .settle_polled(by, name_of(group), name_of(topic), handle, verdict)
             .await
             .map_err(not_found_as(Code::InvalidReceiptHandle))
     }
 
-    pub(super) async fn acknowledge(&self, request: wire::AckMessageRequest) -> wire::AckMessageResponse {
+    pub(super) async fn acknowledge(
+        &self,
+        by: &Principal,
+        request: wire::AckMessageRequest,
+    ) -> wire::AckMessageResponse {
         if request.entries.len() > MAX_SENDS_PER_FRAME {
             let status = refusal(
                 Code::BadRequest,
@@ -177,7 +191,7 @@ impl Adapter {
         }
         let acknowledge = async |wire::AckMessageEntry { message_id, receipt_handle }| {
             let status = status_of(
-                &self.settle(&request.group, &request.topic, &receipt_handle, Verdict::Handled).await,
+                &self.settle(by, &request.group, &request.topic, &receipt_handle, Verdict::Handled).await,
             );
             wire::AckMessageResultEntry { message_id, receipt_handle, status }
         };
@@ -185,14 +199,19 @@ impl Adapter {
         wire::AckMessageResponse { status: overall(entries.iter().map(|entry| &entry.status)), entries }
     }
 
-    pub(super) async fn hide(&self, request: &wire::ChangeInvisibleDurationRequest) -> Outcome<()> {
+    pub(super) async fn hide(
+        &self,
+        by: &Principal,
+        request: &wire::ChangeInvisibleDurationRequest,
+    ) -> Outcome<()> {
         let time = invisible(request.invisible_duration, Duration::ZERO..=LONGEST_INVISIBLE)?;
-        self.settle(&request.group, &request.topic, &request.receipt_handle, Verdict::Hide(time)).await
+        self.settle(by, &request.group, &request.topic, &request.receipt_handle, Verdict::Hide(time)).await
     }
 
     /// They try this again for ever on any code but OK, so a stale handle is no error.
     pub(super) async fn dead_letter(
         &self,
+        by: &Principal,
         request: &wire::ForwardMessageToDeadLetterQueueRequest,
     ) -> Outcome<()> {
         let failure = v1::Failure {
@@ -203,6 +222,7 @@ impl Adapter {
         match self
             .core
             .settle_polled(
+                by,
                 name_of(&request.group),
                 name_of(&request.topic),
                 &request.receipt_handle,

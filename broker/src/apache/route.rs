@@ -59,6 +59,7 @@ impl Adapter {
         topic: &Option<Resource>,
         dialled: &Option<wire::Endpoints>,
     ) -> Outcome<Vec<MessageQueue>> {
+        caller.principal.require_sight(name_of(topic)).map_err(with_code(Code::Unauthorized))?;
         // Java names the host that it dialled only here.
         let named = dialled.iter().flat_map(|endpoints| &endpoints.addresses).next();
         let dialled_loopback =

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use mrmq_proto::Handle;
+use mrmq_proto::access::{Resource, Right};
 use mrmq_proto::apache::messaging_service_client::MessagingServiceClient;
 use mrmq_proto::apache::{self as wire, Code, SendResultEntry, TransactionResolution};
 use mrmq_proto::limits::MAX_SENDS_PER_FRAME;
-use mrmq_proto::transport::describe;
+use mrmq_proto::transport::{Connection, describe};
 use tonic::metadata::MetadataValue;
-use tonic::transport::Channel;
 use tonic::{Request, Response};
 
 use super::message::Incoming;
@@ -74,6 +74,10 @@ impl Adapter {
 
     async fn send_one(&self, caller: &Caller, message: wire::Message) -> Outcome<SendResultEntry> {
         let core = &self.core;
+        caller
+            .principal
+            .require(Right::Send, Resource::Topic(name_of(&message.topic)))
+            .map_err(with_code(Code::Unauthorized))?;
         let Incoming { publish, order_key, born_host } =
             Incoming::check(&message, core.config.max_body_bytes, core.clock.wall_ms())?;
         let is_transaction = publish.transaction_group.is_some();
@@ -90,7 +94,8 @@ impl Adapter {
             return outcome_of(answer.status).map(|()| answer.entries.pop().unwrap_or_default());
         }
         let born_host = if born_host.is_empty() { caller.address.clone() } else { born_host };
-        let result = Publisher::new(Arc::clone(core), born_host).publish(publish).await?;
+        let result =
+            Publisher::new(Arc::clone(core), caller.principal.clone(), born_host).publish(publish).await?;
         let (transaction_id, recall_handle) =
             if is_transaction { (result.handle, String::new()) } else { (String::new(), result.handle) };
         Ok(SendResultEntry {
@@ -129,7 +134,7 @@ impl Adapter {
         caller: &Caller,
         owner: &str,
         message: T,
-        call: impl FnOnce(MessagingServiceClient<Channel>, Request<T>) -> F,
+        call: impl FnOnce(MessagingServiceClient<Connection>, Request<T>) -> F,
     ) -> Outcome<R>
     where
         F: Future<Output = Result<Response<R>, tonic::Status>>,
@@ -143,11 +148,15 @@ impl Adapter {
             .into_iter()
             .find(|broker| broker.name == owner && broker.role() == mrmq_proto::v1::Role::Master);
         let master = master.filter(|_| !caller.is_forwarded).ok_or_else(|| unreachable(&"it is down"))?;
-        let mut request = Request::new(message);
+        // In the client's own name, so that the other broker judges its rights.
+        let mut request = Request::from_parts(caller.proof.clone(), Default::default(), message);
         request.metadata_mut().insert(FORWARDED_HEADER, MetadataValue::from_static("1"));
         let answer = tokio::time::timeout(
             FORWARD_TIMEOUT,
-            call(MessagingServiceClient::new(self.core.cluster.connections.to(&master.address)?.0), request),
+            call(
+                MessagingServiceClient::new(self.core.cluster.connections.to(&self.core, &master.address)?),
+                request,
+            ),
         )
         .await;
         Ok(answer
@@ -171,7 +180,11 @@ impl Adapter {
             resolution => {
                 let ended = self
                     .core
-                    .end_transaction(&request.transaction_id, resolution == TransactionResolution::Commit)
+                    .end_transaction(
+                        &caller.principal,
+                        &request.transaction_id,
+                        resolution == TransactionResolution::Commit,
+                    )
                     .await;
                 ended.map_err(not_found_as(Code::InvalidTransactionId))
             }
@@ -195,7 +208,15 @@ impl Adapter {
                 .await?;
             return outcome_of(answer.status).map(|()| answer.message_id);
         }
-        let id = self.core.delayed_id(handle, topic).await.map_err(not_found_as(Code::BadRequest))?;
-        self.core.cancel_delayed(handle).await.map(|()| id).map_err(not_found_as(Code::BadRequest))
+        let id = self
+            .core
+            .delayed_id(&caller.principal, handle, topic)
+            .await
+            .map_err(not_found_as(Code::BadRequest))?;
+        self.core
+            .cancel_delayed(&caller.principal, handle)
+            .await
+            .map(|()| id)
+            .map_err(not_found_as(Code::BadRequest))
     }
 }

@@ -51,6 +51,7 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match &error {
             Error::Invalid(_) => Code::BadRequest,
+            Error::Denied(_) => Code::Unauthorized,
             Error::NotFound(_) => Code::TopicNotFound,
             Error::Layout { held, .. } if held.is_deleted() => Code::TopicNotFound,
             Error::Conflict(_) => Code::PreconditionFailed,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 use futures_util::stream::{BoxStream, StreamExt};
+use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::apache::retry_policy::Strategy;
 use mrmq_proto::apache::settings::PubSub;
 use mrmq_proto::apache::telemetry_command::Command;
@@ -85,24 +86,37 @@ impl Adapter {
                 Some(topic) = noted.recv() => (vec![topic], Stake::Sender),
                 next = inbound.next() => match next {
                     Some(Ok(TelemetryCommand { command: Some(Command::Settings(settings)), .. })) => {
-                        (self.tell_settings(settings, outbound).await?, Stake::Bystander)
+                        (self.tell_settings(&caller.principal, settings, outbound).await?, Stake::Bystander)
                     }
                     Some(Ok(_)) => continue,
                     Some(Err(_)) | None => return Ok(()),
                 },
             };
-            for topic in topics {
+            for topic in
+                topics.into_iter().filter(|topic| caller.principal.may(Right::Send, Resource::Topic(topic)))
+            {
                 if watched.len() < MAX_WATCHES && watched.insert((topic.clone(), stake)) {
                     let others = others.clone();
-                    watchers.spawn(self.clone().pass_checks_on(topic, stake, others, outbound.clone()));
+                    watchers.spawn(self.clone().pass_checks_on(
+                        caller.principal.clone(),
+                        topic,
+                        stake,
+                        others,
+                        outbound.clone(),
+                    ));
                 }
             }
         }
     }
 
     /// Returns the topics that the client says it sends to.
-    async fn tell_settings(&self, settings: Settings, outbound: &Outbound) -> Outcome<Vec<String>> {
-        let settings = self.settings(settings)?;
+    async fn tell_settings(
+        &self,
+        by: &Principal,
+        settings: Settings,
+        outbound: &Outbound,
+    ) -> Outcome<Vec<String>> {
+        let settings = self.settings(by, settings)?;
         let topics = match &settings.pub_sub {
             Some(PubSub::Publishing(publishing)) => {
                 publishing.topics.iter().map(|topic| topic.name.clone()).collect()
@@ -114,7 +128,7 @@ impl Adapter {
     }
 
     /// Fills in a client's own settings.
-    fn settings(&self, mut settings: Settings) -> Outcome<Settings> {
+    fn settings(&self, by: &Principal, mut settings: Settings) -> Outcome<Settings> {
         settings.metric = Some(wire::Metric { on: false });
         match &mut settings.pub_sub {
             Some(PubSub::Publishing(publishing)) => {
@@ -137,6 +151,7 @@ impl Adapter {
             }
             Some(PubSub::Subscription(subscription)) => {
                 let name = name_of(&subscription.group);
+                by.require(Right::Consume, Resource::Group(name)).map_err(with_code(Code::Unauthorized))?;
                 names::check_group(name).map_err(with_code(Code::IllegalConsumerGroup))?;
                 for entry in &subscription.subscriptions {
                     names::check_readable_topic(name_of(&entry.topic))

@@ -15,8 +15,8 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// A key that can ask for something which this broker does not do: the one value that does not, and the reason.
 const GUARANTEES: [(&str, &str, &str); 8] = [
-    ("aclEnable", "false", "there is no access control"),
-    ("useTLS", "false", "clients may use TLS, but it cannot be required, and brokers do not use it"),
+    ("aclEnable", "false", "access control is turned on by accessFile"),
+    ("useTLS", "false", "a broker reaches other servers over TLS if it has a tlsCaFile"),
     (
         "enableDLegerCommitLog",
         "false",

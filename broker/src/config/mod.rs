@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mrmq_proto::limits::{DEFAULT_MAX_BODY_BYTES, DEFAULT_QUEUES, MAX_BODY_BYTES, MAX_DELAY, MAX_QUEUES};
-use mrmq_proto::server::{TlsFiles, check_exposure};
-use mrmq_proto::transport::{DEFAULT_NAMESERVER, check_address, parse_addresses};
+use mrmq_proto::server::SecuritySettings;
+use mrmq_proto::transport::{DEFAULT_NAMESERVER, Trust, check_address, parse_addresses};
 use mrmq_proto::{Invalid, names, require};
 use mrmq_store::FlushMode;
 
@@ -55,9 +55,9 @@ pub struct Config {
     pub advertised_host: Option<String>,
     /// The `host:port` for clients that reach a name server through loopback, as those outside a container do.
     pub published_address: Option<String>,
-    /// Allows listening beyond loopback.
-    pub allow_anonymous: bool,
-    pub tls: TlsFiles,
+    pub security: SecuritySettings,
+    /// Where `/metrics`, `/livez` and `/readyz` are served, if anywhere.
+    pub metrics_address: Option<SocketAddr>,
     pub nameservers: Vec<String>,
     pub heartbeat_interval: Duration,
     pub store: mrmq_store::Options,
@@ -90,8 +90,8 @@ impl Config {
             listen: ([127, 0, 0, 1], 10911).into(),
             advertised_host: None,
             published_address: None,
-            allow_anonymous: false,
-            tls: TlsFiles::default(),
+            security: SecuritySettings::default(),
+            metrics_address: None,
             nameservers: vec![DEFAULT_NAMESERVER.into()],
             heartbeat_interval: Duration::from_secs(30),
             store: mrmq_store::Options::new(data_dir),
@@ -147,7 +147,7 @@ impl Config {
     pub(crate) async fn check(&self, listening_on: SocketAddr) -> Result<String, Invalid> {
         self.check_role()?;
         names::check_broker(&self.name)?;
-        check_exposure(listening_on, self.allow_anonymous)?;
+        self.security.check_exposure(listening_on)?;
         let (ip, port) = (listening_on.ip(), listening_on.port());
         let Some(host) = &self.advertised_host else {
             require!(
@@ -164,7 +164,7 @@ impl Config {
         require!(
             is_served,
             "brokerIP1 sends clients to {address}, and the broker listens only on {listening_on}; pass --listen 0.0.0.0:{port} \
-             --allow-anonymous, or --set brokerIP1={ip} to serve this host alone"
+             --allow-anonymous (or an access file), or --set brokerIP1={ip} to serve this host alone"
         );
         Ok(address)
     }
@@ -217,10 +217,18 @@ const SETTINGS: &[Setting] = &[
               set: |c, v| optional(v, |v| check_address(v).map(|_| v.into())).map(|address| c.published_address = address) },
     Setting { key: "listenPort", get: |c| c.listen.port().to_string(),
               set: |c, v| number(v, 0..=65_535).map(|port| c.listen.set_port(port as u16)) },
-    Setting { key: "tlsCertificateFile", get: |c| show_file(&c.tls.certificate),
-              set: |c, v| file(v).map(|path| c.tls.certificate = path) },
-    Setting { key: "tlsKeyFile", get: |c| show_file(&c.tls.key),
-              set: |c, v| file(v).map(|path| c.tls.key = path) },
+    Setting { key: "tlsCertificateFile", get: |c| show_file(&c.security.certificate),
+              set: |c, v| file(v).map(|path| c.security.certificate = path) },
+    Setting { key: "tlsKeyFile", get: |c| show_file(&c.security.key),
+              set: |c, v| file(v).map(|path| c.security.key = path) },
+    Setting { key: "tlsCaFile", get: |c| show_trust(&c.security.trust),
+              set: |c, v| file(v).map(|path| c.security.trust = path.map(|_| v.into())) },
+    Setting { key: "accessFile", get: |c| show_file(&c.security.access_file),
+              set: |c, v| file(v).map(|path| c.security.access_file = path) },
+    Setting { key: "allowPlaintextCredentials", get: |c| c.security.allow_plaintext_credentials.to_string(),
+              set: |c, v| boolean(v).map(|on| c.security.allow_plaintext_credentials = on) },
+    Setting { key: "metricsAddress", get: |c| c.metrics_address.map(|at| at.to_string()).unwrap_or_default(),
+              set: |c, v| optional(v, socket_address).map(|address| c.metrics_address = address) },
     Setting { key: "namesrvAddr", get: |c| c.nameservers.join(";"),
               set: |c, v| if v.is_empty() { Ok(()) } else { parse_addresses(v).map(|list| c.nameservers = list) } },
     Setting { key: "registerNameServerPeriod", get: |c| show_ms(c.heartbeat_interval),
@@ -307,6 +315,18 @@ fn file(text: &str) -> Result<Option<std::path::PathBuf>, Invalid> {
 
 fn show_file(path: &Option<std::path::PathBuf>) -> String {
     path.as_ref().map(|path| path.display().to_string()).unwrap_or_default()
+}
+
+fn show_trust(trust: &Option<Trust>) -> String {
+    match trust {
+        None => String::new(),
+        Some(Trust::System) => "system".into(),
+        Some(Trust::File(path)) => path.display().to_string(),
+    }
+}
+
+fn socket_address(text: &str) -> Result<SocketAddr, Invalid> {
+    text.parse().map_err(|_| Invalid("use an IP address and a port, such as 127.0.0.1:9464".into()))
 }
 
 fn host(text: &str) -> Result<Option<String>, Invalid> {

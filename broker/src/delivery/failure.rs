@@ -65,6 +65,7 @@ impl Core {
         policy: Policy,
         mut setbacks: Vec<Setback>,
     ) -> Vec<(Setback, Fate)> {
+        self.metrics.failed_deliveries.inc_by(setbacks.len() as u64);
         if !self.is_master {
             // It stays unacknowledged, for the master to count.
             let retry_at = self.clock.steady_after(

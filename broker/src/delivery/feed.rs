@@ -160,6 +160,7 @@ impl Feed {
                 if member.join.prefetches { SteadyMs::NEVER } else { core.clock.steady_after(timeout_ms) };
             let (turn, messages) = lane.lease(member, claim, page, deadline, core.clock.steady());
             if !messages.is_empty() {
+                core.metrics.delivered.inc_by(messages.len() as u64);
                 self.holds_suspect |= claim.alone;
                 response.leases.push(v1::Lease {
                     receipt: group.receipt(claim.queue, generation, turn).encode(),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use bytes::{Buf, BufMut, Bytes};
+use mrmq_proto::access::Principal;
 use mrmq_proto::v1::Join;
 use mrmq_store::{QueueKey, TopicId};
 use tokio_util::sync::CancellationToken;
@@ -17,6 +18,7 @@ pub(crate) struct Member {
     pub session_id: u64,
     pub join: Join,
     pub address: String,
+    pub principal: Principal,
     /// It stands for clients that poll. It may take from any queue, and its leases never count as lost.
     pub polls: bool,
     pub bell: Arc<Bell>,
@@ -71,11 +73,13 @@ impl Member {
             ..Self::new(
                 Join { group, member_id, prefetches: true, accepts_compressed: true, ..Join::default() },
                 String::new(),
+                // Each poll is checked by itself.
+                Principal::trusted(),
             )
         }
     }
 
-    pub(super) fn new(mut join: Join, address: String) -> Self {
+    pub(super) fn new(mut join: Join, address: String, principal: Principal) -> Self {
         if join.member_id.is_empty() {
             join.member_id = uuid::Uuid::new_v4().simple().to_string();
         }
@@ -86,6 +90,7 @@ impl Member {
             polls: false,
             join,
             address,
+            principal,
             bell,
             replaced,
             leased_messages,

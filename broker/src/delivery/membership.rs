@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use mrmq_proto::access::{Resource, Right};
 use mrmq_proto::names;
-use mrmq_proto::transport::Connection;
 use mrmq_proto::v1::{GroupRequest, GroupSettings, GroupStatus};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
@@ -57,6 +57,7 @@ pub(crate) fn ensure_group(catalog: &Catalog, name: &str) -> Result<GroupSet> {
 impl Membership {
     pub(super) async fn join(core: Arc<Core>, member: Member) -> Result<Self> {
         let join = &member.join;
+        member.principal.require(Right::Consume, Resource::Group(&join.group))?;
         names::check_group(&join.group)?;
         names::check_member(&join.member_id)?;
         join.retry.iter().try_for_each(check_retry_policy)?;
@@ -174,7 +175,7 @@ impl Core {
     /// What the other masters that answer know of a group.
     pub(super) async fn group_on_other_masters(&self, group: &str) -> Vec<GroupStatus> {
         let ask = async |address: String| {
-            let mut admin = Connection::to(&address).ok()?.admin();
+            let mut admin = self.connect(&address).ok()?.admin();
             Some(
                 timeout(PEER_TIMEOUT, admin.describe_group(GroupRequest { group: group.into() }))
                     .await

@@ -32,7 +32,7 @@ pub(crate) use group::LiveGroup;
 pub(crate) use lane::Lane;
 pub(crate) use membership::ensure_group;
 pub(crate) use policy::{Policy, check_retry_policy};
-pub(crate) use polling::{Batch, Poll, Polled, Verdict};
+pub(crate) use polling::{Batch, Poll, Polled, Verdict, require_consumer};
 pub(crate) use session::Session;
 pub(crate) use subscribe::{Terms, offsets_at_time};
 

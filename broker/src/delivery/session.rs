@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::{FutureExt, Stream, StreamExt};
+use mrmq_proto::access::Principal;
 use mrmq_proto::limits::MAX_CREDIT_MESSAGES;
 use mrmq_proto::v1::{self, ConsumeRequest, ConsumeResponse, Report};
 use mrmq_proto::{Invalid, require};
@@ -32,6 +33,7 @@ impl Session {
     pub(crate) async fn run(
         core: Arc<Core>,
         address: String,
+        principal: Principal,
         mut requests: impl Stream<Item = Result<ConsumeRequest>> + Unpin,
         responses: mpsc::Sender<ConsumeResponse>,
     ) -> Result<()> {
@@ -43,7 +45,7 @@ impl Session {
             .join
             .take()
             .ok_or_else(|| Invalid("the first request has no join; name the group there".into()))?;
-        let feed = Feed::new(Membership::join(core, Member::new(join, address)).await?);
+        let feed = Feed::new(Membership::join(core, Member::new(join, address, principal)).await?);
         let mut session = Self { feed, responses, credit: FIRST_CREDIT };
         let outcome = session.serve(first, requests).await;
         let departure = match &outcome {

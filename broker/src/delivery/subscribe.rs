@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use futures_util::future::join_all;
+use mrmq_proto::access::{Resource, Right};
 use mrmq_proto::v1;
 use mrmq_proto::v1::start_position::Position as Start;
 use mrmq_proto::{Invalid, MessageView, names, require};
@@ -65,6 +66,7 @@ impl Membership {
         let mut topics = BTreeSet::new();
         let plan = |subscription: v1::Subscription| {
             let v1::Subscription { topic, filter, start, revision } = subscription;
+            self.member.principal.require(Right::Consume, Resource::Topic(&topic))?;
             names::check_readable_topic(&topic)?;
             require!(topics.insert(topic.clone()), "{topic} is subscribed twice; join the filters into one");
             require!(

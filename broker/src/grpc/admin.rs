@@ -1,5 +1,6 @@
 //! The `Admin` and `Peer` services.
 
+use mrmq_proto::access::{EVERY_TOPIC, Principal, Resource, Right};
 use mrmq_proto::v1::admin_server::Admin;
 use mrmq_proto::v1::find_messages_request::Wanted as Asked;
 use mrmq_proto::v1::peer_server::Peer;
@@ -16,29 +17,36 @@ use crate::state::EVERY_OFFSET;
 #[tonic::async_trait]
 impl Admin for Service {
     async fn create_topic(&self, request: Request<v1::CreateTopicRequest>) -> Reply<TopicLayout> {
+        let right = if request.get_ref().on_first_send { Right::Send } else { Right::Admin };
+        Principal::of(&request).require(right, Resource::Topic(&request.get_ref().topic))?;
         let v1::CreateTopicRequest { topic, queues, on_first_send } = request.into_inner();
-        reply(self.0.create_topic(&topic, queues, on_first_send).await)
+        reply(self.0.create_topic(&topic, queues.filter(|_| !on_first_send), on_first_send).await)
     }
 
     async fn update_topic(&self, request: Request<v1::UpdateTopicRequest>) -> Reply<TopicLayout> {
+        Principal::of(&request).require(Right::Admin, Resource::Topic(&request.get_ref().topic))?;
         let v1::UpdateTopicRequest { topic, queues, force } = request.into_inner();
         reply(self.0.update_topic(&topic, queues, force).await)
     }
 
     async fn delete_topic(&self, request: Request<v1::TopicRequest>) -> Reply<TopicLayout> {
+        Principal::of(&request).require(Right::Admin, Resource::Topic(&request.get_ref().topic))?;
         reply(self.0.delete_topic(&request.get_ref().topic).await)
     }
 
     async fn describe_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::TopicStatus> {
+        Principal::of(&request).require_sight(&request.get_ref().topic)?;
         reply(self.0.describe_topic(request.into_inner().topic).await)
     }
 
     async fn set_retention(&self, request: Request<v1::SetRetentionRequest>) -> Reply<TopicLayout> {
+        Principal::of(&request).require(Right::Admin, Resource::Topic(&request.get_ref().topic))?;
         let v1::SetRetentionRequest { topic, retention } = request.into_inner();
         reply(self.0.set_retention(&topic, retention.unwrap_or_default()).await)
     }
 
     async fn find_messages(&self, request: Request<v1::FindMessagesRequest>) -> Reply<v1::FoundMessages> {
+        let by = Principal::of(&request);
         let v1::FindMessagesRequest { topic, wanted, since_ms, until_ms, limit } = request.into_inner();
         let wanted = match wanted
             .ok_or_else(|| Status::invalid_argument("give an id, a key or a place to look for"))?
@@ -48,27 +56,30 @@ impl Admin for Service {
             Asked::Place(v1::Place { queue, offset }) => Wanted::Place { queue, offset: Offset(offset) },
         };
         let times_ms = since_ms.unwrap_or(i64::MIN)..until_ms.unwrap_or(i64::MAX);
-        reply(self.0.find(Search { wanted, topic: given(topic), times_ms, limit }, |_| true).await)
+        reply(self.0.find(&by, Search { wanted, topic: given(topic), times_ms, limit }).await)
     }
 
-    async fn get_usage(&self, _: Request<v1::GetUsageRequest>) -> Reply<v1::Usage> {
-        reply(self.0.usage().await)
+    async fn get_usage(&self, request: Request<v1::GetUsageRequest>) -> Reply<v1::Usage> {
+        reply(self.0.usage(&Principal::of(&request)).await)
     }
 
     async fn put_group(&self, request: Request<v1::PutGroupRequest>) -> Reply<v1::GroupSettings> {
+        self.0.require_group(&Principal::of(&request), Right::Admin, &request.get_ref().group)?;
         let v1::PutGroupRequest { group, settings, create } = request.into_inner();
         reply(self.0.put_group(group, settings.unwrap_or_default(), create).await)
     }
 
-    async fn list_groups(&self, _: Request<v1::ListGroupsRequest>) -> Reply<v1::GroupList> {
-        reply(Ok(v1::GroupList { groups: self.0.list_groups() }))
+    async fn list_groups(&self, request: Request<v1::ListGroupsRequest>) -> Reply<v1::GroupList> {
+        reply(Ok(v1::GroupList { groups: self.0.list_groups(&Principal::of(&request)) }))
     }
 
     async fn describe_group(&self, request: Request<v1::GroupRequest>) -> Reply<v1::GroupStatus> {
+        self.0.require_group(&Principal::of(&request), Right::Consume, &request.get_ref().group)?;
         reply(self.0.describe_group(&request.get_ref().group).await)
     }
 
     async fn reset_group(&self, request: Request<v1::ResetGroupRequest>) -> Reply<v1::Moves> {
+        self.0.require_group(&Principal::of(&request), Right::Admin, &request.get_ref().group)?;
         let v1::ResetGroupRequest { group, topic, queue, to, dry_run } = request.into_inner();
         let to = match to.ok_or_else(|| {
             Status::invalid_argument("the reset has no target; give a position or an offset")
@@ -85,6 +96,7 @@ impl Admin for Service {
     }
 
     async fn skip_blocked(&self, request: Request<v1::SkipBlockedRequest>) -> Reply<v1::Moves> {
+        self.0.require_group(&Principal::of(&request), Right::Admin, &request.get_ref().group)?;
         let v1::SkipBlockedRequest { group, topic, queue } = request.into_inner();
         reply(
             self.0
@@ -95,6 +107,7 @@ impl Admin for Service {
     }
 
     async fn delete_group(&self, request: Request<v1::GroupRequest>) -> Reply<v1::DeleteGroupResponse> {
+        self.0.require_group(&Principal::of(&request), Right::Admin, &request.get_ref().group)?;
         reply(self.0.delete_group(&request.get_ref().group).await.map(|()| v1::DeleteGroupResponse {}))
     }
 
@@ -102,13 +115,20 @@ impl Admin for Service {
         &self,
         request: Request<v1::ListDeadLettersRequest>,
     ) -> Reply<v1::DeadLetterPage> {
-        reply(self.0.list_dead_letters(&request.get_ref().group, Offset(request.get_ref().from_offset)).await)
+        let by = Principal::of(&request);
+        self.0.require_group(&by, Right::Consume, &request.get_ref().group)?;
+        reply(
+            self.0
+                .list_dead_letters(&by, &request.get_ref().group, Offset(request.get_ref().from_offset))
+                .await,
+        )
     }
 
     async fn clear_dead_letters(
         &self,
         request: Request<v1::ClearDeadLettersRequest>,
     ) -> Reply<v1::ClearDeadLettersResponse> {
+        self.0.require_group(&Principal::of(&request), Right::Admin, &request.get_ref().group)?;
         let v1::ClearDeadLettersRequest { group, resend, message_ids, offsets } = request.into_inner();
         let offsets = offsets.map_or(EVERY_OFFSET, |offsets| Offset(offsets.start)..Offset(offsets.end));
         reply(self.0.clear_dead_letters(group, resend, message_ids.into_iter().collect(), offsets).await)
@@ -118,17 +138,22 @@ impl Admin for Service {
         &self,
         request: Request<v1::ListTransactionsRequest>,
     ) -> Reply<v1::TransactionPage> {
+        let by = Principal::of(&request);
         let v1::ListTransactionsRequest { producer_group, after_handle } = request.into_inner();
-        let page =
-            self.0.list_transactions(given(producer_group).as_deref(), given(after_handle).as_deref()).await;
+        let page = self
+            .0
+            .list_transactions(&by, given(producer_group).as_deref(), given(after_handle).as_deref())
+            .await;
         reply(page.map(|transactions| v1::TransactionPage { transactions }))
     }
 
     async fn promote(&self, request: Request<v1::PromoteRequest>) -> Reply<v1::PromoteResponse> {
+        Principal::of(&request).require(Right::Admin, EVERY_TOPIC)?;
         reply(self.0.promote(request.into_inner()).await.map(|term| v1::PromoteResponse { term }))
     }
 
     async fn set_standing(&self, request: Request<v1::BrokerGroup>) -> Reply<v1::BrokerGroup> {
+        Principal::of(&request).require(Right::Admin, EVERY_TOPIC)?;
         reply(self.0.set_standing(request.get_ref().clone(), true).await.map(|()| request.into_inner()))
     }
 

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
+use mrmq_proto::access::Principal;
 use mrmq_proto::limits::REMEMBERED_FRAMES;
+use mrmq_proto::server::Peer;
 use mrmq_proto::v1::messaging_server::Messaging;
 use mrmq_proto::v1::settle_request::Outcome;
 use mrmq_proto::v1::{self, Decision, SendFrame, SendReply, send_request};
@@ -26,8 +28,10 @@ use crate::transactions::Stake;
 const RESPONSE_BACKLOG: usize = 2;
 const DEFAULT_LEASE_MS: u64 = 30_000;
 
-fn peer_address<T>(request: &Request<T>) -> String {
-    request.remote_addr().map(|address| address.to_string()).unwrap_or_default()
+impl Service {
+    fn publisher<T>(&self, request: &Request<T>) -> Publisher {
+        Publisher::new(Arc::clone(&self.0), Principal::of(request), Peer::address_of(request))
+    }
 }
 
 /// A stream's requests, which end if it breaks, and fail if one of them cannot be decoded.
@@ -121,11 +125,7 @@ async fn reply_to_frame(
 #[tonic::async_trait]
 impl Messaging for Service {
     async fn send(&self, request: Request<v1::SendRequest>) -> Reply<v1::SendResult> {
-        reply(
-            Publisher::new(Arc::clone(&self.0), peer_address(&request))
-                .publish(request.into_inner().into())
-                .await,
-        )
+        reply(self.publisher(&request).publish(request.into_inner().into()).await)
     }
 
     type SendStreamStream = Replies<SendReply>;
@@ -134,7 +134,7 @@ impl Messaging for Service {
         if self.0.stop.is_cancelled() {
             return Err(Error::stopping().into());
         }
-        let publisher = Publisher::new(Arc::clone(&self.0), peer_address(&request));
+        let publisher = self.publisher(&request);
         let (pending, in_order) = mpsc::channel(REMEMBERED_FRAMES);
         self.0.spawn_until_stop(read_frames(publisher, request.into_inner(), pending));
         let replies = stream::unfold(Some((Arc::clone(&self.0), in_order)), async |open| {
@@ -151,21 +151,26 @@ impl Messaging for Service {
         &self,
         request: Request<v1::CancelDelayedRequest>,
     ) -> Reply<v1::CancelDelayedResponse> {
-        reply(self.0.cancel_delayed(&request.get_ref().handle).await.map(|()| v1::CancelDelayedResponse {}))
+        reply(
+            self.0
+                .cancel_delayed(&Principal::of(&request), &request.get_ref().handle)
+                .await
+                .map(|()| v1::CancelDelayedResponse {}),
+        )
     }
 
     async fn end_transaction(
         &self,
         request: Request<v1::EndTransactionRequest>,
     ) -> Reply<v1::EndTransactionResponse> {
-        let request = request.get_ref();
+        let (by, request) = (Principal::of(&request), request.get_ref());
         require!(
             request.decision() != Decision::Unspecified,
             "the decision is missing; use COMMIT or ROLLBACK"
         );
         reply(
             self.0
-                .end_transaction(&request.handle, request.decision() == Decision::Commit)
+                .end_transaction(&by, &request.handle, request.decision() == Decision::Commit)
                 .await
                 .map(|()| v1::EndTransactionResponse {}),
         )
@@ -178,13 +183,17 @@ impl Messaging for Service {
         request: Request<v1::WatchTransactionsRequest>,
     ) -> Reply<Self::WatchTransactionsStream> {
         self.0.require_master()?;
-        let checks =
-            ReceiverStream::new(self.0.checkers.join(request.into_inner().producer_group, Stake::Sender)?);
+        let by = Principal::of(&request);
+        let checks = ReceiverStream::new(self.0.checkers.join(
+            request.into_inner().producer_group,
+            Stake::Sender,
+            by,
+        )?);
         Ok(Response::new(checks.map(Ok).take_until(self.0.stop.clone().cancelled_owned()).boxed()))
     }
 
     async fn receive(&self, request: Request<v1::ReceiveRequest>) -> Reply<v1::ReceiveResponse> {
-        let client = peer_address(&request);
+        let (client, by) = (Peer::address_of(&request), Principal::of(&request));
         let v1::ReceiveRequest { group, topic, filter, max_messages, wait_ms, lease_ms } =
             request.into_inner();
         let (wait, lease) = (
@@ -211,7 +220,7 @@ impl Messaging for Service {
         };
         let messages = self
             .0
-            .poll(&group, &topic, poll)
+            .poll(&by, &group, &topic, poll)
             .await?
             .deliver()
             .into_iter()
@@ -221,13 +230,16 @@ impl Messaging for Service {
     }
 
     async fn settle(&self, request: Request<v1::SettleRequest>) -> Reply<v1::SettleResponse> {
+        let by = Principal::of(&request);
         let v1::SettleRequest { group, topic, handle, outcome } = request.into_inner();
         let verdict = match outcome {
             None => Verdict::Handled,
             Some(Outcome::ExtendMs(ms)) => Verdict::Hide(Duration::from_millis(ms)),
             Some(Outcome::Failure(failure)) => Verdict::Failed(failure),
         };
-        reply(self.0.settle_polled(&group, &topic, &handle, verdict).await.map(|()| v1::SettleResponse {}))
+        reply(
+            self.0.settle_polled(&by, &group, &topic, &handle, verdict).await.map(|()| v1::SettleResponse {}),
+        )
     }
 
     type ConsumeStream = Replies<v1::ConsumeResponse>;
@@ -236,7 +248,8 @@ impl Messaging for Service {
         let (responses, outbound) = mpsc::channel(RESPONSE_BACKLOG);
         let session = Session::run(
             Arc::clone(&self.0),
-            peer_address(&request),
+            Peer::address_of(&request),
+            Principal::of(&request),
             decoded(request.into_inner()),
             responses,
         );

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
-use mrmq_proto::server::{GrpcServer, Tls, report_unhealthy};
+use mrmq_proto::server::{GrpcServer, report_unhealthy};
 use mrmq_proto::v1::{self, admin_server, messaging_server, peer_server, replica_server};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
@@ -61,7 +61,7 @@ fn given(text: String) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
 }
 
-pub(crate) async fn serve(core: &Arc<Core>, listener: TcpListener, tls: Tls) -> Result<()> {
+pub(crate) async fn serve(core: &Arc<Core>, listener: TcpListener) -> Result<()> {
     let service = Service(Arc::clone(core));
     let routes = Routes::new(
         messaging_server::MessagingServer::new(service.clone())
@@ -82,7 +82,7 @@ pub(crate) async fn serve(core: &Arc<Core>, listener: TcpListener, tls: Tls) -> 
             report_unhealthy(&health, &SERVICES).await;
         }
     });
-    Ok(server.serve(listener, tls, core.config.client_silence_limit, core.closed.clone()).await?)
+    Ok(server.serve(listener, &core.security, core.config.client_silence_limit, core.closed.clone()).await?)
 }
 
 impl From<Error> for Status {
@@ -90,6 +90,7 @@ impl From<Error> for Status {
         use mrmq_store::Error as Store;
         let code = match &error {
             Error::Invalid(_) => Code::InvalidArgument,
+            Error::Denied(_) => Code::PermissionDenied,
             Error::NotFound(_) | Error::Store(Store::Trimmed) => Code::NotFound,
             Error::Layout { held, .. } if held.is_deleted() => Code::NotFound,
             Error::Conflict(_) | Error::Layout { .. } => Code::FailedPrecondition,

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
-use mrmq_proto::transport::{Connection, describe};
+use mrmq_proto::transport::describe;
 use mrmq_proto::v1::{FollowRequest, LogPiece, LogSummary};
 use mrmq_proto::{Invalid, require};
 use mrmq_store::{Piece, Position};
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
@@ -54,6 +55,8 @@ impl Core {
         }
 
         let (sent, mut held) = (AtomicU64::new(theirs.end), theirs.end);
+        // One piece at a time is timed: where it ends, and when it was sent.
+        let timed = Mutex::new(None::<(u64, Instant)>);
         let slave = self.is_master.then(|| self.admit_slave(&theirs)).transpose()?;
         let acknowledging = async {
             loop {
@@ -71,16 +74,24 @@ impl Core {
                     "the follower cannot hold the log up to {claimed}"
                 );
                 held = claimed;
+                if let Some((_, sent_at)) = timed.lock().take_if(|(end, _)| *end <= held) {
+                    self.metrics.replication_seconds.observe(sent_at.elapsed().as_secs_f64());
+                }
             }
         };
         tokio::select! {
             outcome = acknowledging => outcome,
-            outcome = self.send_pieces(&sent, &pieces) => outcome,
+            outcome = self.send_pieces(&sent, &timed, &pieces) => outcome,
             () = self.closed.cancelled() => Err(Error::stopping()),
         }
     }
 
-    async fn send_pieces(&self, sent: &AtomicU64, pieces: &mpsc::Sender<LogPiece>) -> Result<()> {
+    async fn send_pieces(
+        &self,
+        sent: &AtomicU64,
+        timed: &Mutex<Option<(u64, Instant)>>,
+        pieces: &mpsc::Sender<LogPiece>,
+    ) -> Result<()> {
         let mut next = Position(sent.load(Ordering::Relaxed));
         while let Ok(slot) = pieces.reserve().await {
             if self.is_master {
@@ -102,7 +113,9 @@ impl Core {
                     read.await?
                 }
             };
-            sent.store(next.0, Ordering::Relaxed);
+            if sent.swap(next.0, Ordering::Relaxed) < next.0 {
+                timed.lock().get_or_insert_with(|| (next.0, Instant::now()));
+            }
             slot.send(LogPiece {
                 start: piece.start.0,
                 bytes: piece.bytes,
@@ -125,7 +138,7 @@ impl Core {
         source.epochs.clone_into(&mut self.replication.source_epochs.lock());
         let (requests, outbound) = mpsc::channel(PIECES_IN_FLIGHT);
         drop(requests.try_send(FollowRequest { held: mine.end, follower: Some(mine) }));
-        let mut client = Connection::to(source.address())?.replica();
+        let mut client = self.connect(source.address())?.replica();
         let opened = timeout(patience, client.follow(ReceiverStream::new(outbound))).await;
         let mut pieces = opened.map_err(|_| silent("master", patience))?.map_err(broken)?.into_inner();
 

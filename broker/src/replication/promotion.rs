@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use mrmq_proto::transport::{Connection, describe};
+use mrmq_proto::transport::describe;
 use mrmq_proto::v1::{PromoteRequest, StepDownRequest};
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
@@ -107,7 +107,7 @@ impl Core {
                     "the master is up, and this broker is not following it; see `mrmq cluster status`".into(),
                 ));
             }
-            let mut client = Connection::to(master.address())?.replica();
+            let mut client = self.connect(master.address())?.replica();
             let stepped_down = timeout(PEER_TIMEOUT, client.step_down(StepDownRequest {})).await;
             stepped_down
                 .map_err(|_| Error::Conflict("the master is up, and does not answer".into()))?

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use mrmq_proto::Invalid;
-use mrmq_proto::transport::Connection;
 use mrmq_proto::v1::{DescribeLogRequest, LogSummary, Role as Listed};
 use mrmq_store::Position;
 use tokio::time::{Instant, sleep, timeout};
@@ -88,7 +87,7 @@ impl Core {
             self.peers().into_iter().map(|peer| peer.address).chain(remembered).collect();
         addresses.remove(&self.address);
         let ask = async |address: String| {
-            let mut client = Connection::to(&address).ok()?.replica();
+            let mut client = self.connect(&address).ok()?.replica();
             let peer = timeout(PEER_TIMEOUT, client.describe_log(DescribeLogRequest {}))
                 .await
                 .ok()?

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use mrmq_proto::transport::{Connection, describe};
+use mrmq_proto::transport::describe;
 use mrmq_proto::v1::{LogSummary, QueueProgress, SlaveProgress, SubscriptionProgress, SubscriptionStatus};
 use mrmq_proto::{names, require};
 use mrmq_store::{Offset, QueueKey};
@@ -108,7 +108,7 @@ impl Core {
             if progress.subscriptions.is_empty() {
                 return Ok(());
             }
-            let mut client = Connection::to(master.address())?.replica();
+            let mut client = self.connect(master.address())?.replica();
             match timeout(FORWARD_TIMEOUT, client.forward_progress(progress)).await {
                 Ok(Ok(_)) => Ok(()),
                 // Replication must not wait on what can never be taken. Those messages are delivered again.

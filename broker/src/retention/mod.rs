@@ -8,6 +8,7 @@ mod needs;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use mrmq_proto::access::Principal;
 use mrmq_store::{Position, Trim};
 use parking_lot::Mutex;
 
@@ -70,14 +71,20 @@ impl Core {
     }
 
     async fn note_shortage(&self, is_refusing: bool) -> Result<()> {
-        let holder = if is_refusing { Some(self.usage().await?.greatest_holder()) } else { None };
-        let cause = holder.map(|holder| {
+        let holder =
+            if is_refusing { Some(self.usage(&Principal::trusted()).await?.greatest_holder()) } else { None };
+        let explain = |holder: &str| {
             format!(
-                "the disk of {} is full, so it takes no sends; {holder}; see `mrmq cluster usage`",
+                "the disk of {} is full, so it takes no sends; {holder}see `mrmq cluster usage`",
                 self.config.name
             )
-        });
-        match (std::mem::replace(&mut *self.shortage.0.lock(), cause.clone()), cause) {
+        };
+        let cause = holder.map(|holder| explain(&format!("{holder}; ")));
+        // With access control, not every client may know of that topic or group.
+        let for_clients = cause
+            .clone()
+            .map(|cause| if self.config.security.access_file.is_some() { explain("") } else { cause });
+        match (std::mem::replace(&mut *self.shortage.0.lock(), for_clients), cause) {
             (None, Some(cause)) => tracing::error!("{cause}"),
             (Some(_), None) => tracing::info!("the disk has room again"),
             _ => {}

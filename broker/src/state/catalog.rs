@@ -137,6 +137,10 @@ impl Catalog {
         self.topics.get(name).and_then(|topic| Some((&**topic, topic.id?)))
     }
 
+    pub(crate) fn topic_name(&self, id: TopicId) -> Option<&str> {
+        self.topics.iter().find(|(_, topic)| topic.id == Some(id)).map(|(name, _)| &**name)
+    }
+
     fn dead_letter_owner(&self, topic: &str) -> Option<&Group> {
         Some(self.groups.get(topic.strip_prefix(DEAD_LETTER_PREFIX)?)?)
     }

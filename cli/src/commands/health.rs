@@ -25,7 +25,7 @@ impl Health {
     pub(super) async fn run(self) -> Result<()> {
         let mut causes = Vec::new();
         for address in self.addresses {
-            let mut client = HealthClient::new(Connection::to(&address)?.0);
+            let mut client = HealthClient::new(Connection::to(&address)?);
             let cause = match tokio::time::timeout(TIMEOUT, client.check(HealthCheckRequest::default())).await
             {
                 Ok(Ok(answer)) if answer.get_ref().status() == ServingStatus::Serving => {

@@ -11,6 +11,7 @@ mod message;
 mod send;
 mod serve;
 mod store;
+mod top;
 mod topic;
 mod transaction;
 
@@ -18,8 +19,8 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
-use mrmq_client::Client;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use mrmq_client::{Access, Client};
 use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -40,11 +41,22 @@ const BROKEN_PIPE_STATUS: u8 = 141;
 Examples:
   mrmq dev                                  start a name server and a broker
   mrmq send orders 'order 42 is paid'       send a message
-  mrmq consume orders --group billing       receive it"
+  mrmq consume orders --group billing       receive it
+
+A cluster with access keys or TLS needs MRMQ_ACCESS_KEY, MRMQ_SECRET_KEY and MRMQ_TLS_CA."
 )]
 struct CommandLine {
     #[command(subcommand)]
     command: Command,
+    /// How to write the log, on stderr. RUST_LOG says how much
+    #[arg(long, global = true, env = "MRMQ_LOG_FORMAT", default_value = "text", display_order = 102)]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Subcommand)]
@@ -60,6 +72,7 @@ enum Command {
     Message(WithClient<message::Message>),
     Transaction(WithClient<transaction::Transaction>),
     Cluster(WithClient<cluster::Cluster>),
+    Top(WithClient<top::Top>),
     Health(health::Health),
     Store(store::Store),
     Bench(WithClient<bench::Bench>),
@@ -82,7 +95,8 @@ impl<C: Args> WithClient<C> {
     async fn run(self, run: impl AsyncFnOnce(C, Client, Output) -> Result<()>) -> Result<()> {
         let nameservers =
             self.nameserver.as_deref().filter(|list| !list.is_empty()).unwrap_or(DEFAULT_NAMESERVER);
-        run(self.command, Client::new(nameservers)?, Output { json: self.json }).await
+        run(self.command, Client::with_access(nameservers, &Access::from_env()?)?, Output { json: self.json })
+            .await
     }
 }
 
@@ -100,6 +114,7 @@ impl Command {
             Self::Message(command) => command.run(message::Message::run).await,
             Self::Transaction(command) => command.run(transaction::Transaction::run).await,
             Self::Cluster(command) => command.run(cluster::Cluster::run).await,
+            Self::Top(command) => command.run(top::Top::run).await,
             Self::Health(command) => command.run().await,
             Self::Store(command) => command.run(),
             Self::Bench(command) => command.run(bench::Bench::run).await,
@@ -109,11 +124,14 @@ impl Command {
 
 /// All of the `mrmq` binary's `main`.
 pub fn run_command_line() -> ExitCode {
-    let CommandLine { command } = CommandLine::parse();
+    let CommandLine { command, log_format } = CommandLine::parse();
     let filter = EnvFilter::builder().with_default_directive(tracing::Level::INFO.into()).from_env_lossy();
     let logs =
         tracing_subscriber::fmt().with_env_filter(filter).with_target(false).log_internal_errors(false);
-    logs.with_ansi(io::stderr().is_terminal()).with_writer(io::stderr).init();
+    match log_format {
+        LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).with_writer(io::stderr).init(),
+        LogFormat::Json => logs.json().flatten_event(true).with_writer(io::stderr).init(),
+    }
 
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(command.run());
@@ -131,7 +149,10 @@ pub fn run_command_line() -> ExitCode {
             BROKEN_PIPE_STATUS.into()
         }
         Err(error) => {
-            note(format_args!("error: {error:#}"));
+            match log_format {
+                LogFormat::Text => note(format_args!("error: {error:#}")),
+                LogFormat::Json => tracing::error!("{error:#}"),
+            }
             ExitCode::FAILURE
         }
     }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, ValueEnum};
 use mrmq_broker::Config;
-use mrmq_proto::server::{TlsFiles, check_exposure};
+use mrmq_proto::server::SecuritySettings;
 use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE};
 use mrmq_store::FlushMode;
 use tokio::net::TcpListener;
@@ -48,6 +48,18 @@ pub(super) struct Nameserver {
     /// Its PEM key
     #[arg(long, value_name = "F", requires = "tls_certificate")]
     tls_key: Option<PathBuf>,
+    /// Reach brokers over TLS, trusting the certificates in this PEM file, or "system"
+    #[arg(long, value_name = "F")]
+    tls_ca: Option<String>,
+    /// Every call must then be made with one of this file's keys
+    #[arg(long, value_name = "F")]
+    access_file: Option<PathBuf>,
+    /// Take access keys from other hosts without TLS
+    #[arg(long)]
+    allow_plaintext_credentials: bool,
+    /// Serve /metrics, /livez and /readyz here
+    #[arg(long, value_name = "ADDR")]
+    metrics_address: Option<std::net::SocketAddr>,
 }
 
 /// Run a broker
@@ -132,7 +144,7 @@ pub(super) fn default_data_dir(name: &str) -> PathBuf {
 impl BrokerSettings {
     fn apply(&self, config: &mut Config) -> Result<()> {
         self.set.iter().try_for_each(|(key, value)| config.set(key, value))?;
-        config.allow_anonymous = self.allow_anonymous;
+        config.security.allow_anonymous = self.allow_anonymous;
         if let Some(dir) = &self.data_dir {
             config.store.dir = dir.clone();
         }
@@ -156,8 +168,12 @@ async fn resolve(address: &str, flag: &str) -> Result<std::net::SocketAddr> {
     })
 }
 
-async fn listen(address: std::net::SocketAddr, flag: &str, allow_anonymous: bool) -> Result<TcpListener> {
-    check_exposure(address, allow_anonymous)?;
+async fn listen(
+    address: std::net::SocketAddr,
+    flag: &str,
+    security: &SecuritySettings,
+) -> Result<TcpListener> {
+    security.check_exposure(address)?;
     TcpListener::bind(address).await.map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => anyhow!(
             "{address} is already in use; stop what is listening there, or choose another port with {flag}"
@@ -191,8 +207,8 @@ impl Dev {
         if self.settings.print_config {
             return print_config(&config);
         }
-        let for_nameserver = listen(address, "--listen", config.allow_anonymous).await?;
-        let for_broker = listen(config.listen, "--broker-listen", config.allow_anonymous).await?;
+        let for_nameserver = listen(address, "--listen", &config.security).await?;
+        let for_broker = listen(config.listen, "--broker-listen", &config.security).await?;
         let data_dir = std::path::absolute(&config.store.dir)?;
         let servers = Servers::start(config, for_nameserver, for_broker, stop_on_signal()?).await?;
         announce("name server", &servers.nameserver);
@@ -204,17 +220,21 @@ impl Dev {
 
 impl Nameserver {
     pub(super) async fn run(self) -> Result<()> {
-        let listener =
-            listen(resolve(&self.listen, "--listen").await?, "--listen", self.allow_anonymous).await?;
-        let tls = TlsFiles { certificate: self.tls_certificate, key: self.tls_key };
-        // So that a bad file is reported before the server says that it is ready.
-        tls.load("localhost")?;
-        let (config, stop) = (
-            mrmq_nameserver::Config { allow_anonymous: self.allow_anonymous, tls, ..Default::default() },
-            stop_on_signal()?,
-        );
-        announce("name server", listener.local_addr()?);
-        Ok(mrmq_nameserver::serve(config, listener, stop).await?)
+        let security = SecuritySettings {
+            certificate: self.tls_certificate,
+            key: self.tls_key,
+            trust: self.tls_ca.as_deref().map(Into::into),
+            access_file: self.access_file,
+            allow_anonymous: self.allow_anonymous,
+            allow_plaintext_credentials: self.allow_plaintext_credentials,
+        };
+        let listener = listen(resolve(&self.listen, "--listen").await?, "--listen", &security).await?;
+        let address = listener.local_addr()?;
+        let config =
+            mrmq_nameserver::Config { security, metrics_address: self.metrics_address, ..Default::default() };
+        let serving = mrmq_nameserver::prepare(config, listener, stop_on_signal()?).await?;
+        announce("name server", address);
+        Ok(serving.await?)
     }
 }
 
@@ -242,7 +262,7 @@ impl Broker {
             return print_config(&config);
         }
         let (listener, data_dir) = (
-            listen(config.listen, "--listen", config.allow_anonymous).await?,
+            listen(config.listen, "--listen", &config.security).await?,
             std::path::absolute(&config.store.dir)?,
         );
         let broker = mrmq_broker::Broker::start(config, listener, stop_on_signal()?).await?;

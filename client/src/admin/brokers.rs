@@ -91,9 +91,7 @@ impl Admin {
             }
         }
         slaves.sort_by(|(a, _), (b, _)| (&a.name, a.id).cmp(&(&b.name, b.id)));
-        let count = |list: &Result<Vec<_>, String>| {
-            list.as_ref().map(Vec::len).map_err(|cause| Error::unavailable(cause.as_str()))
-        };
+        let count = |list: &Result<Vec<_>>| list.as_ref().map(Vec::len).map_err(Error::clone);
         Ok(ClusterStatus {
             nameservers: table
                 .nameservers

@@ -158,7 +158,13 @@ impl Dispatcher {
                 layout.into_iter().for_each(|layout| self.shared.cluster.adopt(layout));
             }
             LinkEvent::Broken(status) => {
-                link.on_broken(Error::from_status(&link.name, &status), now, &mut self.ledger);
+                match Error::from_status(&link.name, &status) {
+                    // The stream was refused before any of it was read.
+                    denial if denial.kind() == ErrorKind::Denied => {
+                        link.on_interrupted(denial, now, &mut self.again)
+                    }
+                    cause => link.on_broken(cause, now, &mut self.ledger),
+                }
                 self.events.remove(&index);
             }
         }
@@ -211,7 +217,9 @@ impl Dispatcher {
         };
         for link in &mut self.links {
             link.expire(time, &mut self.ledger, |link| match &link.trouble {
-                Some(trouble) if trouble.kind() == ErrorKind::Exhausted => trouble.clone(),
+                Some(trouble) if matches!(trouble.kind(), ErrorKind::Exhausted | ErrorKind::Denied) => {
+                    trouble.clone()
+                }
                 Some(trouble) => late(trouble),
                 None => late(&format!("{} has not answered", link.name)),
             });

@@ -12,8 +12,8 @@ use mrmq_proto::apache::messaging_service_client::MessagingServiceClient;
 use mrmq_proto::apache::receive_message_response::Content;
 use mrmq_proto::apache::{self as wire, Code, Resource, SendMessageRequest, SendMessageResponse};
 use mrmq_proto::transport::Connection;
+use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
-use tonic::transport::{Channel, Server};
 use tower::service_fn;
 
 use crate::ROUNDS;
@@ -28,7 +28,7 @@ const POLLS: usize = 1000;
 /// Between a poll and the send that answers it, so that the poll is waiting by then.
 const POLL_HEAD_START: Duration = Duration::from_millis(2);
 
-type Client = MessagingServiceClient<Channel>;
+type Client = MessagingServiceClient<Connection>;
 
 pub async fn serve_bare(address: &str) -> Result<()> {
     let reply = async |_: tonic::Request<SendMessageRequest>| {
@@ -137,7 +137,7 @@ async fn first_address(servers: &Servers) -> String {
 
 pub async fn sends_and_polls(report: &mut Report) -> Result<()> {
     let [mut ours, mut bare, mut polls, mut empty_polls] = <[Samples; 4]>::default();
-    let connect = |address: &str| anyhow::Ok(Client::new(Connection::to(address)?.0));
+    let connect = |address: &str| anyhow::Ok(Client::new(Connection::to(address)?));
     for _ in 0..ROUNDS {
         let servers = Servers::start(&LONE_MASTER).await;
         let (admin, broker) = (servers.cluster.mq.admin(), first_address(&servers).await);

@@ -9,7 +9,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use mrmq_client::{Client, StartFrom};
-use mrmq_integration_tests::{Load, Process, Seen, eventually, mrmq};
+use mrmq_integration_tests::{Load, Process, Seen, binary, eventually, mrmq};
 
 const IMAGE: &str = "mini-rocketmq-test";
 
@@ -62,12 +62,24 @@ static ENGINE: LazyLock<Mutex<()>> = LazyLock::new(|| {
 struct Shape {
     name: &'static str,
     nameservers: usize,
+    /// Holds the secrets, if the shape has any.
+    scratch: tempfile::TempDir,
     _turn: MutexGuard<'static, ()>,
 }
 
 impl Shape {
+    fn new(name: &'static str, nameservers: usize) -> Self {
+        let (turn, scratch) =
+            (ENGINE.lock().unwrap_or_else(PoisonError::into_inner), tempfile::tempdir().unwrap());
+        Self { name, nameservers, scratch, _turn: turn }
+    }
+
+    fn secrets(&self) -> PathBuf {
+        self.scratch.path().join("secrets")
+    }
+
     async fn up(name: &'static str, nameservers: usize, brokers: usize) -> Self {
-        let shape = Self { name, nameservers, _turn: ENGINE.lock().unwrap_or_else(PoisonError::into_inner) };
+        let shape = Self::new(name, nameservers);
         shape.compose(&["up", "--detach", "--no-build"]);
         eventually!(shape.brokers_in_step().await == brokers);
         shape
@@ -83,7 +95,11 @@ impl Shape {
             .output()
             .is_ok_and(|output| output.status.success());
         let mut command = Command::new(if has_plugin { "docker" } else { "docker-compose" });
-        command.args(has_plugin.then_some("compose")).env("MRMQ_IMAGE", IMAGE).current_dir(root());
+        command
+            .args(has_plugin.then_some("compose"))
+            .env("MRMQ_IMAGE", IMAGE)
+            .env("MRMQ_SECRETS", self.secrets())
+            .current_dir(root());
         command
             .args([
                 "--project-name",
@@ -268,4 +284,33 @@ async fn two_sync_pairs_lose_nothing_when_a_master_is_killed_or_cut_off() {
     assert_eq!(outcomes.failures(), 0);
     docker(&["network", "connect", "--alias", "broker-b", &shape.network(), &master_b]);
     eventually!(shape.brokers_in_step().await == 4);
+}
+
+#[tokio::test]
+async fn the_secure_example_takes_keys_over_tls_and_in_no_other_way() {
+    let shape = Shape::new("secure", 1);
+    output_of(Command::new("deploy/secure/make-secrets").arg(shape.secrets()));
+    shape.compose(&["up", "--detach", "--no-build"]);
+    let run = async |words: &str| {
+        let script = format!(r#". "$1/operator.env"; {}"#, words.replace("mrmq", r#""$0""#));
+        Process::run(
+            Command::new("bash").args(["-c", &script]).args([binary("mrmq-under-test"), shape.secrets()]),
+        )
+        .await
+    };
+    eventually!(run("mrmq send orders hello").await.status.success());
+    assert_eq!(run("mrmq consume orders --group g --count 1").await.succeeded(), "hello\n");
+    // Through a published port, the server sees the bridge's address and not loopback.
+    run("MRMQ_TLS_CA= mrmq topic list").await.failed_saying(&["only over TLS"]);
+    run("MRMQ_ACCESS_KEY= MRMQ_SECRET_KEY= mrmq topic list").await.failed_saying(&["needs an access key"]);
+
+    let keys = shape.secrets().join("servers/keys.toml");
+    std::fs::write(&keys, std::fs::read_to_string(&keys).unwrap().replace("[operator]", "[renamed]"))
+        .unwrap();
+    eventually!(run("MRMQ_ACCESS_KEY=renamed mrmq send orders again").await.status.success());
+    let containers = shape.compose(&["ps", "--quiet"]);
+    let inspect =
+        [vec!["inspect", "--format", "{{.State.Health.Status}}"], containers.split_whitespace().collect()]
+            .concat();
+    eventually!(docker(&inspect).lines().all(|health| health == "healthy"));
 }

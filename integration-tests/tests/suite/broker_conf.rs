@@ -76,7 +76,7 @@ async fn what_cannot_be_honoured_is_refused_by_name() {
         ("brokerIP1=0.0.0.0", ["brokerIP1 cannot be", "clients cannot connect"]),
         ("brokerRole=SYNC_MASTER", ["brokerRole=SYNC_MASTER contradicts", "brokerId=1"]),
         ("brokerId=0", ["brokerRole=SLAVE contradicts", "brokerId=0"]),
-        ("aclEnable=TRUE", ["aclEnable", "no access control"]),
+        ("aclEnable=TRUE", ["aclEnable", "accessFile"]),
         ("enableDLegerCommitLog=true", ["enableDLegerCommitLog", "no automatic failover"]),
     ] {
         run(format!("{CLEAN}{line}"), "", &["--print-config"]).await.failed_saying(&causes);

@@ -140,7 +140,7 @@ async fn a_failed_sync_is_never_acknowledged_nor_retried_into_success() {
         &cluster.mq.admin().cluster_status().await.unwrap().brokers["broker-a"].as_ref().unwrap().failure,
         &["injected disk fault"],
     );
-    let mut health = tonic_health::pb::health_client::HealthClient::new(cluster.nodes[0].connect().0);
+    let mut health = tonic_health::pb::health_client::HealthClient::new(cluster.nodes[0].connect());
     let answer = health.check(tonic_health::pb::HealthCheckRequest::default()).await.unwrap();
     assert_eq!(answer.get_ref().status(), tonic_health::pb::health_check_response::ServingStatus::NotServing);
 

@@ -21,11 +21,13 @@ mod replication;
 mod retention;
 mod retries;
 mod routes;
+mod security;
 mod send_faults;
 mod sending;
 mod shapes;
 mod topics;
 mod transactions;
+mod watching;
 
 mod prelude {
     pub use std::collections::{BTreeMap, BTreeSet};

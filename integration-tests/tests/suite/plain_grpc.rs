@@ -187,7 +187,7 @@ async fn malformed_streams_get_an_error_and_the_broker_stays_up() {
     assert_says(status.message(), &["no join"]);
 
     // A string where the frame has its sequence number.
-    let mut raw = tonic::client::Grpc::new(connection.0.clone());
+    let mut raw = tonic::client::Grpc::new(connection.clone());
     raw.ready().await.unwrap();
     let garbage = tokio_stream::iter([v1::Refusal { code: 0, reason: "not a number".into() }]);
     let (path, codec) = (
@@ -244,7 +244,7 @@ async fn both_servers_answer_health_and_reflection() {
     for (connection, service) in
         [(nameserver, "mrmq.v1.NameServer"), (cluster.nodes[0].connect(), "mrmq.v1.Messaging")]
     {
-        let mut health = tonic_health::pb::health_client::HealthClient::new(connection.0.clone());
+        let mut health = tonic_health::pb::health_client::HealthClient::new(connection.clone());
         let answer =
             health.check(tonic_health::pb::HealthCheckRequest { service: service.into() }).await.unwrap();
         assert_eq!(
@@ -256,7 +256,7 @@ async fn both_servers_answer_health_and_reflection() {
             host: String::new(),
             message_request: Some(MessageRequest::ListServices(String::new())),
         };
-        let mut reflection = server_reflection_client::ServerReflectionClient::new(connection.0);
+        let mut reflection = server_reflection_client::ServerReflectionClient::new(connection);
         let listed = reflection
             .server_reflection_info(tokio_stream::iter([list]))
             .await

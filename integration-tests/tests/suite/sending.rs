@@ -248,8 +248,10 @@ async fn the_blocking_producer_needs_no_runtime_and_flushes_when_dropped() {
     let nameserver = cluster.nameserver().to_owned();
     let thread = std::thread::spawn(move || {
         assert_says(Client::new(&nameserver).unwrap_err(), &["no Tokio runtime"]);
-        let producer =
-            blocking::Producer::with_settings(&nameserver, |builder| builder.timeout(PATIENCE)).unwrap();
+        let producer = blocking::Producer::with_settings(&nameserver, &Default::default(), |builder| {
+            builder.timeout(PATIENCE)
+        })
+        .unwrap();
         assert_eq!(producer.send(Message::new("t", "0")).unwrap().offset(), Some(0));
         producer.send_oneway(Message::new("t", "1")).unwrap();
     });

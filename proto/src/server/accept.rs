@@ -1,7 +1,7 @@
 //! Taking connections in. One port serves both TLS and plaintext, told apart by the first byte.
 
 use std::io::{self, IoSlice};
-use std::path::PathBuf;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -11,12 +11,9 @@ use futures_util::stream::{self, Stream, StreamExt};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
-use tokio_rustls::rustls::{ServerConfig, crypto};
-use tonic::transport::server::{Connected, TcpConnectInfo};
+use tonic::transport::server::Connected;
 
-use crate::{Invalid, require};
+use super::tls::Tls;
 
 /// How long a client has to finish its TLS handshake and to begin HTTP/2.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,61 +21,20 @@ const MAX_GREETINGS: usize = 4096;
 const TLS_HANDSHAKE_BYTE: u8 = 0x16;
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
-/// A certificate chain and its key, as PEM files.
-#[derive(Clone, Debug, Default)]
-pub struct TlsFiles {
-    pub certificate: Option<PathBuf>,
-    pub key: Option<PathBuf>,
+/// The other end of a connection. Each request on it has this among its extensions.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub address: SocketAddr,
+    pub is_tls: bool,
 }
 
-/// What a server presents to the clients that ask for TLS.
-#[derive(Clone)]
-pub struct Tls(TlsAcceptor);
-
-impl TlsFiles {
-    /// With no files, it makes a self-signed certificate for loopback and for `host`.
-    pub fn load(&self, host: &str) -> Result<Tls, Invalid> {
-        let unreadable = |path: &PathBuf, error: &dyn std::fmt::Display| {
-            Invalid(format!("cannot read {} as PEM: {error}", path.display()))
-        };
-        let (chain, key) = match (&self.certificate, &self.key) {
-            (Some(certificate), Some(key)) => {
-                let chain = CertificateDer::pem_file_iter(certificate)
-                    .and_then(Iterator::collect::<Result<Vec<_>, _>>);
-                let chain = chain.map_err(|error| unreadable(certificate, &error))?;
-                require!(!chain.is_empty(), "{} has no certificate in it", certificate.display());
-                (chain, PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, &error))?)
-            }
-            (None, None) => self_signed(host)
-                .map_err(|error| Invalid(format!("cannot make a certificate for {host}: {error}")))?,
-            _ => {
-                return Err(Invalid(
-                    "a TLS certificate and its key go together; give both, or neither".into(),
-                ));
-            }
-        };
-        #[allow(deprecated, reason = "it lacks post-quantum key exchange, but builds with only a C compiler")]
-        let provider = Arc::new(crypto::ring::default_provider());
-        let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-        let config = builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
-        let mut config = config
-            .map_err(|error| Invalid(format!("the TLS certificate cannot be used with that key: {error}")))?;
-        config.alpn_protocols = vec![b"h2".into()];
-        Ok(Tls(Arc::new(config).into()))
+impl Peer {
+    pub fn address_of<T>(request: &tonic::Request<T>) -> String {
+        request.extensions().get::<Self>().map(|peer| peer.address.to_string()).unwrap_or_default()
     }
 }
 
-fn self_signed(host: &str) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), rcgen::Error> {
-    let names = ["localhost", "127.0.0.1", "::1", host.trim_matches(['[', ']'])].map(String::from);
-    let (mut params, key) = (rcgen::CertificateParams::new(names)?, rcgen::KeyPair::generate()?);
-    // A client that is told to trust several of these finds each by its subject.
-    params
-        .distinguished_name
-        .push(rcgen::DnType::CommonName, format!("mrmq {}", uuid::Uuid::new_v4().simple()));
-    Ok((vec![params.self_signed(&key)?.into()], PrivatePkcs8KeyDer::from(key.serialize_der()).into()))
-}
-
-trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(super) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
@@ -87,12 +43,11 @@ pub(super) struct Greeted {
     /// What was read to find that out, and is still to be passed on.
     preface: &'static [u8],
     transport: Box<dyn Transport>,
-    info: TcpConnectInfo,
+    peer: Peer,
 }
 
-/// The connections that greet in time. From then on, pings find those that fall silent.
-pub(super) fn greeted(listener: TcpListener, tls: Tls) -> impl Stream<Item = io::Result<Greeted>> {
-    let accepted = stream::unfold(listener, async |listener| {
+pub(super) fn accepted(listener: TcpListener) -> impl Stream<Item = TcpStream> {
+    stream::unfold(listener, async |listener| {
         loop {
             match listener.accept().await {
                 Ok((socket, _)) => return Some((socket, listener)),
@@ -100,36 +55,45 @@ pub(super) fn greeted(listener: TcpListener, tls: Tls) -> impl Stream<Item = io:
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
         }
-    });
-    let greetings =
-        accepted.map(move |socket| tokio::time::timeout(GREETING_TIMEOUT, greet(socket, tls.clone())));
+    })
+}
+
+/// The connections that greet in time. From then on, pings find those that fall silent.
+pub(super) fn greeted(listener: TcpListener, tls: Tls) -> impl Stream<Item = io::Result<Greeted>> {
+    let greetings = accepted(listener)
+        .map(move |socket| tokio::time::timeout(GREETING_TIMEOUT, greet(socket, tls.clone())));
     greetings
         .buffer_unordered(MAX_GREETINGS)
         .filter_map(|greeting| std::future::ready(greeting.ok().filter(Result::is_ok)))
 }
 
-async fn greet(socket: TcpStream, Tls(acceptor): Tls) -> io::Result<Greeted> {
+/// Shakes hands if the client begins to.
+pub(super) async fn unwrap_tls(socket: TcpStream, tls: &Tls) -> io::Result<(Box<dyn Transport>, Peer)> {
     socket.set_nodelay(true)?;
-    let (info, mut first, mut preface) = (socket.connect_info(), [0], [0; HTTP2_PREFACE.len()]);
+    let mut first = [0];
     socket.peek(&mut first).await?;
-    let mut transport: Box<dyn Transport> = if first == [TLS_HANDSHAKE_BYTE] {
-        Box::new(acceptor.accept(socket).await?)
-    } else {
-        Box::new(socket)
-    };
+    let peer = Peer { address: socket.peer_addr()?, is_tls: first == [TLS_HANDSHAKE_BYTE] };
+    if peer.is_tls {
+        return Ok((Box::new(TlsAcceptor::from(Arc::clone(&tls.0)).accept(socket).await?), peer));
+    }
+    Ok((Box::new(socket), peer))
+}
+
+async fn greet(socket: TcpStream, tls: Tls) -> io::Result<Greeted> {
+    let ((mut transport, peer), mut preface) = (unwrap_tls(socket, &tls).await?, [0; HTTP2_PREFACE.len()]);
     transport.read_exact(&mut preface).await?;
     if preface == HTTP2_PREFACE {
-        Ok(Greeted { preface: HTTP2_PREFACE, transport, info })
+        Ok(Greeted { preface: HTTP2_PREFACE, transport, peer })
     } else {
         Err(io::ErrorKind::InvalidData.into())
     }
 }
 
 impl Connected for Greeted {
-    type ConnectInfo = TcpConnectInfo;
+    type ConnectInfo = Peer;
 
-    fn connect_info(&self) -> TcpConnectInfo {
-        self.info.clone()
+    fn connect_info(&self) -> Peer {
+        self.peer
     }
 }
 

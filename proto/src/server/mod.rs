@@ -1,38 +1,33 @@
 //! What the name server and the broker share as gRPC servers.
 
 mod accept;
+mod gate;
+mod keys;
+mod monitor;
+mod security;
+mod tls;
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use tonic::body::Body;
-use tonic::codegen::http;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
-use tower::util::MapRequestLayer;
 
-pub use self::accept::{Tls, TlsFiles};
+pub use self::accept::Peer;
+pub use self::keys::SIGNED_HEADER;
+pub use self::monitor::{Labels, Monitored, Scrape, monitor};
+pub use self::security::{Security, SecuritySettings};
 use crate::transport::HTTP2_FRAME_BYTES;
-use crate::{Invalid, require};
 
-const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+/// Every `.proto` file, as a `FileDescriptorSet`.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 /// How long a stopping server waits for clients that do not hang up.
 const STOP_GRACE: Duration = Duration::from_secs(2);
-
-/// Refuses to expose a server beyond this host by accident.
-pub fn check_exposure(address: SocketAddr, allow_anonymous: bool) -> Result<(), Invalid> {
-    require!(
-        address.ip().to_canonical().is_loopback() || allow_anonymous,
-        "listening on {address} would let anyone who can reach it use this server; listen on 127.0.0.1, or pass \
-         --allow-anonymous if the network is trusted"
-    );
-    Ok(())
-}
 
 /// Set on a call that a name server has passed on: "loopback" if its client dialled a loopback address.
 pub const RELAYED_HEADER: &str = "x-mrmq-relayed";
@@ -44,13 +39,6 @@ pub struct DialledLoopback;
 pub fn is_loopback_host(host: &str) -> bool {
     let host = host.trim_matches(['[', ']']);
     host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-}
-
-fn note_dialled_host(mut request: http::Request<Body>) -> http::Request<Body> {
-    if is_loopback_host(request.uri().host().unwrap_or_default()) {
-        request.extensions_mut().insert(DialledLoopback);
-    }
-    request
 }
 
 /// Some services, with gRPC health and reflection beside them.
@@ -85,10 +73,12 @@ impl GrpcServer {
     pub async fn serve(
         self,
         listener: TcpListener,
-        tls: Tls,
+        security: &Security,
         silence_limit: Duration,
         stop: CancellationToken,
     ) -> io::Result<()> {
+        let (gatekeeper, routes) = (security.clone(), self.routes.prepare());
+        let gate = tower::service_fn(move |request| gate::admit(gatekeeper.clone(), routes.clone(), request));
         let serving = Server::builder()
             .http2_keepalive_interval(Some(silence_limit / 3))
             .http2_keepalive_timeout(Some(silence_limit / 3 * 2))
@@ -97,9 +87,17 @@ impl GrpcServer {
             // The windows are also the most that a client can make the server buffer unread.
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size(16 << 20)
-            .layer(MapRequestLayer::new(note_dialled_host))
-            .add_routes(self.routes)
-            .serve_with_incoming_shutdown(accept::greeted(listener, tls), stop.cancelled());
+            .serve_with_incoming_shutdown(
+                gate,
+                accept::greeted(listener, security.tls.clone()),
+                stop.cancelled(),
+            );
+        let following_keys = async {
+            match &security.keys {
+                Some(keys) => keys.follow().await,
+                None => std::future::pending().await,
+            }
+        };
         let grace_over = async {
             stop.cancelled().await;
             tokio::time::sleep(STOP_GRACE).await;
@@ -107,6 +105,7 @@ impl GrpcServer {
         tokio::select! {
             result = serving => result.map_err(io::Error::other),
             () = grace_over => Ok(()),
+            never = following_keys => never,
         }
     }
 }

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::v1::{self, StoredMessage};
 use mrmq_proto::{names, require};
 use parking_lot::Mutex;
@@ -84,6 +85,11 @@ impl Drop for Batch {
     }
 }
 
+pub(crate) fn require_consumer(by: &Principal, group: &str, topic: &str) -> Result<()> {
+    by.require(Right::Consume, Resource::Group(group))?;
+    Ok(by.require(Right::Consume, Resource::Topic(topic))?)
+}
+
 fn stale() -> Error {
     Error::NotFound(
         "that handle is not, or is no longer, valid: its lease has ended, and the message may come again"
@@ -92,7 +98,14 @@ fn stale() -> Error {
 }
 
 impl Core {
-    pub(crate) async fn poll(self: &Arc<Self>, group: &str, topic: &str, mut poll: Poll) -> Result<Batch> {
+    pub(crate) async fn poll(
+        self: &Arc<Self>,
+        by: &Principal,
+        group: &str,
+        topic: &str,
+        mut poll: Poll,
+    ) -> Result<Batch> {
+        require_consumer(by, group, topic)?;
         names::check_group(group)?;
         names::check_readable_topic(topic)?;
         require!(
@@ -141,11 +154,13 @@ impl Core {
     /// The error is [`Error::NotFound`] for any handle that is not current, and nothing changes.
     pub(crate) async fn settle_polled(
         &self,
+        by: &Principal,
         group: &str,
         topic: &str,
         handle: &str,
         verdict: Verdict,
     ) -> Result<()> {
+        require_consumer(by, group, topic)?;
         require!(
             !matches!(verdict, Verdict::Hide(time) if time > MAX_LEASE),
             "a lease can be at most 12 hours"
@@ -158,12 +173,13 @@ impl Core {
     }
 
     /// Notes that a client of a group is alive, or that it has stopped.
-    pub(crate) async fn note_poller(&self, group: &str, client: &str, is_alive: bool) {
+    pub(crate) async fn note_poller(&self, by: &Principal, group: &str, client: &str, is_alive: bool) {
         let desks: Vec<_> = {
             let desks = self.delivery.desks.0.lock();
             desks
                 .range((group.to_owned(), String::new())..)
                 .take_while(|((of, _), _)| of == group)
+                .filter(|((_, topic), _)| require_consumer(by, group, topic).is_ok())
                 .map(|(_, desk)| desk.clone())
                 .collect()
         };

@@ -9,14 +9,13 @@ use mrmq_proto::apache::messaging_service_client::MessagingServiceClient;
 use mrmq_proto::apache::receive_message_response::Content;
 use mrmq_proto::apache::{self as wire, Code, ReceiveMessageRequest, Resource, SystemProperties};
 use mrmq_proto::transport::Connection;
-use tonic::transport::Channel;
 
 use crate::prelude::*;
 
 /// A client of one server.
 #[derive(Clone)]
 struct Peer {
-    channel: Channel,
+    channel: Connection,
     id: &'static str,
 }
 
@@ -75,7 +74,7 @@ fn push() -> ReceiveMessageRequest {
 
 impl Peer {
     fn at(address: impl ToString) -> Self {
-        Self { channel: Connection::to(&address.to_string()).unwrap().0, id: "first" }
+        Self { channel: Connection::to(&address.to_string()).unwrap(), id: "first" }
     }
 
     fn of(cluster: &TestCluster) -> Self {
@@ -86,7 +85,7 @@ impl Peer {
         Self { id: "second", ..self.clone() }
     }
 
-    fn client(&self) -> MessagingServiceClient<Channel> {
+    fn client(&self) -> MessagingServiceClient<Connection> {
         MessagingServiceClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX)
     }
 

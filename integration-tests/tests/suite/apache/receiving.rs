@@ -179,7 +179,10 @@ async fn an_answer_that_is_dropped_half_read_goes_back_at_no_cost() {
     cluster.send_all((0..32).map(|_| Message::new("t", noise(256 << 10)))).await;
     let address = mrmq_proto::transport::check_address(&cluster.nodes[0].config.listen.to_string()).unwrap();
     let slow = Peer {
-        channel: Channel::builder(address).initial_stream_window_size(16 << 10).connect_lazy(),
+        channel: tonic::transport::Channel::builder(address)
+            .initial_stream_window_size(16 << 10)
+            .connect_lazy()
+            .into(),
         id: "slow",
     };
     let mut frames = slow.client().receive_message(slow.request(push())).await.unwrap().into_inner();

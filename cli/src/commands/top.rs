@@ -1,0 +1,157 @@
+//! `mrmq top`
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use mrmq_client::Client;
+use mrmq_client::admin::{ByBroker, Usage};
+use serde_json::{Value, json};
+
+use super::stop_on_signal;
+use crate::output::{Output, note};
+use crate::values;
+
+const SAMPLES_SHOWN: usize = 24;
+const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+const HOME_AND_CLEAR: &str = "\x1b[H\x1b[J";
+
+/// Watch the rates of topics and the lag of groups
+#[derive(Args)]
+#[command(after_help = "Examples:\n  mrmq top\n  mrmq top --count 1 --json")]
+pub(super) struct Top {
+    /// Between updates
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = values::duration)]
+    interval: Duration,
+    /// Exit after this many updates
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+    /// Show this many of the busiest topics, and of the groups that are furthest behind
+    #[arg(long, value_name = "N", default_value_t = 8)]
+    rows: usize,
+}
+
+/// A topic, or a group on a topic, summed over the brokers.
+#[derive(Default)]
+struct Row {
+    /// Each broker's running total at the last update. One that is away for a while must not look like a burst.
+    totals: BTreeMap<String, u64>,
+    gained: u64,
+    messages: u64,
+    bytes: u64,
+    oldest_ms: u64,
+    rates: VecDeque<u64>,
+    lags: VecDeque<u64>,
+}
+
+/// By topic, and then by group unless it is the topic's own row.
+type Rows = BTreeMap<(String, Option<String>), Row>;
+
+fn update(mut old: Rows, usages: ByBroker<Usage>, elapsed: Option<Duration>) -> Rows {
+    let mut rows = Rows::new();
+    for (broker, usage) in usages {
+        let topics = usage
+            .topics
+            .into_iter()
+            .map(|topic| ((topic.topic, None), topic.received, topic.messages, topic.bytes, 0));
+        let groups = usage
+            .groups
+            .into_iter()
+            .map(|of| ((of.topic, Some(of.group)), of.done, of.messages, of.bytes, of.oldest_ms));
+        for (key, total, messages, bytes, oldest_ms) in topics.chain(groups) {
+            let before = old.get(&key).and_then(|row| row.totals.get(&broker).copied());
+            let row = rows.entry(key).or_default();
+            row.totals.insert(broker.clone(), total);
+            row.gained += before.map_or(0, |before| total.saturating_sub(before));
+            (row.messages, row.bytes, row.oldest_ms) =
+                (row.messages + messages, row.bytes + bytes, row.oldest_ms.max(oldest_ms));
+        }
+    }
+    for (key, row) in &mut rows {
+        let Row { rates, lags, .. } = old.remove(key).unwrap_or_default();
+        let rate = elapsed.map(|elapsed| (row.gained as f64 / elapsed.as_secs_f64()).round() as u64);
+        (row.rates, row.lags) = (extended(rates, rate), extended(lags, Some(row.messages)));
+    }
+    rows
+}
+
+fn extended(mut samples: VecDeque<u64>, newest: Option<u64>) -> VecDeque<u64> {
+    samples.extend(newest);
+    samples.drain(..samples.len().saturating_sub(SAMPLES_SHOWN));
+    samples
+}
+
+fn sparkline(samples: &VecDeque<u64>) -> String {
+    let highest = u128::from(samples.iter().copied().max().unwrap_or(0).max(1));
+    samples
+        .iter()
+        .map(|sample| BARS[(u128::from(*sample) * (BARS.len() as u128 - 1)).div_ceil(highest) as usize])
+        .collect()
+}
+
+fn describe(((topic, group), row): (&(String, Option<String>), &Row)) -> Value {
+    let (per_sec, trend) =
+        (row.rates.back(), sparkline(if group.is_some() { &row.lags } else { &row.rates }));
+    match group {
+        None => {
+            json!({"topic": topic, "in_per_sec": per_sec, "rate_trend": trend, "messages": row.messages, "stored_bytes": row.bytes})
+        }
+        Some(group) => {
+            json!({"group": group, "topic": topic, "out_per_sec": per_sec, "lag": row.messages, "lag_trend": trend, "lag_ms": row.oldest_ms})
+        }
+    }
+}
+
+impl Top {
+    pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
+        ensure!(self.interval >= Duration::from_millis(100), "--interval must be 100ms or more");
+        stop_on_signal()?.run_until_cancelled(self.watch(mq, output)).await.unwrap_or(Ok(()))
+    }
+
+    async fn watch(&self, mq: Client, output: Output) -> Result<()> {
+        let admin = mq.admin();
+        let (mut rows, mut sampled) = (update(Rows::new(), admin.usage().await?, None), Instant::now());
+        for _ in 0..self.count.unwrap_or(u64::MAX) {
+            tokio::time::sleep(self.interval).await;
+            match admin.usage().await {
+                Ok(usages) => {
+                    rows =
+                        update(rows, usages, Some(std::mem::replace(&mut sampled, Instant::now()).elapsed()));
+                    self.show(&rows, output)?;
+                }
+                Err(error) => note(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn show(&self, rows: &Rows, output: Output) -> io::Result<()> {
+        let (mut groups, mut topics): (Vec<_>, Vec<_>) =
+            rows.iter().partition(|((_, group), _)| group.is_some());
+        topics.sort_by_key(|(_, row)| Reverse(row.rates.iter().sum::<u64>()));
+        groups.sort_by_key(|(_, row)| Reverse(row.messages));
+        if io::stdout().is_terminal() && !output.json {
+            write!(io::stdout(), "{HOME_AND_CLEAR}")?;
+        }
+        let columns = ["topic", "in_per_sec", "rate_trend", "messages", "stored_bytes"];
+        output.table(&columns, topics.into_iter().take(self.rows).map(describe), "there are no topics")?;
+        output.gap()?;
+        let columns = ["group", "topic", "out_per_sec", "lag", "lag_trend", "lag_ms"];
+        output.table(&columns, groups.into_iter().take(self.rows).map(describe), "there are no groups")?;
+        output.gap()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sparkline_is_to_the_scale_of_its_highest_sample() {
+        assert_eq!(sparkline(&[0, 1, 50, 100, 0].into()), "▁▂▅█▁");
+        assert_eq!(sparkline(&[0, 0].into()), "▁▁");
+    }
+}

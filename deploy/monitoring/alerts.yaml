@@ -1,0 +1,85 @@
+# Alert rules for Prometheus. They expect the servers to be scraped under the job name "mrmq".
+groups:
+  - name: mini-rocketmq
+    rules:
+      - alert: MrmqServerDown
+        expr: up{job="mrmq"} == 0 or mrmq_ready == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} is down or not ready; see /readyz and `mrmq cluster status`"
+      - alert: MrmqNoMaster
+        expr: max by (broker) (mrmq_nameserver_brokers{role="master"}) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.broker }} has no master; start it, or run `mrmq cluster promote`"
+      - alert: MrmqStoreFailed
+        expr: mrmq_store_failed == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "A write or sync has failed on {{ $labels.instance }}; check the disk, then restart it"
+      - alert: MrmqDiskFull
+        expr: mrmq_disk_full == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} refuses sends for want of space; see `mrmq cluster usage`"
+      - alert: MrmqDiskFilling
+        expr: >-
+          mrmq_disk_available_bytes < 0.15 * mrmq_disk_bytes
+          or mrmq_disk_available_bytes < 0.4 * mrmq_disk_bytes
+          and predict_linear(mrmq_disk_available_bytes[3h], 24 * 3600) < 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The disk of {{ $labels.instance }} is nearly full, or will be in a day; see `mrmq cluster usage`"
+      # It begins to hold data that would otherwise go only at the full retention, so this comes well before that.
+      - alert: MrmqGroupAbandoned
+        expr: >-
+          mrmq_group_lag_seconds > on (instance) group_left () (mrmq_retention_seconds / 3)
+          and on (instance, group) mrmq_group_members == 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.group }} has no members and holds old data of {{ $labels.topic }}; start or delete it"
+      - alert: MrmqGroupLagging
+        expr: mrmq_group_lag_seconds > 300 and on (instance, group) mrmq_group_members > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.group }} is over 5 minutes behind on {{ $labels.topic }}; see `mrmq group describe`"
+      - alert: MrmqMessagesMissed
+        expr: increase(mrmq_group_missed_messages_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Retention has removed messages that {{ $labels.group }} had not consumed"
+      - alert: MrmqDeadLetters
+        expr: mrmq_group_dead_letters > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.group }} has dead letters; see `mrmq dlq list`"
+      - alert: MrmqTransactionsStuck
+        expr: mrmq_transactions_exhausted > 0 and on (instance) mrmq_master == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has transactions that nobody will decide; see `mrmq transaction list`"
+      - alert: MrmqReplicationBroken
+        expr: mrmq_replication_broken == 1 or mrmq_replication_lag_bytes > 256 * 1024 * 1024
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} is not replicating, or its slave is far behind; see `mrmq cluster status`"
+      - alert: MrmqSendsFailing
+        expr: rate(mrmq_sends_failed_total[5m]) > 0.1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Sends are failing on {{ $labels.instance }}"
+      - alert: MrmqSendsSlow
+        expr: histogram_quantile(0.99, rate(mrmq_send_seconds_bucket[5m])) > 0.5
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Sends take over half a second on {{ $labels.instance }}; compare its flush and replication times"

@@ -1,0 +1,125 @@
+//! Who may do what. Every protocol's calls come down to [`Principal::require`].
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+/// What a key may do with a topic or a group. `Admin` includes the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Right {
+    Send,
+    Consume,
+    Admin,
+}
+
+#[derive(Clone, Copy)]
+pub enum Resource<'a> {
+    Topic(&'a str),
+    /// A broadcast instance goes by its group.
+    Group(&'a str),
+}
+
+/// Running the cluster takes `Admin` on this, which only the pattern `*` matches.
+pub const EVERY_TOPIC: Resource<'static> = Resource::Topic("*");
+
+/// By pattern: a name, or the beginning of one and `*`.
+pub(crate) type Grants = BTreeMap<String, Vec<Right>>;
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Rights {
+    pub key: String,
+    /// It is for the servers themselves, and may do anything.
+    pub cluster: bool,
+    pub topics: Grants,
+    pub groups: Grants,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Denied(pub String);
+
+impl From<Denied> for tonic::Status {
+    fn from(denied: Denied) -> Self {
+        Self::permission_denied(denied.0)
+    }
+}
+
+/// Whoever makes a call. The default may do nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Principal(pub(crate) Arc<Rights>);
+
+impl Principal {
+    /// The server itself, or any client of one that has no access control.
+    pub fn trusted() -> Self {
+        Self(Arc::new(Rights { cluster: true, ..Rights::default() }))
+    }
+
+    pub fn of<T>(request: &tonic::Request<T>) -> Self {
+        request.extensions().get().cloned().unwrap_or_default()
+    }
+
+    pub fn is_trusted(&self) -> bool {
+        self.0.cluster
+    }
+
+    pub fn may(&self, right: Right, resource: Resource<'_>) -> bool {
+        let (grants, name) = match resource {
+            Resource::Topic(topic) => (&self.0.topics, topic),
+            Resource::Group(group) => (&self.0.groups, group.split_once('@').map_or(group, |(base, _)| base)),
+        };
+        let covers = |pattern: &str| {
+            pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix))
+        };
+        let allows = |rights: &[Right]| rights.contains(&right) || rights.contains(&Right::Admin);
+        self.is_trusted() || grants.iter().any(|(pattern, rights)| covers(pattern) && allows(rights))
+    }
+
+    /// Whether it may know that a topic exists.
+    pub fn may_see(&self, topic: &str) -> bool {
+        self.may(Right::Send, Resource::Topic(topic)) || self.may_read(topic)
+    }
+
+    pub fn may_read(&self, topic: &str) -> bool {
+        self.may(Right::Consume, Resource::Topic(topic))
+    }
+
+    pub fn require(&self, right: Right, resource: Resource<'_>) -> Result<(), Denied> {
+        if self.may(right, resource) {
+            Ok(())
+        } else {
+            Err(self.denial(format_args!("lacks the right {right} on {resource}")))
+        }
+    }
+
+    pub fn require_sight(&self, topic: &str) -> Result<(), Denied> {
+        if self.may_see(topic) {
+            Ok(())
+        } else {
+            Err(self.denial(format_args!("has no right on {}", Resource::Topic(topic))))
+        }
+    }
+
+    pub fn denial(&self, why: impl fmt::Display) -> Denied {
+        Denied(format!("the access key {} {why}; see the server's access file", self.0.key))
+    }
+}
+
+impl fmt::Display for Right {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl fmt::Display for Resource<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, name) = match self {
+            Self::Topic(name) => ("topic", name),
+            Self::Group(name) => ("group", name),
+        };
+        // It has not been checked yet, so it may be long.
+        write!(f, "the {kind} {:?}", name.chars().take(256).collect::<String>())
+    }
+}

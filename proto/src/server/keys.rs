@@ -1,0 +1,184 @@
+//! The access file: reading it, reading it again when it changes, and knowing a key by what a client sends.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use parking_lot::RwLock;
+use ring::hmac;
+use serde::Deserialize;
+use subtle::ConstantTimeEq;
+use tokio_util::sync::CancellationToken;
+use tonic::codegen::http::HeaderMap;
+use tonic::codegen::http::header::AUTHORIZATION;
+
+use crate::access::{Grants, Principal, Right, Rights};
+use crate::transport::Credentials;
+use crate::{Invalid, require};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const SHORTEST_SECRET_BYTES: usize = 12;
+const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+/// What Apache's SDKs sign.
+pub const SIGNED_HEADER: &str = "x-mq-date-time";
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    /// Of any type, or the parser's error for a wrong one would quote it.
+    secret: toml::Value,
+    #[serde(default)]
+    cluster: bool,
+    #[serde(default)]
+    topics: Grants,
+    #[serde(default)]
+    groups: Grants,
+}
+
+#[derive(Clone)]
+pub(super) struct Key {
+    secret: String,
+    pub principal: Principal,
+    /// Cancelled when the key is changed or removed.
+    pub outdated: CancellationToken,
+}
+
+pub(super) struct Keys {
+    path: PathBuf,
+    by_name: RwLock<BTreeMap<String, Key>>,
+}
+
+fn check_entry(name: String, Entry { secret, cluster, topics, groups }: Entry) -> Result<Key, Invalid> {
+    Credentials::check_key(&name)?;
+    let secret =
+        secret.as_str().filter(|secret| secret.len() >= SHORTEST_SECRET_BYTES && secret.trim() == *secret);
+    let secret = secret.ok_or_else(|| {
+        Invalid(format!("the secret of {name} must be quoted text of {SHORTEST_SECRET_BYTES} bytes or more, with no blanks around it"))
+    })?;
+    for pattern in topics.keys().chain(groups.keys()) {
+        let stem = pattern.strip_suffix('*').unwrap_or(pattern);
+        let is_name = !pattern.is_empty()
+            && stem.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-%|".contains(&byte));
+        require!(is_name, "{name} has {pattern:?}, which is not a name, or the beginning of one and *");
+    }
+    require!(
+        !groups.values().flatten().any(|right| *right == Right::Send),
+        "{name} has send on a group; that is a right on topics"
+    );
+    let principal = Principal(Arc::new(Rights { key: name, cluster, topics, groups }));
+    Ok(Key { secret: secret.into(), principal, outdated: CancellationToken::new() })
+}
+
+fn read_text(path: &Path) -> Result<String, Invalid> {
+    let mut text = String::new();
+    let read = |file: std::fs::File| {
+        encoding_rs_io::DecodeReaderBytesBuilder::new()
+            .strip_bom(true)
+            .build(file.take(MAX_FILE_BYTES + 1))
+            .read_to_string(&mut text)
+    };
+    let bytes = std::fs::File::open(path)
+        .and_then(read)
+        .map_err(|error| Invalid(format!("it cannot be read: {error}")))?;
+    require!(bytes as u64 <= MAX_FILE_BYTES, "it is over 1 MiB");
+    Ok(text)
+}
+
+fn parse(text: &str) -> Result<BTreeMap<String, Key>, Invalid> {
+    let entries: BTreeMap<String, Entry> = toml::from_str(text).map_err(|error| {
+        // The parser's own report shows the line, and a value of the wrong type, and either may be a secret.
+        let line = error
+            .span()
+            .map_or(1, |span| text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1);
+        let cause = error.message();
+        let expected = cause.rsplit_once(", expected").filter(|_| cause.starts_with("invalid type"));
+        Invalid(format!(
+            "line {line}: {}",
+            expected.map_or(cause.into(), |(_, what)| format!("expected{what}"))
+        ))
+    })?;
+    let check = |(name, entry): (String, Entry)| Ok((name.clone(), check_entry(name, entry)?));
+    let keys: BTreeMap<_, _> = entries.into_iter().map(check).collect::<Result<_, Invalid>>()?;
+    require!(
+        keys.values().any(|key| key.principal.is_trusted()),
+        "it needs a key with `cluster = true`, for the servers to use"
+    );
+    Ok(keys)
+}
+
+impl Keys {
+    pub(super) fn load(path: &Path) -> Result<Self, Invalid> {
+        let keys = read_text(path).and_then(|text| parse(&text));
+        let keys = keys.map_err(|cause| Invalid(format!("the access file {}: {cause}", path.display())))?;
+        Ok(Self { path: path.into(), by_name: keys.into() })
+    }
+
+    /// Follows the file for ever. While it cannot be used, the keys stay as they were.
+    pub(super) async fn follow<Never>(&self) -> Never {
+        let mut last_text = None;
+        loop {
+            let path = self.path.clone();
+            let read = tokio::task::spawn_blocking(move || read_text(&path).map_err(|error| error.0)).await;
+            let text = read.unwrap_or_else(|error| Err(error.to_string()));
+            if last_text.replace(text.clone()).as_ref() != Some(&text) {
+                match text.map_err(Invalid).and_then(|text| parse(&text)) {
+                    Ok(keys) => self.replace(keys),
+                    Err(cause) => {
+                        tracing::error!("the access file {} is not reloaded: {cause}", self.path.display())
+                    }
+                }
+            }
+            tokio::time::sleep(RELOAD_INTERVAL).await;
+        }
+    }
+
+    fn replace(&self, mut new: BTreeMap<String, Key>) {
+        let (mut keys, mut unchanged) = (self.by_name.write(), 0);
+        for (name, old) in keys.iter() {
+            match new
+                .get_mut(name)
+                .filter(|new| new.secret == old.secret && new.principal.0 == old.principal.0)
+            {
+                Some(same) => (*same, unchanged) = (old.clone(), unchanged + 1),
+                None => old.outdated.cancel(),
+            }
+        }
+        if unchanged < new.len().max(keys.len()) {
+            tracing::info!(keys = new.len(), "the access file is reloaded");
+        }
+        *keys = new;
+    }
+
+    /// The server's own: the cluster key whose name is first.
+    pub(super) fn own(&self) -> Option<Credentials> {
+        let keys = self.by_name.read();
+        let (name, key) = keys.iter().find(|(_, key)| key.principal.is_trusted())?;
+        Credentials::new(name, &key.secret).ok()
+    }
+
+    /// By HTTP's Basic scheme, or by the signature of Apache's SDKs.
+    pub(super) fn identify(&self, headers: &HeaderMap) -> Option<Key> {
+        let (scheme, proof) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        let keys = self.by_name.read();
+        let (key, is_proved) = if scheme.eq_ignore_ascii_case("Basic") {
+            let pair =
+                String::from_utf8(base64::engine::general_purpose::STANDARD.decode(proof.trim()).ok()?)
+                    .ok()?;
+            let (name, secret) = pair.split_once(':')?;
+            let key = keys.get(name)?;
+            (key, secret.as_bytes().ct_eq(key.secret.as_bytes()))
+        } else {
+            let field = |name| proof.split(',').find_map(|field| field.trim().strip_prefix(name));
+            // Go and C++ add a region and a service to the key.
+            let key = keys.get(field("Credential=")?.split('/').next()?)?;
+            let signer = hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, key.secret.as_bytes());
+            let signature = hmac::sign(&signer, headers.get(SIGNED_HEADER)?.as_bytes());
+            let hex: String = signature.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+            (key, field("Signature=")?.to_ascii_lowercase().as_bytes().ct_eq(hex.as_bytes()))
+        };
+        bool::from(is_proved).then(|| key.clone())
+    }
+}

@@ -1,0 +1,99 @@
+//! What a server shows of itself, whom it lets in, and how it reaches the other servers.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tonic::codegen::http::HeaderMap;
+use tonic::codegen::http::header::AUTHORIZATION;
+
+use super::Peer;
+use super::keys::Keys;
+use super::tls::Tls;
+use crate::access::Principal;
+use crate::transport::{Dialer, Trust};
+use crate::{Invalid, require};
+
+#[derive(Clone, Debug, Default)]
+pub struct SecuritySettings {
+    /// A PEM chain. Without one, a self-signed certificate is made.
+    pub certificate: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    /// With this, the other servers are reached over TLS.
+    pub trust: Option<Trust>,
+    /// With this, every call needs an access key.
+    pub access_file: Option<PathBuf>,
+    /// Allows listening beyond loopback with no access file.
+    pub allow_anonymous: bool,
+    /// Takes access keys from other hosts without TLS.
+    pub allow_plaintext_credentials: bool,
+}
+
+#[derive(Clone)]
+pub struct Security {
+    pub dialer: Dialer,
+    pub(super) tls: Tls,
+    pub(super) keys: Option<Arc<Keys>>,
+    allow_plaintext_credentials: bool,
+}
+
+impl SecuritySettings {
+    /// Refuses to expose a server beyond this host by accident.
+    pub fn check_exposure(&self, address: SocketAddr) -> Result<(), Invalid> {
+        require!(
+            address.ip().to_canonical().is_loopback() || self.allow_anonymous || self.access_file.is_some(),
+            "listening on {address} would let anyone who can reach it use this server; listen on 127.0.0.1, give it \
+             an access file, or pass --allow-anonymous if the network is trusted"
+        );
+        Ok(())
+    }
+
+    pub async fn listen_for_metrics(
+        &self,
+        address: Option<SocketAddr>,
+    ) -> Result<Option<TcpListener>, Invalid> {
+        let Some(address) = address else { return Ok(None) };
+        self.check_exposure(address)?;
+        TcpListener::bind(address)
+            .await
+            .map(Some)
+            .map_err(|error| Invalid(format!("cannot serve metrics on {address}: {error}")))
+    }
+
+    /// `host` is what others call this server.
+    pub fn load(&self, host: &str) -> Result<Security, Invalid> {
+        let keys = self.access_file.as_deref().map(Keys::load).transpose()?.map(Arc::new);
+        let mut dialer = Dialer::new(self.trust.as_ref())?;
+        if let Some(keys) = keys.clone() {
+            dialer = dialer.signing_with(move || keys.own());
+        }
+        let tls = Tls::load(self.certificate.as_deref(), self.key.as_deref(), host)?;
+        Ok(Security { dialer, tls, keys, allow_plaintext_credentials: self.allow_plaintext_credentials })
+    }
+}
+
+impl Security {
+    /// Who has made a request, and a token that says when that may no longer hold. The error is for the client.
+    pub(super) fn authenticate(
+        &self,
+        peer: Option<&Peer>,
+        headers: &HeaderMap,
+    ) -> Result<(Principal, Option<CancellationToken>), &'static str> {
+        let Some(keys) = &self.keys else { return Ok((Principal::trusted(), None)) };
+        if !headers.contains_key(AUTHORIZATION) {
+            return Err("this server needs an access key; set MRMQ_ACCESS_KEY and MRMQ_SECRET_KEY");
+        }
+        // Either kind of proof can be used again by whoever sees it.
+        let is_private =
+            peer.is_some_and(|peer| peer.is_tls || peer.address.ip().to_canonical().is_loopback());
+        if !is_private && !self.allow_plaintext_credentials {
+            return Err(
+                "this server takes access keys from other hosts only over TLS; turn TLS on, and change that secret",
+            );
+        }
+        let key = keys.identify(headers).ok_or("the access key is unknown, or its secret is wrong")?;
+        Ok((key.principal, Some(key.outdated)))
+    }
+}
