@@ -1,29 +1,27 @@
-//! A disk that remembers what has been synced, so that it can show what a power cut might leave.
+//! A disk that fails when it is told to, and can show what a power cut might leave.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use mrmq_store::{Disk, DiskSpace, RealDisk};
 use parking_lot::{Condvar, Mutex};
+use tempfile::TempDir;
 
-const PAGE_BYTES: usize = 4096;
+use crate::platter::Platter;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct FaultyDisk {
     state: Mutex<State>,
     changed: Condvar,
+    platter: Mutex<Platter>,
+    _own_platter: Option<TempDir>,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    /// By inode: the file, held open so that the number is not used again, and its contents when it was last synced.
-    files: HashMap<u64, (File, Vec<u8>)>,
-    /// The inode that each path had when its directory was last synced.
-    names: BTreeMap<PathBuf, u64>,
     failing_syncs: u64,
+    fails_a_write: bool,
     /// The power is cut once there have been this many.
     last_sync: Option<u64>,
     is_stalled: bool,
@@ -33,31 +31,27 @@ struct State {
     syncs: u64,
 }
 
-fn contents(file: &File) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; file.metadata()?.len() as usize];
-    file.read_exact_at(&mut bytes, 0).map(|()| bytes)
-}
-
 pub fn segment_count(log_dir: &Path) -> usize {
     fs::read_dir(log_dir).unwrap().flatten().filter(|entry| entry.path().extension().is_none()).count()
 }
 
-impl State {
-    /// The files that are in `dir` now.
-    fn list(&mut self, dir: &Path) -> io::Result<BTreeMap<PathBuf, u64>> {
-        let mut listed = BTreeMap::new();
-        for path in fs::read_dir(dir)?.flatten().map(|entry| entry.path()).filter(|path| path.is_file()) {
-            // Another thread may have just renamed it.
-            let Ok(file) = File::open(&path) else { continue };
-            let inode = file.metadata()?.ino();
-            self.files.entry(inode).or_insert((file, Vec::new()));
-            listed.insert(path, inode);
-        }
-        Ok(listed)
+fn injected() -> io::Error {
+    io::Error::other("injected disk fault")
+}
+
+impl Default for FaultyDisk {
+    fn default() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let disk = Self::on(Platter::at(dir.path()));
+        Self { _own_platter: Some(dir), ..disk }
     }
 }
 
 impl FaultyDisk {
+    pub fn on(platter: Platter) -> Self {
+        Self { state: Mutex::default(), changed: Condvar::new(), platter: platter.into(), _own_platter: None }
+    }
+
     fn before_sync(&self) -> io::Result<parking_lot::MutexGuard<'_, State>> {
         let mut state = self.state.lock();
         state.stalled_syncs += u64::from(state.is_stalled);
@@ -67,7 +61,7 @@ impl FaultyDisk {
         }
         if state.failing_syncs > 0 {
             state.failing_syncs -= 1;
-            return Err(io::Error::other("injected disk fault"));
+            return Err(injected());
         }
         state.syncs += 1;
         Ok(state)
@@ -76,6 +70,11 @@ impl FaultyDisk {
     /// The next sync fails, and those after it succeed, as they do on Linux.
     pub fn fail_one_sync(&self) {
         self.state.lock().failing_syncs = 1;
+    }
+
+    /// The next write fails when it is half done.
+    pub fn fail_one_write(&self) {
+        self.state.lock().fails_a_write = true;
     }
 
     /// Nothing more becomes durable.
@@ -116,39 +115,10 @@ impl FaultyDisk {
         self.state.lock().syncs
     }
 
-    /// Turns a stopped broker's directory into one that a power cut could have left: each page and each name
-    /// that was not synced is kept or lost by chance. Returns how many pages of the CommitLog were lost.
+    /// See [`Platter::lose_unsynced`]. The disk is then well again.
     pub fn lose_unsynced(&self, data_dir: &Path, seed: u64) -> usize {
-        let (mut state, mut random, mut lost_pages) = (self.state.lock(), fastrand::Rng::with_seed(seed), 0);
-        let subdirectories =
-            fs::read_dir(data_dir).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
-        let dirs: Vec<_> = subdirectories.chain([data_dir.to_owned()]).collect();
-        let present: BTreeMap<_, _> = dirs.iter().flat_map(|dir| state.list(dir).unwrap()).collect();
-        let mut survivors = Vec::new();
-        for path in present.keys().chain(state.names.keys()).collect::<BTreeSet<_>>() {
-            let Some(inode) = if random.bool() { &present } else { &state.names }.get(path) else { continue };
-            let (file, synced) = &state.files[inode];
-            let mut bytes = contents(file).unwrap();
-            let mut old = synced.clone();
-            old.resize(bytes.len(), 0);
-            for (page, old) in
-                bytes.chunks_mut(PAGE_BYTES).zip(old.chunks(PAGE_BYTES)).filter(|(page, old)| page != old)
-            {
-                if random.bool() {
-                    page.copy_from_slice(old);
-                    lost_pages += usize::from(path.parent().unwrap().ends_with("commitlog"));
-                }
-            }
-            survivors.push((path.clone(), bytes));
-        }
-        present.keys().for_each(|path| fs::remove_file(path).unwrap());
-        survivors.iter().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
-
-        // After the power comes back, all that is there is durable.
-        *state = State::default();
-        state.names = dirs.iter().flat_map(|dir| state.list(dir).unwrap()).collect();
-        state.files.values_mut().for_each(|(file, synced)| *synced = contents(file).unwrap());
-        lost_pages
+        *self.state.lock() = State::default();
+        self.platter.lock().lose_unsynced(data_dir, seed).unwrap()
     }
 }
 
@@ -168,23 +138,22 @@ impl Disk for FaultyDisk {
         Ok(if self.state.lock().is_full { DiskSpace { available_bytes: 0, ..real } } else { real })
     }
 
+    fn write_at(&self, path: &Path, file: &File, bytes: &[u8], at_byte: u64) -> io::Result<()> {
+        if std::mem::take(&mut self.state.lock().fails_a_write) {
+            return RealDisk.write_at(path, file, &bytes[..bytes.len() / 2], at_byte).and(Err(injected()));
+        }
+        RealDisk.write_at(path, file, bytes, at_byte)
+    }
+
     fn sync(&self, path: &Path, _: &File) -> io::Result<()> {
-        // What is written while the sync is under way is not covered by it.
-        let file = File::open(path)?;
-        let synced = contents(&file)?;
-        self.before_sync()?.files.insert(file.metadata()?.ino(), (file, synced));
-        Ok(())
+        let written = self.platter.lock().begin_sync(path)?;
+        let _powered = self.before_sync()?;
+        self.platter.lock().end_sync(written)
     }
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
-        let mut state = self.before_sync()?;
-        let listed = if dir.starts_with(std::env::temp_dir()) && dir != std::env::temp_dir() {
-            state.list(dir)?
-        } else {
-            BTreeMap::new()
-        };
-        state.names.retain(|path, _| path.parent() != Some(dir));
-        state.names.extend(listed);
-        Ok(())
+        let _powered = self.before_sync()?;
+        // What is above a store is not the test's own.
+        if std::env::temp_dir().starts_with(dir) { Ok(()) } else { self.platter.lock().sync_dir(dir) }
     }
 }

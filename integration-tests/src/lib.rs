@@ -5,6 +5,7 @@ mod cluster;
 mod deployment;
 mod disk;
 mod load;
+mod platter;
 mod process;
 mod proxy;
 mod seen;
@@ -17,8 +18,9 @@ pub use cluster::{Node, TestCluster};
 pub use deployment::{Deployment, Server};
 pub use disk::{FaultyDisk, segment_count};
 pub use load::{Load, Outcomes};
+pub use platter::Platter;
 pub use process::{Finished, Process, binary, mrmq};
-pub use proxy::Proxy;
+pub use proxy::{Flow, Proxy};
 pub use seen::Seen;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 

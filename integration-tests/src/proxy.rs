@@ -1,22 +1,35 @@
-//! A loopback TCP relay that can lose replies and break connections.
+//! A loopback TCP relay that can hold up, delay or lose what passes, and break connections.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
+
+/// What happens to the bytes that go one way.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Flow {
+    #[default]
+    Open,
+    Delayed(Duration),
+    /// They arrive when the link is open again, as they do when TCP outlasts a cut.
+    Held,
+    Lost,
+}
 
 #[derive(Default)]
 struct Faults {
-    drops_requests: AtomicBool,
-    drops_replies: AtomicBool,
+    requests: watch::Sender<Flow>,
+    replies: watch::Sender<Flow>,
     broken: Notify,
 }
 
 pub struct Proxy {
+    pub address: SocketAddr,
     faults: Arc<Faults>,
     _relaying: JoinSet<()>,
 }
@@ -24,32 +37,36 @@ pub struct Proxy {
 impl Proxy {
     pub async fn start(address: &str, target: String) -> Self {
         let (listener, faults) = (TcpListener::bind(address).await.unwrap(), Arc::<Faults>::default());
-        let shared = Arc::clone(&faults);
+        let (address, shared) = (listener.local_addr().unwrap(), Arc::clone(&faults));
         let accept = async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
                 connections.spawn(relay(client, target.clone(), Arc::clone(&shared)));
+                while connections.try_join_next().is_some() {}
             }
         };
-        Self { faults, _relaying: JoinSet::from_iter([accept]) }
+        Self { address, faults, _relaying: JoinSet::from_iter([accept]) }
+    }
+
+    pub fn set(&self, requests: Flow, replies: Flow) {
+        self.faults.requests.send_replace(requests);
+        self.faults.replies.send_replace(replies);
     }
 
     /// Until [`Self::reset`], what the server sends is lost.
     pub fn drop_replies(&self) {
-        self.faults.drops_replies.store(true, SeqCst);
+        self.set(Flow::Open, Flow::Lost);
     }
 
     /// Until [`Self::reset`], nothing passes either way, and nobody is told.
     pub fn drop_everything(&self) {
-        self.faults.drops_requests.store(true, SeqCst);
-        self.drop_replies();
+        self.set(Flow::Lost, Flow::Lost);
     }
 
     /// Breaks every connection. New ones work.
     pub fn reset(&self) {
         self.faults.broken.notify_waiters();
-        self.faults.drops_requests.store(false, SeqCst);
-        self.faults.drops_replies.store(false, SeqCst);
+        self.set(Flow::Open, Flow::Open);
     }
 }
 
@@ -58,22 +75,27 @@ async fn relay(client: TcpStream, target: String, faults: Arc<Faults>) {
     let Ok(server) = TcpStream::connect(target).await else { return };
     [&client, &server].into_iter().for_each(|stream| drop(stream.set_nodelay(true)));
     let ((from_client, to_client), (from_server, to_server)) = (client.into_split(), server.into_split());
+    let (requests, replies) = (faults.requests.subscribe(), faults.replies.subscribe());
     tokio::select! {
         biased;
         () = broken => {}
-        () = pump(from_client, to_server, &faults.drops_requests) => {}
-        () = pump(from_server, to_client, &faults.drops_replies) => {}
+        _ = async { tokio::join!(pump(from_client, to_server, requests), pump(from_server, to_client, replies)) } => {}
     }
 }
 
-async fn pump(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, drops: &AtomicBool) {
+/// The end of the stream goes the same way as its bytes.
+async fn pump(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, mut flow: watch::Receiver<Flow>) {
     let mut buffer = vec![0; 64 << 10];
-    while let Ok(bytes @ 1..) = from.read(&mut buffer).await {
-        if !drops.load(SeqCst) && to.write_all(&buffer[..bytes]).await.is_err() {
+    loop {
+        let bytes = from.read(&mut buffer).await.unwrap_or(0);
+        match flow.wait_for(|flow| *flow != Flow::Held).await.map_or(Flow::Open, |flow| *flow) {
+            Flow::Lost if bytes == 0 => std::future::pending().await,
+            Flow::Lost => continue,
+            Flow::Delayed(delay) => tokio::time::sleep(delay).await,
+            Flow::Open | Flow::Held => {}
+        }
+        if bytes == 0 || to.write_all(&buffer[..bytes]).await.is_err() {
             return;
         }
-    }
-    if drops.load(SeqCst) {
-        std::future::pending().await
     }
 }

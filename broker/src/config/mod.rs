@@ -53,6 +53,8 @@ pub struct Config {
     pub listen: SocketAddr,
     /// The host that clients are told to use. The default is the listener's own address.
     pub advertised_host: Option<String>,
+    /// The port that they are told to use, if it is forwarded to the listener's from another.
+    pub advertised_port: Option<u16>,
     /// The `host:port` for clients that reach a name server through loopback, as those outside a container do.
     pub published_address: Option<String>,
     pub security: SecuritySettings,
@@ -89,6 +91,7 @@ impl Config {
             max_log_bytes: None,
             listen: ([127, 0, 0, 1], 10911).into(),
             advertised_host: None,
+            advertised_port: None,
             published_address: None,
             security: SecuritySettings::default(),
             metrics_address: None,
@@ -149,14 +152,15 @@ impl Config {
         names::check_broker(&self.name)?;
         self.security.check_exposure(listening_on)?;
         let (ip, port) = (listening_on.ip(), listening_on.port());
+        let advertised_port = self.advertised_port.unwrap_or(port);
         let Some(host) = &self.advertised_host else {
             require!(
                 !ip.is_unspecified(),
                 "clients cannot be told to connect to {listening_on}; name the host that they should use, with --set brokerIP1=HOST"
             );
-            return Ok(listening_on.to_string());
+            return Ok(SocketAddr::new(ip, advertised_port).to_string());
         };
-        let address = format!("{host}:{port}");
+        let address = format!("{host}:{advertised_port}");
         let is_served = ip.is_unspecified()
             || tokio::net::lookup_host(&address)
                 .await
@@ -213,6 +217,7 @@ const SETTINGS: &[Setting] = &[
               set: |c, v| millis(v, 100..=HOUR_MS).map(|time| c.slave_timeout = time) },
     Setting { key: "brokerIP1", get: |c| c.advertised_host.clone().unwrap_or_default(),
               set: |c, v| host(v).map(|host| c.advertised_host = host) },
+    Setting { key: "advertisedPort", get: |c| c.advertised_port.map(|port| port.to_string()).unwrap_or_default(), set: |c, v| optional(v, |v| number(v, 1..=65_535)).map(|port| c.advertised_port = port.map(|port| port as u16)) },
     Setting { key: "publishedAddress", get: |c| c.published_address.clone().unwrap_or_default(),
               set: |c, v| optional(v, |v| check_address(v).map(|_| v.into())).map(|address| c.published_address = address) },
     Setting { key: "listenPort", get: |c| c.listen.port().to_string(),

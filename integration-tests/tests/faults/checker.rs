@@ -1,0 +1,212 @@
+//! Judging a history. A promise is waived only for the broker group, and the time, that a round's allowance covers.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use crate::cluster::RETENTION;
+use crate::history::{Entry, Time, What};
+use crate::inject::LARGEST_CLOCK_STEP;
+use crate::plan::Allowance;
+use crate::workload::{GROUPS, Group, Serial, Sort};
+
+/// How far before a round its lost tail may reach: the 500 ms between flushes, and as long again for a busy machine.
+const TAIL: Duration = Duration::from_secs(1);
+const EXAMPLES_SHOWN: usize = 4;
+
+pub type Counts = BTreeMap<&'static str, u64>;
+
+/// One round, as one broker group had it.
+pub struct Spell {
+    pub group: usize,
+    pub time: Range<Time>,
+    pub allowance: Allowance,
+}
+
+pub struct Evidence {
+    pub history: Vec<Entry>,
+    pub spells: Vec<Spell>,
+    pub dead_letters: BTreeSet<(Group, Serial)>,
+    pub set_aside: BTreeSet<Serial>,
+}
+
+#[derive(Default)]
+struct Verdict {
+    counts: Counts,
+    /// By promise: how often it was broken, and some examples.
+    broken: BTreeMap<&'static str, (u64, Vec<String>)>,
+}
+
+impl Verdict {
+    fn count(&mut self, what: &'static str, more: usize) {
+        *self.counts.entry(what).or_default() += more as u64;
+    }
+
+    fn require(&mut self, holds: bool, broken: &'static str, entries: &[Entry]) {
+        if !holds {
+            let (count, examples) = self.broken.entry(broken).or_default();
+            *count += 1;
+            examples.extend((examples.len() < EXAMPLES_SHOWN).then(|| format!("{entries:?}")));
+        }
+    }
+}
+
+impl Entry {
+    fn group(&self) -> Option<Group> {
+        match self.what {
+            What::Failed(group) | What::Handled(group) | What::Garbled(group) => Some(group),
+            _ => None,
+        }
+    }
+}
+
+impl Evidence {
+    pub fn check(mut self) -> Result<Counts> {
+        let mut verdict = Verdict::default();
+        self.history.sort_unstable_by_key(|entry| (entry.serial, entry.time));
+        self.history
+            .chunk_by(|a, b| a.serial == b.serial)
+            .for_each(|story| self.check_message(story, &mut verdict));
+        self.history.sort_by_key(|entry| entry.time);
+        self.check_offsets(&mut verdict);
+        self.check_order(&mut verdict);
+        let describe = |(promise, (count, examples)): (_, (_, Vec<_>))| {
+            format!("\n{count} times, {promise}:\n  {}", examples.join("\n  "))
+        };
+        if !verdict.broken.is_empty() {
+            bail!(
+                "the history breaks the guarantees{}",
+                verdict.broken.into_iter().map(describe).collect::<String>()
+            );
+        }
+        Ok(verdict.counts)
+    }
+
+    fn allows(&self, group: usize, time: Range<Time>, is_it: impl Fn(Allowance) -> bool) -> bool {
+        let overlaps = |spell: &&Spell| time.start <= spell.time.end && spell.time.start <= time.end;
+        self.spells.iter().filter(overlaps).any(|spell| spell.group == group && is_it(spell.allowance))
+    }
+
+    /// Whether what a broker did, between these times, may have been undone since.
+    fn may_be_undone(&self, group: usize, time: Range<Time>) -> bool {
+        self.allows(group, time.start..time.end + TAIL, |allowed| {
+            allowed.loses_tail || allowed.sets_tail_aside
+        })
+    }
+
+    /// `story` is all that happened to one message, in order.
+    fn check_message(&self, story: &[Entry], verdict: &mut Verdict) {
+        let (serial, find) = (story[0].serial, |what| story.iter().find(|entry| entry.what == what));
+        let deliveries: Vec<_> = story.iter().filter(|entry| entry.group().is_some()).collect();
+        if matches!(story[0].what, What::Garbled(_)) {
+            return verdict.require(false, "a message arrived changed", &story[..1]);
+        }
+        let Some(sending) = find(What::Sending) else {
+            return verdict.require(false, "a message arrived that was never sent", story);
+        };
+        let acknowledged = find(What::Acknowledged);
+        let is_wanted = |entry: &&Entry| entry.group().is_some_and(|group| group.wants(serial));
+        verdict.require(deliveries.iter().all(is_wanted), "a group got what its filter leaves out", story);
+        verdict.require(
+            deliveries.is_empty() || !serial.is_rolled_back(),
+            "a message arrived that was rolled back",
+            story,
+        );
+        verdict.require(
+            deliveries.is_empty() || find(What::NotStored).is_none(),
+            "a message arrived that was certainly not stored",
+            story,
+        );
+
+        // A send that took this long may have outlasted the broker's memory of it.
+        let sent = sending.time..acknowledged.map_or(story[story.len() - 1].time, |entry| entry.time);
+        let may_be_resent = |group| {
+            serial.roams() && self.spells.iter().any(|spell| spell.group != group)
+                || sent.end - sent.start >= RETENTION
+                || self.allows(group, sent.clone(), |allowed| allowed.forgets_sends)
+        };
+        let mut placed = story.iter().filter(|entry| entry.place.offset.is_some());
+        if let Some(first) = placed.next()
+            && placed.any(|later| later.place != first.place)
+        {
+            let is_allowed = may_be_resent(first.place.broker)
+                || self.may_be_undone(first.place.broker, sending.time..first.time);
+            verdict.require(
+                is_allowed,
+                "a resend was stored twice, or a timer or a commit took effect twice",
+                story,
+            );
+            verdict.count("stored twice, as allowed", 1);
+        }
+        if let (Some(cancelled), Some(first)) = (find(What::Cancelled), deliveries.first()) {
+            let is_allowed = may_be_resent(first.place.broker)
+                || self.may_be_undone(first.place.broker, sending.time..cancelled.time);
+            verdict.require(is_allowed, "a message arrived that was cancelled", story);
+        }
+        if let (Some(delay), Some(first)) = (serial.delay(), deliveries.first()) {
+            // A time follows the broker's clock. A duration does so only if the broker did not see the step.
+            let is_misled = |allowed: Allowance| {
+                allowed.has_wrong_clock && (allowed.restarts || serial.sort() == Sort::Scheduled)
+            };
+            let error = LARGEST_CLOCK_STEP
+                * 2
+                * self.allows(first.place.broker, sending.time..first.time, is_misled).into();
+            verdict.require(first.time + error >= sending.time + delay, "a timer fired early", story);
+        }
+
+        let handlings = |group| story.iter().filter(|entry| entry.what == What::Handled(group)).count();
+        verdict
+            .count("redelivered", GROUPS.into_iter().map(|group| handlings(group).saturating_sub(1)).sum());
+        let Some(acknowledged) = acknowledged else { return };
+        verdict.count("acknowledged", 1);
+        if serial.is_rolled_back() || find(What::Cancelling).is_some() {
+            return;
+        }
+        let is_dead = |group| self.dead_letters.contains(&(group, serial));
+        verdict.count("dead letters", GROUPS.into_iter().filter(|group| is_dead(*group)).count());
+        if GROUPS.into_iter().any(|group| group.wants(serial) && handlings(group) == 0 && !is_dead(group)) {
+            let (broker, time) = (acknowledged.place.broker, sending.time..acknowledged.time + TAIL);
+            let is_set_aside = self.set_aside.contains(&serial) && self.may_be_undone(broker, time.clone());
+            verdict.require(
+                is_set_aside || self.allows(broker, time, |allowed| allowed.loses_tail),
+                "an acknowledged message was lost",
+                story,
+            );
+            verdict.count(if is_set_aside { "set aside, as allowed" } else { "lost, as allowed" }, 1);
+        }
+    }
+
+    fn check_offsets(&self, verdict: &mut Verdict) {
+        let mut firsts = HashMap::new();
+        for entry in self
+            .history
+            .iter()
+            .filter(|entry| entry.place.offset.is_some() && !matches!(entry.what, What::Garbled(_)))
+        {
+            let place = entry.place;
+            let first: &Entry = firsts
+                .entry((entry.serial.topic(), place.broker, place.queue, place.offset))
+                .or_insert(entry);
+            let holds =
+                first.serial == entry.serial || self.may_be_undone(place.broker, first.time..first.time);
+            verdict.require(holds, "an offset named two messages", &[*first, *entry]);
+        }
+    }
+
+    /// A key's message may be handled again, but none is handled for the first time after a later one.
+    fn check_order(&self, verdict: &mut Verdict) {
+        let (mut handled, mut newest) = (BTreeSet::new(), HashMap::new());
+        let handlings = self.history.iter().filter(|entry| entry.what == What::Handled(Group::Orderly));
+        for entry in handlings.filter(|entry| handled.insert(entry.serial)) {
+            if let Some(before) = newest.insert(entry.serial.order_key(), entry) {
+                verdict.require(
+                    before.serial < entry.serial,
+                    "an order key was out of order",
+                    &[*before, *entry],
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Each call that a client makes, and its outcome. A client writes it to a pipe before it goes on, so a kill loses
+//! none.
+
+use std::io::{BufReader, Read, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut};
+use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::workload::{BROKER_GROUPS, GROUPS, Group, Serial};
+
+const ENTRY_BYTES: usize = 28;
+
+/// By a clock that all processes share, and that never steps.
+pub type Time = Duration;
+
+pub fn now() -> Time {
+    clock_gettime(ClockId::Monotonic).try_into().unwrap()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum What {
+    Sending,
+    Acknowledged,
+    NotStored,
+    Cancelling,
+    Cancelled,
+    /// The handler is about to fail it.
+    Failed(Group),
+    Handled(Group),
+    /// Its body or its tag is not what was sent.
+    Garbled(Group),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// An index into [`BROKER_GROUPS`].
+    pub broker: usize,
+    pub queue: u32,
+    /// A delayed or half message has none when it is acknowledged.
+    pub offset: Option<u64>,
+}
+
+impl Place {
+    pub fn new(broker: &str, queue: u32, offset: Option<u64>) -> Self {
+        Self { broker: BROKER_GROUPS.iter().position(|name| *name == broker).unwrap(), queue, offset }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    pub what: What,
+    pub serial: Serial,
+    pub place: Place,
+    pub time: Time,
+}
+
+pub fn note(entries: impl IntoIterator<Item = (What, Serial, Place)>) {
+    let (mut bytes, time) = (Vec::new(), now());
+    for (what, serial, place) in entries {
+        bytes.put_slice(&match what {
+            What::Sending => [0, 0],
+            What::Acknowledged => [1, 0],
+            What::NotStored => [2, 0],
+            What::Cancelling => [3, 0],
+            What::Cancelled => [4, 0],
+            What::Failed(group) => [5, group as u8],
+            What::Handled(group) => [6, group as u8],
+            What::Garbled(group) => [7, group as u8],
+        });
+        bytes.put_slice(&[place.broker as u8, place.queue as u8]);
+        [serial.0, place.offset.unwrap_or(u64::MAX), time.as_micros() as u64].map(|word| bytes.put_u64(word));
+    }
+    let mut pipe = std::io::stdout().lock();
+    pipe.write_all(&bytes).and_then(|()| pipe.flush()).unwrap();
+}
+
+fn decode(mut bytes: &[u8]) -> Entry {
+    let what = match (bytes.get_u8(), GROUPS[usize::from(bytes.get_u8())]) {
+        (0, _) => What::Sending,
+        (1, _) => What::Acknowledged,
+        (2, _) => What::NotStored,
+        (3, _) => What::Cancelling,
+        (4, _) => What::Cancelled,
+        (5, group) => What::Failed(group),
+        (6, group) => What::Handled(group),
+        (_, group) => What::Garbled(group),
+    };
+    let (broker, queue, serial) = (bytes.get_u8().into(), bytes.get_u8().into(), Serial(bytes.get_u64()));
+    let place = Place { broker, queue, offset: Some(bytes.get_u64()).filter(|offset| *offset != u64::MAX) };
+    Entry { what, serial, place, time: Duration::from_micros(bytes.get_u64()) }
+}
+
+#[derive(Clone, Default)]
+pub struct History {
+    pub entries: Arc<Mutex<Vec<Entry>>>,
+    readers: Arc<Mutex<Vec<std::thread::JoinHandle<()>>>>,
+}
+
+impl History {
+    pub fn follow(&self, pipe: impl Read + Send + 'static) {
+        let (entries, mut pipe, mut bytes) =
+            (Arc::clone(&self.entries), BufReader::new(pipe), [0; ENTRY_BYTES]);
+        self.readers.lock().push(std::thread::spawn(move || {
+            while pipe.read_exact(&mut bytes).is_ok() {
+                entries.lock().push(decode(&bytes));
+            }
+        }));
+    }
+
+    /// Every client must have ended.
+    pub fn finish(&self) -> Vec<Entry> {
+        self.readers.lock().drain(..).for_each(|reader| reader.join().unwrap());
+        std::mem::take(&mut self.entries.lock())
+    }
+}

@@ -1,0 +1,298 @@
+//! Bringing a fault about, and healing it as its cause or an operator would.
+
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+use futures_util::future::{join_all, try_join_all};
+use mrmq_client::admin::Promotion;
+use mrmq_integration_tests::{Flow, Platter, Proxy};
+use rustix::process::Signal;
+use tokio::time::{sleep, timeout};
+
+use crate::child::{Child, Moment, Order};
+use crate::cluster::{Broker, Cluster};
+use crate::plan::{Fault, Kind, Shape, may_run_alone};
+use crate::workload::BROKER_GROUPS;
+
+pub const LARGEST_CLOCK_STEP: Duration = Duration::from_secs(3);
+/// How long a broker has to reach the moment at which it is to die.
+const TRAP_PATIENCE: Duration = Duration::from_secs(4);
+const PROMOTION_PATIENCE: Duration = Duration::from_secs(15);
+
+const fn ms(ms: u64) -> Duration {
+    Duration::from_millis(ms)
+}
+
+pub struct Round<'a> {
+    pub cluster: &'a Cluster,
+    pub faults: &'a [Fault],
+    /// Each group's, by its place in the group.
+    pub masters: &'a [usize],
+    pub dropped_pages: &'a AtomicUsize,
+}
+
+impl Round<'_> {
+    fn target(&self, fault: &Fault) -> &Broker {
+        &self.cluster.group(fault.group)[self.masters[fault.group] ^ usize::from(!fault.hits_master)]
+    }
+
+    /// Returns the faults that took effect, once all are healed.
+    pub async fn play(&self) -> Result<Vec<Kind>> {
+        // A disk is lost while the other copy is whole.
+        let (wipes, others): (Vec<_>, Vec<_>) =
+            self.faults.iter().partition(|fault| fault.kind == Kind::Wipe);
+        join_all(wipes.iter().map(|fault| wipe(self.target(fault)))).await;
+        let is_wiped = |broker: &Broker| wipes.iter().any(|fault| std::ptr::eq(self.target(fault), broker));
+        // An empty async master that cannot hear of its slave would begin a store of its own.
+        let waits = self.cluster.mode.shape == Shape::AsyncPairs;
+        let replace = async |fault: &&Fault| {
+            let _turn = self.target(fault).child.turn.lock().await;
+            sleep(fault.lasts).await;
+            self.target(fault).start(&[]);
+        };
+        let inject = async |fault: &Fault| {
+            sleep(fault.after).await;
+            let is_spared = |broker: &Broker| waits && is_wiped(broker);
+            let took_effect = !is_spared(self.target(fault)) && self.inject(fault, is_spared).await?;
+            anyhow::Ok(took_effect.then_some(fault.kind))
+        };
+        let (_, kinds) = tokio::join!(
+            join_all(wipes.iter().filter(|_| !waits).map(replace)),
+            try_join_all(others.into_iter().map(inject))
+        );
+        for fault in wipes.iter().filter(|_| waits) {
+            self.await_listing(fault.group).await;
+            self.target(fault).start(&[]);
+        }
+        Ok(kinds?.into_iter().flatten().chain(wipes.iter().map(|fault| fault.kind)).collect())
+    }
+
+    /// As an operator looks at `mrmq cluster status`.
+    async fn await_listing(&self, group: usize) {
+        let is_listed = async || {
+            let status = self.cluster.mq.admin().cluster_status().await.ok()?;
+            let is_slave_up = status
+                .slaves
+                .iter()
+                .any(|(info, status)| info.name == BROKER_GROUPS[group] && status.is_ok());
+            Some(is_slave_up || status.brokers.get(BROKER_GROUPS[group])?.is_ok())
+        };
+        mrmq_integration_tests::eventually!(is_listed().await == Some(true));
+    }
+
+    async fn inject(&self, fault: &Fault, is_spared: impl Fn(&Broker) -> bool) -> Result<bool> {
+        let (cluster, broker, lasts) = (self.cluster, self.target(fault), fault.lasts);
+        let mut random = Rng::with_seed(fault.seed);
+        let index = random.usize(..2);
+        match fault.kind {
+            Kind::Blackout => {
+                let brokers = cluster.brokers.iter().filter(|broker| !is_spared(broker));
+                let cuts = brokers.map(|broker| {
+                    (broker, Fault { kind: Kind::PowerCut, lasts: lasts.mul_f64(random.f64()), ..*fault })
+                });
+                try_join_all(cuts.map(async |(broker, cut)| self.harm(broker, &cut).await)).await?;
+            }
+            Kind::CutLink | Kind::SlowLink | Kind::ResetLink => {
+                let links = [
+                    &broker.from_clients,
+                    &broker.from_brokers,
+                    &broker.to_nameservers[0],
+                    &broker.to_nameservers[1],
+                ];
+                let count = random.usize(1..=links.len());
+                disturb(&random.choose_multiple(links, count), fault, &mut random).await;
+            }
+            Kind::LostNameservers => {
+                let lose = |index: usize| {
+                    restart(&cluster.nameservers[index], lasts, move || cluster.start_nameserver(index))
+                };
+                join_all((index..2).map(lose)).await;
+            }
+            Kind::ClockStep => {
+                let step_ms = LARGEST_CLOCK_STEP.as_millis() as i64;
+                for (skew_ms, lasts) in [(random.i64(-step_ms..step_ms), lasts), (0, Duration::ZERO)] {
+                    broker.skew_ms.store(skew_ms, SeqCst);
+                    broker.child.order(Order::SetSkewMs(skew_ms));
+                    sleep(lasts).await;
+                }
+            }
+            Kind::Promotion => return Ok(self.promote(fault, &mut random).await),
+            Kind::Failover => {
+                let lasts = lasts + ms(3000);
+                let kind = random.choice([Kind::Kill, Kind::Freeze, Kind::CutLink]).unwrap();
+                let (loss, mut for_links) = (Fault { kind, lasts, ..*fault }, random.fork());
+                let losing = async {
+                    match kind {
+                        Kind::CutLink => {
+                            disturb(
+                                &[&broker.from_brokers, &broker.to_nameservers[0], &broker.to_nameservers[1]],
+                                &loss,
+                                &mut for_links,
+                            )
+                            .await
+                        }
+                        _ => _ = self.harm(broker, &loss).await?,
+                    }
+                    anyhow::Ok(())
+                };
+                let (lost, is_promoted) = tokio::join!(losing, async {
+                    (sleep(ms(300)).await, self.promote(fault, &mut random).await).1
+                });
+                return lost.map(|()| is_promoted);
+            }
+            Kind::KillProducer => {
+                restart(&cluster.producers[index], lasts, || cluster.start_producer(index)).await
+            }
+            Kind::KillConsumer => {
+                // So that it dies with messages in hand.
+                let consumer = &cluster.consumers[index];
+                consumer.signal(Signal::STOP);
+                sleep(ms(random.u64(..200))).await;
+                restart(consumer, lasts, || cluster.start_consumer(index)).await;
+            }
+            Kind::FreezeConsumer => {
+                let _turn = cluster.consumers[index].turn.lock().await;
+                freeze(&cluster.consumers[index], lasts).await;
+            }
+            _ => return self.harm(broker, fault).await,
+        }
+        Ok(true)
+    }
+
+    /// It is never forced, so it may be refused.
+    async fn promote(&self, fault: &Fault, random: &mut Rng) -> bool {
+        let id = Some(self.masters[fault.group] as u32 ^ 1);
+        let promotion =
+            Promotion { id, alone: may_run_alone(self.faults, fault.group) && random.bool(), force: false };
+        let admin = self.cluster.mq.admin();
+        matches!(
+            timeout(PROMOTION_PATIENCE, admin.promote(BROKER_GROUPS[fault.group], promotion)).await,
+            Ok(Ok(_))
+        )
+    }
+
+    /// The faults that need a broker's process to themselves.
+    async fn harm(&self, broker: &Broker, fault: &Fault) -> Result<bool> {
+        let (child, mut random, mut took_effect) = (&broker.child, Rng::with_seed(fault.seed), true);
+        let _turn = child.turn.lock().await;
+        ensure!(child.is_running(), "{} has exited; see {}", child.name, child.log.display());
+        let (mut pause, mut orders) = (fault.lasts, Vec::new());
+        match fault.kind {
+            Kind::Freeze => return Ok((freeze(child, fault.lasts).await, true).1),
+            Kind::KillInRecovery | Kind::KillInCatchUp => {
+                child.kill();
+                sleep(std::mem::take(&mut pause)).await;
+                let steps = if fault.kind == Kind::KillInRecovery { 0..4 } else { 6..30 };
+                broker.start(&[Order::Die(Moment::AfterSteps(random.u32(steps)))]);
+                took_effect = child.ends_within(TRAP_PATIENCE).await;
+            }
+            Kind::KillInTrim => {
+                child.order(Order::Die(Moment::InTrim));
+                took_effect = child.ends_within(TRAP_PATIENCE).await;
+            }
+            Kind::PowerCut => {
+                child.order(Order::StallSyncs);
+                sleep(ms(random.u64(50..300))).await;
+            }
+            Kind::FailedWrite | Kind::FailedSync => {
+                child.order(if fault.kind == Kind::FailedSync { Order::FailSync } else { Order::FailWrite });
+                sleep(std::mem::take(&mut pause)).await;
+            }
+            Kind::FullDisk => {
+                child.order(Order::SetFull(true));
+                sleep(std::mem::take(&mut pause) + ms(500)).await;
+                if random.bool() {
+                    child.order(Order::SetFull(false));
+                    return Ok(true);
+                }
+                orders.push(Order::SetFull(true));
+            }
+            Kind::FlippedBit => {
+                took_effect = flip_and_restore(broker, std::mem::take(&mut pause), &mut random).await?
+            }
+            _ => {}
+        }
+        child.kill();
+        // The kernel may drop the pages that a sync has failed to write.
+        if matches!(fault.kind, Kind::PowerCut | Kind::FailedSync) {
+            let pages = Platter::at(&broker.platter).lose_unsynced(&broker.data_dir, fault.seed)?;
+            self.dropped_pages.fetch_add(pages, SeqCst);
+        }
+        sleep(pause).await;
+        broker.start(&orders);
+        if !orders.is_empty() {
+            sleep(ms(1000)).await;
+            child.order(Order::SetFull(false));
+        }
+        Ok(took_effect)
+    }
+}
+
+async fn wipe(broker: &Broker) {
+    // Its last writes get no further.
+    broker.from_brokers.set(Flow::Held, Flow::Held);
+    sleep(ms(200)).await;
+    broker.child.kill();
+    broker.from_brokers.reset();
+    [&broker.data_dir, &broker.platter].map(|dir| std::fs::remove_dir_all(dir).unwrap());
+    std::fs::create_dir(&broker.data_dir).unwrap();
+}
+
+async fn restart(child: &Child, pause: Duration, start: impl FnOnce()) {
+    let _turn = child.turn.lock().await;
+    child.kill();
+    sleep(pause).await;
+    start();
+}
+
+async fn freeze(child: &Child, time: Duration) {
+    child.signal(Signal::STOP);
+    sleep(time).await;
+    child.signal(Signal::CONT);
+}
+
+async fn disturb(links: &[&Proxy], fault: &Fault, random: &mut Rng) {
+    let flow = if fault.kind == Kind::SlowLink { Flow::Delayed(ms(random.u64(10..400))) } else { Flow::Held };
+    let (requests, replies) = random.choice([(flow, flow), (flow, Flow::Open), (Flow::Open, flow)]).unwrap();
+    links.iter().for_each(|link| link.set(requests, replies));
+    // A reset comes with something in flight.
+    sleep(if fault.kind == Kind::ResetLink { ms(100) } else { fault.lasts }).await;
+    links.iter().for_each(|link| {
+        if fault.kind == Kind::ResetLink { link.reset() } else { link.set(Flow::Open, Flow::Open) }
+    });
+}
+
+/// Damages the newest sealed segment for a while. The operator then stops the broker, finds the damage, and puts the
+/// file back from a backup. Returns whether there was such a segment.
+async fn flip_and_restore(broker: &Broker, time: Duration, random: &mut Rng) -> Result<bool> {
+    let segments = crate::aftermath::segments(&broker.data_dir);
+    // The last one is made before the one before it is sealed.
+    let Some((base, path)): Option<(&u64, &PathBuf)> = segments.iter().nth_back(2) else { return Ok(false) };
+    let Ok(sound) = std::fs::read(path) else { return Ok(false) };
+    // Padding is zeros, and no checksum covers it.
+    let Some(at) = (random.usize(48..sound.len() / 2)..sound.len()).find(|at| sound[*at] != 0) else {
+        return Ok(false);
+    };
+    let mut damaged = sound.clone();
+    damaged[at] ^= 1 << random.u8(..8);
+    let Ok(file) = std::fs::File::options().write(true).open(path) else { return Ok(false) };
+    file.write_all_at(&damaged[at..=at], at as u64)?;
+    sleep(time).await;
+    broker.child.kill();
+    if std::fs::read(path).is_ok_and(|now| now == damaged) {
+        let findings = mrmq_store::verify(&broker.data_dir)?;
+        ensure!(
+            findings.intact_end.0 <= base + at as u64,
+            "a flipped bit in {} was not found",
+            path.display()
+        );
+        file.write_all_at(&sound[at..=at], at as u64)?;
+        let platter = Platter::at(&broker.platter);
+        platter.end_sync(platter.begin_sync(path)?)?;
+    }
+    Ok(true)
+}

@@ -1,0 +1,199 @@
+//! Picking each round's faults, and saying what `docs/guarantees.md` lets them cost.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+use fastrand::Rng;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Shape {
+    OneMaster,
+    TwoMasters,
+    AsyncPairs,
+    SyncPairs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Flush {
+    Sync,
+    Async,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Mode {
+    pub shape: Shape,
+    pub flush: Flush,
+}
+
+impl Shape {
+    pub fn groups(self) -> usize {
+        if self == Self::OneMaster { 1 } else { 2 }
+    }
+
+    /// Brokers in each group.
+    pub fn copies(self) -> usize {
+        if matches!(self, Self::AsyncPairs | Self::SyncPairs) { 2 } else { 1 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum Kind {
+    Kill,
+    KillInRecovery,
+    KillInTrim,
+    KillInCatchUp,
+    Freeze,
+    PowerCut,
+    /// Every broker at once.
+    Blackout,
+    Wipe,
+    FullDisk,
+    FailedWrite,
+    FailedSync,
+    FlippedBit,
+    CutLink,
+    SlowLink,
+    ResetLink,
+    LostNameservers,
+    ClockStep,
+    /// Of a slave whose master is up, unless another fault has it down.
+    Promotion,
+    /// The master is killed, frozen or cut off, and its slave promoted.
+    Failover,
+    KillProducer,
+    KillConsumer,
+    FreezeConsumer,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    pub kind: Kind,
+    pub group: usize,
+    /// As the round begins.
+    pub hits_master: bool,
+    pub after: Duration,
+    pub lasts: Duration,
+    /// For its further choices.
+    pub seed: u64,
+}
+
+/// Where a group is not held to every promise for a while.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Allowance {
+    /// What it acknowledged lately may be undone.
+    pub loses_tail: bool,
+    /// The same, but those messages are then in a set-aside file.
+    pub sets_tail_aside: bool,
+    /// It may forget a send sooner than its retention says, and so store a resend again.
+    pub forgets_sends: bool,
+    pub has_wrong_clock: bool,
+    /// It has restarted, or has another master, which cannot know of a step that it did not see.
+    pub restarts: bool,
+}
+
+impl Kind {
+    fn needs_slave(self) -> bool {
+        matches!(self, Self::KillInCatchUp | Self::Wipe | Self::Promotion | Self::Failover)
+    }
+
+    fn drops_pages(self) -> bool {
+        matches!(self, Self::PowerCut | Self::Blackout | Self::FailedSync)
+    }
+
+    fn promotes(self) -> bool {
+        matches!(self, Self::Promotion | Self::Failover)
+    }
+
+    fn stops_a_broker(self) -> bool {
+        let is_kill =
+            matches!(self, Self::Kill | Self::KillInRecovery | Self::KillInTrim | Self::KillInCatchUp);
+        is_kill
+            || self.drops_pages()
+            || matches!(self, Self::Wipe | Self::FullDisk | Self::FailedWrite | Self::FlippedBit)
+    }
+}
+
+pub struct Planner {
+    mode: Mode,
+    kinds: Vec<Kind>,
+    /// Dealt like cards, so that a short run has as many kinds as it can.
+    deck: Vec<Kind>,
+    random: Rng,
+}
+
+impl Planner {
+    pub fn new(mode: Mode, kinds: &[Kind], seed: u64) -> Self {
+        let kinds: Vec<_> =
+            kinds.iter().copied().filter(|kind| mode.shape.copies() > 1 || !kind.needs_slave()).collect();
+        let deck = kinds.iter().copied().filter(|kind| *kind == Kind::PowerCut).collect();
+        Self {
+            mode,
+            kinds,
+            deck,
+            random: Rng::with_seed(seed << 8 | (mode.shape as u64) << 1 | mode.flush as u64),
+        }
+    }
+
+    pub fn next_round(&mut self) -> Vec<Fault> {
+        let (random, mut faults) = (&mut self.random, Vec::<Fault>::new());
+        // Most often they meet in one group.
+        let target = random.usize(..self.mode.shape.groups());
+        // Long enough, now and then, for everyone to give up on a silent peer.
+        let longest_ms = if random.u8(..12) == 0 { 14_000 } else { 2000 };
+        for _ in 0..random.usize(1..=6) {
+            if self.deck.is_empty() {
+                self.deck = self.kinds.clone();
+                random.shuffle(&mut self.deck);
+            }
+            let Some(kind) = self.deck.pop() else { break };
+            let group = if random.u8(..4) == 0 { random.usize(..self.mode.shape.groups()) } else { target };
+            // No promise covers the loss of both disks, and an operator promotes once.
+            let is_alike = |other: &Fault| {
+                other.kind == kind && kind == Kind::Wipe || other.kind.promotes() && kind.promotes()
+            };
+            if faults.iter().any(|other| other.group == group && is_alike(other)) {
+                continue;
+            }
+            let hits_master = match kind {
+                Kind::KillInCatchUp => false,
+                Kind::Failover => true,
+                _ => self.mode.shape.copies() == 1 || random.u8(..3) > 0,
+            };
+            let [after, lasts] =
+                [0..1000, 100..longest_ms].map(|range| Duration::from_millis(random.u64(range)));
+            faults.push(Fault { kind, group, hits_master, after, lasts, seed: random.u64(..) });
+        }
+        faults
+    }
+}
+
+/// A sync pair is promoted `--alone` unless that would leave a message on a disk that is about to be lost.
+pub fn may_run_alone(faults: &[Fault], group: usize) -> bool {
+    !faults.iter().any(|fault| fault.group == group && fault.kind == Kind::Wipe)
+}
+
+pub fn allowance(Mode { shape, flush }: Mode, faults: &[Fault], group: usize) -> Allowance {
+    let here: Vec<_> =
+        faults.iter().filter(|fault| fault.group == group || fault.kind == Kind::Blackout).collect();
+    let any = |is_it: &dyn Fn(Kind) -> bool| here.iter().any(|fault| is_it(fault.kind));
+    let promotes = any(&Kind::promotes);
+    // Whether the broker that was the master, or the other, has lost something that it had confirmed.
+    let [master_loses, slave_loses] = [true, false].map(|is_master| {
+        let mut on_it =
+            here.iter().filter(|fault| fault.hits_master == is_master || fault.kind == Kind::Blackout);
+        on_it.any(|fault| fault.kind == Kind::Wipe || flush == Flush::Async && fault.kind.drops_pages())
+    });
+    Allowance {
+        loses_tail: match shape {
+            Shape::SyncPairs if promotes && may_run_alone(faults, group) => master_loses || slave_loses,
+            Shape::SyncPairs => master_loses && slave_loses,
+            _ => master_loses || promotes && slave_loses,
+        },
+        sets_tail_aside: shape == Shape::AsyncPairs
+            && promotes
+            && (here.len() > 1 || any(&|kind| kind == Kind::Failover)),
+        forgets_sends: any(&|kind| matches!(kind, Kind::FullDisk | Kind::ClockStep)),
+        has_wrong_clock: any(&|kind| kind == Kind::ClockStep),
+        restarts: promotes || any(&Kind::stops_a_broker),
+    }
+}

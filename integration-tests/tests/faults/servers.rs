@@ -1,0 +1,110 @@
+//! The servers, as the product's libraries on a disk and a clock that take orders. No hook is in the product.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::time::Duration;
+
+use anyhow::Result;
+use mrmq_broker::{Broker, Config};
+use mrmq_integration_tests::{FaultyDisk, Platter, TestClock, segment_count};
+use mrmq_store::{Disk, DiskSpace};
+use parking_lot::Mutex;
+use rustix::process::{Signal, getpid, kill_process};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use crate::child::{Moment, Order, take_orders};
+
+/// So that there is a time in which something is written and not yet synced.
+const SYNC_TIME: Duration = Duration::from_millis(2);
+
+#[derive(clap::Args)]
+pub struct BrokerArguments {
+    platter: PathBuf,
+    /// As JSON: the orders that apply from the start.
+    orders: String,
+    settings: Vec<String>,
+}
+
+#[derive(Debug)]
+struct MortalDisk {
+    disk: FaultyDisk,
+    last_moment: Mutex<Option<Moment>>,
+    segments: Mutex<usize>,
+}
+
+impl MortalDisk {
+    fn step(&self, is_in_trim: bool) {
+        match &mut *self.last_moment.lock() {
+            Some(Moment::AfterSteps(left @ 1..)) => *left -= 1,
+            Some(Moment::InTrim) if !is_in_trim => {}
+            Some(_) => kill_process(getpid(), Signal::KILL).unwrap(),
+            None => {}
+        }
+    }
+}
+
+impl Disk for MortalDisk {
+    fn allocate(&self, path: &Path, file: &File, len_bytes: u64) -> io::Result<()> {
+        self.disk.allocate(path, file, len_bytes)
+    }
+
+    fn space(&self, dir: &Path) -> io::Result<DiskSpace> {
+        self.disk.space(dir)
+    }
+
+    fn write_at(&self, path: &Path, file: &File, bytes: &[u8], at_byte: u64) -> io::Result<()> {
+        self.step(false);
+        self.disk.write_at(path, file, bytes, at_byte)
+    }
+
+    fn sync(&self, path: &Path, file: &File) -> io::Result<()> {
+        self.step(false);
+        std::thread::sleep(SYNC_TIME);
+        self.disk.sync(path, file)
+    }
+
+    fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        let segments = dir.ends_with("commitlog").then(|| segment_count(dir));
+        self.step(segments.is_some_and(|now| now < std::mem::replace(&mut *self.segments.lock(), now)));
+        self.disk.sync_dir(dir)
+    }
+}
+
+pub async fn broker(BrokerArguments { platter, orders, settings }: BrokerArguments) -> Result<()> {
+    let disk = FaultyDisk::on(Platter::at(&platter));
+    let disk = Arc::new(MortalDisk { disk, last_moment: Mutex::default(), segments: Mutex::default() });
+    let (mut config, clock, stop) = (Config::new(""), Arc::<TestClock>::default(), CancellationToken::new());
+    (config.store.disk, config.time) = (disk.clone(), clock.clone());
+    config.store.checkpoint_interval = Duration::from_secs(2);
+    for (key, value) in settings.iter().filter_map(|setting| setting.split_once('=')) {
+        config.set(key, value)?;
+    }
+    let (stopping, skew_ms) = (stop.clone(), AtomicI64::new(0));
+    let obey = move |order| match order {
+        Order::StallSyncs => disk.disk.set_stalled(true),
+        Order::FailSync => disk.disk.fail_one_sync(),
+        Order::FailWrite => disk.disk.fail_one_write(),
+        Order::SetFull(is_full) => disk.disk.set_full(is_full),
+        Order::SetSkewMs(ms) => clock.step_ms(ms - skew_ms.swap(ms, SeqCst)),
+        Order::Die(moment) => *disk.last_moment.lock() = Some(moment),
+        Order::Stop => stopping.cancel(),
+    };
+    serde_json::from_str::<Vec<Order>>(&orders)?.into_iter().for_each(&obey);
+    take_orders(obey);
+    let listener = TcpListener::bind(config.listen).await?;
+    Ok(Broker::start(config, listener, stop).await?.stopped().await?)
+}
+
+pub async fn nameserver(address: &str) -> Result<()> {
+    take_orders(|_| ());
+    Ok(mrmq_nameserver::serve(
+        Default::default(),
+        TcpListener::bind(address).await?,
+        CancellationToken::new(),
+    )
+    .await?)
+}
