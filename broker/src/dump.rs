@@ -6,7 +6,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use mrmq_proto::names::{DEAD_LETTER_PREFIX, RETRY_PREFIX};
-use mrmq_store::{Logged, Position, QueueKey};
+use mrmq_store::{Findings, Logged, Position, QueueKey};
 use prost::Message;
 
 use crate::error::Error;
@@ -25,28 +25,49 @@ pub struct DumpedRecord {
     pub message: Bytes,
 }
 
-/// The events that name the topics in a tail that is set aside.
-pub(crate) fn preface(state: &State) -> Vec<Vec<u8>> {
-    let encode = |event: Event| {
-        let mut bytes = Vec::new();
-        event.encode(&mut bytes);
-        bytes
-    };
-    state
-        .catalog
-        .snapshot()
-        .filter(|event| matches!(event, Event::TopicSet(_) | Event::GroupSet(_)))
-        .map(encode)
-        .collect()
+fn is_naming(event: &Event) -> bool {
+    matches!(event, Event::TopicSet(_) | Event::GroupSet(_))
 }
 
-/// Visits every message in a set-aside file, or in the log of a data directory, in order.
+fn encode(event: Event) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    event.encode(&mut bytes);
+    bytes
+}
+
+/// The events that name the topics in a tail that is set aside.
+pub(crate) fn preface(state: &State) -> Vec<Vec<u8>> {
+    state.catalog.snapshot().filter(is_naming).map(encode).collect()
+}
+
+/// The same, as far as they can be read from a log, by the topic id that each names. In a log that has been trimmed,
+/// they may come after the messages.
+fn naming_events(path: &Path) -> HashMap<Option<u32>, Event> {
+    let mut events = HashMap::new();
+    // The caller meets the same error later.
+    drop(mrmq_store::dump(path, |_, logged| {
+        if let Logged::Event(event) = logged {
+            match Event::decode(event) {
+                Ok(Event::TopicSet(set)) => _ = events.insert(set.id, Event::TopicSet(set)),
+                Ok(Event::GroupSet(set)) => _ = events.insert(Some(set.retry_topic), Event::GroupSet(set)),
+                _ => {}
+            }
+        }
+        Ok(())
+    }));
+    events
+}
+
+/// Cuts a stopped broker's log at its first damage. [`dump`] reads what that sets aside.
+pub fn repair(data_dir: &Path) -> Result<Findings, Error> {
+    Ok(mrmq_store::repair(data_dir, &Vec::from_iter(naming_events(data_dir).into_values().map(encode)))?)
+}
+
+/// Visits every readable message in what was set aside, or in the log of a data directory, in order.
 pub fn dump(path: &Path, mut visit: impl FnMut(DumpedRecord) -> io::Result<()>) -> Result<(), Error> {
-    // In a log that has been trimmed, the names may come after the messages.
     let mut names = HashMap::new();
-    let note_names = |_, logged: Logged<'_>| {
-        let Logged::Event(event) = logged else { return Ok(()) };
-        match Event::decode(event).map_err(io::Error::other)? {
+    for event in naming_events(path).into_values() {
+        match event {
             Event::TopicSet(set) => names.extend(set.id.map(|id| (id, set.layout.topic))),
             Event::GroupSet(set) => {
                 names.insert(set.retry_topic, format!("{RETRY_PREFIX}{}", set.group));
@@ -54,10 +75,7 @@ pub fn dump(path: &Path, mut visit: impl FnMut(DumpedRecord) -> io::Result<()>) 
             }
             _ => {}
         }
-        Ok(())
-    };
-    // The second pass meets the same error, after the messages that come before it.
-    drop(mrmq_store::dump(path, note_names));
+    }
     let visit_record = |Position(position), logged: Logged<'_>| {
         let (kind, queue, offset, envelope): (_, QueueKey, _, _) = match logged {
             Logged::Message { queue, offset, payload, .. } => {

@@ -242,7 +242,7 @@ pub(crate) struct Progress {
     pub cursor: CursorRef,
     #[prost(message, repeated, tag = 2)]
     pub done: Vec<v1::OffsetRange>,
-    /// `done` replaces what was done, rather than adding to it.
+    /// `done` replaces what was done, rather than adding to it. What it adds was never delivered.
     #[prost(bool, tag = 3)]
     pub replace: bool,
     /// It did not come from the delivery engine, which has to be told.
@@ -258,6 +258,11 @@ impl Progress {
             replace: false,
             by_operator: false,
         }
+    }
+
+    /// For a start or a reset.
+    pub(crate) fn moving(cursor: CursorRef, done: impl IntoIterator<Item = std::ops::Range<Offset>>) -> Self {
+        Self { replace: true, ..Self::new(cursor, done) }
     }
 }
 

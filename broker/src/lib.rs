@@ -31,6 +31,6 @@ mod transactions;
 
 pub use clock::{SystemClock, TimeSource};
 pub use config::{Config, Role};
-pub use dump::{DumpedRecord, dump};
+pub use dump::{DumpedRecord, dump, repair};
 pub use error::Error;
 pub use run::Broker;

@@ -33,6 +33,8 @@ pub(crate) struct Rights {
     pub key: String,
     /// It is for the servers themselves, and may do anything.
     pub cluster: bool,
+    /// It gets the metrics of every topic and group.
+    pub monitor: bool,
     pub topics: Grants,
     pub groups: Grants,
 }

@@ -2,7 +2,7 @@
 
 #[cfg(feature = "server")]
 pub mod access;
-mod codec;
+pub mod codec;
 mod handle;
 mod layout;
 pub mod limits;

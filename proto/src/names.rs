@@ -4,6 +4,8 @@ use crate::{Invalid, require};
 
 pub const RETRY_PREFIX: &str = "%RETRY%";
 pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
+/// For reading with no group: an unnamed broadcast instance of this one needs no right on it.
+pub const CONSOLE_GROUP: &str = "mrmq-console";
 
 const MAX_TOPIC_CHARS: usize = 127;
 /// Leaves room for [`RETRY_PREFIX`] in a topic name.

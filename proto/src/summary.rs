@@ -36,6 +36,11 @@ impl Usage {
     pub fn greatest_holder(&self) -> String {
         let mib = |bytes: u64| bytes.div_ceil(1 << 20);
         let log = format!("its log has {} MiB of the disk's {}", mib(self.log_bytes), mib(self.disk_bytes));
+        let log = match self.topics.iter().max_by_key(|topic| topic.delayed).filter(|topic| topic.delayed > 0)
+        {
+            Some(topic) => format!("{log}, {} delayed messages wait to enter {}", topic.delayed, topic.topic),
+            None => log,
+        };
         match (
             self.groups.first().filter(|group| group.bytes > 0),
             self.topics.first().filter(|topic| topic.bytes > 0),

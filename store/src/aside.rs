@@ -18,11 +18,14 @@ use crate::format::{Contents, Kind, Record, Salt, SegmentHeader};
 use crate::image::Item;
 use crate::mapping::map_read_only;
 use crate::recovery::{LogEnd, cut, remove_checkpoint, segment_index, walk};
+use crate::repair::salvage;
 use crate::segment::{LogDir, SegmentFile};
 use crate::watermark::Watermark;
 use crate::{Error, FORMAT_VERSION, Logged, Options, Position, Result};
 
 const MAGIC: &[u8; 8] = b"mrmq-set";
+/// In a folder that a repair has set aside: a file with only a preface.
+pub(crate) const PREFACE_NAME: &str = "preface";
 
 /// Cuts the log at `from`, where a unit must begin, after saving what follows in a new file. The file begins with
 /// the events of `preface`, which should say what is needed to understand the rest. Returns its path, unless
@@ -74,6 +77,15 @@ fn give_way(options: &Options, dir: &LogDir, segments: &[SegmentFile], from: Pos
     if segments.is_empty() { Ok(()) } else { cut(dir, disk, segments, end) }
 }
 
+pub(crate) fn head(store_id: Uuid, preface: &[Vec<u8>]) -> Vec<u8> {
+    let mut head = [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), store_id.as_bytes()].concat();
+    for event in preface {
+        head.extend(0u64.to_le_bytes());
+        Record::write(&mut head, Salt::of(store_id), Position(0), Kind::Event, |log| log.extend(event));
+    }
+    head
+}
+
 fn save(
     options: &Options,
     segments: &[SegmentFile],
@@ -84,14 +96,7 @@ fn save(
     let path = options.dir.join(format!("set-aside-{}.log", Uuid::now_v7().simple()));
     let (file, mut records) = (File::create(&path).map_err(while_trying("create", &path))?, 0);
     let mut out = BufWriter::new(&file);
-    let mut head = [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), first.header.store_id.as_bytes()].concat();
-    for event in preface {
-        head.extend(0u64.to_le_bytes());
-        Record::write(&mut head, Salt::of(first.header.store_id), Position(0), Kind::Event, |log| {
-            log.extend(event)
-        });
-    }
-    out.write_all(&head).map_err(while_trying("write", &path))?;
+    out.write_all(&head(first.header.store_id, preface)).map_err(while_trying("write", &path))?;
     let saved = walk(segments, from, |header, position, bytes| {
         let mut save = |record: Record<'_>| {
             records += 1;
@@ -108,7 +113,7 @@ fn save(
     saved.map(|()| (records > 0).then_some(path))
 }
 
-/// Visits the intact records of a file that was set aside, or of the log in a stopped broker's data directory.
+/// Visits the intact records of what was set aside, or of the log in a stopped broker's data directory.
 /// The events of a preface or of a trim are at position 0.
 pub fn dump(path: &Path, mut visit: impl FnMut(Position, Logged<'_>) -> io::Result<()>) -> Result<()> {
     let mut visit = |record: Record<'_>| {
@@ -125,16 +130,17 @@ pub fn dump(path: &Path, mut visit: impl FnMut(Position, Logged<'_>) -> io::Resu
             .map_or(Ok(()), |(position, logged)| visit(position, logged))
             .map_err(while_trying("dump", path))
     };
-    if path.is_dir() {
-        let dir = LogDir::lock(path)?;
-        let segments = dir.segments()?;
-        if let Some(first) = segments.first() {
-            walk(&segments, first.header.first_unit(), |header, position, bytes| {
-                header.records(position, bytes).try_for_each(&mut visit)
-            })?;
-        }
-        return Ok(());
+    if !path.is_dir() {
+        return read_file(path, visit);
     }
+    let (dir, preface) = (LogDir::lock(path)?, path.join(PREFACE_NAME));
+    if preface.exists() {
+        read_file(&preface, &mut visit)?;
+    }
+    dir.readable_segments()?.iter().try_for_each(|segment| salvage(segment, Position(0), &mut visit))
+}
+
+fn read_file(path: &Path, mut visit: impl FnMut(Record<'_>) -> Result<()>) -> Result<()> {
     let map = File::open(path).and_then(|file| map_read_only(&file)).map_err(while_trying("read", path))?;
     let unreadable = |cause: &str| while_trying("read", path)(io::Error::other(cause));
     let mut rest = map

@@ -43,6 +43,7 @@ pub(crate) struct KeyIndex {
     spans: Mutex<Spans>,
 }
 
+#[derive(Default)]
 struct Spans {
     /// Each ends where the next begins.
     in_files: Vec<Range<Position>>,
@@ -79,7 +80,7 @@ impl KeyIndex {
             Ok(())
         };
         sort_out().map_err(while_trying("read", &dir))?;
-        let spans = Spans { in_files, last: next..next, entries: Vec::new(), is_sealed: false };
+        let spans = Spans { in_files, last: next..next, ..Spans::default() };
         Ok(Self { dir, extract, flush, spans: Mutex::new(spans) })
     }
 
@@ -163,17 +164,31 @@ impl Reader {
     /// Visits the records that have any of some hashes, from the end of the log back. One that a trim has moved may
     /// come twice. An event may be one that no longer matters.
     pub fn find(&self, hashes: &[u32], mut visit: impl FnMut(Found) -> ControlFlow<()>) -> Result<()> {
-        while self.index_keys()? {}
+        // What cannot be indexed, as on a full disk, is read through below.
+        while matches!(self.index_keys(), Ok(true)) {}
         let mut hashes = hashes.to_vec();
         hashes.sort_unstable();
         hashes.dedup();
+        let matches = |spans: &Spans| {
+            let has_hash = |entry: &u64| hashes.binary_search(&hash_of(*entry)).is_ok();
+            (spans.last.start, spans.entries.iter().copied().filter(has_hash).collect::<Vec<_>>())
+        };
         let spans = self.keys.spans.lock();
-        let has_hash = |entry: &u64| hashes.binary_search(&hash_of(*entry)).is_ok();
-        let mut next =
-            Some((spans.last.start, spans.entries.iter().copied().filter(has_hash).collect::<Vec<_>>()));
-        let (mut in_files, mut cursor) = (spans.in_files.clone(), LogCursor::new(&self.log));
+        let (in_files, mut in_memory) = (spans.in_files.clone(), vec![matches(&spans)]);
+        let mut unindexed =
+            Spans { last: spans.last.clone(), is_sealed: spans.is_full(), ..Spans::default() };
         drop(spans);
-        while let Some((start, mut entries)) = next {
+        while unindexed.is_full() {
+            unindexed.begin_at(unindexed.last.end);
+            self.keys.scan(&self.log, &mut unindexed);
+            in_memory.push(matches(&unindexed));
+        }
+        let from_file =
+            |span: Range<Position>| self.search(&span, &hashes).map(|entries| (span.start, entries));
+        let mut cursor = LogCursor::new(&self.log);
+        for span in in_memory.into_iter().rev().map(Ok).chain(in_files.into_iter().rev().map(from_file)) {
+            let (start, mut entries) = span?;
+
             entries.sort_unstable_by_key(|entry| std::cmp::Reverse(*entry as u32));
             for entry in entries {
                 if self
@@ -183,10 +198,6 @@ impl Reader {
                     return Ok(());
                 }
             }
-            next = in_files
-                .pop()
-                .map(|span| self.search(&span, &hashes).map(|entries| (span.start, entries)))
-                .transpose()?;
         }
         Ok(())
     }

@@ -65,6 +65,12 @@ impl Reader {
         Some(QueueReader { head, end, queue, chunk: None, log: LogCursor::new(&self.log) })
     }
 
+    /// Tells where the record that was written at a position is now. It reads only memory.
+    pub fn locator(&self) -> impl Fn(Position) -> Position + use<> {
+        let head = self.log.head();
+        move |first| head.moved_to(first).unwrap_or(first)
+    }
+
     /// The payload of the event that was written at `position`.
     pub fn event(&self, position: Position) -> Result<Bytes> {
         let record = LogCursor::new(&self.log).read(position)?;
@@ -197,6 +203,14 @@ impl QueueReader {
         extent
     }
 
+    /// Of the messages at some offsets, those that an earlier trim has moved to `position` or beyond.
+    pub fn extent_moved_to(&self, offsets: &Range<Offset>, position: Position) -> Extent {
+        let head = self.log.log.head();
+        let entries = self.head.survivors_in(offsets).iter().map(|(_, entry)| entry);
+        let moved = entries.filter(|entry| head.moved_to(entry.position) >= Some(position));
+        moved.map(|entry| Extent { messages: 1, bytes: entry.record_bytes.into() }).sum()
+    }
+
     /// The first message that `is_before` is false of, or the end.
     fn partition_point(
         &mut self,
@@ -248,6 +262,17 @@ pub struct Extent {
 impl std::ops::AddAssign for Extent {
     fn add_assign(&mut self, other: Self) {
         (self.messages, self.bytes) = (self.messages + other.messages, self.bytes + other.bytes);
+    }
+}
+
+impl std::ops::Sub for Extent {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self {
+            messages: self.messages.saturating_sub(other.messages),
+            bytes: self.bytes.saturating_sub(other.bytes),
+        }
     }
 }
 

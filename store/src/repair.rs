@@ -3,19 +3,20 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use crate::aside::{PREFACE_NAME, head};
 use crate::checkpoint::Checkpoint;
 use crate::error::while_trying;
-use crate::format::{Contents, Salt, UNIT_ALIGNMENT, UnitHeader};
+use crate::format::{Contents, Record, Salt, UNIT_ALIGNMENT, UnitHeader};
 use crate::image::Item;
-use crate::recovery::{LogEnd, check_end, cut, map, remove_checkpoint, walk};
-use crate::segment::{LogDir, SegmentFile};
+use crate::recovery::{LogEnd, check_end, cut, map, remove_checkpoint, walk, written_ranges};
+use crate::segment::{DIR_NAME, LogDir, SegmentFile};
 use crate::watermark::Watermark;
-use crate::{Disk, Error, Position, RealDisk, Result};
+use crate::{Disk, Error, Logged, Position, RealDisk, Result};
 
 /// What a check of the whole log found.
 #[derive(Debug)]
 pub struct Findings {
-    /// The log is intact up to here.
+    /// The log is intact up to here. At 0, a repair keeps nothing: no state can be made of what precedes the damage.
     pub intact_end: Position,
     pub intact_messages: u64,
     pub damage: Option<Error>,
@@ -30,18 +31,18 @@ pub struct Findings {
 fn examine(dir: &LogDir, data_dir: &Path) -> Result<(Findings, Vec<SegmentFile>, Option<LogEnd>)> {
     let (segments, mut damage) = dir.segments_until_problem()?;
     let (mut end, mut intact_messages) = (None, 0);
+    let log_start = dir.bases()?.first().copied().unwrap_or_default();
     if let Some(first) = segments.first() {
         let (mut begun, mut trimmed_to) = (Position(0), Position(0));
         let note_trims = |header: UnitHeader, position, bytes: &[u8]| {
-            for contents in header.records(position, bytes).filter_map(|record| record.contents()) {
-                match contents {
-                    Contents::Trim(item) => match Item::decode(item) {
+            for record in header.records(position, bytes) {
+                intact_messages += u64::from(is_message(record, log_start));
+                if let Some(Contents::Trim(item)) = record.contents() {
+                    match Item::decode(item) {
                         Ok(Item::Start { start, .. }) => begun = start,
                         Ok(Item::End) => trimmed_to = begun,
                         _ => {}
-                    },
-                    Contents::Message(..) => intact_messages += 1,
-                    _ => {}
+                    }
                 }
             }
             Ok(())
@@ -68,8 +69,15 @@ fn examine(dir: &LogDir, data_dir: &Path) -> Result<(Findings, Vec<SegmentFile>,
     let affected = bases.map(|base| dir.segment_path(base)).collect();
     let intact_end = end.map_or(Position(0), |end| end.position);
     let mut dropped_messages = 0;
-    for segment in segments.iter().filter(|segment| damage.is_some() && segment.header.end() > intact_end) {
-        dropped_messages += count_messages(segment, intact_end)?;
+    for segment in dir
+        .readable_segments()?
+        .iter()
+        .filter(|segment| damage.is_some() && segment.header.end() > intact_end)
+    {
+        salvage(segment, intact_end, |record| {
+            dropped_messages += u64::from(is_message(record, log_start));
+            Ok(())
+        })?;
     }
     Ok((
         Findings { intact_end, intact_messages, damage, affected, dropped_messages, set_aside: None },
@@ -78,18 +86,28 @@ fn examine(dir: &LogDir, data_dir: &Path) -> Result<(Findings, Vec<SegmentFile>,
     ))
 }
 
-/// The messages in a segment's intact units from `position` on, whatever lies between those.
-fn count_messages(segment: &SegmentFile, position: Position) -> Result<u64> {
-    let (bytes, header) = (map(segment)?, segment.header);
-    let (mut position, mut messages) = (position.max(header.first_unit()), 0);
-    while let Some(rest) = bytes.get((position - header.base) as usize..) {
-        let unit = UnitHeader::decode_whole(Salt::of(header.store_id), position, rest);
-        let records = unit.into_iter().flat_map(|unit| unit.records(position, rest));
-        messages +=
-            records.filter(|record| matches!(record.contents(), Some(Contents::Message(..)))).count() as u64;
+/// Visits the records of a segment's intact units from `position` on, whatever lies between those.
+pub(crate) fn salvage(
+    segment: &SegmentFile,
+    position: Position,
+    mut visit: impl FnMut(Record<'_>) -> Result<()>,
+) -> Result<()> {
+    let (header, mut position) = (segment.header, position.max(segment.header.first_unit()));
+    let written_bytes =
+        written_ranges(segment, &segment.open()?, position)?.last().map_or(0, |last| last.end);
+    let (bytes, salt) = (map(segment)?, Salt::of(header.store_id));
+    while position - header.base < written_bytes as u64 {
+        let rest = bytes.get((position - header.base) as usize..).unwrap_or(&[]);
+        let unit = UnitHeader::decode_whole(salt, position, rest);
+        unit.into_iter().flat_map(|unit| unit.records(position, rest)).try_for_each(&mut visit)?;
         position = position + unit.map_or(UNIT_ALIGNMENT, |unit| unit.unit_bytes()) as u64;
     }
-    Ok(messages)
+    Ok(())
+}
+
+/// The copy that a trim makes counts only once the original is gone.
+fn is_message(record: Record<'_>, log_start: Position) -> bool {
+    matches!(record.logged(), Some((first, Logged::Message { .. })) if first == record.position || first < log_start)
 }
 
 /// Checks every unit, and changes nothing. A torn tail is not damage.
@@ -97,9 +115,9 @@ pub fn verify(data_dir: &Path) -> Result<Findings> {
     Ok(examine(&LogDir::lock(data_dir)?, data_dir)?.0)
 }
 
-/// Drops everything from the first damage on, after copying the files that it changes to a new
-/// folder in `data_dir`.
-pub fn repair(data_dir: &Path) -> Result<Findings> {
+/// Drops everything from the first damage on, after copying the files that it changes to a new folder in `data_dir`.
+/// [`dump`](crate::dump) reads that, beginning with the events of `preface`.
+pub fn repair(data_dir: &Path, preface: &[Vec<u8>]) -> Result<Findings> {
     let dir = LogDir::lock(data_dir)?;
     let (mut findings, segments, end) = examine(&dir, data_dir)?;
     if findings.damage.is_none() {
@@ -107,13 +125,17 @@ pub fn repair(data_dir: &Path) -> Result<Findings> {
     }
     let aside = data_dir.join(format!("set-aside-{}", uuid::Uuid::now_v7().simple()));
     let copy = || {
-        fs::create_dir(&aside)?;
+        let copies = aside.join(DIR_NAME);
+        fs::create_dir_all(&copies)?;
+        let preface_path = aside.join(PREFACE_NAME);
+        fs::write(&preface_path, head(uuid::Uuid::nil(), preface))?;
+        File::open(preface_path)?.sync_all()?;
         for path in &findings.affected {
-            let copy = aside.join(path.file_name().unwrap_or_default());
+            let copy = copies.join(path.file_name().unwrap_or_default());
             fs::copy(path, &copy)?;
             File::open(copy)?.sync_all()?;
         }
-        RealDisk.sync_dir(&aside).and_then(|()| RealDisk.sync_dir(data_dir))
+        [&copies, &aside, data_dir].into_iter().try_for_each(|dir| RealDisk.sync_dir(dir))
     };
     copy().map_err(while_trying("set the damaged files aside in", &aside))?;
     remove_checkpoint(&RealDisk, data_dir)?;

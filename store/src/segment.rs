@@ -9,7 +9,7 @@ use crate::error::while_trying;
 use crate::format::{BadSegment, SEGMENT_HEADER_BYTES, SegmentHeader};
 use crate::{Disk, Error, Position, Result};
 
-const DIR_NAME: &str = "commitlog";
+pub(crate) const DIR_NAME: &str = "commitlog";
 const NAME_DIGITS: usize = 20;
 /// A segment is made under this name, so that one with a real name is always complete.
 const SCRATCH_NAME: &str = "next.tmp";
@@ -88,6 +88,13 @@ impl LogDir {
         problem.map_or(Ok(segments), Err)
     }
 
+    /// Every file with a sound header, whatever is missing between them.
+    pub(crate) fn readable_segments(&self) -> Result<Vec<SegmentFile>> {
+        let paths = self.bases()?.into_iter().map(|base| self.segment_path(base));
+        let read = |path: PathBuf| Ok(read_header(&path)?.map(|header| SegmentFile { path, header }));
+        paths.map(read).filter_map(Result::transpose).collect()
+    }
+
     /// The run of sound segments from the first on, and what is wrong with the next, if anything is.
     pub(crate) fn segments_until_problem(&self) -> Result<(Vec<SegmentFile>, Option<Error>)> {
         let mut segments: Vec<SegmentFile> = Vec::new();
@@ -151,6 +158,11 @@ impl LogDir {
                 Err(while_trying("create the segment", &path)(cause))
             }
         }
+    }
+
+    /// 0 if there is none.
+    pub(crate) fn spare_bytes(&self) -> u64 {
+        self.path.join(SPARE_NAME).metadata().map_or(0, |spare| spare.len())
     }
 
     pub(crate) fn make_spare(&self, disk: &dyn Disk, len_bytes: u64) -> Result<()> {

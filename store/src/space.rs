@@ -34,10 +34,11 @@ impl Options {
         self.disk.space(&self.dir).map_err(while_trying("measure", &self.dir))
     }
 
-    /// Data may take another segment only if that leaves some room for the indexes and the checkpoint.
+    /// Data may take another segment only if that leaves room to trim one that is all survivors, and some for the
+    /// indexes and the checkpoint.
     fn check_room_for(&self, segment_bytes: u64) -> Result<()> {
-        let is_enough = self.disk_space()?.available_bytes >= segment_bytes + self.spare_bytes();
-        if is_enough { Ok(()) } else { Err(self.disk_full()) }
+        let needed_bytes = segment_bytes + self.segment_bytes + self.spare_bytes();
+        if self.disk_space()?.available_bytes >= needed_bytes { Ok(()) } else { Err(self.disk_full()) }
     }
 
     fn disk_full(&self) -> Error {
@@ -73,6 +74,13 @@ impl<M: Machine> Writer<M> {
             Err(Error::DiskFull { .. }) => Ok(true),
             other => other.map(|()| false).inspect_err(|_| self.room = Room::Unchecked),
         }
+    }
+
+    /// About how much can still be appended by writes that add no data, the spare included.
+    pub fn room_bytes(&self) -> Result<u64> {
+        let segments = self.options.disk_space()?.available_bytes / self.options.segment_bytes;
+        let made = (self.tail.segment_end() - self.tail.end) + self.tail.dir.spare_bytes();
+        Ok(made + segments * self.options.segment_bytes)
     }
 
     fn make_spare(&self) -> Result<()> {

@@ -156,7 +156,12 @@ impl<'a> Finder<'a> {
             Wanted::Id(ref text) | Wanted::Key(ref text) => self.log.find(&[key_hash(text)], visit)?,
             Wanted::Place { queue, offset } => {
                 let topic = search.topic.as_deref().unwrap_or_default();
-                let (_, id) = self.state.catalog.live_topic(topic).ok_or_else(|| Error::no_topic(topic))?;
+                let (id, queues) =
+                    self.state.catalog.readable(topic).ok_or_else(|| Error::no_topic(topic))?;
+                require!(
+                    queue < queues,
+                    "{topic} has {queues} queues here, numbered from 0, so there is no queue {queue}"
+                );
                 let key = QueueKey { topic: id, queue };
                 if let Some(mut reader) = self.log.queue(key).filter(|reader| offset < reader.end_offset()) {
                     _ = visit(Found::Message(key, reader.message(offset)?));
@@ -297,8 +302,12 @@ fn fate(
         };
         Some((fate, latest.envelope.failures, latest.envelope.origin.as_ref()?.error.clone()))
     });
-    let (unhandled, handled) =
-        if passes { (Fate::Waiting, Fate::Done) } else { (Fate::FilteredOut, Fate::FilteredOut) };
+    let cursor = group.subscriptions.get(&any.home.topic)?.cursors.get(&Some(any.home.queue));
+    let (unhandled, handled) = match cursor.is_some_and(|cursor| cursor.passed_over.contains(&offset)) {
+        _ if !passes => (Fate::FilteredOut, Fate::FilteredOut),
+        true => (Fate::Waiting, Fate::PassedOver),
+        false => (Fate::Waiting, Fate::Done),
+    };
     let (fate, failures, error) =
         in_lane(lane, offset, unhandled).or(of_latest).unwrap_or((handled, 0, String::new()));
     Some(GroupFate { group: live.name.clone(), fate: fate.into(), failures, error })

@@ -84,9 +84,11 @@ impl Core {
                 if renewed.replace((&cursor.group, &cursor.topic)) != Some((&cursor.group, &cursor.topic)) {
                     events.push(Event::Subscribed(Subscribed { generation, ..subscription.terms.clone() }));
                 }
-                let progress =
-                    Progress::new(CursorRef { generation, ..cursor.clone() }, std::iter::once(Offset(0)..to));
-                events.push(Event::Progress(Progress { replace: true, by_operator: true, ..progress }));
+                let progress = Progress::moving(
+                    CursorRef { generation, ..cursor.clone() },
+                    std::iter::once(Offset(0)..to),
+                );
+                events.push(Event::Progress(Progress { by_operator: true, ..progress }));
             }
             Ok(events)
         })

@@ -57,7 +57,10 @@ pub(crate) fn ensure_group(catalog: &Catalog, name: &str) -> Result<GroupSet> {
 impl Membership {
     pub(super) async fn join(core: Arc<Core>, member: Member) -> Result<Self> {
         let join = &member.join;
-        member.principal.require(Right::Consume, Resource::Group(&join.group))?;
+        let is_unnamed = join.broadcast.as_ref().is_some_and(|broadcast| broadcast.instance.is_empty());
+        if !is_unnamed || join.group != names::CONSOLE_GROUP {
+            member.principal.require(Right::Consume, Resource::Group(&join.group))?;
+        }
         names::check_group(&join.group)?;
         names::check_member(&join.member_id)?;
         join.retry.iter().try_for_each(check_retry_policy)?;

@@ -227,7 +227,7 @@ impl Core {
                     generation,
                     queue: Some(key.queue),
                 };
-                Event::Progress(Progress::new(cursor, std::iter::once(Offset(0)..offset)))
+                Event::Progress(Progress::moving(cursor, std::iter::once(Offset(0)..offset)))
             });
             let subscribed = Event::Subscribed(Subscribed { start_time_ms, generation, ..terms.clone() });
             Ok(std::iter::once(subscribed).chain(passed_over).collect())

@@ -1,4 +1,5 @@
-//! How far to trim. A trim that would copy more than a tenth of what it frees waits.
+//! How far to trim. A trim that would copy too much for what it frees waits, and one whose copies would not fit on
+//! the disk is made in steps.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,6 +13,10 @@ use crate::limits::MAX_SURVIVORS;
 use crate::state::State;
 
 const FREED_PER_COPIED: u64 = 10;
+/// The same while space is short, or the log is over its size.
+const FREED_PER_COPIED_IF_URGENT: u64 = 2;
+/// What a trim appends for each survivor besides the record: its wrapper, and its entries in the image.
+const SURVIVOR_OVERHEAD_BYTES: u64 = 80;
 /// How many waiting messages are read to guess the size of them all.
 const SAMPLES: usize = 32;
 
@@ -24,6 +29,8 @@ pub(super) struct Circumstances {
     /// The segment that is being written may be ended.
     pub may_roll: bool,
     pub image_bytes: u64,
+    /// How much the disk can still take.
+    pub room_bytes: u64,
 }
 
 pub(super) enum Choice {
@@ -41,6 +48,7 @@ struct Pricer<'a> {
     waiting: Vec<Position>,
     start: Position,
     image_bytes: u64,
+    freed_per_copied: u64,
 }
 
 pub(super) fn choose(
@@ -49,7 +57,7 @@ pub(super) fn choose(
     needs: &Needs,
     circumstances: &Circumstances,
 ) -> Result<Choice> {
-    let Circumstances { segments, limit, wanted, may_roll, image_bytes } = circumstances;
+    let Circumstances { segments, limit, wanted, may_roll, image_bytes, room_bytes } = circumstances;
     let Some((last, sealed)) = segments.split_last() else { return Ok(Choice::Wait) };
     let mut pricer = Pricer {
         log,
@@ -57,6 +65,7 @@ pub(super) fn choose(
         waiting: Vec::new(),
         start: segments[0].start,
         image_bytes: *image_bytes,
+        freed_per_copied: if wanted.is_some() { FREED_PER_COPIED_IF_URGENT } else { FREED_PER_COPIED },
     };
 
     // A few are enough to try, since the next look goes on from there.
@@ -73,7 +82,15 @@ pub(super) fn choose(
         pricer.waiting =
             state.timers.positions().chain(state.transactions.undecided.keys().copied()).collect();
     }
-    Ok(match affordable.into_iter().find(|end| pricer.is_fair(*end)) {
+    // Units do not pack segments tightly, so half the room is left over, unless not even one segment could then go.
+    let step_towards = |goal: Position| {
+        let fitting = ends.partition_point(|end| *end <= goal && pricer.costs_at_most(*end, room_bytes / 2));
+        ends[..fitting]
+            .last()
+            .or(ends.first().filter(|end| pricer.costs_at_most(**end, *room_bytes)))
+            .copied()
+    };
+    Ok(match affordable.into_iter().find(|end| pricer.is_fair(*end)).and_then(step_towards) {
         Some(start) => {
             let kept = |key| {
                 pricer
@@ -89,13 +106,16 @@ pub(super) fn choose(
 }
 
 impl Pricer<'_> {
-    /// What is kept of each queue's messages before a position, and the offsets that it has there.
+    /// What each queue would need copied from before a position.
     fn kept_before(&self, end: Position) -> impl Iterator<Item = Extent> {
         self.kept.iter().filter_map(move |(key, kept)| {
             let mut queue = self.log.queue(*key)?;
-            let before = Offset(0)..queue.offset_at_position(end);
-            let ranges = kept.iter().take_while(|range| range.start < before.end);
-            Some(ranges.map(|range| queue.extent(range.start..range.end.min(before.end))).sum())
+            let last = queue.offset_at_position(end);
+            let ranges = kept
+                .iter()
+                .take_while(|range| range.start < last)
+                .map(|range| range.start..range.end.min(last));
+            Some(ranges.map(|range| queue.extent(range.clone()) - queue.extent_moved_to(&range, end)).sum())
         })
     }
 
@@ -109,8 +129,13 @@ impl Pricer<'_> {
     }
 
     fn is_fair(&self, end: Position) -> bool {
-        let allowed_bytes = (end - self.start) / FREED_PER_COPIED;
-        let is_within = |cost: &Extent| cost.bytes <= allowed_bytes && cost.messages <= MAX_SURVIVORS;
+        self.costs_at_most(end, (end - self.start) / self.freed_per_copied)
+    }
+
+    fn costs_at_most(&self, end: Position, allowed_bytes: u64) -> bool {
+        let is_within = |Extent { messages, bytes }: &Extent| {
+            bytes + messages * SURVIVOR_OVERHEAD_BYTES <= allowed_bytes && *messages <= MAX_SURVIVORS
+        };
         let mut cost = Extent { messages: 0, bytes: self.image_bytes };
         self.kept_before(end).chain(std::iter::once_with(|| self.waiting_before(end))).all(|more| {
             cost += more;
@@ -119,7 +144,8 @@ impl Pricer<'_> {
     }
 
     fn waiting_before(&self, end: Position) -> Extent {
-        let before: Vec<_> = self.waiting.iter().filter(|position| **position < end).collect();
+        let locate = self.log.locator();
+        let before: Vec<_> = self.waiting.iter().filter(|position| locate(**position) < end).collect();
         let samples = fastrand::choose_multiple(before.iter(), SAMPLES);
         let sampled_bytes: usize = samples
             .iter()

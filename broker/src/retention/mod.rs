@@ -24,7 +24,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 /// Unless it is urgent, looking takes at most one part in this many of the time.
 const PAUSE_PER_LOOK: u32 = 200;
 /// Space is short when fewer than this many more segments would fit.
-const COMFORTABLE_SEGMENTS: u64 = 3;
+const COMFORTABLE_SEGMENTS: u64 = 4;
 /// The segment being written is ended early, so that it can go, at most this often.
 const EARLY_ROLL_INTERVAL: Duration = Duration::from_secs(3600);
 
@@ -138,7 +138,8 @@ impl Keeper {
             return Ok(());
         }
         // Once this is answered, the state and the queues have all that is in those segments, bar the last.
-        let is_refusing = core.write(0, |writer| Ok(writer.is_short()?)).await?;
+        let (is_refusing, room_bytes) =
+            core.write(0, |writer| Ok((writer.is_short()?, writer.room_bytes()?))).await?;
         core.note_shortage(is_refusing).await?;
         // With the disk full, these may fail, and a trim is what would cure that.
         let noted = core.take_attendance().await.and(core.save_progress().await);
@@ -154,6 +155,7 @@ impl Keeper {
             wanted: is_urgent.then(|| start + lacking_bytes.max(excess_bytes)),
             may_roll: is_refusing || core.clock.steady() >= self.next_early_roll,
             image_bytes: core.store.image_bytes(),
+            room_bytes,
         };
         let (state, surveyor) = (core.store.state(), Arc::clone(&core));
         let look = core.read(move |log| {

@@ -62,6 +62,8 @@ pub(crate) struct Subscription {
 #[derive(Clone, Default)]
 pub(crate) struct Cursor {
     pub done: RangeSet<Offset>,
+    /// What is done only because the group started, or was reset, beyond it.
+    pub passed_over: RangeSet<Offset>,
     pub failing: BTreeMap<Offset, Failing>,
 }
 
@@ -305,10 +307,15 @@ impl Catalog {
             (group.attendance.untold, group.attendance.away_since_ms) = (0, None);
         }
         let Some(cursor) = self.cursor_mut(&progress.cursor) else { return };
+        let done = offset_ranges(progress.done);
         if progress.replace {
-            *cursor = Cursor::default();
+            let Cursor { done: mut handled, passed_over, .. } = std::mem::take(cursor);
+            passed_over.into_iter().for_each(|offsets| handled.remove(offsets));
+            cursor.done = done.collect();
+            cursor.passed_over = cursor.done.iter().flat_map(|offsets| handled.gaps(offsets)).collect();
+        } else {
+            cursor.done.extend(done);
         }
-        cursor.done.extend(offset_ranges(progress.done));
         cursor.failing.retain(|offset, _| !cursor.done.contains(offset));
     }
 
@@ -369,6 +376,12 @@ fn snapshot_group(name: &str, group: &Group) -> Vec<Event> {
         events.push(Event::Subscribed(subscription.terms.clone()));
         for (queue, cursor) in &subscription.cursors {
             let cursor_ref = subscription.cursor_ref(*queue);
+            if !cursor.passed_over.is_empty() {
+                events.push(Event::Progress(Progress::moving(
+                    cursor_ref.clone(),
+                    cursor.passed_over.iter().cloned(),
+                )));
+            }
             events.push(Event::Progress(Progress::new(cursor_ref.clone(), cursor.done.iter().cloned())));
             events.extend(
                 cursor.failing.iter().map(|(offset, failing)| failing.event(cursor_ref.clone(), *offset)),

@@ -56,12 +56,14 @@ impl Producers {
         Ok(())
     }
 
-    /// Forgets the producers that have sent nothing since a position.
+    /// Forgets the frames whose results are before a position, and the producers that have no other.
     pub(super) fn forget_before(&mut self, start: Position) {
-        for (id, _) in
-            self.0.clone().iter().filter(|(_, frames)| frames.back().is_none_or(|(_, at)| *at < start))
-        {
-            self.0.remove(id);
+        for (id, frames) in &self.0.clone() {
+            match frames.partition_point(|(_, at)| *at < start) {
+                0 => {}
+                old if old == frames.len() => _ = self.0.remove(id),
+                old => _ = self.0.insert(*id, Arc::new(frames.range(old..).copied().collect())),
+            }
         }
     }
 

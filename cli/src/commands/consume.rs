@@ -17,8 +17,6 @@ use super::{exec, stop_on_signal};
 use crate::output::{Output, is_stdout_closed, printable, progress, show_time, with_message};
 use crate::values;
 
-/// With no `--group`, this is an unnamed broadcast instance of a group that is never stored.
-const NO_GROUP: &str = "mrmq-console";
 const MESSAGES_PER_WRITE: usize = 256;
 const PREFETCH_MESSAGES: usize = 4096;
 /// How long a write that is under way may take to finish after a signal.
@@ -120,7 +118,7 @@ impl Consume {
         let prefetch = self.count.unwrap_or(u64::MAX).clamp(1, prefetch as u64) as usize;
 
         let mut builder = mq
-            .consumer(self.group.as_deref().unwrap_or(NO_GROUP), self.from)
+            .consumer(self.group.as_deref().unwrap_or(mrmq_proto::names::CONSOLE_GROUP), self.from)
             .subscribe(subscription)
             .prefetch_messages(prefetch);
         if self.orderly {

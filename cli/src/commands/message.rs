@@ -93,6 +93,11 @@ impl Message {
         };
         let findings = mq.admin().find(search).await?;
         ensure!(
+            !findings.messages.is_empty() || findings.unanswered.is_empty(),
+            "it is on no broker that is up, and may be on {}",
+            findings.unanswered.join(" or ")
+        );
+        ensure!(
             !findings.messages.is_empty(),
             "there is no such message: it was never stored, or it has been removed"
         );
@@ -135,6 +140,7 @@ fn describe(message: &FoundMessage) -> Value {
             Fate::Done => "done",
             Fate::FilteredOut => "filtered out",
             Fate::Dead => "dead",
+            Fate::PassedOver => "passed over",
         };
         let error = Some(&group.error).filter(|error| !error.is_empty());
         json!({"group": group.group, "state": state, "failures": group.failures, "error": error})

@@ -15,11 +15,11 @@ mod top;
 mod topic;
 mod transaction;
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use mrmq_client::{Access, Client};
 use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE};
 use tokio::signal::unix::{SignalKind, signal};
@@ -76,6 +76,11 @@ enum Command {
     Health(health::Health),
     Store(store::Store),
     Bench(WithClient<bench::Bench>),
+    /// Print a script that completes this command in a shell
+    #[command(after_help = "Example:\n  source <(mrmq completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]
@@ -118,6 +123,12 @@ impl Command {
             Self::Health(command) => command.run().await,
             Self::Store(command) => command.run(),
             Self::Bench(command) => command.run(bench::Bench::run).await,
+            Self::Completions { shell } => {
+                // The generator panics if it cannot write.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut CommandLine::command(), "mrmq", &mut script);
+                Ok(io::stdout().write_all(&script)?)
+            }
         }
     }
 }

@@ -9,6 +9,7 @@ use mrmq_broker::Config;
 use mrmq_proto::server::SecuritySettings;
 use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE};
 use mrmq_store::FlushMode;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 
 use super::stop_on_signal;
@@ -174,6 +175,9 @@ async fn listen(
     security: &SecuritySettings,
 ) -> Result<TcpListener> {
     security.check_exposure(address)?;
+    // Each client takes a descriptor, and the usual soft limit is 1,024. If this fails, that stands.
+    let files = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     TcpListener::bind(address).await.map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => anyhow!(
             "{address} is already in use; stop what is listening there, or choose another port with {flag}"

@@ -32,7 +32,7 @@ enum Action {
     Verify,
     /// List the messages in the CommitLog, or in a tail that was set aside
     Dump {
-        /// A set-aside file. Its broker may be running
+        /// A set-aside file or folder. Its broker may be running
         #[arg(long, value_name = "F")]
         file: Option<PathBuf>,
     },
@@ -64,9 +64,12 @@ impl Store {
                 output.result(report, format!("the CommitLog is intact, with {intact_messages} messages"))?
             );
         };
+        let kept = match intact_end.0 {
+            0 => "a repair keeps nothing, not even topics, groups and progress, so prefer a slave's copy or a backup. It".into(),
+            _ => format!("a repair keeps {intact_messages} messages, and"),
+        };
         let cost = format!(
-            "a repair keeps {intact_messages} messages, and drops all from position {intact_end} on: {} files, with \
-             {dropped_messages} messages that can still be read",
+            "{kept} drops all from position {intact_end} on: {} files, with {dropped_messages} messages that can still be read",
             affected.len()
         );
         if !yes {
@@ -78,10 +81,15 @@ impl Store {
             });
         }
         note(cost);
-        let copies = mrmq_store::repair(&dir)?.set_aside.unwrap_or_default();
+        let copies = mrmq_broker::repair(&dir)?.set_aside.unwrap_or_default();
         report["set_aside"] = json!(copies.to_string_lossy());
-        Ok(output
-            .result(report, format!("it is repaired; the files as they were are in {}", copies.display()))?)
+        Ok(output.result(
+            report,
+            format!(
+                "it is repaired; `mrmq store dump --file {}` shows the files as they were",
+                copies.display()
+            ),
+        )?)
     }
 }
 

@@ -1,5 +1,7 @@
 //! `mrmq topic`
 
+use std::time::Duration;
+
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use mrmq_client::Client;
@@ -53,14 +55,22 @@ struct Keeping {
     /// Keep messages for this long, such as 7d, and then until every group has had them; or "default"
     #[arg(long, value_name = "DURATION", value_parser = setting_ms)]
     retention: Option<u64>,
-    /// Remove messages at this age even if a group has not had them; or "default"
+    /// From this age on, let messages be removed even if a group has not had them; or "default"
     #[arg(long, value_name = "DURATION", value_parser = setting_ms)]
     max_age: Option<u64>,
 }
 
 /// To the broker, 0 is its own setting.
 fn setting_ms(text: &str) -> Result<u64, String> {
-    Ok(if text == "default" { 0 } else { (values::duration(text)?.as_millis() as u64).max(1) })
+    if text.trim().eq_ignore_ascii_case("default") {
+        return Ok(0);
+    }
+    let ms = u64::try_from(values::duration(text)?.as_millis()).unwrap_or(u64::MAX);
+    if ms == 0 {
+        Err("give a time above zero, or \"default\" for the broker's setting".into())
+    } else {
+        Ok(ms)
+    }
 }
 
 impl Keeping {
@@ -74,7 +84,12 @@ impl Topic {
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
         let admin = mq.admin();
         let show = |layout: &TopicLayout| {
-            output.result(describe(layout), format!("{} has {}", layout.topic, spread(layout)))
+            let Retention { keep_ms, max_age_ms } = layout.retention.unwrap_or_default();
+            let [kept, max_age] = [("retention", keep_ms), ("max age", max_age_ms)].map(|(name, ms)| {
+                let time = ms.map(|ms| humantime::format_duration(Duration::from_millis(ms)));
+                time.map(|time| format!("; {name} {time}")).unwrap_or_default()
+            });
+            output.result(describe(layout), format!("{} has {}{kept}{max_age}", layout.topic, spread(layout)))
         };
         match self.action {
             Action::Create { topic, queues, keeping } => {

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use mrmq_proto::v1::find_messages_request::Wanted;
 use mrmq_proto::v1::{self, GroupFate, Stage};
 
-use super::{Admin, all_answered};
+use super::{Admin, all_answered, leave_out_the_down};
 use crate::received::{time_from_ms, time_to_ms};
 use crate::routes::Broker;
 use crate::{Queue, Received, Result};
@@ -84,6 +84,8 @@ pub struct Findings {
     pub messages: Vec<FoundMessage>,
     /// Older ones match too.
     pub has_more: bool,
+    /// The broker groups that are down, and so may hold more.
+    pub unanswered: Vec<String>,
 }
 
 /// A message, where it is, and what has become of it.
@@ -133,13 +135,9 @@ impl FoundMessage {
 impl Admin {
     /// Looks on every broker group, or on the one that the search names.
     pub async fn find(&self, Search { request, broker }: Search) -> Result<Findings> {
-        let ask = call!(find_messages, request.clone());
-        let answers = match broker {
-            Some(broker) => all_answered(self.ask_all(Some(&broker), ask).await?)?,
-            None => self.look(ask).await?,
-        };
-        let mut findings = Findings::default();
-        for (broker, answer) in answers {
+        let mut answers = self.ask_all(broker.as_deref(), call!(find_messages, request.clone())).await?;
+        let mut findings = Findings { unanswered: leave_out_the_down(&mut answers), ..Findings::default() };
+        for (broker, answer) in all_answered(answers)? {
             findings.has_more |= answer.has_more;
             for found in answer.messages {
                 findings.messages.push(FoundMessage::decode(&broker, found)?);

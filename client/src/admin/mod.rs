@@ -174,14 +174,7 @@ impl Admin {
         call: impl Fn(Arc<Broker>) -> F,
     ) -> Result<ByBroker<T>> {
         let mut answers = self.ask_all(None, call).await?;
-        if answers.values().any(Result::is_ok) {
-            let is_down = |_: &String, answer: &mut Result<T>| {
-                answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable)
-            };
-            for error in answers.extract_if(.., is_down).filter_map(|(_, answer)| answer.err()) {
-                tracing::warn!("the answer is incomplete: {error}");
-            }
-        }
+        leave_out_the_down(&mut answers);
         all_answered(answers)
     }
 
@@ -446,6 +439,19 @@ impl Admin {
         });
         Ok(all.boxed())
     }
+}
+
+/// Unless no broker has answered. Returns their names.
+fn leave_out_the_down<T>(answers: &mut ByBroker<Result<T>>) -> Vec<String> {
+    let has_any = answers.values().any(Result::is_ok);
+    let is_down = |_: &String, answer: &mut Result<T>| match answer {
+        Err(error) if has_any && error.kind() == ErrorKind::Unavailable => {
+            tracing::warn!("the answer is incomplete: {error}");
+            true
+        }
+        _ => false,
+    };
+    answers.extract_if(.., is_down).map(|(broker, _)| broker).collect()
 }
 
 /// A broker that has never heard of a thing is no error, unless none has.

@@ -23,8 +23,7 @@ static ADDRESSES: LazyLock<[String; 6]> = LazyLock::new(|| std::array::from_fn(|
 
 pub struct Broker {
     pub child: Child,
-    /// An index into [`BROKER_GROUPS`].
-    pub group: usize,
+
     pub data_dir: PathBuf,
     pub platter: PathBuf,
     pub skew_ms: AtomicI64,
@@ -86,7 +85,6 @@ impl Broker {
             child: Child::new(dir, name),
             skew_ms: 0.into(),
             direct: Connection::to(address).unwrap(),
-            group,
             data_dir,
             from_clients,
             from_brokers,

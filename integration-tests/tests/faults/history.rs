@@ -71,7 +71,9 @@ pub fn note(entries: impl IntoIterator<Item = (What, Serial, Place)>) {
             What::Garbled(group) => [7, group as u8],
         });
         bytes.put_slice(&[place.broker as u8, place.queue as u8]);
-        [serial.0, place.offset.unwrap_or(u64::MAX), time.as_micros() as u64].map(|word| bytes.put_u64(word));
+        [serial.0, place.offset.unwrap_or(u64::MAX), time.as_micros() as u64]
+            .into_iter()
+            .for_each(|word| bytes.put_u64(word));
     }
     let mut pipe = std::io::stdout().lock();
     pipe.write_all(&bytes).and_then(|()| pipe.flush()).unwrap();

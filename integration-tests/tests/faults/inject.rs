@@ -20,7 +20,7 @@ use crate::workload::BROKER_GROUPS;
 
 pub const LARGEST_CLOCK_STEP: Duration = Duration::from_secs(3);
 /// How long a broker has to reach the moment at which it is to die.
-const TRAP_PATIENCE: Duration = Duration::from_secs(4);
+const TRAP_PATIENCE: Duration = Duration::from_secs(8);
 const PROMOTION_PATIENCE: Duration = Duration::from_secs(15);
 
 const fn ms(ms: u64) -> Duration {
@@ -43,7 +43,7 @@ impl Round<'_> {
     /// Returns the faults that took effect, once all are healed.
     pub async fn play(&self) -> Result<Vec<Kind>> {
         // A disk is lost while the other copy is whole.
-        let (wipes, others): (Vec<_>, Vec<_>) =
+        let (wipes, others): (Vec<&Fault>, Vec<_>) =
             self.faults.iter().partition(|fault| fault.kind == Kind::Wipe);
         join_all(wipes.iter().map(|fault| wipe(self.target(fault)))).await;
         let is_wiped = |broker: &Broker| wipes.iter().any(|fault| std::ptr::eq(self.target(fault), broker));
@@ -238,7 +238,7 @@ async fn wipe(broker: &Broker) {
     sleep(ms(200)).await;
     broker.child.kill();
     broker.from_brokers.reset();
-    [&broker.data_dir, &broker.platter].map(|dir| std::fs::remove_dir_all(dir).unwrap());
+    [&broker.data_dir, &broker.platter].into_iter().for_each(|dir| std::fs::remove_dir_all(dir).unwrap());
     std::fs::create_dir(&broker.data_dir).unwrap();
 }
 

@@ -110,5 +110,9 @@ async fn main() -> anyhow::Result<ExitCode> {
         }
     }
     println!("In all: {totals}");
+    anyhow::ensure!(
+        totals.dropped_pages > 0 || !or_all(&only).contains(&Kind::PowerCut),
+        "no power cut dropped a page"
+    );
     Ok(ExitCode::SUCCESS)
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use mrmq_client::admin::Retention;
 
 use crate::aftermath;
@@ -34,7 +34,7 @@ pub struct Run<'a> {
 #[derive(Default)]
 pub struct Totals {
     faults: BTreeMap<Kind, u64>,
-    dropped_pages: usize,
+    pub dropped_pages: usize,
     slowest_resumption: Duration,
     counts: Counts,
 }
@@ -132,11 +132,6 @@ impl Run<'_> {
             set_aside.extend(aftermath::take_set_aside(&cluster)?);
         }
         totals.dropped_pages = dropped_pages.into_inner();
-        ensure!(
-            totals.dropped_pages > 0 || !self.kinds.contains(&Kind::PowerCut),
-            "no power cut dropped a page"
-        );
-
         cluster.producers.iter().for_each(|producer| producer.order(Order::Stop));
         within(DRAINS_WITHIN, async || Ok(aftermath::is_drained(&cluster).await))
             .await

@@ -150,3 +150,26 @@ async fn a_real_disk_that_is_full_refuses_sends_and_nothing_else() {
     std::fs::remove_file(disk.path.join("filler")).unwrap();
     eventually!(send().await.is_ok());
 }
+
+#[tokio::test]
+async fn a_full_disk_is_freed_although_more_must_be_kept_than_there_is_room_to_copy() {
+    let (disk, small_segments) = (SmallDisk::mount().await, ["--set", "mappedFileSizeCommitLog=1048576"]);
+    let data = tempfile::tempdir_in(&disk.path).unwrap();
+    let cluster = Deployment::start_in(data, &[("a0", "async-master")], &small_segments).await;
+    cluster.run("consume t --group hoarder --idle-exit 100ms").await.succeeded();
+    let producer = cluster.mq.producer().timeout(Duration::from_secs(2)).build().unwrap();
+    let message = || Message::new("t", noise(50_000));
+    for _ in 0..100 {
+        producer.send(message().delay(Duration::from_secs(3600))).await.unwrap();
+    }
+    eventually!(
+        producer.send(message()).await.is_err_and(|error| error.to_string().contains("100 delayed messages"))
+    );
+
+    let consumer = cluster.mq.consumer("hoarder", StartFrom::First).subscribe("t");
+    let _consumer = consumer.start(async |_| Ok(())).await.unwrap();
+    for _ in 0..300 {
+        eventually!(producer.send(message()).await.is_ok());
+    }
+    assert_eq!(cluster.status().await.brokers["broker-a"].as_ref().unwrap().timers, 100);
+}

@@ -297,3 +297,14 @@ async fn each_benchmark_reports_and_cleans_up() {
     assert!(admin.list_groups().await.unwrap().is_empty());
     eventually!(admin.list_topics().await.unwrap().is_empty());
 }
+
+#[tokio::test]
+async fn bash_completes_subcommands_and_flags() {
+    let script = r#"source <("$0" completions bash); COMP_WORDS=(mrmq consume --ord); COMP_CWORD=2
+        _mrmq mrmq --ord consume; echo "${COMPREPLY[@]}""#;
+    let mut bash = std::process::Command::new("bash");
+    assert_eq!(
+        Process::run(bash.args(["-c", script]).arg(binary("mrmq-under-test"))).await.succeeded(),
+        "--orderly\n"
+    );
+}

@@ -218,7 +218,10 @@ async fn damage_to_flushed_data_stops_the_start_until_it_is_repaired() {
     assert_says(&unconfirmed.stdout, &["keeps 1 messages", "with 1 messages that can still be read"]);
     unconfirmed.failed_saying(&["nothing has been changed", "--yes"]);
     let repaired = run(&["store", "repair", "--yes", "--json"]).await.json();
-    assert!(Path::new(repaired[0]["set_aside"].as_str().unwrap()).join(path.file_name().unwrap()).exists());
+    let dumped =
+        run(&["store", "dump", "--json", "--file", repaired[0]["set_aside"].as_str().unwrap()]).await.json();
+    assert_eq!(Vec::from_iter(dumped.iter().map(|row| &row["topic"])), ["t", "t"]);
+    assert_eq!(dumped[1]["body"], "after");
     run(&["store", "verify"]).await.succeeded();
     cluster.nodes[0].start().await;
     assert_eq!(

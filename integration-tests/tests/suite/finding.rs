@@ -1,6 +1,6 @@
 //! Where is order 42?
 
-use mrmq_client::admin::{Fate, Search, Stage};
+use mrmq_client::admin::{Fate, ResetTo, Search, Stage};
 
 use crate::prelude::*;
 
@@ -146,6 +146,48 @@ async fn from_the_command_line() {
     let table = run("message find t --key 42").await.succeeded();
     assert!(table.contains("billing") && table.contains("done") && !table.contains('\u{1b}'), "{table}");
     run("message find t --key 43").await.failed_saying(&["no such message"]);
-    run("message get --topic t --queue 9 --offset 0").await.failed_saying(&["no such message"]);
+    run("message get --topic t --queue 9 --offset 0").await.failed_saying(&["no queue 9"]);
     assert_says(run("cluster usage").await.succeeded(), &["broker-a", "STORED BYTES"]);
+}
+
+#[tokio::test]
+async fn what_a_group_started_or_was_reset_beyond_is_not_called_done() {
+    let mut cluster = TestCluster::start().await;
+    let (admin, producer, seen) = (cluster.mq.admin(), cluster.producer(), Seen::default());
+    let send = async |key: &str| producer.send(Message::new("t", "x").key(key).order_key("k")).await.unwrap();
+    send("before").await;
+    let consumer =
+        cluster.mq.consumer("g", StartFrom::Last).subscribe("t").start(seen.handler()).await.unwrap();
+    send("handled").await;
+    seen.wait_for(1).await;
+    consumer.shutdown(PATIENCE).await.unwrap();
+    send("jumped").await;
+    admin.reset_group("g", Default::default(), ResetTo::Position(StartFrom::Last), false).await.unwrap();
+    cluster.restart().await;
+    for (key, fate) in [("before", Fate::PassedOver), ("handled", Fate::Done), ("jumped", Fate::PassedOver)] {
+        assert_eq!(fates(&cluster, Search::key("t", key)).await["g"], fate, "{key}");
+    }
+    admin.reset_group("g", Default::default(), ResetTo::Position(StartFrom::First), false).await.unwrap();
+    let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    cluster.settled("g").await;
+    assert_eq!(fates(&cluster, Search::key("t", "before")).await["g"], Fate::Done);
+}
+
+#[tokio::test]
+async fn a_broker_that_is_down_is_not_taken_to_lack_the_message() {
+    let mut cluster = TestCluster::with_two_masters().await;
+    cluster.mq.admin().create_topic("t", None).await.unwrap();
+    cluster.nodes[1].stop().await;
+    let words = ["message", "find", "t", "--key", "42"];
+    Process::run(&mut mrmq(&cluster.nameserver, &words)).await.failed_saying(&["may be on broker-b"]);
+}
+
+#[tokio::test]
+async fn a_message_is_found_when_no_index_can_be_written() {
+    let cluster = TestCluster::start().await;
+    let index = cluster.nodes[0].config.store.dir.join("keys");
+    std::fs::remove_dir(&index).and_then(|()| std::fs::write(&index, "in the way")).unwrap();
+    cluster.send_all((0..8).map(|_| Message::new("t", noise(500_000)).key("42"))).await;
+    assert!(cluster.nodes[0].segments() > 2);
+    assert_eq!(cluster.mq.admin().find(Search::key("t", "42")).await.unwrap().messages.len(), 8);
 }

@@ -2,6 +2,7 @@
 
 use futures_util::TryStreamExt;
 use mrmq_client::admin::{Promotion, Retention, Search};
+use mrmq_proto::v1::SendFrame;
 
 use crate::prelude::*;
 
@@ -152,6 +153,7 @@ async fn a_hard_age_drops_a_backlog_and_its_group_is_told_how_much() {
     let run = async |words: &str| {
         Process::run(&mut mrmq(&cluster.nameserver, &words.split(' ').collect::<Vec<_>>())).await
     };
+    run("topic create t --max-age 0s").await.failed_saying(&["above zero", "default"]);
     assert_eq!(run("topic create t --max-age 1h --json").await.json()[0]["max_age_ms"], 3_600_000);
     drain(&cluster, "g", "t").await;
     send_bulk(&cluster, "t", 0..BULK).await;
@@ -222,7 +224,9 @@ async fn slaves_trim_too_and_one_that_is_new_or_fell_behind_gets_the_whole_state
     cluster.nodes[2].stop().await;
     send_bulk(&cluster, "t", 0..BULK).await;
     cluster.clock.advance(DAY * 4);
-    eventually!(cluster.nodes[..2].iter().all(|node| node.segments() == 1));
+    eventually!(
+        stored(&cluster, "t").await == 0 && cluster.nodes[..2].iter().all(|node| node.segments() == 1)
+    );
     send_bulk(&cluster, "t", 0..BULK).await;
 
     cluster.nodes[2].start().await;
@@ -326,4 +330,46 @@ async fn nothing_is_lost_when_a_pair_that_trims_all_the_time_is_killed() {
         pair.server(victim).start().await;
     }
     load.finish().await.assert_delivered(&seen).await;
+}
+
+#[tokio::test]
+async fn a_frame_whose_results_are_trimmed_does_not_stop_its_producer() {
+    let cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
+    let ask_after = async |sequence| {
+        let frame = SendFrame { producer_id: vec![7; 16].into(), sequence, sends: Vec::new() };
+        let replies =
+            cluster.nodes[0].connect().messaging().send_stream(futures_util::stream::iter([frame])).await;
+        replies.unwrap().into_inner().message().await
+    };
+    ask_after(1).await.unwrap();
+    send_bulk(&cluster, "junk", 0..BULK).await;
+    send_bulk(&cluster, "t", 0..BULK).await;
+    ask_after(2).await.unwrap();
+    let segments = cluster.nodes[0].segments();
+    cluster.mq.admin().delete_topic("junk").await.unwrap();
+    eventually!(cluster.nodes[0].segments() < segments);
+    assert_eq!(ask_after(1).await.unwrap().unwrap().results, []);
+}
+
+#[tokio::test]
+async fn a_repair_that_would_keep_nothing_says_so_and_its_messages_can_still_be_read() {
+    let mut cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
+    send_bulk(&cluster, "junk", 0..BULK).await;
+    send_bulk(&cluster, "t", 0..BULK).await;
+    let (segments, dir) = (cluster.nodes[0].segments(), cluster.nodes[0].config.store.dir.clone());
+    cluster.mq.admin().delete_topic("junk").await.unwrap();
+    eventually!(cluster.nodes[0].segments() < segments);
+    cluster.nodes[0].stop().await;
+    let first =
+        std::fs::read_dir(dir.join("commitlog")).unwrap().map(|entry| entry.unwrap().path()).min().unwrap();
+    let mut bytes = std::fs::read(&first).unwrap();
+    bytes[100] ^= 1;
+    std::fs::write(first, bytes).unwrap();
+
+    let run = async |words: &[&str]| Process::run(mrmq("", words).arg("--data-dir").arg(&dir)).await;
+    assert_says(run(&["store", "repair"]).await.stdout, &["keeps nothing", "topics, groups and progress"]);
+    let repaired = run(&["store", "repair", "--yes", "--json"]).await.json();
+    let dumped =
+        run(&["store", "dump", "--json", "--file", repaired[0]["set_aside"].as_str().unwrap()]).await.json();
+    assert!(dumped.iter().filter(|row| row["topic"] == "t").count() as u64 >= BULK - 20);
 }

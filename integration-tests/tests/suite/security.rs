@@ -33,6 +33,10 @@ secret = "billing-secret-0123"
 topics = { orders = ["consume"] }
 groups = { billing = ["admin"] }
 
+[prometheus]
+secret = "prometheus-secret-0123"
+monitor = true
+
 [stranger]
 secret = "stranger-secret-0123"
 topics = { elsewhere = ["admin"] }
@@ -473,4 +477,23 @@ async fn metrics_need_a_key_too_and_probes_do_not() {
     let (status, page) =
         http_get(&address, "/metrics", "Authorization: Basic c2hvcDpzaG9wLXNlY3JldC0wMTIz\r\n").await;
     assert!(status == 200 && page.contains("orders") && !page.contains("salaries"), "{page}");
+    // "prometheus:prometheus-secret-0123"
+    let header = "Authorization: Basic cHJvbWV0aGV1czpwcm9tZXRoZXVzLXNlY3JldC0wMTIz\r\n";
+    assert_says(http_get(&address, "/metrics", header).await.1, &["orders", "salaries"]);
+    let looked = secured.client("prometheus").admin().find(Search::key("orders", "k")).await;
+    assert_eq!(looked.unwrap_err().kind(), ErrorKind::Denied);
+}
+
+#[tokio::test]
+async fn looking_with_no_group_needs_a_right_only_on_the_topic() {
+    let secured = Secured::start("ASYNC_MASTER").await;
+    let mq = secured.client("billing");
+    let console =
+        |topic: &str| mq.consumer(mrmq_proto::names::CONSOLE_GROUP, StartFrom::First).subscribe(topic);
+    secured.cluster.send_all([Message::new("orders", "x")]).await;
+    let mut looking = console("orders").broadcast().stream().await.unwrap();
+    assert_eq!(soon(looking.recv()).await.unwrap().text(), Ok("x"));
+    for refused in [console("salaries").broadcast(), console("orders"), console("orders").broadcast_as("a")] {
+        assert_eq!(refused.stream().await.unwrap_err().kind(), ErrorKind::Denied);
+    }
 }

@@ -33,6 +33,8 @@ struct Entry {
     #[serde(default)]
     cluster: bool,
     #[serde(default)]
+    monitor: bool,
+    #[serde(default)]
     topics: Grants,
     #[serde(default)]
     groups: Grants,
@@ -51,7 +53,10 @@ pub(super) struct Keys {
     by_name: RwLock<BTreeMap<String, Key>>,
 }
 
-fn check_entry(name: String, Entry { secret, cluster, topics, groups }: Entry) -> Result<Key, Invalid> {
+fn check_entry(
+    name: String,
+    Entry { secret, cluster, monitor, topics, groups }: Entry,
+) -> Result<Key, Invalid> {
     Credentials::check_key(&name)?;
     let secret =
         secret.as_str().filter(|secret| secret.len() >= SHORTEST_SECRET_BYTES && secret.trim() == *secret);
@@ -68,7 +73,7 @@ fn check_entry(name: String, Entry { secret, cluster, topics, groups }: Entry) -
         !groups.values().flatten().any(|right| *right == Right::Send),
         "{name} has send on a group; that is a right on topics"
     );
-    let principal = Principal(Arc::new(Rights { key: name, cluster, topics, groups }));
+    let principal = Principal(Arc::new(Rights { key: name, cluster, monitor, topics, groups }));
     Ok(Key { secret: secret.into(), principal, outdated: CancellationToken::new() })
 }
 

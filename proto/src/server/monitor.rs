@@ -112,6 +112,7 @@ async fn answer(
             .map_or(say(StatusCode::OK, "ready"), |why| say(StatusCode::SERVICE_UNAVAILABLE, &why)),
         "/metrics" => match security.authenticate(Some(&peer), request.headers()) {
             Ok((reader, _)) => {
+                let reader = if reader.0.monitor { Principal::trusted() } else { reader };
                 let (mut scrape, mut response) =
                     (Scrape(Registry::with_prefix("mrmq")), Response::new(String::new()));
                 scrape.gauge("ready", "Whether /readyz succeeds", server.unreadiness().is_none().into());
