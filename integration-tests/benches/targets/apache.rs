@@ -17,7 +17,7 @@ use tonic::transport::server::TcpIncoming;
 use tower::service_fn;
 
 use crate::ROUNDS;
-use crate::report::{Report, Samples};
+use crate::report::Report;
 use crate::servers::{LONE_MASTER, Servers};
 
 /// With this and an address as its arguments, the benchmark is the bare server.
@@ -130,41 +130,34 @@ async fn empty_poll_ms(mut client: Client) -> Result<f64> {
     Ok(started.elapsed().as_secs_f64() * 1000.0)
 }
 
-async fn first_address(servers: &Servers) -> String {
-    let statuses = servers.cluster.status().await.brokers.into_values().flatten();
-    statuses.filter_map(|status| status.broker).next().unwrap_or_default().address
-}
-
-pub async fn sends_and_polls(report: &mut Report) -> Result<()> {
-    let [mut ours, mut bare, mut polls, mut empty_polls] = <[Samples; 4]>::default();
-    let connect = |address: &str| anyhow::Ok(Client::new(Connection::to(address)?));
+pub async fn run(report: &mut Report) -> Result<()> {
     for _ in 0..ROUNDS {
         let servers = Servers::start(&LONE_MASTER).await;
-        let (admin, broker) = (servers.cluster.mq.admin(), first_address(&servers).await);
+        let (admin, broker) = (servers.cluster.mq.admin(), Client::new(servers.connect().await?));
         admin.create_topic("t", None).await?;
-        let (sent, rate) = send_flat_out(&connect(&broker)?).await?;
+        let (sent, rate) = send_flat_out(&broker).await?;
         let queues = admin.describe_topic("t").await?.into_values().flat_map(|topic| topic.queues);
         ensure!(queues.map(|queue| queue.end_offset).sum::<u64>() == sent, "not all were stored once");
-        ours.add(rate);
-        polls.add(poll_p99_ms(connect(&broker)?, connect(&broker)?).await?);
+        report.add("unary", rate);
+        report.add("poll", poll_p99_ms(broker, Client::new(servers.connect().await?)).await?);
         drop(servers);
 
         let servers = Servers::start(&[("a0", "async-master"), ("b0", "async-master")]).await;
-        empty_polls.add(empty_poll_ms(connect(&first_address(&servers).await)?).await?);
+        report.add("empty poll", empty_poll_ms(Client::new(servers.connect().await?)).await?);
         drop(servers);
 
         let address = steady_address();
         let _bare =
             Process::serve(Command::new(std::env::current_exe()?).args([BARE_SERVER, &address])).await;
-        bare.add(send_flat_out(&connect(&address)?).await?.1);
+        report.add("bare", send_flat_out(&Client::new(Connection::to(&address)?)).await?.1);
     }
     report.ratio(
-        "64 unary sends in flight on Apache's protocol, against a bare server (msg/s)",
-        &ours,
-        &bare,
-        0.6,
+        "64 unary sends in flight, against a server that only replies (msg/s)",
+        "unary",
+        "bare",
+        0.6..,
     );
-    report.at_most("A waiting poll's answer after the producer's, 99th percentile (ms)", &polls, 5.0);
-    report.at_most("A SimpleConsumer's poll of the wrong one of two masters (ms)", &empty_polls, 1000.0);
+    report.figure("A waiting poll's answer after the producer's, 99th percentile (ms)", "poll", ..=5.0);
+    report.figure("A SimpleConsumer's poll of the wrong one of two masters (ms)", "empty poll", ..=1000.0);
     Ok(())
 }

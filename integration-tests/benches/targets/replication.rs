@@ -6,9 +6,11 @@ use futures_util::future::try_join_all;
 use mrmq_client::Message;
 use mrmq_integration_tests::{eventually, noise};
 
-use crate::report::{Report, Samples};
+use crate::ROUNDS;
+use crate::report::Report;
 use crate::servers::{LONE_MASTER, Servers, figure};
-use crate::{MESSAGES, ROUNDS};
+
+const MESSAGES: u64 = 1_000_000;
 
 /// Waits until the slave has all of the log, bar the last few bytes of upkeep.
 async fn slave_has_caught_up(servers: &Servers) {
@@ -23,34 +25,38 @@ async fn slave_has_caught_up(servers: &Servers) {
     eventually!(lag_bytes().await.is_some_and(|bytes| bytes < 4096));
 }
 
-pub async fn pairs(report: &mut Report) {
-    let [mut lone, mut catch_up, mut sync, mut not_sync] = <[Samples; 4]>::default();
-    let (messages, produce) = (2 * MESSAGES, format!("produce --keep --count {}", 2 * MESSAGES));
+async fn pairs(report: &mut Report) {
+    let produce = format!("produce --keep --count {MESSAGES}");
     for _ in 0..ROUNDS {
         let mut servers = Servers::start(&LONE_MASTER).await;
-        lone.add(figure(&servers.bench(&produce).await, "msgs_per_sec"));
+        report.add("lone", figure(&servers.bench(&produce).await, "msgs_per_sec"));
         let started = Instant::now();
         servers.cluster.add("a1", "slave").start().await;
         slave_has_caught_up(&servers).await;
-        catch_up.add(messages as f64 / started.elapsed().as_secs_f64());
+        report.add("catch-up", MESSAGES as f64 / started.elapsed().as_secs_f64());
         drop(servers);
 
-        for (rates, role) in [(&mut sync, "sync-master"), (&mut not_sync, "async-master")] {
+        for role in ["sync-master", "async-master"] {
             let servers = Servers::start(&[("a0", role), ("a1", "slave")]).await;
             let elapsed_secs = figure(&servers.bench(&produce).await, "elapsed_ms") / 1000.0;
             // An async master must not look faster for leaving its slave behind.
             let sent = Instant::now();
             slave_has_caught_up(&servers).await;
-            rates.add(messages as f64 / (elapsed_secs + sent.elapsed().as_secs_f64()));
+            report.add(role, MESSAGES as f64 / (elapsed_secs + sent.elapsed().as_secs_f64()));
         }
     }
-    report.ratio("Sends to a sync pair, against a lone master (msg/s)", &sync, &lone, 0.4);
-    report.ratio("Sends to an async pair, against a lone master (msg/s)", &not_sync, &lone, 0.55);
-    report.ratio("An empty slave catching up, against sends to a lone master (msg/s)", &catch_up, &lone, 1.0);
+    report.ratio("Sends to a sync pair, against a lone master (msg/s)", "sync-master", "lone", 0.4..);
+    report.ratio("Sends to an async pair, against a lone master (msg/s)", "async-master", "lone", 0.55..);
+    report.ratio(
+        "An empty slave catching up, against sends to a lone master (msg/s)",
+        "catch-up",
+        "lone",
+        1.0..,
+    );
 }
 
-pub async fn failover(report: &mut Report) -> anyhow::Result<()> {
-    let (mut stalls, body) = (Samples::default(), bytes::Bytes::from(noise(1024)));
+async fn failover(report: &mut Report) -> anyhow::Result<()> {
+    let body = bytes::Bytes::from(noise(1024));
     for _ in 0..ROUNDS {
         let mut servers = Servers::start(&[("a0", "async-master"), ("b0", "async-master")]).await;
         let producer = servers.cluster.mq.producer().build()?;
@@ -67,8 +73,13 @@ pub async fn failover(report: &mut Report) -> anyhow::Result<()> {
             tokio::time::sleep(Duration::from_secs(1)).await;
             servers.cluster.server("a0").kill().await;
         };
-        stalls.add(tokio::join!(sending, killing).0?.as_secs_f64() * 1000.0);
+        report.add("stall", tokio::join!(sending, killing).0?.as_secs_f64() * 1000.0);
     }
-    report.at_most("Longest unkeyed send while one of two masters is killed (ms)", &stalls, 1000.0);
+    report.figure("Longest unkeyed send while one of two masters is killed (ms)", "stall", ..=1000.0);
     Ok(())
+}
+
+pub async fn run(report: &mut Report) -> anyhow::Result<()> {
+    pairs(report).await;
+    failover(report).await
 }

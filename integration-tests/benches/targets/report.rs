@@ -1,69 +1,84 @@
-//! The table of results.
+//! One part's samples, and the table that they make in `docs/performance.md`.
 
-use std::fmt;
-use std::process::ExitCode;
+use std::collections::BTreeMap;
+use std::ops::{Bound, RangeBounds};
+use std::path::{Path, PathBuf};
 
-/// One figure, measured once in each round.
-#[derive(Default)]
-pub struct Samples(Vec<f64>);
+use anyhow::{Context, Result};
 
-impl Samples {
-    pub fn add(&mut self, sample: f64) {
-        self.0.push(sample);
-        self.0.sort_by(f64::total_cmp);
-    }
-
-    fn median(&self) -> f64 {
-        self.0[self.0.len() / 2]
-    }
-}
-
-impl fmt::Display for Samples {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let digits = usize::from(self.median() < 100.0);
-        write!(
-            f,
-            "{:.digits$} ({:.digits$} to {:.digits$})",
-            self.median(),
-            self.0[0],
-            self.0[self.0.len() - 1]
-        )
-    }
-}
+const HEADING: &str = "| | Median (range) | Compared with | Ratio | Target |\n|---|--:|--:|--:|---|\n";
 
 #[derive(Default)]
 pub struct Report {
-    rows: Vec<String>,
-    misses: usize,
+    /// Each figure is measured once in each round. They are sorted.
+    samples: BTreeMap<String, Vec<f64>>,
+    rows: String,
+    pub misses: usize,
+}
+
+pub fn in_docs(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(name)
+}
+
+fn show(value: f64) -> String {
+    match value {
+        10_000.0.. => format!("{:.0}k", value / 1000.0),
+        100.0.. => format!("{value:.0}"),
+        1.0.. => format!("{value:.1}"),
+        _ => format!("{value:.2}"),
+    }
 }
 
 impl Report {
-    fn verdict(&mut self, is_met: bool) -> &'static str {
-        self.misses += usize::from(!is_met);
-        if is_met { "met" } else { "MISSED" }
+    pub fn add(&mut self, name: &str, sample: f64) {
+        eprintln!("{name}: {}", show(sample));
+        let samples = self.samples.entry(name.into()).or_default();
+        samples.push(sample);
+        samples.sort_by(f64::total_cmp);
     }
 
-    pub fn ratio(&mut self, what: &str, ours: &Samples, other: &Samples, target: f64) {
-        let ratio = ours.median() / other.median();
-        let verdict = self.verdict(ratio >= target);
-        self.rows.push(format!("| {what} | {ours} | {other} | {ratio:.2} | {target} or more: {verdict} |"));
+    pub fn median(&self, name: &str) -> Option<f64> {
+        self.samples.get(name).map(|samples| samples[samples.len() / 2])
     }
 
-    pub fn at_most(&mut self, what: &str, samples: &Samples, target: f64) {
-        let verdict = self.verdict(samples.median() <= target);
-        self.rows.push(format!("| {what} | {samples} | | | {target} or less: {verdict} |"));
+    fn spread(&self, name: &str) -> (f64, String) {
+        let samples = &self.samples[name];
+        let [median, least, most] = [samples.len() / 2, 0, samples.len() - 1].map(|index| samples[index]);
+        let range =
+            if samples.len() > 1 { format!(" ({}–{})", show(least), show(most)) } else { String::new() };
+        (median, show(median) + &range)
     }
 
-    pub fn note(&mut self, what: &str, samples: &Samples) {
-        self.rows.push(format!("| {what} | {samples} | | | |"));
+    fn judge(&mut self, value: f64, target: impl RangeBounds<f64>) -> String {
+        let wanted = match (target.start_bound(), target.end_bound()) {
+            (Bound::Included(least), _) => format!("≥ {least}"),
+            (_, Bound::Included(most)) => format!("≤ {most}"),
+            _ => return String::new(),
+        };
+        self.misses += usize::from(!target.contains(&value));
+        format!("{wanted}: {}", if target.contains(&value) { "met" } else { "**missed**" })
     }
 
-    pub fn finish(self) -> anyhow::Result<ExitCode> {
-        anyhow::ensure!(!self.rows.is_empty(), "there is no part of that name");
-        println!(
-            "| Figure | Median (range) | Compared with | Ratio | Target |\n|---|---|---|---|---|\n{}",
-            self.rows.join("\n")
-        );
-        Ok(if self.misses == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    pub fn ratio(&mut self, what: &str, name: &str, other: &str, target: impl RangeBounds<f64>) {
+        let ((ours, our_spread), (theirs, their_spread)) = (self.spread(name), self.spread(other));
+        let verdict = self.judge(ours / theirs, target);
+        self.rows +=
+            &format!("| {what} | {our_spread} | {their_spread} | {:.2} | {verdict} |\n", ours / theirs);
+    }
+
+    pub fn figure(&mut self, what: &str, name: &str, target: impl RangeBounds<f64>) {
+        let (median, spread) = self.spread(name);
+        let verdict = self.judge(median, target);
+        self.rows += &format!("| {what} | {spread} | | | {verdict} |\n");
+    }
+
+    /// Prints the table, and puts it in place of the one that follows the part's mark.
+    pub fn publish(&self, part: &str) -> Result<()> {
+        println!("\n{HEADING}{}", self.rows);
+        let (path, mark) = (in_docs("performance.md"), format!("<!-- {part} -->\n"));
+        let page = std::fs::read_to_string(&path)?;
+        let (before, rest) = page.split_once(&mark).with_context(|| format!("the page has no {mark}"))?;
+        let after: String = rest.split_inclusive('\n').skip_while(|line| line.starts_with('|')).collect();
+        Ok(std::fs::write(path, format!("{before}{mark}{HEADING}{}{after}", self.rows))?)
     }
 }

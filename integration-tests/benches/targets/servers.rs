@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use mrmq_integration_tests::{Deployment, mrmq};
+use mrmq_proto::transport::Connection;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -10,7 +11,8 @@ pub const LONE_MASTER: [(&str, &str); 1] = [("a0", "async-master")];
 
 pub struct Servers {
     pub cluster: Deployment,
-    first_broker: u32,
+    /// The first.
+    pub broker: Watched,
 }
 
 /// Under `target`, because the usual temporary directory may be in memory, where a flush costs nothing.
@@ -27,7 +29,7 @@ pub fn figure(report: &Value, name: &str) -> f64 {
 impl Servers {
     pub async fn start(brokers: &[(&str, &str)]) -> Self {
         let mut cluster = Deployment::start_in(data_dir(), brokers, &[]).await;
-        Self { first_broker: cluster.server("a0").process().id(), cluster }
+        Self { broker: Watched(cluster.server("a0").process().id()), cluster }
     }
 
     /// Runs `mrmq bench`, and returns its report.
@@ -40,15 +42,49 @@ impl Servers {
         serde_json::from_slice(&output.stdout).unwrap()
     }
 
-    /// Also returns the most anonymous memory, in MB, that the broker was seen to have meanwhile. Linux only.
+    /// A new connection to the first broker.
+    pub async fn connect(&self) -> anyhow::Result<Connection> {
+        let statuses = self.cluster.status().await.brokers.into_values().flatten();
+        Ok(Connection::to(&statuses.filter_map(|status| status.broker).next().unwrap_or_default().address)?)
+    }
+
+    pub async fn with_peak_memory<T>(&self, work: impl Future<Output = T>) -> (T, f64) {
+        self.broker.with_peak_memory(work).await
+    }
+}
+
+/// A process, as Linux reports it.
+pub struct Watched(pub u32);
+
+impl Watched {
+    fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(format!("/proc/{}/{name}", self.0)).unwrap()
+    }
+
+    pub fn anonymous_mb(&self) -> f64 {
+        let status = self.read("status");
+        let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB"));
+        kib.unwrap().parse::<f64>().unwrap() * 1024.0 / 1e6
+    }
+
+    pub fn cpu_secs(&self) -> f64 {
+        // The 14th and 15th fields, in hundredths.
+        self.read("stat").split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
+    }
+
+    pub fn maps(&self) -> usize {
+        self.read("maps").lines().count()
+    }
+
+    pub fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.0)).unwrap().count()
+    }
+
+    /// Also returns the most anonymous memory, in MB, that it was seen to have meanwhile.
     pub async fn with_peak_memory<T>(&self, work: impl Future<Output = T>) -> (T, f64) {
         let (mut work, mut peak_mb) = (std::pin::pin!(work), 0.0);
         loop {
-            let status = std::fs::read_to_string(format!("/proc/{}/status", self.first_broker)).unwrap();
-            let kib = status.lines().find_map(|line| {
-                line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok()
-            });
-            peak_mb = (kib.unwrap() * 1024.0 / 1e6).max(peak_mb);
+            peak_mb = self.anonymous_mb().max(peak_mb);
             if let Ok(output) = tokio::time::timeout(Duration::from_millis(50), &mut work).await {
                 return (output, peak_mb);
             }

@@ -1,0 +1,138 @@
+//! The bare limit: a gRPC stream whose server only appends each frame to a file, and syncs before it replies.
+//!
+//! As in the broker, files are allocated in 256 MiB pieces, one thread writes while another syncs, and all the frames
+//! that are waiting share a sync. Nothing is parsed, checksummed or indexed, and the client only packs frames.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{IoSlice, Write};
+use std::path::Path;
+use std::process::Command;
+use std::sync::{Arc, mpsc as queue};
+
+use anyhow::{Context, Result, ensure};
+use bytes::{Buf, Bytes};
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt};
+use mrmq_integration_tests::{Process, steady_address};
+use mrmq_proto::codec::Codec;
+use mrmq_proto::transport::Connection;
+use mrmq_proto::v1::{SendFrame, SendReply, SendRequest};
+use prost::Message;
+use tokio::sync::{Mutex, mpsc};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
+use tonic::{Request, Response, Status, Streaming};
+use tower::service_fn;
+
+use crate::servers::data_dir;
+use crate::work::{Sender, Work};
+
+/// With this, an address and a directory as its arguments, the benchmark is the server.
+pub const ARGUMENT: &str = "--bare-limit";
+const FILE_BYTES: usize = 256 << 20;
+
+/// A [`SendFrame`] with one request, which is left as it is.
+#[derive(Clone, Message)]
+struct Unparsed {
+    #[prost(bytes = "bytes", tag = 3)]
+    request: Bytes,
+}
+
+/// Both are bounded by what the client keeps in flight.
+type Replies = mpsc::UnboundedSender<Result<SendReply, Status>>;
+type Written = (Arc<File>, Replies);
+
+fn write(
+    dir: &Path,
+    frames: queue::Receiver<(Bytes, Replies)>,
+    written: queue::Sender<Written>,
+) -> Result<()> {
+    let (mut frames, mut names) = (frames.into_iter().peekable(), 0..);
+    loop {
+        let file = Arc::new(File::create(dir.join(format!("{:04}", names.next().unwrap_or(0))))?);
+        rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, FILE_BYTES as u64)?;
+        file.sync_all()?;
+        let mut free_bytes = FILE_BYTES;
+        while let Some((frame, replies)) = frames.next_if(|(frame, _)| frame.len() + 8 <= free_bytes) {
+            let len = (frame.len() as u32).to_le_bytes();
+            let parts = [&len[..], &frame].map(IoSlice::new);
+            ensure!((&*file).write_vectored(&parts)? == 4 + frame.len(), "a write was cut short");
+            free_bytes -= 4 + frame.len();
+            written.send((Arc::clone(&file), replies))?;
+        }
+    }
+}
+
+fn sync(written: queue::Receiver<Written>) -> Result<()> {
+    loop {
+        let batch: Vec<_> = [written.recv()?].into_iter().chain(written.try_iter()).collect();
+        batch.chunk_by(|a, b| Arc::ptr_eq(&a.0, &b.0)).try_for_each(|of_file| of_file[0].0.sync_data())?;
+        batch.iter().for_each(|(_, replies)| drop(replies.send(Ok(SendReply::default()))));
+    }
+}
+
+pub async fn serve(address: &str, dir: String) -> Result<()> {
+    let ((to_writer, frames), (to_syncer, written)) = (queue::channel(), queue::channel());
+    std::thread::spawn(move || write(dir.as_ref(), frames, to_syncer).unwrap());
+    std::thread::spawn(move || sync(written).unwrap());
+    let stream = service_fn(move |request: Request<Streaming<Unparsed>>| {
+        let (to_writer, (replies, outbound)) = (to_writer.clone(), mpsc::unbounded_channel());
+        tokio::spawn(request.into_inner().for_each(move |frame| {
+            drop(frame.map(|frame| to_writer.send((frame.request, replies.clone()))));
+            std::future::ready(())
+        }));
+        std::future::ready(Ok(Response::new(UnboundedReceiverStream::new(outbound))))
+    });
+    let service = service_fn(move |request: tonic::codegen::http::Request<tonic::body::Body>| {
+        let (stream, mut grpc) = (stream.clone(), tonic::server::Grpc::new(Codec::default()));
+        async move { Ok::<_, Infallible>(grpc.streaming(stream, request).await) }
+    });
+    let incoming = TcpIncoming::bind(address.parse()?)?.with_nodelay(Some(true));
+    println!("listening");
+    let server = Server::builder().max_frame_size(1 << 20).initial_stream_window_size(1 << 20);
+    Ok(server.initial_connection_window_size(16 << 20).serve_with_incoming(service, incoming).await?)
+}
+
+struct FrameSender {
+    frames: mpsc::UnboundedSender<SendFrame>,
+    replies: Arc<Mutex<Streaming<SendReply>>>,
+}
+
+impl Sender for FrameSender {
+    type Acknowledgement = BoxFuture<'static, Result<()>>;
+
+    async fn send(
+        &mut self,
+        bodies: impl ExactSizeIterator<Item = Bytes> + Send,
+    ) -> Result<Self::Acknowledgement> {
+        let sends = vec![SendRequest { messages: bodies.collect(), ..Default::default() }];
+        self.frames.send(SendFrame { sends, ..Default::default() })?;
+        let replies = Arc::clone(&self.replies);
+        Ok(async move { replies.lock().await.message().await?.map(drop).context("the server has gone") }
+            .boxed())
+    }
+}
+
+/// Sends each batch as a frame, and reads the files back. Returns the rate of the sends.
+pub async fn send(work: Work) -> Result<f64> {
+    let (address, data) = (steady_address(), data_dir());
+    let mut command = Command::new(std::env::current_exe()?);
+    let _server = Process::serve(command.args([ARGUMENT, &address]).arg(data.path())).await;
+    let (frames, outbound) = mpsc::unbounded_channel();
+    let replies =
+        Connection::to(&address)?.messaging().send_stream(UnboundedReceiverStream::new(outbound)).await?;
+    let rate = work.send(FrameSender { frames, replies: Arc::new(replies.into_inner().into()) }).await?;
+
+    let sink = work.sink(1);
+    for entry in std::fs::read_dir(data.path())? {
+        let mut rest = Bytes::from(std::fs::read(entry?.path())?);
+        while let len @ 1.. = rest.get_u32_le() {
+            sink.take(
+                SendRequest::decode(rest.split_to(len as usize))?.messages.iter().map(|body| &body[..]),
+            );
+        }
+    }
+    sink.check().map(|()| rate)
+}

@@ -1,0 +1,142 @@
+//! mini-RocketMQ, NATS JetStream and the bare limit, in turn, on the same work.
+
+pub mod bare;
+mod chart;
+mod jetstream;
+
+use anyhow::Result;
+use async_nats::jetstream::consumer::AckPolicy;
+
+use self::jetstream::JetStream;
+use crate::report::{Report, in_docs};
+use crate::servers::{LONE_MASTER, Servers};
+use crate::work::{Work, quantile};
+use crate::{ROUNDS, sdk};
+
+const MANY: Work = Work::of(4_000_000);
+const FEW_IN_FLIGHT: Work = Work { in_flight: 256, ..Work::of(500_000) };
+const BATCHES: Work = Work { batch: 1000, in_flight: 16_000, ..MANY };
+const ONE_AT_A_TIME: Work = Work { in_flight: 1, ..Work::of(10_000) };
+const BACKLOG: Work = Work::of(1_000_000);
+const STEADY: Work = Work::steady(5000, 8);
+/// As many as the SDK packs into a frame.
+const MESSAGES_PER_FRAME: u64 = 240;
+/// Fetches of each size are tried, and the best counts.
+const FETCHES: [usize; 2] = [1000, 8000];
+
+async fn ours(report: &mut Report) -> Result<()> {
+    for (name, work) in [("many", MANY), ("256", FEW_IN_FLIGHT), ("batches", BATCHES), ("one", ONE_AT_A_TIME)]
+    {
+        let servers = Servers::start(&LONE_MASTER).await;
+        let (rate, peak_mb) = servers.with_peak_memory(sdk::send(&servers.cluster.mq, "t", work)).await;
+        report.add(name, rate?);
+        report.add(&format!("{name} memory"), peak_mb);
+    }
+    let servers = Servers::start(&LONE_MASTER).await;
+    let mq = &servers.cluster.mq;
+    report.add("latency", quantile(sdk::send_and_consume(mq, "steady", STEADY).await?.1, 0.99));
+    sdk::send(mq, "t", BACKLOG).await?;
+    report.add("drain", sdk::drain(mq, &["t"], BACKLOG, 1, 1).await?);
+    report.add("batch drain", sdk::drain(mq, &["t"], BACKLOG, 1, 1024).await?);
+    let (both, peak_mb) = servers.with_peak_memory(sdk::send_and_consume(mq, "both", BACKLOG)).await;
+    report.add("both", both?.0);
+    report.add("both memory", peak_mb);
+    Ok(())
+}
+
+/// Returns the number in flight at which it sends fastest.
+async fn best_in_flight() -> Result<u64> {
+    let mut best = (0.0, 0);
+    for in_flight in [512, 1024, 4096] {
+        let rate = JetStream::start().await?.send(Work { in_flight, ..Work::of(300_000) }).await?;
+        best = if rate > best.0 { (rate, in_flight) } else { best };
+    }
+    Ok(best.1)
+}
+
+async fn theirs(report: &mut Report, in_flight: u64) -> Result<()> {
+    for (name, work) in [("many", Work { in_flight, ..MANY }), ("256", FEW_IN_FLIGHT), ("one", ONE_AT_A_TIME)]
+    {
+        report.add(&format!("js {name}"), JetStream::start().await?.send(work).await?);
+    }
+    let latencies =
+        JetStream::start().await?.send_and_consume(STEADY, AckPolicy::Explicit, FETCHES[0]).await?.1;
+    report.add("js latency", quantile(latencies, 0.99));
+
+    // It is slower with a longer backlog, if anything.
+    let (backlog, filled) = (Work { in_flight, ..Work::of(400_000) }, JetStream::start().await?);
+    filled.send(backlog).await?;
+    for (name, acks) in [("each", AckPolicy::Explicit), ("all", AckPolicy::All)] {
+        let mut best = 0.0;
+        for fetch in FETCHES {
+            best = filled.drain(backlog, acks, fetch).await?.max(best);
+        }
+        report.add(&format!("js drain {name}"), best);
+        let both = JetStream::start().await?.send_and_consume(backlog, acks, FETCHES[0]).await?.0;
+        report.add(&format!("js both {name}"), both);
+    }
+    Ok(())
+}
+
+pub async fn run(report: &mut Report) -> Result<()> {
+    let in_flight = best_in_flight().await?;
+    for _ in 0..ROUNDS {
+        ours(report).await?;
+        theirs(report, in_flight).await?;
+        for (name, work) in [
+            ("many", Work { batch: MESSAGES_PER_FRAME, ..MANY }),
+            ("batches", BATCHES),
+            ("one", ONE_AT_A_TIME),
+        ] {
+            report.add(&format!("bare {name}"), bare::send(work).await?);
+        }
+    }
+    for (what, ours, other, target) in [
+        ("4,000,000 sends, many in flight, against JetStream", "many", "js many", 4.0),
+        ("… against the bare limit", "many", "bare many", 0.65),
+        ("Sends with 256 in flight, against JetStream", "256", "js 256", 2.0),
+        ("Sends in batches of 1,000, against JetStream, which has none", "batches", "js many", 6.0),
+        ("… against the bare limit", "batches", "bare batches", 0.85),
+        ("One send at a time, against the bare limit", "one", "bare one", 0.7),
+        ("Draining with a handler call for each message, against JetStream", "drain", "js drain each", 6.0),
+        ("Draining with a batch handler, against JetStream", "batch drain", "js drain each", 12.0),
+        ("Sending and consuming at once, against JetStream", "both", "js both each", 3.0),
+        (
+            "Draining with a call for each, against JetStream with cumulative acknowledgements",
+            "drain",
+            "js drain all",
+            6.0,
+        ),
+        ("Draining with a batch handler, against the same", "batch drain", "js drain all", 12.0),
+        ("Sending and consuming at once, against the same", "both", "js both all", 3.0),
+    ] {
+        report.ratio(&format!("{what} (msg/s)"), ours, other, target..);
+    }
+    report.ratio("One send at a time, against JetStream (msg/s)", "one", "js one", ..);
+    report.ratio(
+        "Send to handler at 5,000 msg/s, 99th percentile, against JetStream (ms)",
+        "latency",
+        "js latency",
+        ..=1.0,
+    );
+    for (name, when) in
+        [("many", "many sends in flight"), ("batches", "batches"), ("both", "sending and consuming")]
+    {
+        report.figure(
+            &format!("Broker's peak anonymous memory with {when} (MB)"),
+            &format!("{name} memory"),
+            ..=100.0,
+        );
+    }
+
+    let rows = [
+        ("Sends, many in flight", ["many", "js many", "bare many"]),
+        ("Sends, 256 in flight", ["256", "js 256", ""]),
+        ("Sends in batches", ["batches", "", "bare batches"]),
+        ("Draining, acknowledging each", ["drain", "js drain each", ""]),
+        ("Draining, acknowledging batches", ["batch drain", "js drain all", ""]),
+        ("Sending and consuming at once", ["both", "js both each", ""]),
+    ];
+    let chart = chart::bars(&rows.map(|(label, names)| (label, names.map(|name| report.median(name)))))?;
+    Ok(std::fs::write(in_docs("performance.svg"), chart)?)
+}

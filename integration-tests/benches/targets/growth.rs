@@ -1,0 +1,142 @@
+//! From an idle cluster to 10 GB of log, and from 10 producers to 100.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use futures_util::future::try_join_all;
+use mrmq_client::admin::Search;
+use mrmq_client::{Client, Message};
+use mrmq_integration_tests::{Process, mrmq, segment_count, steady_address};
+
+use crate::report::Report;
+use crate::sdk::{self, TopicSender};
+use crate::servers::{LONE_MASTER, Servers, Watched, data_dir};
+use crate::work::{Work, ms_since, quantile};
+
+const GIGABYTE: Work = Work::of(1_000_000);
+const IDLE_TIME: Duration = Duration::from_secs(10);
+const SEGMENT_BYTES: u64 = 256 << 20;
+/// A roll is blamed for what is this near to it.
+const NEAR_ROLL: Duration = Duration::from_millis(250);
+
+async fn idle(report: &mut Report) -> Result<()> {
+    let mut servers = Servers::start(&[("a0", "sync-master"), ("a1", "slave")]).await;
+    let work = Work::of(1);
+    let _consumer = sdk::consume(&servers.cluster.mq, &["t"], 1, &work.sink(1)).await?;
+    sdk::send(&servers.cluster.mq, "t", work).await?;
+    let all = ["ns0", "ns1", "a0", "a1"].map(|key| Watched(servers.cluster.server(key).process().id()));
+    let cpu_secs = || all.iter().map(Watched::cpu_secs).sum::<f64>();
+    let before = cpu_secs();
+    report.add("idle memory", servers.with_peak_memory(tokio::time::sleep(IDLE_TIME)).await.1);
+    report.add("idle cpu", (cpu_secs() - before) / IDLE_TIME.as_secs_f64() * 100.0);
+    Ok(())
+}
+
+async fn ten_gigabytes(report: &mut Report) -> Result<()> {
+    let data = data_dir();
+    let start = async |name, report: &mut Report| {
+        let (address, started) = (steady_address(), Instant::now());
+        let dev =
+            Process::serve(mrmq("", &["dev", "--listen", &address, "--data-dir"]).arg(data.path())).await;
+        let mq = Client::new(&address)?;
+        let first = mq.producer().build()?.send(Message::new("first", "x").key("42")).await?;
+        report.add(name, ms_since(started));
+        anyhow::Ok((dev, mq, first.id()))
+    };
+    let (dev, mq, oldest) = start("fresh start", report).await?;
+    let (sender, mut rates) = (TopicSender::new(&mq, &["t"]).await?, Vec::new());
+    let filling = async {
+        for _ in 0..10 {
+            rates.push(GIGABYTE.send(sender.clone()).await?);
+        }
+        anyhow::Ok(())
+    };
+    let (filled, peak_mb) = Watched(dev.id()).with_peak_memory(filling).await;
+    filled?;
+    report.add("first GB", rates[0]);
+    report.add("tenth GB", rates[9]);
+    report.add("10 GB memory", peak_mb);
+    dev.kill().await;
+
+    let (_dev, mq, _) = start("restart", report).await?;
+    sdk::drain(&mq, &["t"], GIGABYTE, 10, 1024).await?;
+    let mut slowest_ms = 0.0;
+    for (search, count) in [(Search::id(oldest.to_string()), 1), (Search::key("first", "42"), 2)] {
+        let started = Instant::now();
+        ensure!(mq.admin().find(search).await?.messages.len() == count, "a message was not found");
+        slowest_ms = ms_since(started).max(slowest_ms);
+    }
+    report.add("lookup", slowest_ms);
+    Ok(())
+}
+
+/// Each has a connection of its own, and its share of what is in flight.
+async fn producers(report: &mut Report, count: u64) -> Result<()> {
+    let servers = Servers::start(&LONE_MASTER).await;
+    let work = Work { in_flight: GIGABYTE.in_flight / count, ..Work::of(2 * GIGABYTE.messages / count) };
+    let mut senders = Vec::new();
+    for _ in 0..count {
+        senders.push(TopicSender::new(&Client::new(&servers.cluster.nameservers)?, &["t"]).await?);
+    }
+    let started = Instant::now();
+    let (sent, peak_mb) =
+        servers.with_peak_memory(try_join_all(senders.into_iter().map(|one| work.send(one)))).await;
+    report.add(&format!("{count} producers"), work.per_sec(started) * sent?.len() as f64);
+    report.add(&format!("{count} producers' memory"), peak_mb);
+    sdk::drain(&servers.cluster.mq, &["t"], work, count, 1024).await.map(drop)
+}
+
+/// The first roll also brings the first checkpoint.
+async fn roll(report: &mut Report) -> Result<()> {
+    let (mut servers, steady) = (Servers::start(&LONE_MASTER).await, Work::steady(5000, 8));
+    let (mq, dir) = (servers.cluster.mq.clone(), servers.cluster.server("a0").data_dir.clone());
+    let body_bytes = 64 << 10;
+    let filler =
+        Work { body_bytes, in_flight: 64, ..Work::of((SEGMENT_BYTES - (24 << 20)) / body_bytes as u64) };
+    sdk::send(&mq, "filler", filler).await?;
+    let (sender, sink) = (TopicSender::new(&mq, &["t"]).await?, steady.sink(1));
+    let (consumer, started) = (sdk::consume(&mq, &["t"], 1, &sink).await?, Instant::now());
+    let when = async |has_happened: &dyn Fn() -> bool| {
+        while !has_happened() && started.elapsed() < Duration::from_secs(7) {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        ensure!(has_happened(), "the run had no roll or no checkpoint");
+        Ok(Instant::now())
+    };
+    let watching = async {
+        let rolled = when(&|| segment_count(&dir.join("commitlog")) > 1).await?;
+        anyhow::Ok(rolled - NEAR_ROLL..when(&|| dir.join("checkpoint").exists()).await? + NEAR_ROLL)
+    };
+    let (_, (), near) =
+        tokio::try_join!(steady.send_from(started, sender), sdk::finish(consumer, &sink), watching)?;
+    for (name, is_near) in [("near a roll", true), ("far from a roll", false)] {
+        let latencies = sink.latencies_ms(started).into_iter().enumerate();
+        let wanted =
+            latencies.filter(|(number, _)| near.contains(&steady.intended(started, *number)) == is_near);
+        report.add(name, quantile(wanted.map(|(_, ms)| ms).collect(), 1.0));
+    }
+    Ok(())
+}
+
+pub async fn run(report: &mut Report) -> Result<()> {
+    for _ in 0..crate::ROUNDS {
+        idle(report).await?;
+        roll(report).await?;
+        ten_gigabytes(report).await?;
+        producers(report, 10).await?;
+        producers(report, 100).await?;
+    }
+    report.figure("An idle broker's anonymous memory (MB)", "idle memory", ..=20.0);
+    report.figure("Two name servers and a sync pair, idle with a consumer (% of a core)", "idle cpu", ..=1.0);
+    let worst =
+        "Worst latency at 5,000 msg/s around a roll and a checkpoint, against the rest of the run (ms)";
+    report.ratio(worst, "near a roll", "far from a roll", ..=1.0);
+    report.figure("`mrmq dev`, from its start to an acknowledged send (ms)", "fresh start", ..=100.0);
+    report.figure("… after `kill -9` with 10 GB of log (ms)", "restart", ..=2000.0);
+    report.ratio("Sending the tenth GB, against the first (msg/s)", "tenth GB", "first GB", 0.85..);
+    report.figure("… peak anonymous memory (MB)", "10 GB memory", ..=100.0);
+    report.figure("Finding one of those 10,000,000 messages, by id or by key (ms)", "lookup", ..=50.0);
+    report.ratio("100 producers, against 10 (msg/s)", "100 producers", "10 producers", 0.85..);
+    report.figure("… peak anonymous memory (MB)", "100 producers' memory", ..=100.0);
+    Ok(())
+}
