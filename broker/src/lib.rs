@@ -23,6 +23,8 @@ mod publish;
 mod replication;
 mod retention;
 mod run;
+#[cfg(test)]
+mod seeded;
 mod signals;
 mod state;
 mod timers;

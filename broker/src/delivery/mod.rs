@@ -15,6 +15,8 @@ mod member;
 mod membership;
 mod policy;
 mod polling;
+#[cfg(test)]
+mod properties;
 mod session;
 mod subscribe;
 

@@ -1,5 +1,7 @@
 //! Subscription filters: a list of tags, or an SQL92 condition over a message's tag and properties.
 
+#[cfg(test)]
+mod against_sqlite;
 mod sql;
 mod tags;
 #[cfg(test)]

@@ -25,6 +25,7 @@ mod security;
 mod send_faults;
 mod sending;
 mod shapes;
+mod store_model;
 mod topics;
 mod transactions;
 mod watching;
