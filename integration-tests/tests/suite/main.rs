@@ -29,6 +29,7 @@ mod store_model;
 mod topics;
 mod transactions;
 mod watching;
+mod wire_compatibility;
 
 mod prelude {
     pub use std::collections::{BTreeMap, BTreeSet};
