@@ -16,6 +16,8 @@ mod envelope;
 mod error;
 mod event;
 mod filter;
+#[cfg(test)]
+mod frozen_events;
 mod grpc;
 mod limits;
 mod metrics;

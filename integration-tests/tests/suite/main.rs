@@ -12,6 +12,7 @@ mod disk_faults;
 mod examples;
 mod filters;
 mod finding;
+mod frozen_store;
 mod groups;
 mod orderly;
 mod plain_grpc;
