@@ -18,6 +18,8 @@ mod event;
 mod filter;
 #[cfg(test)]
 mod frozen_events;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod grpc;
 mod limits;
 mod metrics;

@@ -163,3 +163,8 @@ impl Receipt {
         })
     }
 }
+
+#[cfg(feature = "fuzzing")]
+pub fn reencode_receipt(bytes: &[u8]) -> Option<Vec<u8>> {
+    Receipt::decode(bytes).map(|receipt| receipt.encode().into())
+}

@@ -32,6 +32,8 @@ use tokio::sync::Semaphore;
 pub(crate) use failure::Cause;
 pub(crate) use group::LiveGroup;
 pub(crate) use lane::Lane;
+#[cfg(feature = "fuzzing")]
+pub use member::reencode_receipt;
 pub(crate) use membership::ensure_group;
 pub(crate) use policy::{Policy, check_retry_policy};
 pub(crate) use polling::{Batch, Poll, Polled, Verdict, require_consumer};

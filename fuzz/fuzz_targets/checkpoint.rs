@@ -1,0 +1,40 @@
+//! A checkpoint, beside the frozen store's log and ConsumeQueues.
+#![no_main]
+
+use std::fs;
+use std::sync::LazyLock;
+
+use mrmq_fuzz::frozen::FROZEN;
+use mrmq_fuzz::input::{Edit, Parts, edit};
+use mrmq_fuzz::store;
+use mrmq_store::Position;
+use tempfile::TempDir;
+
+static LOG_END: LazyLock<Position> =
+    LazyLock::new(|| mrmq_store::verify(frozen_copy().path()).unwrap().intact_end);
+
+fn frozen_copy() -> TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    for (path, bytes) in &FROZEN.files {
+        let path = dir.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, bytes)).unwrap();
+    }
+    dir
+}
+
+libfuzzer_sys::fuzz_target!(|input: (Vec<Parts>, Vec<Edit>)| {
+    let ((items, edits), mut checkpoint) = (input, FROZEN.checkpoint_header.clone());
+    for item in items.iter().flat_map(|parts| parts.resolve(&FROZEN.checkpoint_items)) {
+        checkpoint.extend((item.len() as u32).to_le_bytes());
+        checkpoint.extend(item);
+    }
+    edit(&mut checkpoint, &edits);
+    checkpoint.extend(crc32fast::hash(&checkpoint).to_le_bytes());
+    let dir = frozen_copy();
+    fs::write(dir.path().join("checkpoint"), checkpoint).unwrap();
+
+    if let Ok(opened) = store::open(dir.path()) {
+        assert_eq!(opened.written_end(), *LOG_END);
+        store::read_and_close(&opened);
+    }
+});
