@@ -151,12 +151,17 @@ fn contents_of(store: &Store<Numbers>) -> Contents {
 }
 
 /// Checks a store that has just been opened, and starts the model's history again from it.
-fn check_recovery(store: &Store<Numbers>, model: &mut Model) {
+fn check_recovery(dir: &Path, store: &Store<Numbers>, model: &mut Model) {
     let (found, possible) = (contents_of(store), &model.history[model.durable..]);
     assert!(possible.contains(&found), "{found:?} is none of {possible:?}");
     for number in &found.events {
         assert_eq!(*store.reader().event(model.positions[*number as usize]).unwrap(), number.to_le_bytes());
     }
+    // A unit that was left beyond the end would come back, but only if the log grew to exactly there.
+    let base = store.reader().segments().last().unwrap().start;
+    let last = std::fs::read(dir.join(format!("commitlog/{:020}", base.0))).unwrap();
+    let unused = &last[(store.written_end() - base) as usize..];
+    assert!(*unused == *vec![0; unused.len()], "the torn tail is not cleared");
     (model.history, model.durable) = (vec![found], 0);
 }
 
@@ -265,7 +270,7 @@ async fn check(dir: &Path, runs: Vec<Run>, reach: &Reach) {
         }
         let outcome = match Store::open(Options { flush, checkpoint_bytes, ..options.clone() }, |_, _| ()) {
             Ok(store) => {
-                check_recovery(&store, &mut model.lock());
+                check_recovery(dir, &store, &mut model.lock());
                 let taken = Driver { store: &store, model: &model, flush }.take(steps).await;
                 if matches!(ending, Ending::CutAtTheEnd) {
                     disk.cut_power();
@@ -292,7 +297,7 @@ async fn check(dir: &Path, runs: Vec<Run>, reach: &Reach) {
         reach.checkpoints.update(|count| count + usize::from(dir.join("checkpoint").exists()));
     }
     let store = Store::open(options, |_, _| ()).unwrap();
-    check_recovery(&store, &mut model.lock());
+    check_recovery(dir, &store, &mut model.lock());
     reach.trimmed_logs.update(|count| count + usize::from(store.reader().segments()[0].start > Position(0)));
     store.close().unwrap();
 }
