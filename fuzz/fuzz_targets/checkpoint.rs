@@ -33,8 +33,11 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<Parts>, Vec<Edit>)| {
     let dir = frozen_copy();
     fs::write(dir.path().join("checkpoint"), checkpoint).unwrap();
 
+    let last_segment =
+        FROZEN.files.iter().map(|(path, _)| path).rfind(|path| path.starts_with("commitlog")).unwrap();
     if let Ok(opened) = store::open(dir.path()) {
         assert_eq!(opened.written_end(), *LOG_END);
         store::read_and_close(&opened);
+        assert!(dir.path().join(last_segment).exists(), "the segment that was being written has gone");
     }
 });

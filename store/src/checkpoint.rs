@@ -127,8 +127,12 @@ impl Checkpoint {
         Ok(Self { body: covered.len() - rest.len()..covered.len(), map, last_unit })
     }
 
-    /// `derived` must be new.
-    pub(crate) fn restore<M: Machine>(&self, mut derived: Derived<M>) -> io::Result<Derived<M>> {
+    /// `derived` must be new. `end` is that of the last unit.
+    pub(crate) fn restore<M: Machine>(
+        &self,
+        mut derived: Derived<M>,
+        end: Position,
+    ) -> io::Result<Derived<M>> {
         let (mut image, mut rest) = (Image::<M>::default(), &self.map[self.body.clone()]);
         while !rest.is_empty() {
             let len = rest.try_get_u32_le()? as usize;
@@ -136,7 +140,8 @@ impl Checkpoint {
                 Item::Event(event) => {
                     derived.state.apply(Position(0), event, &mut derived.indexer).map_err(io::Error::other)?
                 }
-                item => image.add(item),
+                item if item.is_within(end) => image.add(item),
+                _ => return Err(io::Error::other("it points beyond the log")),
             }
         }
         image.queues.into_iter().try_for_each(|queue| derived.indexer.restore(queue))?;

@@ -76,6 +76,9 @@ impl<M: Machine> Writer<M> {
             let header = UnitHeader::decode_whole(self.tail.log.salt, position, rest)
                 .ok_or(Error::BadCopy("a unit fails its checksum"))?;
             for record in header.records(position, rest) {
+                if !record.is_in_bounds() {
+                    return Err(Error::BadCopy("a record points beyond the log"));
+                }
                 if let Some(Contents::Message(slot, _)) = record.contents() {
                     offsets.entry(slot.queue).or_insert(slot.offset..slot.offset).end = slot.offset + 1;
                 }
@@ -85,6 +88,9 @@ impl<M: Machine> Writer<M> {
         }
         if at != piece.bytes.len() || is_sealed != piece.next_segment_bytes.is_some() {
             return Err(Error::BadCopy("its seal is out of place"));
+        }
+        if offsets.values().any(|offsets| offsets.end - offsets.start > at as u64) {
+            return Err(Error::BadCopy("it skips some of a queue's offsets"));
         }
 
         if self.tail.log.watermark.get().is_none() {

@@ -14,6 +14,7 @@
 //!    see its messages.
 
 mod aside;
+mod bounds;
 mod checkpoint;
 mod commitlog;
 mod confirm;

@@ -116,8 +116,9 @@ fn starting_point<M: Machine>(
         let bytes = map.get((position - segment.header.base) as usize..).unwrap_or(&[]);
         // If the log does not have that unit, a full replay will find where it falls short.
         if let Some(header) = UnitHeader::decode_whole(Salt::of(segment.header.store_id), position, bytes) {
-            match checkpoint.restore(empty()?) {
-                Ok(derived) => return Ok((derived, position + header.unit_bytes() as u64)),
+            let end = position + header.unit_bytes() as u64;
+            match checkpoint.restore(empty()?, end) {
+                Ok(derived) => return Ok((derived, end)),
                 Err(cause) => {
                     ignore_checkpoint(&cause);
                     // It vouches for index files that are about to be rewritten, so it must go first.

@@ -67,6 +67,9 @@ impl<M: Machine> Derived<M> {
     pub(crate) fn apply(&mut self, header: UnitHeader, position: Position, bytes: &[u8]) -> Result<()> {
         for record in header.records(position, bytes) {
             let unknown = |cause| Error::UnknownRecord { position: record.position, cause };
+            if !record.is_in_bounds() {
+                return Err(unknown("it points beyond the log".into()));
+            }
             match record.contents().ok_or_else(|| unknown("its kind is unknown".into()))? {
                 Contents::Message(slot, _) => self.indexer.index(slot, record)?,
                 Contents::Event(event) => {

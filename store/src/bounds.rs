@@ -1,0 +1,119 @@
+//! Numbers that no sound writer puts in a log. A checksum cannot tell them, and acting on one would delete the segment
+//! that is being written, or index without end.
+//!
+//! A message takes up room in the log, so no offset is ever as high as the position that the log has reached.
+
+use crate::Position;
+use crate::format::{Contents, Record};
+use crate::image::Item;
+
+impl Record<'_> {
+    pub(crate) fn is_in_bounds(&self) -> bool {
+        match self.contents() {
+            Some(Contents::Message(slot, _)) => slot.offset.0 < self.position.0,
+            Some(Contents::Trim(item)) => {
+                Item::decode(item).ok().is_none_or(|item| item.is_within(self.position))
+            }
+            _ => true,
+        }
+    }
+}
+
+impl Item<'_> {
+    /// Whether it can be part of the image of a log that ends at `log_end`.
+    pub(crate) fn is_within(&self, log_end: Position) -> bool {
+        match self {
+            Self::Start { start, .. } => *start <= log_end,
+            Self::Queue { first, end, .. } => first.max(end).0 <= log_end.0,
+            _ => true,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use crate::checkpoint::Snapshot;
+    use crate::confirm::Confirmer;
+    use crate::format::{Kind, Slot};
+    use crate::image::{Item, LogHead};
+    use crate::recovery::recover;
+    use crate::*;
+
+    #[derive(Clone, Default)]
+    struct Stateless;
+
+    impl Machine for Stateless {
+        fn apply(&mut self, _: Position, _: &[u8], _: &mut Indexer) -> Result<(), String> {
+            Ok(())
+        }
+
+        fn snapshot(&self, _: &mut dyn FnMut(&[u8])) {}
+
+        fn keys(_: Logged<'_>, _: &mut dyn FnMut(u32)) {}
+    }
+
+    const FAR: u64 = 1 << 20;
+
+    fn open(dir: &tempfile::TempDir) -> Result<Writer<Stateless>> {
+        let options = Options { segment_bytes: 64 << 10, ..Options::new(dir.path()) };
+        let (tail, derived) = recover(&options)?;
+        let confirmer = Confirmer::new(options.flush, tail.end, Stateless, Box::new(|_, _| ()));
+        Ok(Writer::new(options, tail, derived, Arc::new(confirmer)))
+    }
+
+    /// One unit with right checksums, for the end of the writer's log.
+    fn forge(writer: &Writer<Stateless>, build: impl FnOnce(&mut Unit<'_>)) -> Piece {
+        let mut bytes = Vec::new();
+        let mut unit = Unit::begin(&mut bytes, &writer.tail, &writer.derived.indexer, 0);
+        build(&mut unit);
+        unit.finish(Position(0));
+        Piece { start: writer.end(), bytes: bytes.into(), next_segment_bytes: None }
+    }
+
+    fn message_at(unit: &mut Unit<'_>, offset: u64) {
+        let slot = Slot { queue: QueueKey::default(), offset: Offset(offset), store_time_ms: 0, tag_hash: 0 };
+        unit.record(Kind::Message(slot), |_| ());
+    }
+
+    #[test]
+    fn a_record_that_points_beyond_the_log_is_neither_copied_nor_replayed() {
+        let trim = |unit: &mut Unit<'_>, item: Item<'_>| _ = unit.record(Kind::Trim, |log| item.encode(log));
+        let forgeries: [&dyn Fn(&mut Unit<'_>); 3] = [
+            &|unit| message_at(unit, u64::MAX),
+            &|unit| trim(unit, Item::Start { start: Position(FAR), last_store_time_ms: 0 }),
+            &|unit| trim(unit, Item::Queue { key: QueueKey::default(), first: Offset(0), end: Offset(FAR) }),
+        ];
+        for forgery in forgeries {
+            let dir = tempfile::tempdir().unwrap();
+            let mut writer = open(&dir).unwrap();
+            let piece = forge(&writer, forgery);
+            assert!(matches!(writer.append_copy(&piece), Err(Error::BadCopy(_))));
+            writer.tail.append(&piece.bytes).unwrap();
+            drop(writer);
+            assert!(matches!(open(&dir), Err(Error::UnknownRecord { .. })));
+        }
+    }
+
+    #[test]
+    fn a_piece_does_not_reserve_more_of_an_index_than_it_can_fill() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut writer = open(&dir).unwrap();
+        writer.append(0, |unit, _| unit.event(|log| log.extend([0; 2000]))).unwrap();
+        let piece = forge(&writer, |unit| [0, 1000].into_iter().for_each(|offset| message_at(unit, offset)));
+        assert!(matches!(writer.append_copy(&piece), Err(Error::BadCopy(_))));
+    }
+
+    #[test]
+    fn a_checkpoint_that_starts_the_log_beyond_its_end_is_ignored() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut writer = open(&dir).unwrap();
+        writer.append(0, |_, _| ()).unwrap();
+        let mut snapshot = Snapshot::take(&mut writer.derived).unwrap();
+        snapshot.image.head = Arc::new(LogHead { start: Position(FAR), moved: Vec::new() });
+        snapshot.publish(&RealDisk, dir.path(), writer.tail.log.store_id).unwrap();
+        drop(writer);
+        assert_eq!(open(&dir).unwrap().tail.log.head().start, Position(0));
+    }
+}
