@@ -34,34 +34,13 @@ impl Item<'_> {
 mod tests {
     use std::sync::Arc;
 
+    use crate::bare_writer::{Stateless, open};
     use crate::checkpoint::Snapshot;
-    use crate::confirm::Confirmer;
     use crate::format::{Kind, Slot};
     use crate::image::{Item, LogHead};
-    use crate::recovery::recover;
     use crate::*;
 
-    #[derive(Clone, Default)]
-    struct Stateless;
-
-    impl Machine for Stateless {
-        fn apply(&mut self, _: Position, _: &[u8], _: &mut Indexer) -> Result<(), String> {
-            Ok(())
-        }
-
-        fn snapshot(&self, _: &mut dyn FnMut(&[u8])) {}
-
-        fn keys(_: Logged<'_>, _: &mut dyn FnMut(u32)) {}
-    }
-
     const FAR: u64 = 1 << 20;
-
-    fn open(dir: &tempfile::TempDir) -> Result<Writer<Stateless>> {
-        let options = Options { segment_bytes: 64 << 10, ..Options::new(dir.path()) };
-        let (tail, derived) = recover(&options)?;
-        let confirmer = Confirmer::new(options.flush, tail.end, Stateless, Box::new(|_, _| ()));
-        Ok(Writer::new(options, tail, derived, Arc::new(confirmer)))
-    }
 
     /// One unit with right checksums, for the end of the writer's log.
     fn forge(writer: &Writer<Stateless>, build: impl FnOnce(&mut Unit<'_>)) -> Piece {

@@ -14,6 +14,8 @@
 //!    see its messages.
 
 mod aside;
+#[cfg(test)]
+mod bare_writer;
 mod bounds;
 mod checkpoint;
 mod commitlog;

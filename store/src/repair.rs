@@ -40,7 +40,7 @@ fn examine(dir: &LogDir, data_dir: &Path) -> Result<(Findings, Vec<SegmentFile>,
                 if let Some(Contents::Trim(item)) = record.contents() {
                     match Item::decode(item) {
                         Ok(Item::Start { start, .. }) => begun = start,
-                        Ok(Item::End) => trimmed_to = begun,
+                        Ok(Item::End) => trimmed_to = trimmed_to.max(begun),
                         _ => {}
                     }
                 }
@@ -150,4 +150,26 @@ pub fn repair(data_dir: &Path, preface: &[Vec<u8>]) -> Result<Findings> {
     }
     findings.set_aside = Some(aside);
     Ok(findings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::Kind;
+    use crate::{Options, adopt, bare_writer};
+
+    #[test]
+    fn a_trim_that_a_start_passes_over_is_no_damage() {
+        let (dir, base) = (tempfile::tempdir().unwrap(), Position(64 << 10));
+        drop(bare_writer::open(&dir).unwrap());
+        adopt(&Options::new(dir.path()), uuid::Uuid::nil(), base..base + base.0, &[]).unwrap();
+        let mut writer = bare_writer::open(&dir).unwrap();
+        for start in [base, Position(0)] {
+            for item in [Item::Start { start, last_store_time_ms: 0 }, Item::End] {
+                writer.append(0, |unit, _| unit.record(Kind::Trim, |log| item.encode(log))).unwrap();
+            }
+        }
+        drop(writer);
+        assert!(verify(dir.path()).unwrap().damage.is_none());
+    }
 }

@@ -1,0 +1,27 @@
+//! For tests: a writer with no threads and no state, through which anything can be put in a log.
+
+use std::sync::Arc;
+
+use crate::confirm::Confirmer;
+use crate::recovery::recover;
+use crate::{Indexer, Logged, Machine, Options, Position, Result, Writer};
+
+#[derive(Clone, Default)]
+pub(crate) struct Stateless;
+
+impl Machine for Stateless {
+    fn apply(&mut self, _: Position, _: &[u8], _: &mut Indexer) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn snapshot(&self, _: &mut dyn FnMut(&[u8])) {}
+
+    fn keys(_: Logged<'_>, _: &mut dyn FnMut(u32)) {}
+}
+
+pub(crate) fn open(dir: &tempfile::TempDir) -> Result<Writer<Stateless>> {
+    let options = Options { segment_bytes: 64 << 10, ..Options::new(dir.path()) };
+    let (tail, derived) = recover(&options)?;
+    let confirmer = Confirmer::new(options.flush, tail.end, Stateless, Box::new(|_, _| ()));
+    Ok(Writer::new(options, tail, derived, Arc::new(confirmer)))
+}
