@@ -166,7 +166,7 @@ impl Publisher {
             let (tag_hash, saved_bytes) = (tag_hash(view.tag), (view.size_bytes() - message.len()) as u32);
             if view.id.is_empty() {
                 // A field that comes later in a protobuf message replaces an earlier one.
-                let id = String::from_utf8_lossy(&new_message_id()).into_owned();
+                let id = String::from_utf8_lossy(&new_message_id(self.core.clock.wall_ms())).into_owned();
                 message =
                     [&message[..], &v1::Message { id, ..Default::default() }.encode_to_vec()].concat().into();
             }

@@ -15,7 +15,7 @@ pub mod transport;
 
 pub use handle::Handle;
 pub use message::{
-    MessageView, check_body_bytes, check_property, check_tag, compress, encode_with_id, new_message_id,
+    EncodedMessage, MessageView, check_body_bytes, check_property, check_tag, compress, new_message_id,
 };
 
 /// Generated from the `.proto` files. A field of type `Message` is left as its encoded bytes; read

@@ -1,10 +1,12 @@
 //! Reads and checks an encoded [`v1::Message`] in place, without copying or allocating.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 use prost::Message as _;
-use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
+use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint, encoded_len_varint};
+use smallvec::SmallVec;
 
 use crate::limits::{MAX_BODY_BYTES, MAX_MESSAGE_ID_BYTES, MAX_PROPERTY_BYTES};
 use crate::v1::{self, BodyEncoding};
@@ -43,21 +45,48 @@ const RESERVED_PROPERTIES: [&str; 14] = [
     "__SHARDINGKEY",
 ];
 
-/// A new UUIDv7, as 32 hex digits.
-pub fn new_message_id() -> [u8; 32] {
-    let mut digits = [0; 32];
-    uuid::Uuid::now_v7().simple().encode_lower(&mut digits);
+/// A new UUIDv7 of a time, as 32 hex digits.
+pub fn new_message_id(time_ms: i64) -> [u8; 32] {
+    let (mut digits, time) = ([0; 32], Duration::from_millis(time_ms.max(0) as u64));
+    let timestamp = uuid::Timestamp::from_unix_time(time.as_secs(), time.subsec_nanos(), 0, 0);
+    uuid::Uuid::new_v7(timestamp).simple().encode_lower(&mut digits);
     digits
 }
 
-/// Encodes a message whose own id is empty, giving it `id`.
-pub fn encode_with_id(message: &v1::Message, id: &[u8; 32]) -> Bytes {
-    let mut encoded = Vec::with_capacity(2 + id.len() + message.encoded_len());
-    encode_key(ID, WireType::LengthDelimited, &mut encoded);
-    encode_varint(id.len() as u64, &mut encoded);
-    encoded.extend_from_slice(id);
-    message.encode_raw(&mut encoded);
-    encoded.into()
+/// An encoded [`v1::Message`] in two parts, so that its body need not be copied.
+#[derive(Clone, Debug)]
+pub struct EncodedMessage {
+    head: SmallVec<[u8; 64]>,
+    body: Bytes,
+}
+
+impl EncodedMessage {
+    /// Gives `id` to a message whose own is empty, and checks all but the size of its body.
+    pub fn new(mut message: v1::Message, id: &[u8; 32]) -> Result<Self, Invalid> {
+        let body = std::mem::take(&mut message.body);
+        let fields_len = 2 + id.len() + message.encoded_len();
+        let mut head = SmallVec::from_elem(0, fields_len + 1 + encoded_len_varint(body.len() as u64));
+        let rest = &mut &mut head[..];
+        encode_key(ID, WireType::LengthDelimited, rest);
+        encode_varint(id.len() as u64, rest);
+        rest.put_slice(id);
+        message.encode_raw(rest);
+        encode_key(BODY, WireType::LengthDelimited, rest);
+        encode_varint(body.len() as u64, rest);
+        let v1::Message { tag, keys, properties, order_key, .. } = &message;
+        if !(tag.is_empty() && keys.is_empty() && properties.is_empty() && order_key.is_empty()) {
+            MessageView::parse(&head[..fields_len])?.check_fields()?;
+        }
+        Ok(Self { head, body })
+    }
+
+    pub fn parts(&self) -> [&[u8]; 2] {
+        [&self.head, &self.body]
+    }
+
+    pub fn encoded_len(&self) -> usize {
+        self.head.len() + self.body.len()
+    }
 }
 
 /// Compresses a body as [`BodyEncoding::Lz4`], unless that would save less than an eighth of it.
@@ -175,6 +204,10 @@ impl<'a> MessageView<'a> {
     pub fn check(&self, max_body_bytes: usize) -> Result<(), Invalid> {
         check_body_bytes(self.body_bytes, max_body_bytes)?;
         check_body_bytes(self.stored_body.len(), max_body_bytes)?;
+        self.check_fields()
+    }
+
+    fn check_fields(&self) -> Result<(), Invalid> {
         require!(
             self.id.len() <= MAX_MESSAGE_ID_BYTES && !has_control(self.id),
             "the message id must be at most {MAX_MESSAGE_ID_BYTES} bytes, with no control characters"
@@ -312,6 +345,14 @@ mod tests {
         assert_eq!(view.keys().collect::<Vec<_>>(), ["k1", "k2"]);
         assert_eq!((view.property("region"), view.property("other")), (Some("eu"), None));
         assert_eq!(&*view.body().unwrap(), b"hello");
+    }
+
+    #[test]
+    fn prost_reads_what_is_encoded_in_parts() {
+        let encoded =
+            EncodedMessage::new(v1::Message { id: String::new(), ..sample() }, &[b'7'; 32]).unwrap();
+        let decoded = v1::Message::decode(&*encoded.parts().concat()).unwrap();
+        assert_eq!(decoded, v1::Message { id: "7".repeat(32), ..sample() });
     }
 
     #[test]

@@ -1,11 +1,13 @@
 //! The writing side of the ConsumeQueues.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::fs;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use crate::error::while_trying;
 use crate::format::{Record, Slot};
@@ -29,7 +31,7 @@ pub struct Indexer {
     pub(crate) table: Arc<QueueTable>,
     pub(crate) last_store_time_ms: i64,
     disk: Arc<dyn Disk>,
-    tails: BTreeMap<QueueKey, QueueTail>,
+    tails: FxHashMap<QueueKey, QueueTail>,
     touched: Vec<QueueKey>,
     /// They go at the next checkpoint, which will not need them.
     pub(crate) obsolete_files: Vec<PathBuf>,
@@ -48,9 +50,13 @@ impl Indexer {
         self.tails.get(&queue).map_or(Offset(0), |tail| tail.end)
     }
 
+    pub(crate) fn queue_count(&self) -> usize {
+        self.tails.len()
+    }
+
     /// Forgets queues for good. Their keys must not be used again.
     pub fn remove_queues(&mut self, is_removed: impl Fn(QueueKey) -> bool) {
-        for (key, tail) in self.tails.extract_if(.., |key, _| is_removed(*key)) {
+        for (key, tail) in self.tails.extract_if(|key, _| is_removed(*key)) {
             self.table.remove(&key);
             self.obsolete_files.extend(tail.queue.files());
         }
@@ -66,6 +72,10 @@ impl Indexer {
 
     /// Once this succeeds, indexing those offsets cannot fail.
     pub(crate) fn reserve(&mut self, queue: QueueKey, offsets: Range<Offset>) -> Result<()> {
+        let chunk = self.tails.get(&queue).and_then(|tail| tail.chunk.as_ref());
+        if chunk.is_some_and(|chunk| chunk.covers(&offsets)) {
+            return Ok(());
+        }
         let disk = Arc::clone(&self.disk);
         self.tail(queue).queue.grow(&*disk, offsets)
     }
@@ -108,7 +118,9 @@ impl Indexer {
             head: tail.queue.head(),
             end: tail.end,
         };
-        self.tails.iter().map(image).collect()
+        let mut images: Vec<_> = self.tails.iter().map(image).collect();
+        images.sort_unstable_by_key(|image| image.key);
+        images
     }
 
     pub(crate) fn take_unsynced(&self) -> Vec<Unsynced> {

@@ -51,6 +51,10 @@ impl Chunk {
         self.first + (self.map.words().len() / ENTRY_WORDS) as u64
     }
 
+    pub(crate) fn covers(&self, offsets: &Range<Offset>) -> bool {
+        self.first <= offsets.start && offsets.end <= self.end()
+    }
+
     fn words(&self, offset: Offset) -> Option<&[AtomicU64; ENTRY_WORDS]> {
         let index = usize::try_from(offset.0.checked_sub(self.first.0)?).ok()?;
         self.map.words().as_chunks().0.get(index)

@@ -17,6 +17,8 @@ use crate::{Error, Machine, Offset, Options, Position, QueueKey, Replica, Result
 const BATCH_BYTES: u64 = 1 << 20;
 /// The unit buffer shrinks back to this after a large unit.
 const KEPT_BUFFER_BYTES: usize = 2 << 20;
+/// A checkpoint syncs a file for each queue, so it waits for this much more log for each beyond the first 1,024.
+const CHECKPOINT_BYTES_PER_QUEUE: u64 = 128 << 10;
 const IDLE_TICK: Duration = Duration::from_secs(1);
 
 /// Runs on the writer, or learns why it cannot. It returns its completion if it ran.
@@ -143,7 +145,9 @@ impl<M: Machine> Writer<M> {
             }
             let (position, time) = self.checkpointed;
             let new_bytes = self.tail.end - position;
-            if new_bytes >= self.options.checkpoint_bytes
+            let for_queues =
+                self.derived.indexer.queue_count().saturating_sub(1024) as u64 * CHECKPOINT_BYTES_PER_QUEUE;
+            if new_bytes >= self.options.checkpoint_bytes + for_queues
                 || self.tail.log.head().start > self.checkpointed_start
                 || new_bytes > 0 && time.elapsed() >= self.options.checkpoint_interval
             {

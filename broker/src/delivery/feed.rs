@@ -57,7 +57,10 @@ impl Feed {
         let mut pages = Vec::new();
         if let Some(room) = room.filter(|_| !claims.is_empty()) {
             let (claims, expand) = (Arc::clone(&claims), !member.join.accepts_compressed);
-            pages = core.read(move |log| Ok(read_pages(log, &claims, room.bytes, expand))).await?;
+            pages = match claims.iter().all(|claim| claim.is_fresh) {
+                true => read_pages(core.store.reader(), &claims, room.bytes, expand),
+                false => core.read(move |log| Ok(read_pages(log, &claims, room.bytes, expand))).await?,
+            };
             member.bell.notify_one();
         }
         Ok(self.lease(group.lock().current(&core), &claims, pages))

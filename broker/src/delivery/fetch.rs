@@ -26,6 +26,8 @@ pub(super) struct Claim {
     pub alone: bool,
     /// No message is suspect to a member that polls.
     pub is_polled: bool,
+    /// They are few, and have only just been written, so reading them does not wait for the disk.
+    pub is_fresh: bool,
 }
 
 #[derive(Default)]

@@ -25,6 +25,11 @@ const FILTERED_CLAIM_OFFSETS: u64 = 65_536;
 /// How long a damaged record is left before it is read again.
 const DAMAGE_PAUSE_MS: i64 = 5000;
 
+/// A message that was written this recently is taken to be in memory.
+const FRESH_MS: i64 = 1000;
+/// A read of more is long enough to be worth a thread.
+const FRESH_MESSAGES: u64 = 64;
+
 /// An offset with no slot is free to be claimed. Neighbours in the same state share one entry.
 #[derive(Clone, PartialEq, Eq)]
 enum Slot {
@@ -73,6 +78,8 @@ pub(crate) struct Lane {
     pub(super) wake_at: SteadyMs,
     slots: RangeMap<Offset, Slot>,
     losses: RangeMap<Offset, u8>,
+    /// Where the queue ended when there was last nothing to offer, and when that was.
+    caught_up: (Offset, SteadyMs),
     /// Rises when an orderly lane starts over, so that reports about what went before are refused.
     turn: u64,
 }
@@ -82,6 +89,7 @@ pub(super) struct Offer {
     offsets: Range<Offset>,
     limit: Load,
     pub alone: bool,
+    is_fresh: bool,
 }
 
 impl Lane {
@@ -97,6 +105,7 @@ impl Lane {
             wake_at: SteadyMs::NEVER,
             slots: RangeMap::new(),
             losses: RangeMap::new(),
+            caught_up: (EVERY_OFFSET.end, SteadyMs(0)),
             // A lane that is dropped and made again must not repeat its receipts.
             turn: fastrand::u64(..1 << 62),
         };
@@ -203,6 +212,7 @@ impl Lane {
         if self.wake_at <= now {
             self.wake(now);
         }
+        let queue_end = end;
         if let Some((last, _)) =
             self.failing.last_key_value().filter(|_| self.failing.len() >= MAX_FAILING_PER_QUEUE)
         {
@@ -215,7 +225,13 @@ impl Lane {
         let waiting = member.polls.then(|| self.failing.keys().find(is_waiting)).flatten();
         let free = self.slots.gaps(&(Offset(0)..end)).next();
         let candidates = free.into_iter().chain(waiting.map(|offset| *offset..*offset + 1));
-        let mut offsets = candidates.min_by_key(|offsets| offsets.start)?;
+        let Some(mut offsets) = candidates.min_by_key(|offsets| offsets.start) else {
+            self.caught_up = (queue_end, now);
+            return None;
+        };
+        let is_fresh = offsets.start >= self.caught_up.0
+            && now.0 - self.caught_up.1.0 <= FRESH_MS
+            && offsets.end - offsets.start <= FRESH_MESSAGES;
         let fair_messages = (offsets.end - offsets.start).div_ceil(self.holders.len().max(1) as u64);
         let mut limit = Load { messages: fair_messages, bytes: u64::MAX };
         if self.terms.stored.orderly {
@@ -232,7 +248,7 @@ impl Lane {
         let suspect = suspect.map(|(range, _)| range.start.max(offsets.start));
         let alone = suspect == Some(offsets.start);
         offsets.end = if alone { offsets.start + 1 } else { suspect.unwrap_or(offsets.end) };
-        Some(Offer { offsets, limit, alone })
+        Some(Offer { offsets, limit, alone, is_fresh })
     }
 
     /// What the member holds, provided that leasing it `next` would keep the queue in order.
@@ -269,6 +285,7 @@ impl Lane {
             is_retry,
             alone: offer.alone,
             is_polled: member.polls,
+            is_fresh: offer.is_fresh,
         }
     }
 

@@ -117,11 +117,12 @@ impl Dispatcher {
         let Some(route) = self.routes.get_mut(&pending.outgoing.topic) else {
             return self.parked.entry(pending.outgoing.topic.clone()).or_default().sends.push_back(pending);
         };
-        let target =
-            match route.choose(pending.outgoing.route.as_ref(), |link| self.links[link].trouble.is_none()) {
-                Ok(target) => target,
-                Err(error) => return self.ledger.fail(pending, error),
-            };
+        let target = match route.choose(pending.outgoing.route.as_ref(), self.ledger.outstanding, |link| {
+            self.links[link].trouble.is_none()
+        }) {
+            Ok(target) => target,
+            Err(error) => return self.ledger.fail(pending, error),
+        };
         let (link, bytes) = (&mut self.links[target.link], pending.outgoing.capped_bytes);
         match link
             .broker

@@ -12,20 +12,21 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 use mrmq_proto::limits::{MAX_BATCH_MESSAGES, MAX_SENDS_PER_FRAME, REMEMBERED_FRAMES};
 use mrmq_proto::transport::Backoff;
-use mrmq_proto::v1::{LayoutVersion, SendFrame, SendReply, SendRequest, SendResult};
+use mrmq_proto::v1::{LayoutVersion, SendReply, SendRequest, SendResult};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 
 use super::Queue;
+use super::frame::{self, Frame, Request};
 use super::ledger::{Ledger, Pending};
 use super::message::Route;
 use super::outcome::Stored;
 use crate::Error;
 use crate::routes::Broker;
 
-const FRAME_BYTES: usize = 256 << 10;
+const FRAME_BYTES: usize = 512 << 10;
 /// The rest of what a broker remembers is left for the frames that open new streams.
 const MAX_FRAMES_IN_FLIGHT: usize = REMEMBERED_FRAMES / 2;
 /// With this many in flight, the next reply is near, so only a full frame is worth sending.
@@ -60,7 +61,8 @@ enum Waiter {
     Gone,
 }
 
-struct Frame {
+/// A frame that has no reply yet.
+struct Flight {
     sequence: u64,
     parts: Vec<Part>,
     sent_at: Instant,
@@ -74,12 +76,12 @@ enum Stream {
         until: Instant,
     },
     Opening {
-        frames: mpsc::UnboundedSender<SendFrame>,
+        frames: mpsc::UnboundedSender<Frame>,
         since: Instant,
     },
     /// The channel is bounded by [`MAX_FRAMES_IN_FLIGHT`].
     Open {
-        frames: mpsc::UnboundedSender<SendFrame>,
+        frames: mpsc::UnboundedSender<Frame>,
     },
 }
 
@@ -92,7 +94,7 @@ pub(super) struct Link {
     producer_id: Bytes,
     unsent: VecDeque<Placed>,
     unsent_bytes: usize,
-    in_flight: VecDeque<Frame>,
+    in_flight: VecDeque<Flight>,
     last_sequence: u64,
     stream: Stream,
     backoff: Backoff,
@@ -145,15 +147,13 @@ impl Link {
     /// Begins a new stream if one is due, and returns its events.
     pub(super) fn connect(&mut self, now: Instant) -> Option<BoxStream<'static, LinkEvent>> {
         let is_due = matches!(self.stream, Stream::Closed { until } if until <= now) && self.is_restless();
-        let mut client = self.broker.as_ref().filter(|_| is_due)?.connection.messaging();
+        let connection = self.broker.as_ref().filter(|_| is_due)?.connection.clone();
         let (frames, outbound) = mpsc::unbounded_channel();
         self.stream = Stream::Opening { frames, since: now };
         let events = async move {
-            match client.send_stream(UnboundedReceiverStream::new(outbound)).await {
+            match frame::stream(connection, UnboundedReceiverStream::new(outbound)).await {
                 Ok(replies) => {
-                    let replies = replies
-                        .into_inner()
-                        .map(|reply| reply.map_or_else(LinkEvent::Broken, LinkEvent::Reply));
+                    let replies = replies.map(|reply| reply.map_or_else(LinkEvent::Broken, LinkEvent::Reply));
                     let end = LinkEvent::Broken(Status::unavailable("it has closed the stream"));
                     stream::iter([LinkEvent::Opened]).chain(replies).chain(stream::iter([end])).boxed()
                 }
@@ -169,7 +169,7 @@ impl Link {
         // Its reply also shows that the broker takes writes again.
         if !self.in_flight.is_empty() || self.trouble.is_some() {
             self.last_sequence += 1;
-            let fence = Frame {
+            let fence = Flight {
                 sequence: self.last_sequence,
                 parts: Vec::new(),
                 sent_at: now,
@@ -181,10 +181,10 @@ impl Link {
         }
     }
 
-    fn transmit(&self, sequence: u64, sends: Vec<SendRequest>) {
+    fn transmit(&self, sequence: u64, requests: Vec<Request>) {
         if let Stream::Open { frames } = &self.stream {
             // If the stream has broken, its events will say so.
-            drop(frames.send(SendFrame { producer_id: self.producer_id.clone(), sequence, sends }));
+            drop(frames.send(Frame::new(self.producer_id.clone(), sequence, requests)));
         }
     }
 
@@ -209,7 +209,7 @@ impl Link {
     fn send_frame(&mut self, now: Instant, transaction_group: &str) {
         let max_bytes =
             FRAME_BYTES.min(self.broker.as_ref().map_or(0, |broker| broker.info.max_body_bytes as usize));
-        let (mut requests, mut parts, mut bytes) = (Vec::<SendRequest>::new(), Vec::new(), 0);
+        let (mut requests, mut parts, mut bytes) = (Vec::<Request>::new(), Vec::new(), 0);
         let mut shared_requests = BTreeMap::<u32, Vec<usize>>::new();
         let mut first_deadline = None;
         const { assert!(FRAME_BYTES / 32 <= MAX_BATCH_MESSAGES, "no message is shorter than its id") };
@@ -223,24 +223,25 @@ impl Link {
             let index = same_queue
                 .iter()
                 .copied()
-                .find(|index| is_plain && requests[*index].topic == outgoing.topic)
+                .find(|index| is_plain && requests[*index].fields.topic == outgoing.topic)
                 .unwrap_or_else(|| {
                     same_queue.extend(is_plain.then_some(requests.len()));
                     let transaction_group =
                         if outgoing.is_transaction { transaction_group } else { "" }.into();
                     let (topic, delay) = (outgoing.topic.clone(), outgoing.delay);
-                    requests.push(SendRequest {
+                    let fields = SendRequest {
                         topic,
                         queue: Some(queue),
                         delay,
                         transaction_group,
                         ..SendRequest::default()
-                    });
+                    };
+                    requests.push(Request { fields, messages: Vec::new() });
                     requests.len() - 1
                 });
             let request = &mut requests[index];
             if matches!(outgoing.route, Some(Route::OrderKey(_) | Route::Selector(_))) {
-                request.layout = layout;
+                request.fields.layout = layout;
             }
             let messages_before = request.messages.len() as u64;
             request.messages.extend(outgoing.messages.iter().cloned());
@@ -251,7 +252,7 @@ impl Link {
         self.last_sequence += 1;
         self.transmit(self.last_sequence, requests);
         let first_deadline = first_deadline.unwrap_or(now);
-        self.in_flight.push_back(Frame {
+        self.in_flight.push_back(Flight {
             sequence: self.last_sequence,
             parts,
             sent_at: now,

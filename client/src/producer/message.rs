@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use bytes::Bytes;
 use mrmq_proto::limits::{MAX_BATCH_MESSAGES, MAX_DELAY};
 use mrmq_proto::v1::{self, BodyEncoding, send_request::Delay};
-use mrmq_proto::{MessageView, names, new_message_id, require};
+use mrmq_proto::{EncodedMessage, names, new_message_id, require};
 use prost::Message as _;
 use serde::Serialize;
 use smallvec::SmallVec;
@@ -62,7 +62,7 @@ pub(super) enum Route {
 /// One send, checked and encoded: a message, or a batch.
 pub(super) struct Outgoing {
     pub topic: String,
-    pub messages: SmallVec<[Bytes; 1]>,
+    pub messages: SmallVec<[EncodedMessage; 1]>,
     pub ids: SmallVec<[MessageId; 1]>,
     pub route: Option<Route>,
     pub delay: Option<Delay>,
@@ -263,11 +263,9 @@ impl Outgoing {
                 (compressed.into(), BodyEncoding::Lz4.into(), body_bytes as u32);
         }
         fields.born_time_ms = born_time_ms;
-        let id = MessageId(new_message_id());
-        let encoded = mrmq_proto::encode_with_id(&fields, &id.0);
-        let view = MessageView::parse(&encoded)?;
-        view.check(settings.max_body_bytes)?;
-        self.size_bytes += view.size_bytes();
+        let (id, saved_bytes) = (MessageId(new_message_id(born_time_ms)), body_bytes - fields.body.len());
+        let encoded = EncodedMessage::new(fields, &id.0)?;
+        self.size_bytes += encoded.encoded_len() + saved_bytes;
         self.capped_bytes = body_bytes;
         self.messages.push(encoded);
         self.ids.push(id);

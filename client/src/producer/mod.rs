@@ -4,6 +4,7 @@
 
 mod builder;
 mod dispatcher;
+mod frame;
 mod ledger;
 mod link;
 mod message;

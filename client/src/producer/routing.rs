@@ -9,6 +9,10 @@ use super::Queue;
 use super::message::Route;
 use crate::{Error, Result};
 
+/// With more queues than this, a frame would hold a request for nearly every message if each turn were one send.
+const FEW_QUEUES: usize = 64;
+const LONGEST_TURN_SENDS: usize = 16;
+
 pub(super) fn queues_of(layout: &TopicLayout) -> Vec<Queue> {
     let shards = layout.shards.iter().map(|shard| (Arc::<str>::from(&*shard.broker), shard.queues));
     shards
@@ -24,6 +28,8 @@ pub(super) struct TopicRoute {
     /// For each queue, its broker's index among the dispatcher's links.
     links: Vec<usize>,
     next_in_turn: usize,
+    /// How many that queue has had in its present turn.
+    turn_sends: usize,
 }
 
 /// Where a send is going.
@@ -39,17 +45,19 @@ impl TopicRoute {
         let queues = queues_of(&layout);
         let links = queues.iter().map(|queue| link_to(&queue.broker)).collect();
         // Short-lived producers would otherwise all begin with the same queue.
-        Self { next_in_turn: fastrand::usize(..queues.len()), layout, queues, links }
+        Self { next_in_turn: fastrand::usize(..queues.len()), turn_sends: 0, layout, queues, links }
     }
 
     pub(super) fn has_link(&self, is_wanted: impl Fn(usize) -> bool) -> bool {
         self.links.iter().any(|link| is_wanted(*link))
     }
 
-    /// Only a send with no route cares which links are healthy.
+    /// Only a send with no route cares which links are healthy. A turn is longer only when the `outstanding` sends
+    /// are enough for every queue to get one all the same.
     pub(super) fn choose(
         &mut self,
         route: Option<&Route>,
+        outstanding: usize,
         is_healthy: impl Fn(usize) -> bool,
     ) -> Result<Target> {
         let (topic, count) = (&self.layout.topic, self.queues.len());
@@ -60,7 +68,10 @@ impl TopicRoute {
                     .chain(0..first)
                     .find(|index| is_healthy(self.links[*index]))
                     .unwrap_or(first);
-                self.next_in_turn = index + 1;
+                let turn_sends =
+                    if count > FEW_QUEUES { LONGEST_TURN_SENDS.min(outstanding / count) } else { 1 };
+                self.turn_sends = if self.turn_sends + 1 < turn_sends { self.turn_sends + 1 } else { 0 };
+                self.next_in_turn = index + usize::from(self.turn_sends == 0);
                 index
             }
             Some(Route::OrderKey(key)) => self.layout.index_for_key(key).unwrap_or(0),

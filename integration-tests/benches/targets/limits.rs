@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use mrmq_client::{Message, StartFrom};
 use mrmq_integration_tests::PATIENCE;
+use mrmq_proto::transport::Connection;
 use mrmq_proto::v1::{ConsumeRequest, Join, WatchTransactionsRequest};
 
 use crate::report::Report;
@@ -58,11 +59,17 @@ async fn names(report: &mut Report) -> Result<()> {
     fill(report, ("queues", 32_768), (32, 8), topic).await
 }
 
-async fn streams(report: &mut Report) -> Result<()> {
+/// A new broker, with connections for one stream more than 10,000.
+async fn connected() -> Result<(Servers, Vec<Connection>)> {
     let (servers, mut connections) = (Servers::start(&LONE_MASTER).await, Vec::new());
     for _ in 0..=10_000 / STREAMS_PER_CONNECTION {
         connections.push(servers.connect().await?);
     }
+    Ok((servers, connections))
+}
+
+async fn streams(report: &mut Report) -> Result<()> {
+    let (servers, connections) = connected().await?;
     let client = |index: usize| connections[index / STREAMS_PER_CONNECTION].messaging();
     let member = async |index| {
         let join = Some(Join { group: format!("g{}", index % 1000), ..Default::default() });
@@ -71,6 +78,9 @@ async fn streams(report: &mut Report) -> Result<()> {
         responses.message().await.map(|_| responses)
     };
     fill(report, ("consumers", 10_000), (10_000, 256), member).await?;
+    drop(servers);
+    let (_servers, connections) = connected().await?;
+    let client = |index: usize| connections[index / STREAMS_PER_CONNECTION].messaging();
     let checker = async |index| {
         client(index).watch_transactions(WatchTransactionsRequest { producer_group: "p".into() }).await
     };

@@ -16,7 +16,7 @@ use crate::sdk::{self, TopicSender};
 use crate::servers::{LONE_MASTER, Servers};
 use crate::work::{Work, quantile};
 
-const WORK: Work = Work::of(2_000_000);
+const WORK: Work = Work::of(1_000_000);
 const TOPICS: usize = 10;
 const QUEUES_PER_TOPIC: u32 = 1000;
 const CLIENTS: usize = 1000;
@@ -29,11 +29,13 @@ async fn many_queues(report: &mut Report) -> Result<()> {
         topics.iter().map(async |topic| mq.admin().create_topic(topic, Some(QUEUES_PER_TOPIC)).await),
     )
     .await?;
-    let sender = TopicSender::new(mq, &topics).await?;
+    let mut sender = TopicSender::new(mq, &topics).await?;
     // The first run makes the queues' files.
     WORK.send(sender.clone()).await?;
-    report.add("many queues", WORK.send(sender).await?);
-    sdk::drain(mq, &topics, WORK, 2, 1024).await?;
+    report.add("many queues", WORK.send(sender.clone()).await?);
+    sender.is_keyed = true;
+    report.add("many keys", WORK.send(sender).await?);
+    sdk::drain(mq, &topics, WORK, 3, 1024).await?;
 
     // Each client both sends and consumes.
     let each = Work { in_flight: 8, ..Work::of(200) };
@@ -111,6 +113,12 @@ pub async fn run(report: &mut Report) -> Result<()> {
         hasty_producer(report).await?;
     }
     report.ratio("Sends to 10,000 queues in turn, against 4 (msg/s)", "many queues", "four queues", 0.7..);
+    report.ratio(
+        "… with a new order key each time, which scatters them (msg/s)",
+        "many keys",
+        "four queues",
+        ..,
+    );
     report.figure(
         "… with 1,000 clients that send and consume: anonymous memory (MB)",
         "crowd memory",

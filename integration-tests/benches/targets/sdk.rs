@@ -21,6 +21,8 @@ pub struct TopicSender {
     producer: Producer,
     topics: Vec<String>,
     calls: usize,
+    /// Gives each message an order key of its own.
+    pub is_keyed: bool,
 }
 
 impl TopicSender {
@@ -30,7 +32,7 @@ impl TopicSender {
         for topic in &topics {
             producer.queues(topic).await?;
         }
-        Ok(Self { producer, topics, calls: 0 })
+        Ok(Self { producer, topics, calls: 0, is_keyed: false })
     }
 }
 
@@ -45,7 +47,11 @@ impl Sender for TopicSender {
         let topic = &*self.topics[self.calls % self.topics.len()];
         let mut messages = bodies.map(|body| Message::new(topic, body));
         let handle = match messages.len() {
-            1 => self.producer.send_async(messages.next().expect("there is one")).await?,
+            1 => {
+                let (message, key) =
+                    (messages.next().expect("there is one"), self.is_keyed.then(|| self.calls.to_string()));
+                self.producer.send_async(key.into_iter().fold(message, Message::order_key)).await?
+            }
             _ => self.producer.send_batch_async(messages.collect()).await?,
         };
         Ok(handle.map(|outcome| Ok(outcome.map(drop)?)))

@@ -1,6 +1,7 @@
 //! Name servers and brokers as processes of their own, with default settings and fresh data.
 
-use std::time::Duration;
+use std::io::Write;
+use std::time::{Duration, Instant};
 
 use mrmq_integration_tests::{Deployment, mrmq};
 use mrmq_proto::transport::Connection;
@@ -17,9 +18,18 @@ pub struct Servers {
 
 /// Under `target`, because the usual temporary directory may be in memory, where a flush costs nothing.
 pub fn data_dir() -> TempDir {
-    // What the last run left for the disk to do must not be charged to the next.
+    let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    // What the last run left for the disk to do, such as discarding its blocks, must not be charged to the next.
     rustix::fs::sync();
-    tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+    let (mut probe, started) = (tempfile::tempfile_in(&dir).unwrap(), Instant::now());
+    let mut calm_since = started;
+    while calm_since.elapsed() < Duration::from_millis(300) && started.elapsed() < Duration::from_secs(10) {
+        let before = Instant::now();
+        probe.write_all(b"?").and_then(|()| probe.sync_data()).unwrap();
+        calm_since = if before.elapsed() > Duration::from_millis(25) { Instant::now() } else { calm_since };
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    dir
 }
 
 pub fn figure(report: &Value, name: &str) -> f64 {

@@ -261,3 +261,15 @@ async fn the_blocking_producer_needs_no_runtime_and_flushes_when_dropped() {
     assert_eq!(queues.iter().map(|queue| queue.end_offset).sum::<u64>(), 2);
     cluster.stop().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_burst_reaches_every_one_of_many_queues() {
+    let cluster = TestCluster::start().await;
+    let admin = cluster.mq.admin();
+    admin.create_topic("t", Some(100)).await.unwrap();
+    for (burst, expected) in [(100, 1..=1), (20_000, 150..=250)] {
+        cluster.send_numbers("t", 0..burst).await;
+        let queues = admin.describe_topic("t").await.unwrap().remove("broker-a").unwrap().queues;
+        assert!(queues.iter().all(|queue| expected.contains(&queue.end_offset)), "{queues:?}");
+    }
+}

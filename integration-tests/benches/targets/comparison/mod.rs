@@ -15,12 +15,12 @@ use crate::{ROUNDS, sdk};
 
 const MANY: Work = Work::of(4_000_000);
 const FEW_IN_FLIGHT: Work = Work { in_flight: 256, ..Work::of(500_000) };
-const BATCHES: Work = Work { batch: 1000, in_flight: 16_000, ..MANY };
+const BATCHES: Work = Work { batch: 1000, ..MANY };
 const ONE_AT_A_TIME: Work = Work { in_flight: 1, ..Work::of(10_000) };
 const BACKLOG: Work = Work::of(1_000_000);
 const STEADY: Work = Work::steady(5000, 8);
 /// As many as the SDK packs into a frame.
-const MESSAGES_PER_FRAME: u64 = 240;
+const MESSAGES_PER_FRAME: u64 = 480;
 /// Fetches of each size are tried, and the best counts.
 const FETCHES: [usize; 2] = [1000, 8000];
 
@@ -47,7 +47,7 @@ async fn ours(report: &mut Report) -> Result<()> {
 /// Returns the number in flight at which it sends fastest.
 async fn best_in_flight() -> Result<u64> {
     let mut best = (0.0, 0);
-    for in_flight in [512, 1024, 4096] {
+    for in_flight in [256, 1024, 4096] {
         let rate = JetStream::start().await?.send(Work { in_flight, ..Work::of(300_000) }).await?;
         best = if rate > best.0 { (rate, in_flight) } else { best };
     }
@@ -85,6 +85,7 @@ pub async fn run(report: &mut Report) -> Result<()> {
         theirs(report, in_flight).await?;
         for (name, work) in [
             ("many", Work { batch: MESSAGES_PER_FRAME, ..MANY }),
+            ("256", Work { batch: FEW_IN_FLIGHT.in_flight / 4, ..FEW_IN_FLIGHT }),
             ("batches", BATCHES),
             ("one", ONE_AT_A_TIME),
         ] {
@@ -112,6 +113,7 @@ pub async fn run(report: &mut Report) -> Result<()> {
     ] {
         report.ratio(&format!("{what} (msg/s)"), ours, other, target..);
     }
+    report.ratio("Sends with 256 in flight, against the bare limit (msg/s)", "256", "bare 256", ..);
     report.ratio("One send at a time, against JetStream (msg/s)", "one", "js one", ..);
     report.ratio(
         "Send to handler at 5,000 msg/s, 99th percentile, against JetStream (ms)",
@@ -131,7 +133,7 @@ pub async fn run(report: &mut Report) -> Result<()> {
 
     let rows = [
         ("Sends, many in flight", ["many", "js many", "bare many"]),
-        ("Sends, 256 in flight", ["256", "js 256", ""]),
+        ("Sends, 256 in flight", ["256", "js 256", "bare 256"]),
         ("Sends in batches", ["batches", "", "bare batches"]),
         ("Draining, acknowledging each", ["drain", "js drain each", ""]),
         ("Draining, acknowledging batches", ["batch drain", "js drain all", ""]),
