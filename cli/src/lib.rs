@@ -8,4 +8,3 @@ mod values;
 #[doc(hidden)]
 pub use commands::run_command_line;
 pub use embedded::EmbeddedCluster;
-pub use mrmq_broker::Config as BrokerConfig;

@@ -39,7 +39,7 @@ mod received;
 mod routes;
 
 pub use access::Access;
-pub use admin::Admin;
+pub use admin::{Admin, Origin};
 pub use client::Client;
 pub use consumer::{
     BatchFailure, Consumer, ConsumerBuilder, Deliveries, Delivery, Failure, StartFrom, Subscription,

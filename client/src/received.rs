@@ -24,6 +24,7 @@ pub struct Received {
 
 impl Received {
     /// Reads an encoded `mrmq.v1.Message`.
+    #[doc(hidden)]
     pub fn decode(encoded: Bytes) -> Result<Self> {
         let body = match MessageView::parse(&encoded)?.body()? {
             Cow::Borrowed(body) => encoded.slice_ref(body),

@@ -17,7 +17,7 @@ use crate::error::while_trying;
 use crate::format::{Contents, Kind, Record, Salt, SegmentHeader};
 use crate::image::Item;
 use crate::mapping::map_read_only;
-use crate::recovery::{LogEnd, cut, remove_checkpoint, segment_index, walk};
+use crate::recovery::{LogEnd, cut, remove_checkpoint, segment_index};
 use crate::repair::salvage;
 use crate::segment::{LogDir, SegmentFile};
 use crate::watermark::Watermark;
@@ -39,7 +39,7 @@ pub fn set_aside(options: &Options, from: Position, preface: &[Vec<u8>]) -> Resu
 }
 
 /// Empties the log, and starts one that can take a copy of another from its first segment on. What the log held is
-/// set aside, unless it was an older part of the same store.
+/// set aside, or, if it was an older part of the same store, is kept until the copy is whole.
 pub fn adopt(
     options: &Options,
     store_id: Uuid,
@@ -53,6 +53,8 @@ pub fn adopt(
     if let Some(first) = segments.first().map(|first| first.header) {
         if first.store_id != store_id {
             saved = save(options, &segments, first.first_unit(), preface)?;
+        } else if !crate::partial::is_marked(options) {
+            crate::superseded::keep(options, &segments)?;
         }
         give_way(options, &dir, &segments, first.first_unit())?;
         Watermark::remove(disk, &options.dir)?;
@@ -97,16 +99,18 @@ fn save(
     let (file, mut records) = (File::create(&path).map_err(while_trying("create", &path))?, 0);
     let mut out = BufWriter::new(&file);
     out.write_all(&head(first.header.store_id, preface)).map_err(while_trying("write", &path))?;
-    let saved = walk(segments, from, |header, position, bytes| {
-        let mut save = |record: Record<'_>| {
-            records += 1;
-            out.write_all(&record.position.0.to_le_bytes()).and_then(|()| out.write_all(record.bytes))
-        };
-        header.records(position, bytes).try_for_each(&mut save).map_err(while_trying("write", &path))
-    });
+    let mut save = |record: Record<'_>| {
+        records += 1;
+        let saved =
+            out.write_all(&record.position.0.to_le_bytes()).and_then(|()| out.write_all(record.bytes));
+        saved.map_err(while_trying("write", &path))
+    };
+    let saved = segments[segment_index(segments, from)..]
+        .iter()
+        .try_for_each(|segment| salvage(segment, from, &mut save));
     let mut make_durable =
         || out.flush().and_then(|()| disk.sync(&path, &file)).and_then(|()| disk.sync_dir(&options.dir));
-    let saved = saved.and_then(|_| make_durable().map_err(while_trying("write", &path)));
+    let saved = saved.and_then(|()| make_durable().map_err(while_trying("write", &path)));
     if saved.is_err() || records == 0 {
         drop(fs::remove_file(&path));
     }

@@ -60,7 +60,9 @@ pub(crate) struct Confirmer<M> {
     flush_wanted: Condvar,
     flush_done: Condvar,
     pub state: Mutex<Arc<M>>,
-    pub written: watch::Sender<Position>,
+
+    /// How far a replica may be sent the log.
+    pub copyable: watch::Sender<Position>,
     /// Why the store has stopped taking writes. It is set once, for good.
     pub failure: watch::Sender<Option<String>>,
 }
@@ -81,8 +83,12 @@ impl<M> Confirmer<M> {
             listener,
             closed: false,
         };
-        let (state, written) = (Mutex::new(Arc::new(state)), watch::Sender::new(end));
-        Self { mode, marks: Mutex::new(marks), flush_wanted, flush_done, state, written, failure }
+        let (state, copyable) = (Mutex::new(Arc::new(state)), watch::Sender::new(end));
+        Self { mode, marks: Mutex::new(marks), flush_wanted, flush_done, state, copyable, failure }
+    }
+
+    pub(crate) fn written(&self) -> Position {
+        self.marks.lock().written
     }
 
     pub(crate) fn flushed(&self) -> Position {
@@ -120,7 +126,6 @@ impl<M> Confirmer<M> {
         if was_clean {
             self.flush_wanted.notify_one();
         }
-        self.written.send_if_modified(|written| std::mem::replace(written, end) != end);
     }
 
     /// Answers every batch that can be answered, in order.
@@ -141,6 +146,10 @@ impl<M> Confirmer<M> {
             Replica::Unneeded => safe,
             Replica::Present(held) | Replica::Away(held) => held,
         };
+        // A replica may come to serve what it has. Unless nothing is confirmed without it, this store could lose that
+        // meanwhile, and give the same offsets to other messages.
+        let copyable = if marks.replica == Replica::Unneeded { safe } else { marks.written };
+        self.copyable.send_if_modified(|known| std::mem::replace(known, copyable.max(*known)) < copyable);
         let confirmed = marks.unreplicated.partition_point(|batch| batch.end <= held);
         for batch in marks.unreplicated.range(..confirmed).filter(|batch| !batch.queue_ends.is_empty()) {
             batch.queue_ends.iter().for_each(|(queue, end)| queue.confirm(*end));

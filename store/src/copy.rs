@@ -66,6 +66,14 @@ pub(crate) fn check_segment_bytes(bytes: u64) -> Result<u64> {
 impl<M: Machine> Writer<M> {
     /// Appends and applies a piece of a log of which this one is a prefix. All of it is checked first.
     pub fn append_copy(&mut self, piece: &Piece) -> Result<()> {
+        let outcome = self.append_piece(piece);
+        if outcome.as_ref().is_err_and(Error::is_disk_full) {
+            crate::superseded::discard(&self.options);
+        }
+        outcome
+    }
+
+    fn append_piece(&mut self, piece: &Piece) -> Result<()> {
         if piece.start != self.tail.end || piece.bytes.len() as u64 > self.tail.segment_end() - self.tail.end
         {
             return Err(Error::BadCopy("it does not go on from the end of this log"));

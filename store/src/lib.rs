@@ -38,8 +38,10 @@ mod replay;
 mod segment;
 mod space;
 mod store;
+mod superseded;
 mod tail;
 mod trim;
+mod unit;
 mod watermark;
 mod writer;
 
@@ -60,8 +62,8 @@ pub use reader::{Extent, MessageRecord, QueueReader, Reader};
 pub use repair::{Findings, repair, verify};
 pub use replay::Machine;
 pub use store::{Confirmation, Store};
-pub use tail::Unit;
 pub use trim::Trim;
+pub use unit::Unit;
 pub use writer::Writer;
 
 /// When a write is confirmed.

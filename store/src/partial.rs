@@ -35,7 +35,9 @@ impl<M: Machine> Writer<M> {
             (false, true) => mark(&self.options),
             (true, false) => {
                 let Options { dir, disk, .. } = &self.options;
-                self.confirmer.flush().and_then(|()| remove_durably(&**disk, dir, &path_in(dir)))
+                self.confirmer.flush().and_then(|()| remove_durably(&**disk, dir, &path_in(dir)))?;
+                crate::superseded::discard(&self.options);
+                Ok(())
             }
             _ => Ok(()),
         }

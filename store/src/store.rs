@@ -82,12 +82,17 @@ impl<M: Machine> Store<M> {
 
     /// The end of what has been written, confirmed or not.
     pub fn written_end(&self) -> Position {
-        *self.confirmer.written.borrow()
+        self.confirmer.written()
     }
 
-    /// Waits until [`Self::written_end`] is beyond a position.
-    pub async fn written_beyond(&self, position: Position) {
-        drop(self.confirmer.written.subscribe().wait_for(|end| *end > position).await);
+    /// How far a replica may be sent the log.
+    pub fn copyable_end(&self) -> Position {
+        *self.confirmer.copyable.borrow()
+    }
+
+    /// Waits until [`Self::copyable_end`] is beyond a position.
+    pub async fn copyable_beyond(&self, position: Position) {
+        drop(self.confirmer.copyable.subscribe().wait_for(|end| *end > position).await);
     }
 
     /// Every message below this position is visible. It moves only when messages become so.

@@ -206,8 +206,9 @@ impl<M: Machine> Writer<M> {
                 return confirmer.fail(&error);
             }
             // First, since that may be what makes room for the checkpoint. The old one still serves if this fails.
-            let removed = log.remove_before(&dir, snapshot.image.head.start);
-            removed.unwrap_or_else(|error| tracing::warn!("old segments are left: {error}"));
+            if let Err(error) = log.remove_before(&dir, snapshot.image.head.start) {
+                return confirmer.fail(&error);
+            }
             if let Err(error) = snapshot.publish(&*log.disk, &data_dir, log.store_id) {
                 tracing::warn!("no checkpoint was written, so the next start will take longer: {error}");
             }

@@ -286,8 +286,12 @@ impl Core {
         Ok(Link { core: self, slave_id, link_id })
     }
 
+    /// Of those that are linked, and of the one that is waited for, which must never have to start its copy again.
     pub(crate) fn least_held_by_slaves(&self) -> Option<Position> {
-        self.replication.slaves.lock().linked.values().map(|slave| slave.held).min()
+        let lineage = Arc::clone(&self.store.state().lineage);
+        let slaves = self.replication.slaves.lock();
+        let is_away = matches!(slaves.gate(), Replica::Away(_)) && slaves.pairing.slave_id.is_some();
+        slaves.linked.values().map(|slave| slave.held).chain(is_away.then_some(lineage.replicated)).min()
     }
 
     pub(crate) fn slave_statuses(&self) -> Vec<SlaveStatus> {

@@ -95,9 +95,9 @@ impl Core {
         let mut next = Position(sent.load(Ordering::Relaxed));
         while let Ok(slot) = pieces.reserve().await {
             if self.is_master {
-                drop(timeout(self.config.slave_timeout / 4, self.store.written_beyond(next)).await);
+                drop(timeout(self.config.slave_timeout / 4, self.store.copyable_beyond(next)).await);
             }
-            let end = self.store.written_end();
+            let end = self.store.copyable_end();
             if !self.is_master && next >= end {
                 break;
             }

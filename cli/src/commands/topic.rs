@@ -34,7 +34,7 @@ enum Action {
     List,
     /// Show a topic's queues
     Describe { topic: String },
-    /// Change a topic's retention; or else its number of queues, and extend it to new broker groups
+    /// Change a topic's retention or its number of queues. Unless only retention is given, also extend it to new broker groups
     Update {
         topic: String,
         /// Queues on each broker group. One that is removed can still be read

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::message::Outgoing;
 use super::outcome::{Resend, Stored};
+use super::outgoing::Outgoing;
 use super::{Receipt, SendError, Shared, Undelivered, UndeliveredMessage};
 use crate::{Error, ErrorKind, Result};
 

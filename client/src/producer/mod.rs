@@ -9,6 +9,7 @@ mod ledger;
 mod link;
 mod message;
 mod outcome;
+mod outgoing;
 mod routing;
 mod transaction;
 
@@ -32,8 +33,8 @@ pub use transaction::{Decision, HalfMessage, Transaction};
 use self::builder::Settings;
 use self::dispatcher::{Command, Dispatcher};
 use self::ledger::{Pending, Reply};
-use self::message::Outgoing;
 use self::outcome::Resend;
+use self::outgoing::Outgoing;
 use self::transaction::Checker;
 use crate::cluster::Cluster;
 use crate::lifecycle::Lifecycle;

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
-use super::message::Outgoing;
+use super::outgoing::Outgoing;
 use super::{MessageId, Producer, Queue, Shared};
 use crate::{Error, ErrorKind};
 

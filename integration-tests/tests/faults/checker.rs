@@ -22,6 +22,8 @@ pub type Counts = BTreeMap<&'static str, u64>;
 pub struct Spell {
     pub group: usize,
     pub time: Range<Time>,
+    /// From its first fault until a disk last lost anything.
+    pub tail: Range<Time>,
     pub allowance: Allowance,
 }
 
@@ -168,9 +170,12 @@ impl Evidence {
         verdict.count("dead letters", GROUPS.into_iter().filter(|group| is_dead(*group)).count());
         if GROUPS.into_iter().any(|group| group.wants(serial) && handlings(group) == 0 && !is_dead(group)) {
             let (broker, time) = (acknowledged.place.broker, sending.time..acknowledged.time + TAIL);
+            let is_in_lost_tail = |Spell { group, tail, allowance, .. }: &Spell| {
+                *group == broker && allowance.loses_tail && time.start <= tail.end && tail.start <= time.end
+            };
             let is_set_aside = self.set_aside.contains(&serial) && self.may_be_undone(broker, time.clone());
             verdict.require(
-                is_set_aside || self.allows(broker, time, |allowed| allowed.loses_tail),
+                is_set_aside || self.spells.iter().any(is_in_lost_tail),
                 "an acknowledged message was lost",
                 story,
             );

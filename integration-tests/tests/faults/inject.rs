@@ -10,12 +10,14 @@ use fastrand::Rng;
 use futures_util::future::{join_all, try_join_all};
 use mrmq_client::admin::Promotion;
 use mrmq_integration_tests::{Flow, Platter, Proxy};
+use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
 
 use crate::child::{Child, Moment, Order};
 use crate::cluster::{Broker, Cluster};
-use crate::plan::{Fault, Kind, Shape, may_run_alone};
+use crate::history::{Time, now};
+use crate::plan::{Fault, Kind, Shape, runs_alone};
 use crate::workload::BROKER_GROUPS;
 
 pub const LARGEST_CLOCK_STEP: Duration = Duration::from_secs(3);
@@ -33,6 +35,8 @@ pub struct Round<'a> {
     /// Each group's, by its place in the group.
     pub masters: &'a [usize],
     pub dropped_pages: &'a AtomicUsize,
+    /// When a disk last lost anything.
+    pub last_loss: Mutex<Time>,
 }
 
 impl Round<'_> {
@@ -46,6 +50,7 @@ impl Round<'_> {
         let (wipes, others): (Vec<&Fault>, Vec<_>) =
             self.faults.iter().partition(|fault| fault.kind == Kind::Wipe);
         join_all(wipes.iter().map(|fault| wipe(self.target(fault)))).await;
+        *self.last_loss.lock() = now();
         let is_wiped = |broker: &Broker| wipes.iter().any(|fault| std::ptr::eq(self.target(fault), broker));
         // An empty async master that cannot hear of its slave would begin a store of its own.
         let waits = self.cluster.mode.shape == Shape::AsyncPairs;
@@ -120,7 +125,7 @@ impl Round<'_> {
                     sleep(lasts).await;
                 }
             }
-            Kind::Promotion => return Ok(self.promote(fault, &mut random).await),
+            Kind::Promotion => return Ok(self.promote(fault).await),
             Kind::Failover => {
                 let lasts = lasts + ms(3000);
                 let kind = random.choice([Kind::Kill, Kind::Freeze, Kind::CutLink]).unwrap();
@@ -139,9 +144,8 @@ impl Round<'_> {
                     }
                     anyhow::Ok(())
                 };
-                let (lost, is_promoted) = tokio::join!(losing, async {
-                    (sleep(ms(300)).await, self.promote(fault, &mut random).await).1
-                });
+                let (lost, is_promoted) =
+                    tokio::join!(losing, async { (sleep(ms(300)).await, self.promote(fault).await).1 });
                 return lost.map(|()| is_promoted);
             }
             Kind::KillProducer => {
@@ -164,10 +168,9 @@ impl Round<'_> {
     }
 
     /// It is never forced, so it may be refused.
-    async fn promote(&self, fault: &Fault, random: &mut Rng) -> bool {
+    async fn promote(&self, fault: &Fault) -> bool {
         let id = Some(self.masters[fault.group] as u32 ^ 1);
-        let promotion =
-            Promotion { id, alone: may_run_alone(self.faults, fault.group) && random.bool(), force: false };
+        let promotion = Promotion { id, alone: runs_alone(self.faults, fault.group), force: false };
         let admin = self.cluster.mq.admin();
         matches!(
             timeout(PROMOTION_PATIENCE, admin.promote(BROKER_GROUPS[fault.group], promotion)).await,
@@ -181,12 +184,15 @@ impl Round<'_> {
         let _turn = child.turn.lock().await;
         ensure!(child.is_running(), "{} has exited; see {}", child.name, child.log.display());
         let (mut pause, mut orders) = (fault.lasts, Vec::new());
-        match fault.kind {
+        let is_midway = fault.kind == Kind::PowerCutMidway;
+        let kinds = [Kind::KillInRecovery, Kind::KillInCatchUp, Kind::KillInTrim, Kind::FullDisk];
+        let kind = random.choice(kinds).filter(|_| is_midway).unwrap_or(fault.kind);
+        match kind {
             Kind::Freeze => return Ok((freeze(child, fault.lasts).await, true).1),
             Kind::KillInRecovery | Kind::KillInCatchUp => {
                 child.kill();
                 sleep(std::mem::take(&mut pause)).await;
-                let steps = if fault.kind == Kind::KillInRecovery { 0..4 } else { 6..30 };
+                let steps = if kind == Kind::KillInRecovery { 0..4 } else { 6..30 };
                 broker.start(&[Order::Die(Moment::AfterSteps(random.u32(steps)))]);
                 took_effect = child.ends_within(TRAP_PATIENCE).await;
             }
@@ -205,7 +211,7 @@ impl Round<'_> {
             Kind::FullDisk => {
                 child.order(Order::SetFull(true));
                 sleep(std::mem::take(&mut pause) + ms(500)).await;
-                if random.bool() {
+                if !is_midway && random.bool() {
                     child.order(Order::SetFull(false));
                     return Ok(true);
                 }
@@ -218,7 +224,8 @@ impl Round<'_> {
         }
         child.kill();
         // The kernel may drop the pages that a sync has failed to write.
-        if matches!(fault.kind, Kind::PowerCut | Kind::FailedSync) {
+        if fault.kind.drops_pages() {
+            *self.last_loss.lock() = now();
             let pages = Platter::at(&broker.platter).lose_unsynced(&broker.data_dir, fault.seed)?;
             self.dropped_pages.fetch_add(pages, SeqCst);
         }

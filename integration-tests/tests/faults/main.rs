@@ -110,9 +110,11 @@ async fn main() -> anyhow::Result<ExitCode> {
         }
     }
     println!("In all: {totals}");
-    anyhow::ensure!(
-        totals.dropped_pages > 0 || !or_all(&only).contains(&Kind::PowerCut),
-        "no power cut dropped a page"
-    );
+    let has_slaves = or_all(&shape).iter().any(|shape| shape.copies() > 1);
+    for kind in only.iter().filter(|kind| has_slaves || !kind.needs_slave()) {
+        anyhow::ensure!(totals.faults.contains_key(kind), "{kind:?} never took effect");
+    }
+    let cuts_power = or_all(&only).iter().any(|kind| matches!(kind, Kind::PowerCut | Kind::Blackout));
+    anyhow::ensure!(totals.dropped_pages > 0 || !cuts_power, "no power cut dropped a page");
     Ok(ExitCode::SUCCESS)
 }

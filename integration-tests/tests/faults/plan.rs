@@ -44,6 +44,8 @@ pub enum Kind {
     KillInCatchUp,
     Freeze,
     PowerCut,
+    /// During a recovery, a catch-up or a trim, or on a full disk.
+    PowerCutMidway,
     /// Every broker at once.
     Blackout,
     Wipe,
@@ -92,16 +94,24 @@ pub struct Allowance {
 }
 
 impl Kind {
-    fn needs_slave(self) -> bool {
+    pub fn needs_slave(self) -> bool {
         matches!(self, Self::KillInCatchUp | Self::Wipe | Self::Promotion | Self::Failover)
     }
 
-    fn drops_pages(self) -> bool {
-        matches!(self, Self::PowerCut | Self::Blackout | Self::FailedSync)
+    pub fn drops_pages(self) -> bool {
+        matches!(self, Self::PowerCut | Self::PowerCutMidway | Self::Blackout | Self::FailedSync)
     }
 
     fn promotes(self) -> bool {
         matches!(self, Self::Promotion | Self::Failover)
+    }
+
+    fn may_hide_a_master(self) -> bool {
+        self.stops_a_broker()
+            || matches!(
+                self,
+                Self::Failover | Self::Freeze | Self::CutLink | Self::SlowLink | Self::ResetLink
+            )
     }
 
     fn stops_a_broker(self) -> bool {
@@ -167,9 +177,11 @@ impl Planner {
     }
 }
 
-/// A sync pair is promoted `--alone` unless that would leave a message on a disk that is about to be lost.
-pub fn may_run_alone(faults: &[Fault], group: usize) -> bool {
-    !faults.iter().any(|fault| fault.group == group && fault.kind == Kind::Wipe)
+/// Half of promotions are `--alone`, bar any that would leave a message on a disk that is about to be lost.
+pub fn runs_alone(faults: &[Fault], group: usize) -> bool {
+    let here = || faults.iter().filter(|fault| fault.group == group);
+    here().any(|fault| fault.kind.promotes() && fault.seed.is_multiple_of(2))
+        && here().all(|fault| fault.kind != Kind::Wipe)
 }
 
 pub fn allowance(Mode { shape, flush }: Mode, faults: &[Fault], group: usize) -> Allowance {
@@ -185,14 +197,12 @@ pub fn allowance(Mode { shape, flush }: Mode, faults: &[Fault], group: usize) ->
     });
     Allowance {
         loses_tail: match shape {
-            Shape::SyncPairs if promotes && may_run_alone(faults, group) => master_loses || slave_loses,
+            Shape::SyncPairs if runs_alone(faults, group) => master_loses || slave_loses,
             Shape::SyncPairs => master_loses && slave_loses,
             _ => master_loses || promotes && slave_loses,
         },
-        sets_tail_aside: shape == Shape::AsyncPairs
-            && promotes
-            && (here.len() > 1 || any(&|kind| kind == Kind::Failover)),
-        forgets_sends: any(&|kind| matches!(kind, Kind::FullDisk | Kind::ClockStep)),
+        sets_tail_aside: shape == Shape::AsyncPairs && promotes && any(&Kind::may_hide_a_master),
+        forgets_sends: any(&|kind| matches!(kind, Kind::FullDisk | Kind::PowerCutMidway | Kind::ClockStep)),
         has_wrong_clock: any(&|kind| kind == Kind::ClockStep),
         restarts: promotes || any(&Kind::stops_a_broker),
     }

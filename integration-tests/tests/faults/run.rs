@@ -15,7 +15,7 @@ use crate::child::Order;
 use crate::cluster::Cluster;
 use crate::history::{Time, What, now};
 use crate::inject::Round;
-use crate::plan::{self, Kind, Mode, Planner};
+use crate::plan::{self, Fault, Kind, Mode, Planner};
 use crate::workload::{GROUPS, QUEUES, TOPICS};
 
 /// The promise: this long after the last fault has healed, every client is served by every broker group.
@@ -33,7 +33,7 @@ pub struct Run<'a> {
 
 #[derive(Default)]
 pub struct Totals {
-    faults: BTreeMap<Kind, u64>,
+    pub faults: BTreeMap<Kind, u64>,
     pub dropped_pages: usize,
     slowest_resumption: Duration,
     counts: Counts,
@@ -114,9 +114,12 @@ impl Run<'_> {
                 faults: &faults,
                 masters: &masters,
                 dropped_pages: &dropped_pages,
+                last_loss: start.into(),
             };
             let kinds = round.play().await.with_context(describe)?;
-            let healed = now();
+            let (healed, last_loss) = (now(), round.last_loss.into_inner());
+            let delay = |fault: &Fault| if fault.kind == Kind::Wipe { Duration::ZERO } else { fault.after };
+            let first_fault = start + faults.iter().map(delay).min().unwrap_or_default();
             masters = resumed(&cluster, healed).await.with_context(describe)?;
             let end = now();
             println!("  round {number} at {start:.1?}: {kinds:?}; resumed in {:.1?}", end - healed);
@@ -125,6 +128,7 @@ impl Run<'_> {
             let spell = |group| Spell {
                 group,
                 time: start..end,
+                tail: first_fault..last_loss,
                 allowance: plan::allowance(self.mode, &faults, group),
             };
             spells.extend((0..self.mode.shape.groups()).map(spell));

@@ -310,3 +310,38 @@ async fn a_newer_store_format_is_refused_untouched() {
     assert_says(cluster.nodes[0].try_start().await.unwrap_err(), &["store format", "run a newer mrmq"]);
     assert!(fs::read(&path).unwrap() == before);
 }
+
+#[tokio::test]
+async fn an_async_masters_slave_is_sent_nothing_that_a_power_cut_could_take_back() {
+    let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
+    cluster.add("broker-a", &[]).config.store.disk = disk.clone();
+    cluster.nodes[0].start().await;
+    cluster.add("broker-a", &[("brokerId", "1")]).start().await;
+    cluster.send_numbers("t", 0..1).await;
+    let lag_bytes = async || {
+        let status = cluster.nodes[0].connect().admin().get_status(mrmq_proto::v1::GetStatusRequest {}).await;
+        status.unwrap().into_inner().slaves.first().map(|slave| slave.lag_bytes)
+    };
+    eventually!(lag_bytes().await == Some(0));
+    disk.set_stalled(true);
+    let hasty = cluster.mq.producer().timeout(ms(1000)).build().unwrap();
+    let (error, lag) = (hasty.send(Message::new("t", noise(3000))).await.unwrap_err(), lag_bytes().await);
+    disk.set_stalled(false);
+    assert!(lag > Some(3000) || !error.may_be_stored(), "{lag:?}");
+    eventually!(lag_bytes().await == Some(0));
+}
+
+#[tokio::test]
+async fn a_tail_that_is_set_aside_keeps_what_follows_damage() {
+    let mut cluster = TestCluster::start().await;
+    for body in ["before", "the damaged one", "after"] {
+        cluster.send_all([Message::new("t", body)]).await;
+    }
+    cluster.nodes[0].stop().await;
+    let (file, at, _) = find(&data_dir(&cluster), "the damaged one");
+    file.write_all_at(b"T", at).unwrap();
+    let aside =
+        mrmq_store::set_aside(&cluster.nodes[0].config.store, Default::default(), &[]).unwrap().unwrap();
+    let dumped = Process::run(mrmq("", &["store", "dump", "--json", "--file"]).arg(aside)).await.json();
+    assert_eq!(Vec::from_iter(dumped.iter().map(|row| &row["body"])), ["before", "after"]);
+}

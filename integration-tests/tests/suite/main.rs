@@ -14,6 +14,7 @@ mod filters;
 mod finding;
 mod frozen_store;
 mod groups;
+mod order_service;
 mod orderly;
 mod plain_grpc;
 mod polling;

@@ -1,8 +1,13 @@
 //! What is removed, what never is, and what a full disk does.
 
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
 use futures_util::TryStreamExt;
 use mrmq_client::admin::{Promotion, Retention, Search};
-use mrmq_proto::v1::SendFrame;
+use mrmq_proto::v1::{GetStatusRequest, SendFrame};
+use mrmq_store::{Disk, RealDisk};
 
 use crate::prelude::*;
 
@@ -372,4 +377,84 @@ async fn a_repair_that_would_keep_nothing_says_so_and_its_messages_can_still_be_
     let dumped =
         run(&["store", "dump", "--json", "--file", repaired[0]["set_aside"].as_str().unwrap()]).await.json();
     assert!(dumped.iter().filter(|row| row["topic"] == "t").count() as u64 >= BULK - 20);
+}
+
+#[tokio::test]
+async fn a_sync_master_does_not_trim_past_its_absent_slave() {
+    let mut cluster = TestCluster::without_brokers().await;
+    cluster.add("broker-a", &[("brokerId", "1")]).start().await;
+    cluster.add("broker-a", &[SMALL_SEGMENTS, ("brokerRole", "SYNC_MASTER")]).start().await;
+    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.nodes[0].stop().await;
+    let segments = cluster.nodes[1].segments();
+    while cluster.nodes[1].segments() < segments + 2 {
+        cluster.mq.admin().create_group(&"g".repeat(120), Default::default()).await.unwrap();
+    }
+    cluster.clock.advance(DAY * 4);
+    eventually!(stored(&cluster, "t").await < BULK);
+    assert!(stored(&cluster, "t").await > 0);
+}
+
+#[tokio::test]
+async fn a_slave_that_must_copy_afresh_keeps_its_old_log_until_the_new_one_is_whole() {
+    let mut cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
+    cluster.add("broker-a", &[("brokerId", "1")]).start().await;
+    let half = leave_stragglers(&cluster).await;
+    eventually!(cluster.nodes[1].segments() >= 5);
+    cluster.nodes[1].stop().await;
+    cluster.clock.advance(DAY * 4);
+    eventually!(stored(&cluster, "t").await == 0 && cluster.nodes[0].segments() == 1);
+
+    let old = cluster.nodes[1].config.store.dir.join("superseded");
+    cluster.nodes[1].config.store.disk = Arc::new(NoWatermark);
+    cluster.nodes[1].start().await;
+    eventually!(old.exists() && cluster.nodes[1].segments() == 1);
+    drop(cluster.nodes[1].try_stop().await);
+    let dumped = Process::run(mrmq("", &["store", "dump", "--json", "--data-dir"]).arg(&old)).await.json();
+    assert!(dumped.iter().any(|row| row["body"] == "unread"));
+
+    cluster.nodes[1].config.store.disk = Arc::new(RealDisk);
+    cluster.nodes[1].start().await;
+    eventually!(!old.exists());
+    assert_stragglers_are_whole(&cluster, &half).await;
+}
+
+/// Once the first segment has gone, no copy can begin on it.
+#[derive(Debug)]
+struct NoWatermark;
+
+impl Disk for NoWatermark {
+    fn write_at(&self, path: &Path, file: &File, bytes: &[u8], at_byte: u64) -> io::Result<()> {
+        let is_copying = path.ends_with("flushed")
+            && path.with_file_name("commitlog").join("0".repeat(20)).metadata().is_err();
+        if is_copying {
+            Err(io::Error::other("injected"))
+        } else {
+            RealDisk.write_at(path, file, bytes, at_byte)
+        }
+    }
+}
+
+/// It cannot make the removal of the first segment durable.
+#[derive(Debug)]
+struct NoRemoval;
+
+impl Disk for NoRemoval {
+    fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        let is_removing = dir.ends_with("commitlog") && !dir.join("0".repeat(20)).exists();
+        if is_removing { Err(io::Error::other("injected")) } else { RealDisk.sync_dir(dir) }
+    }
+}
+
+#[tokio::test]
+async fn a_removal_that_cannot_be_made_durable_stops_the_store() {
+    let mut cluster = TestCluster::without_brokers().await;
+    cluster.add("broker-a", &[SMALL_SEGMENTS]).config.store.disk = Arc::new(NoRemoval);
+    cluster.nodes[0].start().await;
+    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.clock.advance(DAY * 4);
+    let failure = async || {
+        cluster.nodes[0].connect().admin().get_status(GetStatusRequest {}).await.unwrap().into_inner().failure
+    };
+    eventually!(failure().await.contains("cannot remove"));
 }

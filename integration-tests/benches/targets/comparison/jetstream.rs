@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use async_nats::jetstream::consumer::{AckPolicy, pull};
+use async_nats::jetstream::consumer::{AckPolicy, pull, push};
 use async_nats::jetstream::{self, stream};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, StreamExt};
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use mrmq_integration_tests::{Process, eventually, steady_address};
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
@@ -20,6 +20,13 @@ use crate::work::{Sender, Sink, Work};
 const SUBJECT: &str = "bench";
 /// With [`AckPolicy::All`], one acknowledgement covers this many messages.
 const MESSAGES_PER_ACK: u64 = 500;
+
+#[derive(Clone, Copy)]
+pub enum Way {
+    /// This many at a time.
+    Pull(usize),
+    Push,
+}
 
 pub struct JetStream {
     context: jetstream::Context,
@@ -63,24 +70,19 @@ impl JetStream {
     /// Sends, and reads it back. Returns the rate of the sends.
     pub async fn send(&self, work: Work) -> Result<f64> {
         let rate = work.send(self.context.clone()).await?;
-        self.drain(work, AckPolicy::All, 8000).await.map(|_| rate)
+        self.drain(work, AckPolicy::All, Way::Pull(8000)).await.map(|_| rate)
     }
 
-    pub async fn drain(&self, work: Work, acks: AckPolicy, fetch: usize) -> Result<f64> {
+    pub async fn drain(&self, work: Work, acks: AckPolicy, way: Way) -> Result<f64> {
         let (sink, started) = (work.sink(1), Instant::now());
-        self.consume(acks, fetch, sink).await?.await??;
+        self.consume(acks, way, sink).await?.await??;
         Ok(work.per_sec(started))
     }
 
     /// Returns the rate of the two together, and any latencies.
-    pub async fn send_and_consume(
-        &self,
-        work: Work,
-        acks: AckPolicy,
-        fetch: usize,
-    ) -> Result<(f64, Vec<f64>)> {
+    pub async fn send_and_consume(&self, work: Work, acks: AckPolicy, way: Way) -> Result<(f64, Vec<f64>)> {
         let sink = work.sink(1);
-        let (consuming, started) = (self.consume(acks, fetch, Arc::clone(&sink)).await?, Instant::now());
+        let (consuming, started) = (self.consume(acks, way, Arc::clone(&sink)).await?, Instant::now());
         work.send_from(started, self.context.clone()).await?;
         consuming.await??;
         Ok((work.per_sec(started), sink.latencies_ms(started)))
@@ -89,13 +91,41 @@ impl JetStream {
     async fn consume(
         &self,
         ack_policy: AckPolicy,
-        fetch: usize,
+        way: Way,
         sink: Arc<Sink>,
     ) -> Result<JoinHandle<Result<()>>> {
         let durable_name = Some(format!("group-{}", fastrand::u64(..)));
-        let config = pull::Config { durable_name, ack_policy, max_ack_pending: -1, ..Default::default() };
-        let consumer = self.stream.create_consumer(config).await?;
-        let mut deliveries = consumer.stream().max_messages_per_batch(fetch).messages().await?;
+        let mut deliveries = match way {
+            Way::Pull(fetch) => {
+                let config =
+                    pull::Config { durable_name, ack_policy, max_ack_pending: -1, ..Default::default() };
+                let consumer = self.stream.create_consumer(config).await?;
+                consumer
+                    .stream()
+                    .max_messages_per_batch(fetch)
+                    .messages()
+                    .await?
+                    .map_err(anyhow::Error::from)
+                    .left_stream()
+            }
+            Way::Push => {
+                let deliver_subject = "pushed".into();
+                let config = push::Config {
+                    durable_name,
+                    deliver_subject,
+                    ack_policy,
+                    max_ack_pending: -1,
+                    ..Default::default()
+                };
+                self.stream
+                    .create_consumer(config)
+                    .await?
+                    .messages()
+                    .await?
+                    .map_err(anyhow::Error::from)
+                    .right_stream()
+            }
+        };
         Ok(tokio::spawn(async move {
             for number in 1u64.. {
                 let message = deliveries.next().await.context("the consumer has ended")??;

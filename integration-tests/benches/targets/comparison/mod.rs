@@ -7,7 +7,7 @@ mod jetstream;
 use anyhow::Result;
 use async_nats::jetstream::consumer::AckPolicy;
 
-use self::jetstream::JetStream;
+use self::jetstream::{JetStream, Way};
 use crate::report::{Report, in_docs};
 use crate::servers::{LONE_MASTER, Servers};
 use crate::work::{Work, quantile};
@@ -17,10 +17,10 @@ const MANY: Work = Work::of(4_000_000);
 const FEW_IN_FLIGHT: Work = Work { in_flight: 256, ..Work::of(500_000) };
 const BATCHES: Work = Work { batch: 1000, ..MANY };
 const ONE_AT_A_TIME: Work = Work { in_flight: 1, ..Work::of(10_000) };
-const BACKLOG: Work = Work::of(1_000_000);
-const STEADY: Work = Work::steady(5000, 8);
-/// As many as the SDK packs into a frame.
-const MESSAGES_PER_FRAME: u64 = 480;
+const BACKLOG: Work = Work::of(500_000);
+const STEADY: Work = Work::steady(5000, 6);
+/// The bare limit tries frames of each size, and the best counts. The SDK packs 480.
+const MESSAGES_PER_FRAME: [u64; 2] = [480, 960];
 /// Fetches of each size are tried, and the best counts.
 const FETCHES: [usize; 2] = [1000, 8000];
 
@@ -59,21 +59,39 @@ async fn theirs(report: &mut Report, in_flight: u64) -> Result<()> {
     {
         report.add(&format!("js {name}"), JetStream::start().await?.send(work).await?);
     }
-    let latencies =
-        JetStream::start().await?.send_and_consume(STEADY, AckPolicy::Explicit, FETCHES[0]).await?.1;
-    report.add("js latency", quantile(latencies, 0.99));
+    let mut best_ms = f64::INFINITY;
+    for way in [Way::Pull(FETCHES[0]), Way::Push] {
+        let latencies = JetStream::start().await?.send_and_consume(STEADY, AckPolicy::Explicit, way).await?.1;
+        best_ms = quantile(latencies, 0.99).min(best_ms);
+    }
+    report.add("js latency", best_ms);
 
-    // It is slower with a longer backlog, if anything.
-    let (backlog, filled) = (Work { in_flight, ..Work::of(400_000) }, JetStream::start().await?);
+    let (backlog, filled) = (Work { in_flight, ..BACKLOG }, JetStream::start().await?);
     filled.send(backlog).await?;
     for (name, acks) in [("each", AckPolicy::Explicit), ("all", AckPolicy::All)] {
-        let mut best = 0.0;
-        for fetch in FETCHES {
-            best = filled.drain(backlog, acks, fetch).await?.max(best);
+        let mut best = (0.0, Way::Push);
+        for way in FETCHES.map(Way::Pull) {
+            let rate = filled.drain(backlog, acks, way).await?;
+            best = if rate > best.0 { (rate, way) } else { best };
         }
-        report.add(&format!("js drain {name}"), best);
-        let both = JetStream::start().await?.send_and_consume(backlog, acks, FETCHES[0]).await?.0;
-        report.add(&format!("js both {name}"), both);
+        report.add(&format!("js drain {name}"), best.0);
+        report.add(
+            &format!("js both {name}"),
+            JetStream::start().await?.send_and_consume(backlog, acks, best.1).await?.0,
+        );
+    }
+    Ok(())
+}
+
+async fn bare_limit(report: &mut Report) -> Result<()> {
+    let mut best = 0.0;
+    for batch in MESSAGES_PER_FRAME {
+        best = bare::send(Work { batch, ..MANY }).await?.max(best);
+    }
+    report.add("bare many", best);
+    let few = Work { batch: FEW_IN_FLIGHT.in_flight / 4, ..FEW_IN_FLIGHT };
+    for (name, work) in [("bare 256", few), ("bare batches", BATCHES), ("bare one", ONE_AT_A_TIME)] {
+        report.add(name, bare::send(work).await?);
     }
     Ok(())
 }
@@ -83,14 +101,7 @@ pub async fn run(report: &mut Report) -> Result<()> {
     for _ in 0..ROUNDS {
         ours(report).await?;
         theirs(report, in_flight).await?;
-        for (name, work) in [
-            ("many", Work { batch: MESSAGES_PER_FRAME, ..MANY }),
-            ("256", Work { batch: FEW_IN_FLIGHT.in_flight / 4, ..FEW_IN_FLIGHT }),
-            ("batches", BATCHES),
-            ("one", ONE_AT_A_TIME),
-        ] {
-            report.add(&format!("bare {name}"), bare::send(work).await?);
-        }
+        bare_limit(report).await?;
     }
     for (what, ours, other, target) in [
         ("4,000,000 sends, many in flight, against JetStream", "many", "js many", 4.0),
@@ -137,7 +148,7 @@ pub async fn run(report: &mut Report) -> Result<()> {
         ("Sends in batches", ["batches", "", "bare batches"]),
         ("Draining, acknowledging each", ["drain", "js drain each", ""]),
         ("Draining, acknowledging batches", ["batch drain", "js drain all", ""]),
-        ("Sending and consuming at once", ["both", "js both each", ""]),
+        ("Sending and consuming at once", ["both", "js both all", ""]),
     ];
     let chart = chart::bars(&rows.map(|(label, names)| (label, names.map(|name| report.median(name)))))?;
     Ok(std::fs::write(in_docs("performance.svg"), chart)?)

@@ -1,0 +1,67 @@
+//! Managing topics.
+
+use std::sync::Arc;
+
+use mrmq_proto::v1::{self, Retention, TopicLayout, TopicStatus, Usage};
+
+use super::{Admin, ByBroker, patience};
+use crate::Result;
+use crate::routes::Broker;
+
+impl Admin {
+    async fn change_topic<F: Future<Output = Result<TopicLayout>>>(
+        &self,
+        call: impl Fn(Arc<Broker>) -> F,
+    ) -> Result<TopicLayout> {
+        let layout = self.cluster.ask_any(patience(), call).await?;
+        self.cluster.adopt(layout.clone());
+        Ok(layout)
+    }
+
+    /// Creates a topic with this many queues on each broker group; the default is 4. If it exists, it is
+    /// left as it is. Either way, returns its layout.
+    pub async fn create_topic(&self, topic: &str, queues: Option<u32>) -> Result<TopicLayout> {
+        self.change_topic(call!(
+            create_topic,
+            v1::CreateTopicRequest { topic: topic.into(), queues, on_first_send: false }
+        ))
+        .await
+    }
+
+    /// Sets a topic's queues on each broker group, and extends it to new groups. Unless `force` is set, it
+    /// fails if an orderly group has a backlog that the change could reorder.
+    pub async fn update_topic(&self, topic: &str, queues: Option<u32>, force: bool) -> Result<TopicLayout> {
+        self.change_topic(call!(update_topic, v1::UpdateTopicRequest { topic: topic.into(), queues, force }))
+            .await
+    }
+
+    /// Replaces the fields that are set in `retention`. With 0, one goes back to the brokers' setting.
+    pub async fn set_retention(&self, topic: &str, retention: Retention) -> Result<TopicLayout> {
+        let request = v1::SetRetentionRequest { topic: topic.into(), retention: Some(retention) };
+        self.change_topic(call!(set_retention, request.clone())).await
+    }
+
+    /// What holds the space on each broker group's master.
+    pub async fn usage(&self) -> Result<ByBroker<Usage>> {
+        self.look(call!(get_usage, v1::GetUsageRequest {})).await
+    }
+
+    /// Deletes a topic with its messages, delayed messages, retries and all progress on it.
+    pub async fn delete_topic(&self, topic: &str) -> Result<()> {
+        self.change_topic(call!(delete_topic, v1::TopicRequest { topic: topic.into() })).await.map(drop)
+    }
+
+    /// Every topic, in name order.
+    pub async fn list_topics(&self) -> Result<Vec<TopicLayout>> {
+        self.cluster.brokers(patience()).await?;
+        let mut layouts: Vec<_> =
+            self.cluster.table.borrow().layouts().map(|layout| TopicLayout::clone(layout)).collect();
+        layouts.sort_by(|a, b| a.topic.cmp(&b.topic));
+        Ok(layouts)
+    }
+
+    /// A topic's queues.
+    pub async fn describe_topic(&self, topic: &str) -> Result<ByBroker<TopicStatus>> {
+        self.look(call!(describe_topic, v1::TopicRequest { topic: topic.into() })).await
+    }
+}

@@ -1,0 +1,63 @@
+//! Settling transactions that no producer has.
+
+use std::time::SystemTime;
+
+use futures_util::stream::BoxStream;
+use mrmq_proto::v1;
+
+use super::{Admin, patience};
+use crate::producer::end_transaction;
+use crate::received::time_from_ms;
+use crate::{HalfMessage, Result};
+
+/// A transaction that has no decision yet.
+#[derive(Clone, Debug)]
+pub struct Undecided {
+    /// Its message, and the handle for [`Admin::resolve_transaction`].
+    pub half: HalfMessage,
+    /// The group whose producers are asked about it.
+    pub producer_group: String,
+    /// When it began.
+    pub store_time: SystemTime,
+    /// The broker has stopped asking.
+    pub checks_exhausted: bool,
+}
+
+impl Admin {
+    /// The undecided transactions of one producer group or of all, broker by broker and oldest first.
+    pub async fn transactions(
+        &self,
+        producer_group: Option<&str>,
+    ) -> Result<BoxStream<'static, Result<Undecided>>> {
+        let producer_group = producer_group.unwrap_or_default().to_owned();
+        self.paged(String::new(), move |broker, after_handle| {
+            let request =
+                v1::ListTransactionsRequest { producer_group: producer_group.clone(), after_handle };
+            async move {
+                let page =
+                    broker.answer(broker.connection.admin().list_transactions(request)).await?.transactions;
+                let next = page.last().map(|last| last.handle.clone());
+                let undecided = page.into_iter().map(|pending| {
+                    Ok(Undecided {
+                        half: HalfMessage::decode(
+                            pending.handle,
+                            pending.topic,
+                            pending.checks,
+                            pending.message,
+                        )?,
+                        producer_group: pending.producer_group,
+                        store_time: time_from_ms(pending.store_time_ms),
+                        checks_exhausted: pending.checks_exhausted,
+                    })
+                });
+                Ok((undecided.collect(), next))
+            }
+        })
+        .await
+    }
+
+    /// Commits a transaction, or rolls it back, in its producer's place.
+    pub async fn resolve_transaction(&self, handle: &str, commit: bool) -> Result<()> {
+        end_transaction(&self.cluster, handle, commit, patience()).await
+    }
+}

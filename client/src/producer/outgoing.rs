@@ -1,0 +1,122 @@
+//! Checking and encoding a send.
+
+use std::time::{Duration, SystemTime};
+
+use mrmq_proto::limits::{MAX_BATCH_MESSAGES, MAX_DELAY};
+use mrmq_proto::v1::{self, BodyEncoding, send_request::Delay};
+use mrmq_proto::{EncodedMessage, names, new_message_id, require};
+use smallvec::SmallVec;
+
+use super::builder::Settings;
+use super::message::{Message, MessageId, Route};
+use crate::received::time_to_ms;
+use crate::{Error, Result};
+
+/// One send, checked and encoded: a message, or a batch.
+pub(super) struct Outgoing {
+    pub topic: String,
+    pub messages: SmallVec<[EncodedMessage; 1]>,
+    pub ids: SmallVec<[MessageId; 1]>,
+    pub route: Option<Route>,
+    pub delay: Option<Delay>,
+    pub is_transaction: bool,
+    /// Uncompressed.
+    pub size_bytes: usize,
+    /// What a broker compares with its cap: the body of a message, or the size of a batch.
+    pub capped_bytes: usize,
+}
+
+impl Outgoing {
+    pub(super) fn encode(
+        mut messages: impl ExactSizeIterator<Item = Message>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let count = messages.len();
+        require!(
+            count <= MAX_BATCH_MESSAGES,
+            "a batch can have at most {MAX_BATCH_MESSAGES} messages; use `split_batch`"
+        );
+        let Message { topic, fields, route, delay } =
+            messages.next().ok_or_else(|| Error::invalid("the batch is empty"))?;
+        names::check_topic(&topic)?;
+        require!(
+            route != Some(Route::OrderKey(String::new())),
+            "the order key is empty; give it a value or leave it out"
+        );
+        if let Some(Delay::DelayMs(ms)) = delay {
+            require!(
+                Duration::from_millis(ms) <= MAX_DELAY,
+                "the delay is {} s, over the limit of 40 days; use a shorter one",
+                ms / 1000
+            );
+        }
+        let (encoded, ids) = (SmallVec::with_capacity(count), SmallVec::with_capacity(count));
+        let mut outgoing = Self {
+            topic,
+            messages: encoded,
+            ids,
+            route,
+            delay,
+            is_transaction: false,
+            size_bytes: 0,
+            capped_bytes: 0,
+        };
+        let born_time_ms = time_to_ms(SystemTime::now());
+        outgoing.add(fields, born_time_ms, settings)?;
+        for Message { topic, fields, route, delay } in messages {
+            require!(
+                delay.is_none() && outgoing.delay.is_none(),
+                "a batch cannot have a delay; send delayed messages one by one"
+            );
+            require!(
+                topic == outgoing.topic,
+                "a batch has one topic, not {:?} and {topic:?}; use `split_batch`",
+                outgoing.topic
+            );
+            require!(
+                route == outgoing.route,
+                "a batch goes to one queue, so its messages need the same order key or queue; use `split_batch`"
+            );
+            outgoing.add(fields, born_time_ms, settings)?;
+            outgoing.capped_bytes = outgoing.size_bytes;
+            let max_bytes = settings.max_body_bytes;
+            require!(
+                outgoing.size_bytes <= max_bytes,
+                "the batch is over the limit of {max_bytes} bytes; use `split_batch`"
+            );
+        }
+        Ok(outgoing)
+    }
+
+    fn add(&mut self, mut fields: v1::Message, born_time_ms: i64, settings: &Settings) -> Result<()> {
+        check_for_mistakes(&fields)?;
+        let body_bytes = fields.body.len();
+        mrmq_proto::check_body_bytes(body_bytes, settings.max_body_bytes)?;
+        if let Some(compressed) =
+            (body_bytes >= settings.compress_from_bytes).then(|| mrmq_proto::compress(&fields.body)).flatten()
+        {
+            (fields.body, fields.body_encoding, fields.expanded_bytes) =
+                (compressed.into(), BodyEncoding::Lz4.into(), body_bytes as u32);
+        }
+        fields.born_time_ms = born_time_ms;
+        let (id, saved_bytes) = (MessageId(new_message_id(born_time_ms)), body_bytes - fields.body.len());
+        let encoded = EncodedMessage::new(fields, &id.0)?;
+        self.size_bytes += encoded.encoded_len() + saved_bytes;
+        self.capped_bytes = body_bytes;
+        self.messages.push(encoded);
+        self.ids.push(id);
+        Ok(())
+    }
+}
+
+/// The broker takes these, as RocketMQ does from its 5.x SDKs, but nobody means them.
+fn check_for_mistakes(v1::Message { tag, properties, .. }: &v1::Message) -> Result<()> {
+    require!(
+        tag != "*" && tag.trim() == tag,
+        "no filter could name the tag {tag:?}; use one that is not *, with no blanks around it"
+    );
+    for (name, value) in properties {
+        require!(!value.trim().is_empty(), "the property {name:?} is blank; give it a value or leave it out");
+    }
+    Ok(())
+}
