@@ -12,7 +12,7 @@ use mrmq_proto::v1::messaging_server::Messaging;
 use mrmq_proto::v1::settle_request::Outcome;
 use mrmq_proto::v1::{self, Decision, SendFrame, SendReply, send_request};
 use mrmq_proto::{Invalid, MessageView, require};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
@@ -26,6 +26,8 @@ use crate::transactions::Stake;
 
 /// Responses that may wait for a consumer to read them.
 const RESPONSE_BACKLOG: usize = 2;
+/// What one stream may have waiting for the disk, so that it cannot fill the queue that all producers share.
+const STREAM_BYTES: usize = 8 << 20;
 const DEFAULT_LEASE_MS: u64 = 30_000;
 
 impl Service {
@@ -88,15 +90,18 @@ async fn publish_frame(publisher: &Publisher, frame: SendFrame) -> Result<Publis
 async fn read_frames(
     publisher: Publisher,
     frames: Streaming<SendFrame>,
-    pending: mpsc::Sender<(u64, Result<Publishing>)>,
+    pending: mpsc::Sender<(u64, Result<Publishing>, OwnedSemaphorePermit)>,
 ) {
-    let mut frames = decoded(frames);
+    let (mut frames, room) = (decoded(frames), Arc::new(Semaphore::new(STREAM_BYTES)));
     while let Some(frame) = frames.next().await {
         let Ok(slot) = pending.reserve().await else { return };
+        let messages = frame.iter().flat_map(|frame| &frame.sends).flat_map(|send| &send.messages);
+        let bytes = messages.map(|message| message.len()).sum::<usize>().min(STREAM_BYTES);
+        let Ok(room) = Arc::clone(&room).acquire_many_owned(bytes as u32).await else { return };
         let sequence = frame.as_ref().map_or(0, |frame| frame.sequence);
         let publishing = async { publish_frame(&publisher, frame?).await }.await;
         let is_last = publishing.is_err();
-        slot.send((sequence, publishing));
+        slot.send((sequence, publishing, room));
         if is_last {
             return;
         }
@@ -139,7 +144,7 @@ impl Messaging for Service {
         self.0.spawn_until_stop(read_frames(publisher, request.into_inner(), pending));
         let replies = stream::unfold(Some((Arc::clone(&self.0), in_order)), async |open| {
             let (core, mut in_order) = open?;
-            let (sequence, publishing) = in_order.recv().await?;
+            let (sequence, publishing, _room) = in_order.recv().await?;
             let reply = reply_to_frame(&core, sequence, publishing).await;
             let goes_on = reply.as_ref().is_ok_and(|reply| reply.interruption.is_none());
             Some((reply, goes_on.then_some((core, in_order))))

@@ -83,7 +83,8 @@ impl GrpcServer {
             .http2_keepalive_interval(Some(silence_limit / 3))
             .http2_keepalive_timeout(Some(silence_limit / 3 * 2))
             .max_concurrent_streams(1024)
-            .max_frame_size(HTTP2_FRAME_BYTES)
+            // Larger ones are no faster on the way in, and leave the allocator holding tens of megabytes.
+            .max_frame_size(HTTP2_FRAME_BYTES / 4)
             // The windows are also the most that a client can make the server buffer unread.
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size(16 << 20)

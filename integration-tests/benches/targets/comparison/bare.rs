@@ -91,7 +91,7 @@ pub async fn serve(address: &str, dir: String) -> Result<()> {
     });
     let incoming = TcpIncoming::bind(address.parse()?)?.with_nodelay(Some(true));
     println!("listening");
-    let server = Server::builder().max_frame_size(1 << 20).initial_stream_window_size(1 << 20);
+    let server = Server::builder().max_frame_size(256 << 10).initial_stream_window_size(1 << 20);
     Ok(server.initial_connection_window_size(16 << 20).serve_with_incoming(service, incoming).await?)
 }
 

@@ -34,7 +34,7 @@ async fn ours(report: &mut Report) -> Result<()> {
     }
     let servers = Servers::start(&LONE_MASTER).await;
     let mq = &servers.cluster.mq;
-    report.add("latency", quantile(sdk::send_and_consume(mq, "steady", STEADY).await?.1, 0.99));
+
     sdk::send(mq, "t", BACKLOG).await?;
     report.add("drain", sdk::drain(mq, &["t"], BACKLOG, 1, 1).await?);
     report.add("batch drain", sdk::drain(mq, &["t"], BACKLOG, 1, 1024).await?);
@@ -59,13 +59,6 @@ async fn theirs(report: &mut Report, in_flight: u64) -> Result<()> {
     {
         report.add(&format!("js {name}"), JetStream::start().await?.send(work).await?);
     }
-    let mut best_ms = f64::INFINITY;
-    for way in [Way::Pull(FETCHES[0]), Way::Push] {
-        let latencies = JetStream::start().await?.send_and_consume(STEADY, AckPolicy::Explicit, way).await?.1;
-        best_ms = quantile(latencies, 0.99).min(best_ms);
-    }
-    report.add("js latency", best_ms);
-
     let (backlog, filled) = (Work { in_flight, ..BACKLOG }, JetStream::start().await?);
     filled.send(backlog).await?;
     for (name, acks) in [("each", AckPolicy::Explicit), ("all", AckPolicy::All)] {
@@ -79,6 +72,20 @@ async fn theirs(report: &mut Report, in_flight: u64) -> Result<()> {
             &format!("js both {name}"),
             JetStream::start().await?.send_and_consume(backlog, acks, best.1).await?.0,
         );
+    }
+    Ok(())
+}
+
+async fn latencies(report: &mut Report) -> Result<()> {
+    let ours = sdk::send_and_consume(&Servers::start(&LONE_MASTER).await.cluster.mq, "t", STEADY).await?.1;
+    let mut theirs = Vec::new();
+    for way in [Way::Pull(FETCHES[0]), Way::Push] {
+        theirs.push(JetStream::start().await?.send_and_consume(STEADY, AckPolicy::Explicit, way).await?.1);
+    }
+    for (name, share) in [("median", 0.5), ("latency", 0.99)] {
+        report.add(name, quantile(ours.clone(), share));
+        let each_way = theirs.iter().map(|latencies| quantile(latencies.clone(), share));
+        report.add(&format!("js {name}"), quantile(each_way.collect(), 0.0));
     }
     Ok(())
 }
@@ -97,6 +104,10 @@ async fn bare_limit(report: &mut Report) -> Result<()> {
 }
 
 pub async fn run(report: &mut Report) -> Result<()> {
+    // First, because a disk is unsteady for a while after gigabytes have been written and deleted.
+    for _ in 0..ROUNDS {
+        latencies(report).await?;
+    }
     let in_flight = best_in_flight().await?;
     for _ in 0..ROUNDS {
         ours(report).await?;
@@ -132,6 +143,7 @@ pub async fn run(report: &mut Report) -> Result<()> {
         "js latency",
         ..=1.0,
     );
+    report.ratio("… the median (ms)", "median", "js median", ..);
     for (name, when) in
         [("many", "many sends in flight"), ("batches", "batches"), ("both", "sending and consuming")]
     {
