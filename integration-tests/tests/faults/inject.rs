@@ -212,7 +212,7 @@ impl Round<'_> {
                 child.order(Order::SetFull(true));
                 sleep(std::mem::take(&mut pause) + ms(500)).await;
                 if !is_midway && random.bool() {
-                    child.order(Order::SetFull(false));
+                    make_room(broker).await;
                     return Ok(true);
                 }
                 orders.push(Order::SetFull(true));
@@ -233,9 +233,18 @@ impl Round<'_> {
         broker.start(&orders);
         if !orders.is_empty() {
             sleep(ms(1000)).await;
-            child.order(Order::SetFull(false));
+            make_room(broker).await;
         }
         Ok(took_effect)
+    }
+}
+
+/// A broker with no log, and no room to begin one, has said so and exited.
+async fn make_room(broker: &Broker) {
+    broker.child.order(Order::SetFull(false));
+    if crate::aftermath::segments(&broker.data_dir).is_empty() && broker.child.ends_within(ms(500)).await {
+        broker.child.kill();
+        broker.start(&[]);
     }
 }
 
