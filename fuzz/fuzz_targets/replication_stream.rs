@@ -56,7 +56,7 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Sent>)| {
             Some(writer.end())
         });
         let Ok(Some(end)) = RUNTIME.block_on(async { job.await?.wait().await }) else { break };
-        RUNTIME.block_on(follower.written_beyond(Position(end.0 - 1)));
+        RUNTIME.block_on(follower.copyable_beyond(Position(end.0 - 1)));
     }
     store::read_and_close(&follower);
 });
