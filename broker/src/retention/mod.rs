@@ -23,6 +23,8 @@ use crate::state::GroupName;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 /// Unless it is urgent, looking takes at most one part in this many of the time.
 const PAUSE_PER_LOOK: u32 = 200;
+/// But one look that a busy machine has slowed must not leave data lying for long beyond its time.
+const LOOKS_PER_RETENTION: u32 = 10;
 /// Space is short when fewer than this many more segments would fit.
 const COMFORTABLE_SEGMENTS: u64 = 4;
 /// The segment being written is ended early, so that it can go, at most this often.
@@ -169,7 +171,7 @@ impl Keeper {
             Ok((choice::choose(log, &state, &needs, &circumstances)?, needs))
         });
         let (choice, needs) = look.await?;
-        *next_look = began + began.elapsed() * PAUSE_PER_LOOK;
+        *next_look = began + (began.elapsed() * PAUSE_PER_LOOK).min(config.retention / LOOKS_PER_RETENTION);
         match choice {
             Choice::Wait => {}
             Choice::Roll => {
