@@ -400,7 +400,8 @@ async fn a_slave_that_must_copy_afresh_keeps_its_old_log_until_the_new_one_is_wh
     let mut cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
     cluster.add("broker-a", &[("brokerId", "1")]).start().await;
     let half = leave_stragglers(&cluster).await;
-    eventually!(cluster.nodes[1].segments() >= 5);
+    let partial = cluster.nodes[1].config.store.dir.join("partial");
+    eventually!(cluster.nodes[1].segments() >= 5 && !partial.exists());
     cluster.nodes[1].stop().await;
     cluster.clock.advance(DAY * 4);
     eventually!(stored(&cluster, "t").await == 0 && cluster.nodes[0].segments() == 1);
