@@ -156,7 +156,10 @@ async fn a_holder_that_wakes_from_a_freeze_does_not_work_through_what_it_had_pre
 
     frozen.signal(Signal::CONT);
     cluster.send_all(steps("t", 1, 2000..2001)).await;
-    eventually!(handled(&log).contains(&2000));
+    eventually!({
+        assert!(frozen.is_running(), "{:?}", frozen.finish().await);
+        handled(&log).contains(&2000)
+    });
     // It may finish the one message that it had started on.
     assert!(handled(&log).len() <= before_waking + 2, "{:?}", &handled(&log)[before_waking..]);
 }
