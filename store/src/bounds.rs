@@ -4,16 +4,15 @@
 //! A message takes up room in the log, so no offset is ever as high as the position that the log has reached.
 
 use crate::Position;
-use crate::format::{Contents, Record};
+use crate::format::Contents;
 use crate::image::Item;
 
-impl Record<'_> {
-    pub(crate) fn is_in_bounds(&self) -> bool {
-        match self.contents() {
-            Some(Contents::Message(slot, _)) => slot.offset.0 < self.position.0,
-            Some(Contents::Trim(item)) => {
-                Item::decode(item).ok().is_none_or(|item| item.is_within(self.position))
-            }
+impl Contents<'_> {
+    /// Whether it can be what the record at `position` holds.
+    pub(crate) fn is_within(&self, position: Position) -> bool {
+        match self {
+            Self::Message(slot, _) => slot.offset.0 < position.0,
+            Self::Trim(item) => Item::decode(item).ok().is_none_or(|item| item.is_within(position)),
             _ => true,
         }
     }

@@ -84,10 +84,11 @@ impl<M: Machine> Writer<M> {
             let header = UnitHeader::decode_whole(self.tail.log.salt, position, rest)
                 .ok_or(Error::BadCopy("a unit fails its checksum"))?;
             for record in header.records(position, rest) {
-                if !record.is_in_bounds() {
+                let Some(contents) = record.contents() else { continue };
+                if !contents.is_within(record.position) {
                     return Err(Error::BadCopy("a record points beyond the log"));
                 }
-                if let Some(Contents::Message(slot, _)) = record.contents() {
+                if let Contents::Message(slot, _) = contents {
                     offsets.entry(slot.queue).or_insert(slot.offset..slot.offset).end = slot.offset + 1;
                 }
             }

@@ -67,10 +67,11 @@ impl<M: Machine> Derived<M> {
     pub(crate) fn apply(&mut self, header: UnitHeader, position: Position, bytes: &[u8]) -> Result<()> {
         for record in header.records(position, bytes) {
             let unknown = |cause| Error::UnknownRecord { position: record.position, cause };
-            if !record.is_in_bounds() {
+            let contents = record.contents().ok_or_else(|| unknown("its kind is unknown".into()))?;
+            if !contents.is_within(record.position) {
                 return Err(unknown("it points beyond the log".into()));
             }
-            match record.contents().ok_or_else(|| unknown("its kind is unknown".into()))? {
+            match contents {
                 Contents::Message(slot, _) => self.indexer.index(slot, record)?,
                 Contents::Event(event) => {
                     // Nothing comes between a trim's units, unless it was cut short.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::while_trying;
 use crate::segment::{DIR_NAME, SegmentFile};
-use crate::{Options, Result};
+use crate::{Disk, Options, RealDisk, Result};
 
 fn path_in(data_dir: &Path) -> PathBuf {
     data_dir.join("superseded")
@@ -26,7 +26,7 @@ pub(crate) fn keep(options: &Options, segments: &[SegmentFile]) -> Result<()> {
                 _ => fs::hard_link(&segment.path, &path)?,
             }
         }
-        [&dir, &kept].into_iter().try_for_each(|dir| File::open(dir)?.sync_all())?;
+        [&dir, &kept].into_iter().try_for_each(|dir| RealDisk.sync_dir(dir))?;
         disk.sync_dir(&options.dir)
     };
     match keep().map_err(while_trying("keep the old log in", &kept)) {

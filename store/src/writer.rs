@@ -205,7 +205,7 @@ impl<M: Machine> Writer<M> {
             if let Err(error) = confirmer.flush().and_then(|()| snapshot.sync_indexes(&*log.disk)) {
                 return confirmer.fail(&error);
             }
-            // First, since that may be what makes room for the checkpoint. The old one still serves if this fails.
+            // First, since that may be what makes room for the checkpoint.
             if let Err(error) = log.remove_before(&dir, snapshot.image.head.start) {
                 return confirmer.fail(&error);
             }

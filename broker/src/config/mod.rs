@@ -214,7 +214,7 @@ const SETTINGS: &[Setting] = &[
     Setting { key: "slaveTimeout", get: |c| show_ms(c.slave_timeout),
               set: |c, v| millis(v, 100..=HOUR_MS).map(|time| c.slave_timeout = time) },
     Setting { key: "brokerIP1", get: |c| c.advertised_host.clone().unwrap_or_default(),
-              set: |c, v| host(v).map(|host| c.advertised_host = host) },
+              set: |c, v| optional(v, host).map(|host| c.advertised_host = host) },
     Setting { key: "advertisedPort", get: |c| c.advertised_port.map(|port| port.to_string()).unwrap_or_default(), set: |c, v| optional(v, |v| number(v, 1..=65_535)).map(|port| c.advertised_port = port.map(|port| port as u16)) },
     Setting { key: "publishedAddress", get: |c| c.published_address.clone().unwrap_or_default(),
               set: |c, v| optional(v, |v| check_address(v).map(|_| v.into())).map(|address| c.published_address = address) },

@@ -77,16 +77,13 @@ pub(super) fn socket_address(text: &str) -> Result<SocketAddr, Invalid> {
     text.parse().map_err(|_| Invalid("use an IP address and a port, such as 127.0.0.1:9464".into()))
 }
 
-pub(super) fn host(text: &str) -> Result<Option<String>, Invalid> {
-    if text.is_empty() {
-        return Ok(None);
-    }
+pub(super) fn host(text: &str) -> Result<String, Invalid> {
     let host = text.parse::<std::net::Ipv6Addr>().map_or_else(|_| text.to_owned(), |ip| format!("[{ip}]"));
     require!(check_address(&format!("{host}:1")).is_ok(), "use a host name or an IP address, with no port");
     let is_wildcard =
         host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
     require!(!is_wildcard, "clients cannot connect to that; use this host's own name or address");
-    Ok(Some(host))
+    Ok(host)
 }
 
 pub(super) fn name_of<T: PartialEq>(choices: &[(T, &'static str)], value: T) -> &'static str {

@@ -57,17 +57,17 @@ pub(crate) fn ensure_group(catalog: &Catalog, name: &str) -> Result<GroupSet> {
 impl Membership {
     pub(super) async fn join(core: Arc<Core>, member: Member) -> Result<Self> {
         let join = &member.join;
-        let is_unnamed = join.broadcast.as_ref().is_some_and(|broadcast| broadcast.instance.is_empty());
-        if !is_unnamed || join.group != names::CONSOLE_GROUP {
+        let instance = join
+            .broadcast
+            .as_ref()
+            .map(|broadcast| Some(&*broadcast.instance).filter(|name| !name.is_empty()));
+        let is_console = instance == Some(None) && join.group == names::CONSOLE_GROUP;
+        if !is_console {
             member.principal.require(Right::Consume, Resource::Group(&join.group))?;
         }
         names::check_group(&join.group)?;
         names::check_member(&join.member_id)?;
         join.retry.iter().try_for_each(check_retry_policy)?;
-        let instance = join
-            .broadcast
-            .as_ref()
-            .map(|broadcast| Some(&*broadcast.instance).filter(|name| !name.is_empty()));
         instance.flatten().map(names::check_instance).transpose()?;
         let name = instance.map_or(join.group.clone(), |instance| {
             GroupName::of_instance(&join.group, instance, &join.member_id)
