@@ -43,6 +43,13 @@ impl Error {
         Self::NotFound(format!("there is no topic {topic:?}; create it with `mrmq topic create`"))
     }
 
+    pub(crate) fn is_damage(&self) -> bool {
+        matches!(
+            self,
+            Self::Store(mrmq_store::Error::Damaged { .. } | mrmq_store::Error::IndexDamaged { .. })
+        )
+    }
+
     /// Whether a write that ended with this error may have been stored all the same.
     pub(crate) fn outcome_is_unknown(&self) -> bool {
         matches!(

@@ -247,7 +247,7 @@ pub(crate) struct Progress {
     pub replace: bool,
     /// It did not come from the delivery engine, which has to be told.
     #[prost(bool, tag = 4)]
-    pub by_operator: bool,
+    pub is_external: bool,
 }
 
 impl Progress {
@@ -256,7 +256,7 @@ impl Progress {
             cursor,
             done: done.into_iter().map(stored_range).collect(),
             replace: false,
-            by_operator: false,
+            is_external: false,
         }
     }
 

@@ -43,5 +43,5 @@ impl Machine for State {
 
 /// The id of the message in a record, if it can be read.
 pub fn message_id(record: MessageRecord) -> Option<String> {
-    Some(Queued::decode(record).ok()?.envelope.view().ok()?.id.into())
+    Some(Queued::decode(record).ok()?.envelope.view().ok()?.id().into())
 }

@@ -21,9 +21,11 @@ mod frozen_events;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod grpc;
+mod keys;
 mod limits;
 mod metrics;
 mod publish;
+mod registration;
 mod replication;
 mod retention;
 mod run;
@@ -36,7 +38,7 @@ mod topics;
 mod transactions;
 
 pub use clock::{SystemClock, TimeSource};
-pub use config::{Config, Role};
+pub use config::{Config, Role, parse_duration};
 pub use dump::{DumpedRecord, dump, repair};
 pub use error::Error;
 pub use run::Broker;

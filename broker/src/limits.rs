@@ -1,5 +1,7 @@
 //! Ceilings on what clients can make a broker hold. `docs/limits.md` lists them for users.
 
+use std::time::Duration;
+
 /// Each broadcast instance counts as a group.
 pub(crate) const MAX_GROUPS: usize = 10_000;
 pub(crate) const MAX_SUBSCRIPTIONS_PER_GROUP: usize = 4096;
@@ -18,6 +20,8 @@ pub(crate) const REMEMBERED_DECISIONS: usize = 100_000;
 pub(crate) const MAX_FAILING_PER_QUEUE: usize = 1024;
 /// A larger credit is read as this.
 pub(crate) const MAX_CREDIT_BYTES: u64 = 256 << 20;
+/// Of a message that was polled.
+pub(crate) const MAX_LEASE: Duration = Duration::from_secs(12 * 3600);
 pub(crate) const MAX_BACKOFF_STEPS: usize = 64;
 /// One response, or one unit of copied messages, stops growing at this size.
 pub(crate) const PAGE_BYTES: usize = 1 << 20;

@@ -1,5 +1,6 @@
 //! Taking messages in: check them, choose their queues, append them, and recognise a resend.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -18,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::event::{Envelope, Event, FrameStored, HalfStored, Held};
 use crate::limits::{MAX_TIMERS_FOR_SENDS, MAX_TRANSACTIONS};
 use crate::state::{Due, FrameId, State};
+use crate::topics::Creator;
 
 /// Messages for one queue, to be stored at consecutive offsets or not at all.
 pub(crate) struct Publish {
@@ -103,7 +105,7 @@ impl Publisher {
     /// Stores one send, and returns its result with the ids of its messages.
     pub(crate) async fn publish(&self, publish: Publish) -> Result<SendResult> {
         let (checked, bytes) = self.check(publish, MAX_GRPC_MESSAGE_BYTES)?;
-        let ids = checked.messages.iter().map(|(envelope, _)| Ok(envelope.view()?.id.to_owned()));
+        let ids = checked.messages.iter().map(|(envelope, _)| Ok(envelope.view()?.id().to_owned()));
         let message_ids = ids.collect::<Result<_>>()?;
         let results = self.submit(None, vec![Ok(checked)], bytes).await?.results(&self.core).await?;
         Ok(SendResult { message_ids, ..results.into_iter().next().unwrap_or_default() })
@@ -164,7 +166,7 @@ impl Publisher {
                 "the messages of a batch go to one queue, so they must have the same order key; send a batch for each key"
             );
             let (tag_hash, saved_bytes) = (tag_hash(view.tag), (view.size_bytes() - message.len()) as u32);
-            if view.id.is_empty() {
+            if view.id_bytes().is_empty() {
                 // A field that comes later in a protobuf message replaces an earlier one.
                 let id = String::from_utf8_lossy(&new_message_id(self.core.clock.wall_ms())).into_owned();
                 message =
@@ -227,16 +229,27 @@ impl Publisher {
     async fn submit(
         &self,
         frame: Option<FrameId>,
-        sends: Vec<Result<Checked, SendResult>>,
+        mut sends: Vec<Result<Checked, SendResult>>,
         bytes: usize,
     ) -> Result<Publishing> {
         let (core, arrived) = (Arc::clone(&self.core), Instant::now());
         core.require_master()?;
         if core.config.auto_create_topics {
             let state = core.store.state();
-            for send in sends.iter().flatten().filter(|send| state.catalog.live_topic(&send.topic).is_none())
-            {
-                core.create_topic(&send.topic, None, true).await?;
+            let topics = sends.iter().flatten().map(|send| &send.topic);
+            let missing = topics.filter(|topic| state.catalog.live_topic(topic).is_none());
+            for topic in missing.cloned().collect::<BTreeSet<_>>() {
+                match core.create_topic(&topic, Creator::FirstSend).await {
+                    // A limit lasts, so it must not hold up the sends that share the frame.
+                    Err(error @ Error::Limit(_)) if frame.is_some() => {
+                        let refused = refusal(error);
+                        let its = sends
+                            .iter_mut()
+                            .filter(|send| send.as_ref().is_ok_and(|send| send.topic == topic));
+                        its.for_each(|send| *send = Err(refused.clone()));
+                    }
+                    created => drop(created?),
+                }
             }
         }
         let interrupted = Arc::clone(&self.interrupted);
@@ -280,7 +293,6 @@ impl Core {
         for send in sends {
             placed.push(match send.as_ref().map(|send| (send, self.place(state, send))) {
                 Ok((send, Ok(queue))) => Ok((send, queue)),
-                // A limit lasts, so it must not hold up the sends that share the frame.
                 Ok((_, Err(error @ Error::Limit(_)))) if frame.is_some() => Err(refusal(error)),
                 Ok((_, Err(error))) => return Err(error),
                 Err(refused) => Err(refused.clone()),

@@ -16,12 +16,12 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::clock::Clock;
-use crate::cluster::has_listed_peer;
 use crate::config::Config;
 use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::grpc;
 use crate::metrics::Metrics;
+use crate::registration::has_listed_peer;
 use crate::signals::Signals;
 use crate::state::State;
 

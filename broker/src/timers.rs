@@ -97,7 +97,7 @@ impl Core {
                 "that message is not waiting for {topic}: it has been delivered or cancelled"
             )));
         }
-        self.read(move |log| Ok(Envelope::read_held(log, position)?.view()?.id.to_owned())).await
+        self.read(move |log| Ok(Envelope::read_held(log, position)?.view()?.id().to_owned())).await
     }
 
     pub(crate) async fn cancel_delayed(self: &Arc<Self>, by: &Principal, handle: &str) -> Result<()> {

@@ -9,9 +9,10 @@ use dashmap::DashMap;
 use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::v1::{PendingTransaction, TransactionCheck};
 use mrmq_proto::{MessageView, names};
-use mrmq_store::Position;
+use mrmq_store::{Position, Replica};
 use tokio::sync::mpsc;
 
+use crate::clock::SteadyMs;
 use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::event::{Envelope, Event, HalfChecked, HalfDecided};
@@ -119,18 +120,24 @@ impl Core {
     }
 
     pub(crate) async fn run_transaction_checks(self: Arc<Self>) {
+        let mut next_free_round = SteadyMs::default();
         while self.store.failure().is_none() {
             tokio::time::sleep(SCAN_INTERVAL).await;
-            if let Err(error) = self.check_transactions().await {
+            if let Err(error) = self.check_transactions(&mut next_free_round).await {
                 tracing::warn!("transaction checks are held up: {error}");
             }
         }
     }
 
-    async fn check_transactions(&self) -> Result<()> {
+    /// No check counts while its answer could be refused. With the slave away none is made. On a full disk they are
+    /// *free*, in one round for each interval, because a rollback still works and may be what makes room.
+    async fn check_transactions(&self, next_free_round: &mut SteadyMs) -> Result<()> {
         let (undecided, now) = (self.store.state().transactions.undecided.clone(), self.clock.steady());
-        let next_check_steady_ms =
-            self.clock.steady_after(self.config.transaction_check_interval.as_millis() as u64).0;
+        let next_check = self.clock.steady_after(self.config.transaction_check_interval.as_millis() as u64);
+        let is_free = self.shortage.cause().is_some();
+        if matches!(self.store.replica(), Replica::Away(_)) || is_free && now < *next_free_round {
+            return Ok(());
+        }
         let is_due = |half: &Half| half.next_check <= now && half.checks < self.config.max_transaction_checks;
         let (mut checked, mut stalled) = (Vec::new(), Vec::new());
         for (&position, half) in undecided.iter().filter(|(_, half)| is_due(half)) {
@@ -153,13 +160,20 @@ impl Core {
                 }
                 Err(error) => tracing::error!("a half message cannot be checked: {error}"),
             }
+            if is_free {
+                *next_free_round = next_check;
+                continue;
+            }
             if half.checks + 1 == self.config.max_transaction_checks {
                 tracing::warn!(
                     half.producer_group,
                     "last check of a transaction; see `mrmq transaction list`"
                 );
             }
-            checked.push(Event::HalfChecked(HalfChecked { position: position.0, next_check_steady_ms }));
+            checked.push(Event::HalfChecked(HalfChecked {
+                position: position.0,
+                next_check_steady_ms: next_check.0,
+            }));
             if checked.len() == PAGE_MESSAGES {
                 break;
             }
@@ -189,7 +203,11 @@ impl Core {
             if group.is_none_or(|group| group == half.producer_group)
                 && by.may(Right::Admin, Resource::Topic(&half.topic))
             {
-                let message = self.read_half(position).await?;
+                // A damaged one is listed with no message, since its handle is needed to roll it back.
+                let message = match self.read_half(position).await {
+                    Err(error) if error.is_damage() => Bytes::new(),
+                    read => read?,
+                };
                 bytes += message.len();
                 page.push(PendingTransaction {
                     handle: self.handle(half.store_time_ms, position),

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::io::{self, Write};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use base64::Engine;
 use comfy_table::{Table, presets};
@@ -158,16 +158,21 @@ impl Rows<'_> {
     }
 }
 
+/// In a form that the flags take back.
+pub(crate) fn show_duration_ms(ms: u64) -> String {
+    const DAY_MS: u64 = 24 * 3_600_000;
+    match (ms / DAY_MS, jiff::SignedDuration::from_millis((ms % DAY_MS) as i64)) {
+        (0, rest) => format!("{rest:#}"),
+        (days, jiff::SignedDuration::ZERO) => format!("{days}d"),
+        (days, rest) => format!("{days}d {rest:#}"),
+    }
+}
+
 /// A column whose name ends in `_ms` is a duration, and one that ends in `_bytes` a size.
 pub(crate) fn cell(column: &str, value: &Value) -> String {
     let text = match (value, value.as_u64()) {
         (_, Some(ms)) if column.ends_with("_ms") => {
-            humantime::format_duration(Duration::from_millis(if ms >= 10_000 {
-                ms / 1000 * 1000
-            } else {
-                ms
-            }))
-            .to_string()
+            show_duration_ms(if ms >= 10_000 { ms / 1000 * 1000 } else { ms })
         }
         (_, Some(bytes)) if column.ends_with("_bytes") => indicatif::BinaryBytes(bytes).to_string(),
         (Value::Null, _) => String::new(),

@@ -6,11 +6,11 @@ use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use mrmq_client::StartFrom;
+use mrmq_client::admin::Safety;
 
 pub(crate) fn duration(text: &str) -> Result<Duration, String> {
-    // In lower case, because to the parser "M" is a month.
-    humantime::parse_duration(&text.trim().to_ascii_lowercase())
-        .map_err(|_| "write a number and a unit, such as 500ms, 5s, 30m, 2h or 1d".into())
+    mrmq_broker::parse_duration(text)
+        .ok_or_else(|| "write a number and a unit of at most weeks, such as 500ms, 5s, 1h 30m or 90d".into())
 }
 
 pub(crate) fn time(text: &str) -> Result<SystemTime, String> {
@@ -35,6 +35,11 @@ pub(crate) fn position(text: &str) -> Result<StartFrom, String> {
     }
 }
 
+/// What `--force` asks for.
+pub(crate) fn safety(force: bool) -> Safety {
+    if force { Safety::Forced } else { Safety::Checked }
+}
+
 pub(crate) fn assignment(text: &str) -> Result<(String, String), String> {
     text.split_once('=')
         .map(|(name, value)| (name.into(), value.into()))
@@ -56,8 +61,15 @@ mod tests {
     }
 
     #[test]
-    fn a_capital_m_is_minutes() {
-        assert_eq!(duration("5M"), Ok(Duration::from_secs(300)));
-        assert!(duration("5").is_err());
+    fn durations_are_read_as_people_type_them() {
+        for (text, ms) in [("5M", 300_000), (" 1h 30m", 5_400_000), ("1.5s", 1500), ("2 days", 172_800_000)] {
+            assert_eq!(duration(text), Ok(Duration::from_millis(ms)), "{text}");
+        }
+        for ms in [0, 999, 61_500, 86_400_000, 90 * 86_400_000 + 3_600_000] {
+            assert_eq!(duration(&crate::output::show_duration_ms(ms)), Ok(Duration::from_millis(ms)));
+        }
+        for text in ["5", "", "1y", "-5s", "18446744073709551615s1000ms"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
-use mrmq_client::{Client, Delivery, Failure, Message, Producer, SendHandle, StartFrom, Subscription};
+use mrmq_client::{Client, Delivery, Failure, Message, PendingSend, Producer, StartFrom, Subscription};
 use serde::{Deserialize, Serialize};
 
 const TOPIC: &str = "goods-received";
@@ -22,7 +22,7 @@ struct GoodsReceived {
 }
 
 /// A business task. It never waits for the broker; some tasks hand back handles to be looked at later.
-async fn receive_goods(producer: Producer, delivery: u32) -> anyhow::Result<Vec<SendHandle>> {
+async fn receive_goods(producer: Producer, delivery: u32) -> anyhow::Result<Vec<PendingSend>> {
     let mut handles = Vec::new();
     for channel in CHANNELS {
         let event = Message::json(TOPIC, &GoodsReceived { delivery })?.tag(channel).key(delivery.to_string());

@@ -1,5 +1,6 @@
 //! A producer for code that has no async runtime.
 
+use std::thread;
 use std::time::Duration;
 
 use tokio::runtime::{Handle, Runtime};
@@ -11,7 +12,7 @@ use crate::{Access, Client, Error, Message, ProducerBuilder, ProducerStats, Rece
 const DROP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A [`Producer`](crate::Producer) with a thread of its own, whose calls block. Share it between threads
-/// by reference or in an `Arc`. Dropping it flushes it.
+/// by reference or in an `Arc`. Dropping it flushes it, which blocks for up to 5 s.
 ///
 /// Its calls panic inside async code, as all blocking on Tokio does.
 ///
@@ -27,7 +28,9 @@ const DROP_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Debug)]
 pub struct Producer {
     producer: crate::Producer,
-    runtime: Runtime,
+    runtime: Handle,
+    /// Taken when this is dropped.
+    owned: Option<Runtime>,
 }
 
 impl Producer {
@@ -57,7 +60,7 @@ impl Producer {
         let inside = runtime.enter();
         let producer = configure(Client::with_access(nameservers, access)?.producer()).build()?;
         drop(inside);
-        Ok(Self { producer, runtime })
+        Ok(Self { producer, runtime: runtime.handle().clone(), owned: Some(runtime) })
     }
 
     /// See [`Producer::send`](crate::Producer::send).
@@ -112,9 +115,14 @@ impl Producer {
 
 impl Drop for Producer {
     fn drop(&mut self) {
-        if Handle::try_current().is_err() {
-            // Each send that fails has been logged, or given to its callback.
-            drop(self.shutdown(DROP_TIMEOUT));
+        // On another thread, since this one may belong to a runtime, where Tokio lets nothing block. Each send that
+        // fails has been logged, or given to its callback.
+        let (producer, owned) = (self.producer.clone(), self.owned.take());
+        let flushing = thread::Builder::new()
+            .spawn(move || owned.map(|runtime| runtime.block_on(producer.shutdown(DROP_TIMEOUT))));
+        // One of its own callbacks cannot wait for it.
+        if !Handle::try_current().is_ok_and(|current| current.id() == self.runtime.id()) {
+            drop(flushing.map(thread::JoinHandle::join));
         }
     }
 }

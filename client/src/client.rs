@@ -2,13 +2,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use mrmq_proto::transport::{DEFAULT_NAMESERVER, Dialer, NAMESERVER_VARIABLE, parse_addresses};
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::cluster::Cluster;
-use crate::lifecycle::Lifecycle;
+use crate::lifecycle::Children;
 use crate::{Access, Admin, ConsumerBuilder, Error, ProducerBuilder, Result, StartFrom};
 
 /// The way in to one cluster. Clones share its connections.
@@ -24,25 +22,6 @@ pub struct Client {
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) producers: Arc<Children>,
     pub(crate) consumers: Arc<Children>,
-}
-
-/// The producers or the consumers that are still running.
-#[derive(Default)]
-pub(crate) struct Children(Mutex<Vec<Arc<Lifecycle>>>);
-
-impl Children {
-    pub(crate) fn add(&self) -> Arc<Lifecycle> {
-        let (mut children, child) = (self.0.lock(), Arc::default());
-        children.retain(|child| !child.has_ended());
-        children.push(Arc::clone(&child));
-        child
-    }
-
-    async fn stop(&self, timeout: Duration) -> Result<()> {
-        let mut children = std::mem::take(&mut *self.0.lock());
-        children.retain(|child| !child.has_ended());
-        join_all(children.iter().map(|child| child.stop(timeout))).await.into_iter().collect()
-    }
 }
 
 impl Client {
@@ -87,7 +66,8 @@ impl Client {
 
     /// Drains this client's consumers, whose handlers may still send, and then flushes its producers.
     ///
-    /// The consumers get at most four fifths of `timeout`. It is an error if any work was left undone.
+    /// The consumers get at most four fifths of `timeout`. It is an error if any work was left undone, also by
+    /// one that was dropped without being shut down.
     pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
         let started = Instant::now();
         let drained = self.consumers.stop(timeout / 5 * 4).await;

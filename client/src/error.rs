@@ -5,7 +5,7 @@ use mrmq_proto::transport::describe;
 use mrmq_proto::v1::Refusal;
 use tonic::{Code, Status};
 
-use crate::Undelivered;
+use crate::{SendError, Undelivered};
 
 /// The SDK's result type.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -24,6 +24,7 @@ pub struct Error {
     kind: ErrorKind,
     text: Arc<str>,
     undelivered: Option<Arc<Undelivered>>,
+    may_be_stored: bool,
 }
 
 /// What a caller can do about an [`Error`].
@@ -40,7 +41,9 @@ pub enum ErrorKind {
     Denied,
     /// A broker is out of something, such as disk space.
     Exhausted,
-    /// No server gave an answer in time. Try again.
+    /// Stored data fails its checksum. It needs an operator.
+    Damaged,
+    /// No server gave an answer in time. Try again, unless it was a send that [may be stored](Error::may_be_stored).
     Unavailable,
     /// The producer's buffer had no room.
     BufferFull,
@@ -52,7 +55,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl Into<Arc<str>>) -> Self {
-        Self { kind, text: text.into(), undelivered: None }
+        Self { kind, text: text.into(), undelivered: None, may_be_stored: false }
     }
 
     pub(crate) fn invalid(text: impl Into<Arc<str>>) -> Self {
@@ -75,6 +78,7 @@ impl Error {
             Code::FailedPrecondition | Code::AlreadyExists => ErrorKind::Conflict,
             Code::Unauthenticated | Code::PermissionDenied => ErrorKind::Denied,
             Code::ResourceExhausted => ErrorKind::Exhausted,
+            Code::DataLoss => ErrorKind::Damaged,
             _ => return Self::unavailable(format!("{broker}: {}", describe(status))),
         };
         Self::new(kind, describe(status))
@@ -89,6 +93,23 @@ impl Error {
         self.kind
     }
 
+    /// On an error that was made from a [`SendError`]: whether the send's outcome is unknown.
+    pub fn may_be_stored(&self) -> bool {
+        self.may_be_stored
+    }
+
+    /// Of two shutdowns' errors, one that accounts for all that was not delivered.
+    pub(crate) fn merge(self, other: Self) -> Self {
+        match (self.undelivered(), other.undelivered()) {
+            (Some(first), Some(second)) => Self::from(Undelivered {
+                messages: [&first.messages[..], &second.messages].concat(),
+                failed_unobserved: first.failed_unobserved + second.failed_unobserved,
+            }),
+            (None, Some(_)) => other,
+            (_, None) => self,
+        }
+    }
+
     /// On an error from a producer's shutdown: what it did not deliver.
     pub fn undelivered(&self) -> Option<&Undelivered> {
         self.undelivered.as_deref()
@@ -101,12 +122,15 @@ impl From<Invalid> for Error {
     }
 }
 
+impl From<SendError> for Error {
+    fn from(error: SendError) -> Self {
+        Self { may_be_stored: error.may_be_stored(), ..Self::new(error.kind(), error.to_string()) }
+    }
+}
+
 impl From<Undelivered> for Error {
     fn from(undelivered: Undelivered) -> Self {
-        Self {
-            kind: ErrorKind::Incomplete,
-            text: undelivered.to_string().into(),
-            undelivered: Some(Arc::new(undelivered)),
-        }
+        let error = Self::new(ErrorKind::Incomplete, undelivered.to_string());
+        Self { undelivered: Some(Arc::new(undelivered)), ..error }
     }
 }

@@ -37,6 +37,7 @@ mod lifecycle;
 mod producer;
 mod received;
 mod routes;
+mod time;
 
 pub use access::Access;
 pub use admin::{Admin, Origin};
@@ -46,9 +47,10 @@ pub use consumer::{
     Unsettled,
 };
 pub use error::{Error, ErrorKind, Result};
+pub use mrmq_proto::Invalid;
 pub use mrmq_proto::transport::{Credentials, Trust};
 pub use producer::{
-    Decision, HalfMessage, Message, MessageId, Producer, ProducerBuilder, ProducerStats, Queue, Receipt,
-    SendError, SendHandle, Transaction, Undelivered, UndeliveredMessage, WhenFull,
+    Decision, HalfMessage, Message, MessageId, PendingSend, Producer, ProducerBuilder, ProducerStats, Queue,
+    Receipt, SendError, Transaction, Undelivered, UndeliveredMessage, WhenFull,
 };
 pub use received::Received;

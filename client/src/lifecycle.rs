@@ -1,8 +1,11 @@
 //! How a producer's or a consumer's background task is told to stop, and says how that went.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -15,6 +18,49 @@ pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 pub(crate) struct Lifecycle {
     deadline: watch::Sender<Option<Instant>>,
     outcome: watch::Sender<Option<Result<()>>>,
+    /// Someone has asked for the outcome.
+    is_reported: AtomicBool,
+}
+
+/// A client's producers, or its consumers.
+#[derive(Default)]
+pub(crate) struct Children(Mutex<Family>);
+
+#[derive(Default)]
+struct Family {
+    running: Vec<Arc<Lifecycle>>,
+    /// What those that have ended left undone, with nobody to tell.
+    unreported: Option<Error>,
+}
+
+impl Family {
+    fn forget_ended(&mut self) {
+        let ended = self.running.extract_if(.., |child| child.outcome.borrow().is_some());
+        let unreported = ended.filter(|child| !child.is_reported.load(Ordering::Relaxed));
+        let errors = unreported.filter_map(|child| child.outcome.borrow().clone()?.err());
+        self.unreported = self.unreported.take().into_iter().chain(errors).reduce(Error::merge);
+    }
+}
+
+impl Children {
+    pub(crate) fn add(&self) -> Arc<Lifecycle> {
+        let (mut family, child) = (self.0.lock(), Arc::default());
+        family.forget_ended();
+        family.running.push(Arc::clone(&child));
+        child
+    }
+
+    pub(crate) async fn stop(&self, timeout: Duration) -> Result<()> {
+        let mut family = std::mem::take(&mut *self.0.lock());
+        family.forget_ended();
+        let outcomes = join_all(family.running.iter().map(|child| child.stop(timeout))).await;
+        outcomes
+            .into_iter()
+            .filter_map(Result::err)
+            .chain(family.unreported)
+            .reduce(Error::merge)
+            .map_or(Ok(()), Err)
+    }
 }
 
 impl Lifecycle {
@@ -43,16 +89,13 @@ impl Lifecycle {
 
     pub(crate) async fn stop(&self, timeout: Duration) -> Result<()> {
         self.ask_to_stop(timeout);
+        self.is_reported.store(true, Ordering::Relaxed);
         wait_for_some(&self.outcome).await
     }
 
     /// Waits to be asked to stop, and returns the deadline for that.
     pub(crate) async fn stop_asked(&self) -> Instant {
         wait_for_some(&self.deadline).await
-    }
-
-    pub(crate) fn has_ended(&self) -> bool {
-        self.outcome.borrow().is_some()
     }
 }
 

@@ -1,12 +1,13 @@
 use std::borrow::Cow;
 use std::fmt;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use mrmq_proto::MessageView;
 use serde::Deserialize;
 
 use crate::Result;
+use crate::time::time_from_ms;
 
 /// A message as its producer sent it. Deliveries, dead letters and half messages all lead to one.
 ///
@@ -40,7 +41,7 @@ impl Received {
 
     /// The same on every delivery and retry, so it serves to recognise a duplicate.
     pub fn id(&self) -> &str {
-        self.view().id
+        self.view().id()
     }
 
     /// The body. It shares memory with the messages that came with it, so copy it to keep it for long.
@@ -102,18 +103,4 @@ impl fmt::Debug for Received {
             .field("body_bytes", &self.body.len())
             .finish()
     }
-}
-
-pub(crate) fn time_from_ms(time_ms: i64) -> SystemTime {
-    UNIX_EPOCH.checked_add(Duration::from_millis(time_ms.max(0) as u64)).unwrap_or(UNIX_EPOCH)
-}
-
-/// Rounded down.
-pub(crate) fn time_to_ms(time: SystemTime) -> i64 {
-    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis().try_into().unwrap_or(i64::MAX))
-}
-
-/// Rounded up, so that nothing happens early.
-pub(crate) fn duration_to_ms(duration: Duration) -> u64 {
-    duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
 }

@@ -61,8 +61,8 @@ pub struct EncodedMessage {
 }
 
 impl EncodedMessage {
-    /// Gives `id` to a message whose own is empty, and checks all but the size of its body.
-    pub fn new(mut message: v1::Message, id: &[u8; 32]) -> Result<Self, Invalid> {
+    /// Takes the body of a message whose id is empty, gives it `id`, and checks all but the size of that body.
+    pub fn new(message: &mut v1::Message, id: &[u8; 32]) -> Result<Self, Invalid> {
         let body = std::mem::take(&mut message.body);
         let fields_len = 2 + id.len() + message.encoded_len();
         let mut head = SmallVec::from_elem(0, fields_len + 1 + encoded_len_varint(body.len() as u64));
@@ -73,7 +73,7 @@ impl EncodedMessage {
         message.encode_raw(rest);
         encode_key(BODY, WireType::LengthDelimited, rest);
         encode_varint(body.len() as u64, rest);
-        let v1::Message { tag, keys, properties, order_key, .. } = &message;
+        let v1::Message { tag, keys, properties, order_key, .. } = message;
         if !(tag.is_empty() && keys.is_empty() && properties.is_empty() && order_key.is_empty()) {
             MessageView::parse(&head[..fields_len])?.check_fields()?;
         }
@@ -98,7 +98,8 @@ pub fn compress(body: &[u8]) -> Option<Vec<u8>> {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct MessageView<'a> {
     encoded: &'a [u8],
-    pub id: &'a str,
+    /// Known to be UTF-8. Most readers never need it as text.
+    id: &'a [u8],
     pub tag: Option<&'a str>,
     pub order_key: Option<&'a str>,
     pub flag: i32,
@@ -121,7 +122,7 @@ impl<'a> MessageView<'a> {
         let mut rest = encoded;
         while !rest.is_empty() {
             match next_field(&mut rest)? {
-                (ID, Value::Bytes(id)) => view.id = text(id)?,
+                (ID, Value::Bytes(id)) => view.id = (id.is_ascii() || text(id).is_some()).then_some(id)?,
                 (TAG, Value::Bytes(tag)) => view.tag = Some(text(tag)?).filter(|tag| !tag.is_empty()),
                 (KEYS, Value::Bytes(key)) => view.has_lists = text(key).map(|_| true)?,
                 (PROPERTIES, Value::Bytes(entry)) => view.has_lists = property(entry).map(|_| true)?,
@@ -143,6 +144,14 @@ impl<'a> MessageView<'a> {
             view.body_bytes = view.stored_body.len();
         }
         Some(view)
+    }
+
+    pub fn id(&self) -> &'a str {
+        text(self.id).unwrap_or_default()
+    }
+
+    pub fn id_bytes(&self) -> &'a [u8] {
+        self.id
     }
 
     fn repeated(&self, number: u32) -> impl Iterator<Item = &'a [u8]> + use<'a> {
@@ -228,7 +237,7 @@ impl<'a> MessageView<'a> {
 
         for label in labels() {
             require!(
-                !label.trim().is_empty() && !has_control(label),
+                !label.trim().is_empty() && !has_control(label.as_bytes()),
                 "the tag or key {label:?} is blank or has a control character; use printable text"
             );
         }
@@ -256,7 +265,7 @@ pub fn check_tag(tag: &str) -> Result<(), Invalid> {
 
 pub fn check_property(name: &str, value: &str) -> Result<(), Invalid> {
     require!(
-        !name.trim().is_empty() && !has_control(name),
+        !name.trim().is_empty() && !has_control(name.as_bytes()),
         "the property name {name:?} is blank or has a control character; use printable text"
     );
     require!(!RESERVED_PROPERTIES.contains(&name), "the property name {name:?} is reserved; choose another");
@@ -269,8 +278,8 @@ pub fn check_property(name: &str, value: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
-fn has_control(text: &str) -> bool {
-    text.bytes().fold(false, |found, byte| found | byte.is_ascii_control())
+fn has_control(text: &[u8]) -> bool {
+    text.iter().fold(false, |found, byte| found | byte.is_ascii_control())
 }
 
 fn text(bytes: &[u8]) -> Option<&str> {
@@ -296,6 +305,7 @@ enum Value<'a> {
 }
 
 /// Takes one field off the front of `rest`; `None` at the end or if it is malformed.
+#[inline(always)]
 fn next_field<'a>(rest: &mut &'a [u8]) -> Option<(u32, Value<'a>)> {
     if rest.is_empty() {
         return None;
@@ -340,7 +350,7 @@ mod tests {
     fn reads_what_prost_writes() {
         let encoded = sample().encode_to_vec();
         let view = MessageView::parse(&encoded).unwrap();
-        assert_eq!((view.id, view.tag, view.order_key), ("id-1", Some("paid"), Some("order-7")));
+        assert_eq!((view.id(), view.tag, view.order_key), ("id-1", Some("paid"), Some("order-7")));
         assert_eq!((view.flag, view.born_time_ms), (-3, 1_700_000_000_000));
         assert_eq!(view.keys().collect::<Vec<_>>(), ["k1", "k2"]);
         assert_eq!((view.property("region"), view.property("other")), (Some("eu"), None));
@@ -350,7 +360,7 @@ mod tests {
     #[test]
     fn prost_reads_what_is_encoded_in_parts() {
         let encoded =
-            EncodedMessage::new(v1::Message { id: String::new(), ..sample() }, &[b'7'; 32]).unwrap();
+            EncodedMessage::new(&mut v1::Message { id: String::new(), ..sample() }, &[b'7'; 32]).unwrap();
         let decoded = v1::Message::decode(&*encoded.parts().concat()).unwrap();
         assert_eq!(decoded, v1::Message { id: "7".repeat(32), ..sample() });
     }
@@ -368,7 +378,7 @@ mod tests {
             for damaged in flipped.chain([truncated]) {
                 if let Ok(view) = MessageView::parse(&damaged) {
                     let decoded = v1::Message::decode(&*damaged).unwrap();
-                    assert_eq!((view.id, view.stored_body), (&*decoded.id, &*decoded.body));
+                    assert_eq!((view.id(), view.stored_body), (&*decoded.id, &*decoded.body));
                 }
             }
         }

@@ -11,11 +11,12 @@ use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
 use tonic::Status;
 use tonic::body::Body;
-use tonic::codegen::Service;
 use tonic::codegen::http::header::AUTHORIZATION;
 use tonic::codegen::http::{HeaderValue, Request};
+use tonic::codegen::{BoxFuture, Service};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Uri};
 
+use crate::codec::PrefixFirst;
 use crate::limits::MAX_GRPC_MESSAGE_BYTES;
 use crate::v1::admin_client::AdminClient;
 use crate::v1::messaging_client::MessagingClient;
@@ -171,7 +172,7 @@ impl Dialer {
 impl Service<Request<Body>> for Connection {
     type Response = <Channel as Service<Request<Body>>>::Response;
     type Error = tonic::transport::Error;
-    type Future = <Channel as Service<Request<Body>>>::Future;
+    type Future = BoxFuture<Self::Response, Self::Error>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
         self.channel.poll_ready(context)
@@ -181,7 +182,8 @@ impl Service<Request<Body>> for Connection {
         if let Some(Credentials(header)) = self.signer.as_ref().and_then(|signer| signer()) {
             request.headers_mut().entry(AUTHORIZATION).or_insert(header);
         }
-        self.channel.call(request)
+        let response = self.channel.call(request);
+        Box::pin(async { Ok(response.await?.map(PrefixFirst::wrap)) })
     }
 }
 

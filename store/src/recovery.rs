@@ -30,12 +30,11 @@ use crate::format::{Salt, UNIT_ALIGNMENT, UnitHeader};
 use crate::mapping::map_read_only;
 use crate::replay::Derived;
 use crate::segment::{LogDir, SegmentFile};
-use crate::tail::{Tail, plan_segment};
+use crate::tail::{Tail, ZEROS, plan_segment};
 use crate::watermark::Watermark;
 use crate::{Disk, Indexer, Machine, Options, Position, Result, partial};
 
-const COPY_BYTES: usize = 64 << 10;
-static ZEROS: [u8; COPY_BYTES] = [0; COPY_BYTES];
+const COPY_BYTES: usize = ZEROS.len();
 
 /// Where a run of intact units stops.
 #[derive(Clone, Copy)]
@@ -86,6 +85,7 @@ pub(crate) fn recover<M: Machine>(options: &Options) -> Result<(Tail, Derived<M>
             log,
             open,
             end: end.position,
+            zeroed_end: end.position,
             flush: options.flush,
             new_segment_bytes: options.segment_bytes,
         },

@@ -100,6 +100,10 @@ impl<M: Machine> Store<M> {
         self.confirmer.revealed()
     }
 
+    pub fn replica(&self) -> Replica {
+        self.confirmer.replica()
+    }
+
     pub fn set_replica(&self, replica: Replica) {
         self.confirmer.set_replica(replica);
     }

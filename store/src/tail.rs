@@ -11,6 +11,13 @@ use crate::{FlushMode, Position, Result};
 /// Segments are whole multiples of this, which no platform's page size exceeds.
 pub(crate) const SEGMENT_GRAIN_BYTES: u64 = 64 << 10;
 
+/// Beyond this, writing a flush's blocks twice costs more than it saves.
+const SMALL_FLUSH_BYTES: u64 = 128 << 10;
+/// Zeros are written for about this many flushes at a time.
+const FLUSHES_AHEAD: u64 = 16;
+const LEAST_AHEAD_BYTES: u64 = 256 << 10;
+pub(crate) static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
+
 /// Owned by the writer, which is why nothing else can append.
 pub(crate) struct Tail {
     pub dir: Arc<LogDir>,
@@ -18,6 +25,8 @@ pub(crate) struct Tail {
     pub open: OpenSegment,
     /// Where the next unit goes.
     pub end: Position,
+    /// See [`Self::write_ahead`].
+    pub zeroed_end: Position,
     pub flush: FlushMode,
     pub new_segment_bytes: u64,
 }
@@ -61,6 +70,30 @@ impl Tail {
             }
         }
         self.end = self.end + unit.len() as u64;
+        Ok(())
+    }
+
+    /// While flushes are small, keeps zeros written just beyond the end. A sync of blocks that were never written must
+    /// also store the file's metadata, which can double its time; this way few syncs do.
+    pub(crate) fn write_ahead(&mut self, flush_bytes: u64) -> Result<()> {
+        let is_worthwhile = self.flush == FlushMode::Sync && (1..SMALL_FLUSH_BYTES).contains(&flush_bytes);
+        if !is_worthwhile || self.zeroed_end >= self.end + 2 * flush_bytes {
+            return Ok(());
+        }
+        let (path, base) = (&self.open.segment.file.path, self.open.segment.file.header.base);
+        let piece_bytes = ZEROS.len() as u64;
+        let mut at_byte = self.end.max(self.zeroed_end) - base;
+        let goal_byte =
+            (at_byte + (FLUSHES_AHEAD * flush_bytes).max(LEAST_AHEAD_BYTES)).min(self.segment_end() - base);
+        while at_byte < goal_byte {
+            let zeros = &ZEROS[(at_byte % piece_bytes) as usize..];
+            self.log
+                .disk
+                .write_at(path, &self.open.file, zeros, at_byte)
+                .map_err(while_trying("write", path))?;
+            at_byte += zeros.len() as u64;
+        }
+        self.zeroed_end = base + at_byte;
         Ok(())
     }
 

@@ -171,7 +171,11 @@ impl<M: Machine> Writer<M> {
                 break;
             }
         }
+        let flush_bytes = self.tail.end - self.confirmer.flushed();
         self.hand_on(completions);
+        if self.confirmer.failure().is_none() {
+            self.tail.write_ahead(flush_bytes).unwrap_or_else(|error| self.confirmer.fail(&error));
+        }
         go_on
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use mrmq_proto::MessageView;
 use mrmq_proto::access::Principal;
-use mrmq_proto::v1::{ClearDeadLettersResponse, DeadLetterPage};
+use mrmq_proto::v1::{ClearDeadLettersResponse, DeadLetterPage, Origin};
 use mrmq_store::Offset;
 use rangemap::RangeSet;
 
@@ -17,6 +17,17 @@ use crate::error::{Error, Result};
 use crate::event::{DeadLettersCleared, Envelope, Event, stored_range};
 use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
 use crate::state::{EVERY_OFFSET, Group};
+
+/// Stands for a damaged dead letter, so that it is listed with the others and can be purged. It has no topic to be
+/// resent to.
+fn unreadable(offset: Offset, error: &Error) -> Queued {
+    let origin = Origin { error: format!("this dead letter cannot be read: {error}"), ..Origin::default() };
+    Queued {
+        offset,
+        store_time_ms: 0,
+        envelope: Envelope { origin: Some(origin.into()), ..Envelope::default() },
+    }
+}
 
 impl Core {
     pub(super) fn dead_letter_count(&self, group: &Group) -> u64 {
@@ -45,7 +56,10 @@ impl Core {
                 if bytes >= PAGE_BYTES || page.len() >= PAGE_MESSAGES {
                     return Ok((page, Some(offset..end)));
                 }
-                let queued = Queued::read(&mut queue, offset)?;
+                let queued = match Queued::read(&mut queue, offset) {
+                    Err(error) if error.is_damage() => unreadable(offset, &error),
+                    read => read?,
+                };
                 bytes += queued.envelope.size_bytes();
                 page.push(queued);
             }
@@ -61,8 +75,9 @@ impl Core {
         from: Offset,
     ) -> Result<DeadLetterPage> {
         let (mut page, rest) = self.read_dead_letters(group, from..EVERY_OFFSET.end).await?;
-        // Some may be of a topic that has been deleted, which the group no longer reads.
-        page.retain(|letter| letter.envelope.origin.as_ref().is_none_or(|origin| by.may_read(&origin.topic)));
+        // Some may be of a topic that has been deleted, which the group no longer reads. An unreadable one has none.
+        let may_see = |origin: &Origin| origin.topic.is_empty() || by.may_read(&origin.topic);
+        page.retain(|letter| letter.envelope.origin.as_deref().is_none_or(may_see));
         let expand = |mut queued: Queued| {
             queued.envelope.message = MessageView::expand(queued.envelope.message)?;
             let failures = queued.envelope.failures;
@@ -84,7 +99,7 @@ impl Core {
     ) -> Result<ClearDeadLettersResponse> {
         let (mut page, rest) = self.read_dead_letters(&group, offsets).await?;
         page.retain(|queued| {
-            message_ids.is_empty() || queued.envelope.view().is_ok_and(|view| message_ids.contains(view.id))
+            message_ids.is_empty() || queued.envelope.view().is_ok_and(|view| message_ids.contains(view.id()))
         });
         let mut response = ClearDeadLettersResponse { rest: rest.map(stored_range), ..Default::default() };
         if page.is_empty() {

@@ -6,13 +6,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::v1::{Fate, FoundMessage, FoundMessages, GroupFate, Stage};
 use mrmq_proto::{MessageView, names, require};
-use mrmq_store::{Found, Logged, Offset, Position, QueueKey, Reader, TopicId};
+use mrmq_store::{Found, Offset, Position, QueueKey, Reader, TopicId};
 
 use crate::clock::SteadyMs;
 use crate::core::Core;
@@ -20,6 +19,7 @@ use crate::delivery::{Lane, LiveGroup};
 use crate::envelope::Queued;
 use crate::error::{Error, Result};
 use crate::event::{Envelope, Event};
+use crate::keys::key_hash;
 use crate::state::{Group, GroupName, State, TimerId};
 
 const DEFAULT_FOUND: u32 = 64;
@@ -41,26 +41,6 @@ pub(crate) struct Search {
     pub topic: Option<String>,
     pub times_ms: Range<i64>,
     pub limit: Option<u32>,
-}
-
-fn key_hash(text: &str) -> u32 {
-    crc32fast::hash(text.as_bytes())
-}
-
-/// What the key index holds for a record.
-pub(crate) fn search_keys(record: Logged<'_>, emit: &mut dyn FnMut(u32)) {
-    let mut emit_keys = |message: &[u8]| {
-        if let Ok(view) = MessageView::parse(message) {
-            view.keys().chain(view.order_key).chain([view.id]).map(key_hash).for_each(&mut *emit);
-        }
-    };
-    match record {
-        Logged::Message { payload, .. } => Envelope::message_in(payload).into_iter().for_each(emit_keys),
-        Logged::Event(event) => {
-            let held = Event::decode(event).ok().and_then(|event| event.into_held()?.envelope);
-            held.into_iter().for_each(|envelope| emit_keys(&envelope.message));
-        }
-    }
 }
 
 /// Where a message is, or will be, in its own topic.
@@ -126,7 +106,7 @@ impl<'a> Finder<'a> {
         Some(Appearance { home, queue, offset: place.ok(), stage, time_ms, envelope })
     }
 
-    /// The newest matches, each with its id, and whether there are more.
+    /// The newest matches, each with its id's hash, and whether there are more.
     fn matches(&self, search: &Search, by: &Principal) -> Result<(BTreeMap<Home, u32>, bool)> {
         let (mut homes, mut bytes, mut has_more) = (BTreeMap::new(), 0, false);
         let mut visit = |found| {
@@ -135,7 +115,7 @@ impl<'a> Finder<'a> {
             };
             let view = envelope.view().unwrap_or_default();
             let is_wanted = match &search.wanted {
-                Wanted::Id(id) => view.id == id,
+                Wanted::Id(id) => view.id() == id,
                 Wanted::Key(key) => view.keys().chain(view.order_key).any(|own| own == key),
                 Wanted::Place { .. } => true,
             };
@@ -148,7 +128,7 @@ impl<'a> Finder<'a> {
                     return ControlFlow::Break(());
                 }
                 bytes += envelope.size_bytes();
-                homes.insert(home, key_hash(view.id));
+                homes.insert(home, key_hash(view.id()));
             }
             ControlFlow::Continue(())
         };
@@ -231,20 +211,6 @@ impl Core {
         }
         messages.sort_by_key(|message| message.stored.as_ref().map(|stored| stored.store_time_ms));
         Ok(FoundMessages { messages, has_more })
-    }
-
-    pub(crate) async fn run_key_indexing(self: Arc<Self>) {
-        let mut was_failing = false;
-        while self.store.failure().is_none() {
-            let outcome = self.read(|log| Ok(log.index_keys()?)).await;
-            if let (Err(error), false) = (&outcome, was_failing) {
-                tracing::warn!("keys are not being indexed: {error}");
-            }
-            was_failing = outcome.is_err();
-            if !matches!(outcome, Ok(true)) {
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
-        }
     }
 }
 

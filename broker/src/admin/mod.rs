@@ -7,5 +7,5 @@ mod progress;
 mod status;
 mod usage;
 
-pub(crate) use find::{Search, Wanted, search_keys};
+pub(crate) use find::{Search, Wanted};
 pub(crate) use progress::{ResetTo, Selection};

@@ -88,7 +88,7 @@ impl Core {
                     CursorRef { generation, ..cursor.clone() },
                     std::iter::once(Offset(0)..to),
                 );
-                events.push(Event::Progress(Progress { by_operator: true, ..progress }));
+                events.push(Event::Progress(Progress { is_external: true, ..progress }));
             }
             Ok(events)
         })

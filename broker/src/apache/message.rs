@@ -192,7 +192,7 @@ pub(super) fn outgoing(
     let system = SystemProperties {
         tag: view.tag.map(Into::into),
         keys: view.keys().map(Into::into).collect(),
-        message_id: view.id.into(),
+        message_id: view.id().into(),
         body_digest: Some(Digest { r#type: DigestType::Md5.into(), checksum }),
         body_encoding: Encoding::Identity.into(),
         message_type: kind.into(),
@@ -202,7 +202,7 @@ pub(super) fn outgoing(
         dead_letter_queue: known
             .dead_letter_queue
             .clone()
-            .map(|origin| wire::DeadLetterQueue { message_id: view.id.into(), ..origin }),
+            .map(|origin| wire::DeadLetterQueue { message_id: view.id().into(), ..origin }),
         ..known
     };
     let user_properties = view

@@ -21,8 +21,8 @@ use super::{Adapter, Caller, name_of};
 use crate::delivery::{Batch, Poll, Polled, Verdict, require_consumer};
 use crate::error::Error;
 use crate::filter::Filter;
+use crate::limits::MAX_LEASE;
 
-const LONGEST_INVISIBLE: Duration = Duration::from_secs(12 * 3600);
 const SHORTEST_INVISIBLE: Duration = Duration::from_secs(10);
 pub(super) const USUAL_WAIT: Duration = Duration::from_secs(20);
 /// Left of a call's deadline for its answer to get back.
@@ -103,9 +103,9 @@ impl Adapter {
         names::check_group(group).map_err(with_code(Code::IllegalConsumerGroup))?;
         let filter = filter_of(request.filter_expression.as_ref())?;
         let lease = (!request.auto_renew)
-            .then(|| invisible(request.invisible_duration, SHORTEST_INVISIBLE..=LONGEST_INVISIBLE))
+            .then(|| invisible(request.invisible_duration, SHORTEST_INVISIBLE..=MAX_LEASE))
             .transpose()?;
-        let other_brokers = self.holders(topic).await?.len().saturating_sub(1) as u32;
+        let other_brokers = self.holders(&caller, topic).await?.len().saturating_sub(1) as u32;
         let limits = [
             request.long_polling_timeout.and_then(duration).or(Some(USUAL_WAIT)),
             deadline.map(|deadline| deadline.saturating_sub(DEADLINE_MARGIN)),
@@ -204,7 +204,7 @@ impl Adapter {
         by: &Principal,
         request: &wire::ChangeInvisibleDurationRequest,
     ) -> Outcome<()> {
-        let time = invisible(request.invisible_duration, Duration::ZERO..=LONGEST_INVISIBLE)?;
+        let time = invisible(request.invisible_duration, Duration::ZERO..=MAX_LEASE)?;
         self.settle(by, &request.group, &request.topic, &request.receipt_handle, Verdict::Hide(time)).await
     }
 

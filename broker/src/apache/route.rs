@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use mrmq_proto::access::{self, Right};
 use mrmq_proto::apache::{
     self as wire, AddressScheme, Code, MessageQueue, MessageType, Permission, Resource,
 };
@@ -11,6 +12,7 @@ use mrmq_proto::v1::{BrokerInfo, Role, Standing, TopicLayout};
 
 use super::status::{Outcome, ensure, with_code};
 use super::{Adapter, Caller, name_of};
+use crate::topics::Creator;
 
 const EVERY_TYPE: [MessageType; 4] =
     [MessageType::Normal, MessageType::Fifo, MessageType::Delay, MessageType::Transaction];
@@ -30,20 +32,26 @@ fn endpoints(address: &str) -> wire::Endpoints {
 }
 
 impl Adapter {
-    /// The layout of a topic, which is created if that is allowed.
-    pub(super) async fn layout(&self, topic: &str) -> Outcome<TopicLayout> {
+    /// The layout of a topic, which is created if the caller's first send would do that.
+    pub(super) async fn layout(&self, caller: &Caller, topic: &str) -> Outcome<TopicLayout> {
         let known = self.core.store.state().catalog.live_topic(topic).map(|(found, _)| found.layout.clone());
         match known {
             Some(layout) => Ok(layout),
-            None => Ok(self.core.create_topic(topic, None, true).await?),
+            None if caller.principal.may(Right::Send, access::Resource::Topic(topic)) => {
+                Ok(self.core.create_topic(topic, Creator::FirstSend).await?)
+            }
+            None => Ok(self.core.live_layout(topic, &self.core.masters()).await?),
         }
     }
 
     /// The brokers that are up and may have messages of a topic, and whether each takes sends of it.
-    pub(super) async fn holders(&self, topic: &str) -> Outcome<Vec<(BrokerInfo, bool)>> {
+    pub(super) async fn holders(&self, caller: &Caller, topic: &str) -> Outcome<Vec<(BrokerInfo, bool)>> {
         names::check_readable_topic(topic).map_err(with_code(Code::IllegalTopic))?;
-        let layout =
-            if topic.starts_with(names::DEAD_LETTER_PREFIX) { None } else { Some(self.layout(topic).await?) };
+        let layout = if topic.starts_with(names::DEAD_LETTER_PREFIX) {
+            None
+        } else {
+            Some(self.layout(caller, topic).await?)
+        };
         let holder = |broker: BrokerInfo| {
             let has_queues = layout.as_ref().map(|layout| layout.queues_on(&broker.name) > 0);
             let takes_sends = has_queues == Some(true) && broker.role() == Role::Master;
@@ -64,7 +72,7 @@ impl Adapter {
         let named = dialled.iter().flat_map(|endpoints| &endpoints.addresses).next();
         let dialled_loopback =
             named.map_or(caller.dialled_loopback, |address| is_loopback_host(&address.host));
-        let holders = self.holders(name_of(topic)).await?;
+        let holders = self.holders(caller, name_of(topic)).await?;
         ensure(!holders.is_empty(), Code::InternalServerError, "every broker of the topic is down")?;
         let queue = |(broker, takes_sends): (BrokerInfo, bool)| {
             let address = if dialled_loopback && !broker.published_address.is_empty() {

@@ -1,6 +1,7 @@
 //! Sending, and ending what was sent. A client may call any broker, so a call is passed on to the one that it is for.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -8,7 +9,7 @@ use mrmq_proto::Handle;
 use mrmq_proto::access::{Resource, Right};
 use mrmq_proto::apache::messaging_service_client::MessagingServiceClient;
 use mrmq_proto::apache::{self as wire, Code, SendResultEntry, TransactionResolution};
-use mrmq_proto::limits::MAX_SENDS_PER_FRAME;
+use mrmq_proto::limits::{MAX_GRPC_MESSAGE_BYTES, MAX_SENDS_PER_FRAME};
 use mrmq_proto::transport::{Connection, describe};
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Response};
@@ -39,7 +40,7 @@ impl Adapter {
         let has_group = |message: &wire::Message| {
             message.system_properties.as_ref().is_some_and(|system| !system.message_group().is_empty())
         };
-        let mut entries = Vec::new();
+        let (mut entries, expanded_bytes) = (Vec::new(), AtomicUsize::new(0));
         if messages.iter().any(has_group) {
             for message in messages {
                 // One that went ahead of a failure would be out of order when the batch is sent again.
@@ -52,39 +53,63 @@ impl Adapter {
                         message_id: message.system_properties.unwrap_or_default().message_id,
                         ..failed
                     },
-                    None => self.send_entry(caller, message).await,
+                    None => self.send_entry(caller, message, &expanded_bytes).await,
                 });
             }
         } else {
-            entries = join_all(messages.into_iter().map(|message| self.send_entry(caller, message))).await;
+            entries = join_all(
+                messages.into_iter().map(|message| self.send_entry(caller, message, &expanded_bytes)),
+            )
+            .await;
         }
         wire::SendMessageResponse { status: overall(entries.iter().map(|entry| &entry.status)), entries }
     }
 
-    async fn send_entry(&self, caller: &Caller, message: wire::Message) -> SendResultEntry {
+    async fn send_entry(
+        &self,
+        caller: &Caller,
+        message: wire::Message,
+        expanded_bytes: &AtomicUsize,
+    ) -> SendResultEntry {
         let message_id =
             message.system_properties.as_ref().map(|system| system.message_id.clone()).unwrap_or_default();
-        let outcome = self.send_one(caller, message).await.map_err(|status| match status.code() {
-            // The Rust SDK panics on this code.
-            Code::MessageBodyEmpty if caller.is_rust => refusal(Code::BadRequest, status.message),
-            _ => status,
-        });
+        let outcome =
+            self.send_one(caller, message, expanded_bytes).await.map_err(|status| match status.code() {
+                // The Rust SDK panics on this code.
+                Code::MessageBodyEmpty if caller.is_rust => refusal(Code::BadRequest, status.message),
+                _ => status,
+            });
         SendResultEntry { status: status_of(&outcome), message_id, ..outcome.unwrap_or_default() }
     }
 
-    async fn send_one(&self, caller: &Caller, message: wire::Message) -> Outcome<SendResultEntry> {
+    /// `expanded_bytes` is the size of its request so far, with the bodies expanded.
+    async fn send_one(
+        &self,
+        caller: &Caller,
+        message: wire::Message,
+        expanded_bytes: &AtomicUsize,
+    ) -> Outcome<SendResultEntry> {
         let core = &self.core;
         caller
             .principal
             .require(Right::Send, Resource::Topic(name_of(&message.topic)))
             .map_err(with_code(Code::Unauthorized))?;
+        ensure(
+            expanded_bytes.load(Ordering::Relaxed) < MAX_GRPC_MESSAGE_BYTES,
+            Code::MessageBodyTooLarge,
+            format_args!(
+                "the messages ahead of this one expand to {MAX_GRPC_MESSAGE_BYTES} bytes; send it separately"
+            ),
+        )?;
         let Incoming { publish, order_key, born_host } =
             Incoming::check(&message, core.config.max_body_bytes, core.clock.wall_ms())?;
+        expanded_bytes
+            .fetch_add(publish.messages.iter().map(|message| message.len()).sum(), Ordering::Relaxed);
         let is_transaction = publish.transaction_group.is_some();
         if is_transaction {
             self.producers.note_topic(&caller.client_id, &publish.topic);
         }
-        if let Some(owner) = self.owner_of_send(&publish.topic, order_key.as_deref()).await? {
+        if let Some(owner) = self.owner_of_send(caller, &publish.topic, order_key.as_deref()).await? {
             let request = wire::SendMessageRequest { messages: vec![message] };
             let mut answer = self
                 .forward(caller, &owner, request, async |mut client, request| {
@@ -108,13 +133,18 @@ impl Adapter {
 
     /// The broker group that must take a send, if this broker cannot. Each SDK hashes order keys its own way, so only
     /// our hash keeps one key in one queue.
-    async fn owner_of_send(&self, topic: &str, order_key: Option<&str>) -> Outcome<Option<String>> {
-        let (layout, own) = (self.layout(topic).await?, &self.core.config.name);
+    async fn owner_of_send(
+        &self,
+        caller: &Caller,
+        topic: &str,
+        order_key: Option<&str>,
+    ) -> Outcome<Option<String>> {
+        let (layout, own) = (self.layout(caller, topic).await?, &self.core.config.name);
         let owner = match order_key.and_then(|key| layout.queues().nth(layout.index_for_key(key)?)) {
             Some((owner, _)) => Some(owner.to_owned()),
             None if self.core.is_master && layout.queues_on(own) > 0 => None,
             None => fastrand::choice(
-                self.holders(topic)
+                self.holders(caller, topic)
                     .await?
                     .into_iter()
                     .filter(|(_, takes_sends)| *takes_sends)

@@ -22,6 +22,7 @@ use super::status::{Outcome, status_of, with_code};
 use super::{Adapter, Caller, name_of};
 use crate::cluster::Connections;
 use crate::delivery::Policy;
+use crate::limits::MAX_LEASE;
 use crate::transactions::Stake;
 
 /// A topic counts once for being in a producer's settings, and once for being sent a transaction.
@@ -172,7 +173,10 @@ impl Adapter {
                 let (attempts, waits_ms) =
                     Policy(group.retry.unwrap_or_default()).schedule_ms(&self.core.config);
                 // Their clients cannot ask for a message to be hidden for longer.
-                let next = waits_ms.into_iter().map(|ms| wire_duration(ms.min(12 * 3_600_000))).collect();
+                let next = waits_ms
+                    .into_iter()
+                    .map(|ms| wire_duration(ms.min(MAX_LEASE.as_millis() as u64)))
+                    .collect();
                 let strategy = Some(Strategy::CustomizedBackoff(wire::CustomizedBackoff { next }));
                 settings.backoff_policy =
                     Some(RetryPolicy { max_attempts: attempts.min(i32::MAX as u32) as i32, strategy });

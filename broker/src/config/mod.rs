@@ -13,6 +13,7 @@ use mrmq_proto::transport::{DEFAULT_NAMESERVER, check_address, parse_addresses};
 use mrmq_proto::{Invalid, names, require};
 use mrmq_store::FlushMode;
 
+pub use self::values::parse_duration;
 use self::values::*;
 use crate::clock::{SystemClock, TimeSource};
 
@@ -132,7 +133,7 @@ impl Config {
     }
 
     /// Checks the settings against each other.
-    pub fn check_role(&self) -> Result<(), Invalid> {
+    pub fn check_consistency(&self) -> Result<(), Invalid> {
         let (role, id) = (name_of(&ROLES, self.role()), self.id());
         require!(
             (self.role() == Role::Slave) == (id > 0),
@@ -148,7 +149,7 @@ impl Config {
 
     /// Checks them against where the broker listens too, and returns the address that others are to use.
     pub(crate) async fn check(&self, listening_on: SocketAddr) -> Result<String, Invalid> {
-        self.check_role()?;
+        self.check_consistency()?;
         names::check_broker(&self.name)?;
         self.security.check_exposure(listening_on)?;
         let (ip, port) = (listening_on.ip(), listening_on.port());

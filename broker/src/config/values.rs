@@ -34,10 +34,16 @@ pub(super) fn optional<T>(
     Some(text).filter(|text| !text.is_empty()).map(parse).transpose()
 }
 
+/// Reads a time such as `500ms`, `1h 30m` or `7d`, in either case.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    let span: jiff::Span = text.trim().to_ascii_lowercase().parse().ok()?;
+    span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
+}
+
 /// A bare number is in hours, as in RocketMQ.
 pub(super) fn hours(text: &str) -> Result<Duration, Invalid> {
     let time = number(text, 0..=1_000_000).map(|hours| Duration::from_millis(hours * HOUR_MS));
-    let time = time.ok().or_else(|| humantime::parse_duration(&text.to_ascii_lowercase()).ok());
+    let time = time.ok().or_else(|| parse_duration(text));
     time.filter(|time| time.as_secs() <= 1_000_000 * 3600)
         .ok_or_else(|| Invalid("use a number of hours, or a time such as 30m or 7d".into()))
 }
@@ -110,9 +116,7 @@ pub(super) fn show_delay_levels(levels: &[Duration]) -> String {
 
 pub(super) fn delay_levels(text: &str) -> Result<Vec<Duration>, Invalid> {
     let level = |word: &str| {
-        // In lower case, because to the parser "M" is a month.
-        let delay =
-            humantime::parse_duration(&word.to_ascii_lowercase()).ok().filter(|delay| *delay <= MAX_DELAY);
+        let delay = parse_duration(word).filter(|delay| *delay <= MAX_DELAY);
         delay.ok_or_else(|| {
             Invalid(format!("{word:?} is not a delay of up to 40 days, such as 30s, 5m, 2h or 1d"))
         })

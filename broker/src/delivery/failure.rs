@@ -139,7 +139,7 @@ impl Core {
         };
         let by_operator = matches!(cause, Cause::Skipped { .. });
         let done = Event::Progress(Progress {
-            by_operator,
+            is_external: by_operator,
             ..Progress::new(cursor.clone(), std::iter::once(*offset..*offset + 1))
         });
         let envelope = match envelope {

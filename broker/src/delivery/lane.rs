@@ -43,8 +43,14 @@ enum Slot {
     /// To be retried in place.
     Waiting {
         until: SteadyMs,
-        is_damaged: bool,
+        reason: Reason,
     },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reason {
+    Failed,
+    Damaged,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -112,7 +118,7 @@ impl Lane {
         lane.failing
             .clone()
             .into_iter()
-            .for_each(|(offset, failing)| lane.wait(offset, failing.retry_at, false));
+            .for_each(|(offset, failing)| lane.wait(offset, failing.retry_at, Reason::Failed));
         lane
     }
 
@@ -123,6 +129,10 @@ impl Lane {
         }
         for (range, lease) in self.leases_in(&offsets) {
             lease.holder.remove_load(lease.load(&range));
+            // Whoever has taken an orderly lane over is waiting for these leases to end.
+            if self.terms.stored.orderly && !self.holders.contains(&lease.holder) {
+                self.ring();
+            }
         }
         if let Some(Slot::Leased(lease)) = &slot {
             lease.holder.add_load(lease.load(&offsets));
@@ -177,9 +187,9 @@ impl Lane {
         }
     }
 
-    fn wait(&mut self, offset: Offset, until: SteadyMs, is_damaged: bool) {
+    fn wait(&mut self, offset: Offset, until: SteadyMs, reason: Reason) {
         self.wake_at = self.wake_at.min(until);
-        self.set(offset..offset + 1, Some(Slot::Waiting { until, is_damaged }));
+        self.set(offset..offset + 1, Some(Slot::Waiting { until, reason }));
     }
 
     fn wake(&mut self, now: SteadyMs) {
@@ -220,7 +230,7 @@ impl Lane {
         }
         // A member that polls takes a message that waits too, and holds back the rest of its order key behind it.
         let is_waiting = |offset: &&Offset| {
-            matches!(self.slots.get(offset), Some(Slot::Waiting { is_damaged: false, .. }))
+            matches!(self.slots.get(offset), Some(Slot::Waiting { reason: Reason::Failed, .. }))
         };
         let waiting = member.polls.then(|| self.failing.keys().find(is_waiting)).flatten();
         let free = self.slots.gaps(&(Offset(0)..end)).next();
@@ -329,7 +339,7 @@ impl Lane {
                 let retry_at = SteadyMs(now.0 + DAMAGE_PAUSE_MS);
                 self.failing
                     .insert(page.end, Failing { failures: self.failures_of(page.end), error, retry_at });
-                self.wait(page.end, retry_at, true);
+                self.wait(page.end, retry_at, Reason::Damaged);
             }
             None => {}
         }
@@ -433,9 +443,6 @@ impl Lane {
                 .into_iter()
                 .for_each(|offsets| self.take_back(member, turn, offsets)),
         }
-        if orderly && !self.holders.contains(member) {
-            self.ring();
-        }
     }
 
     /// Fails the member's overdue leases. Returns a turn whose other leases were taken back with them.
@@ -486,7 +493,7 @@ impl Lane {
             _ if self.slots.get(&offset) != Some(&Slot::Settling) => {}
             Fate::Done => self.adopt_done(offset..offset + 1),
             Fate::InPlace(failing) => {
-                self.wait(offset, failing.retry_at, false);
+                self.wait(offset, failing.retry_at, Reason::Failed);
                 self.failing.insert(offset, failing);
             }
         }

@@ -8,18 +8,17 @@ use mrmq_proto::names;
 use mrmq_proto::v1::{GroupRequest, GroupSettings, GroupStatus};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::timeout;
 
 use super::check_retry_policy;
 use super::failure::Setback;
 use super::group::{LiveGroup, Seat};
 use super::member::Member;
+use crate::cluster::answer_of;
 use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::event::{Event, GroupSet};
 use crate::limits::{MAX_GROUPS, MAX_SESSIONS};
 use crate::state::{Catalog, GroupName};
-use crate::topics::PEER_TIMEOUT;
 
 /// A member's hold on its seat. It must be ended with [`Self::leave`].
 pub(super) struct Membership {
@@ -179,13 +178,7 @@ impl Core {
     pub(super) async fn group_on_other_masters(&self, group: &str) -> Vec<GroupStatus> {
         let ask = async |address: String| {
             let mut admin = self.connect(&address).ok()?.admin();
-            Some(
-                timeout(PEER_TIMEOUT, admin.describe_group(GroupRequest { group: group.into() }))
-                    .await
-                    .ok()?
-                    .ok()?
-                    .into_inner(),
-            )
+            answer_of(admin.describe_group(GroupRequest { group: group.into() })).await
         };
         let others = self.masters().into_iter().filter(|master| master.name != self.config.name);
         join_all(others.map(|master| ask(master.address))).await.into_iter().flatten().collect()

@@ -26,6 +26,8 @@ pub(crate) struct Session {
     feed: Feed,
     responses: mpsc::Sender<ConsumeResponse>,
     credit: Load,
+    /// It has had its first request.
+    has_begun: bool,
 }
 
 impl Session {
@@ -46,7 +48,7 @@ impl Session {
             .take()
             .ok_or_else(|| Invalid("the first request has no join; name the group there".into()))?;
         let feed = Feed::new(Membership::join(core, Member::new(join, address, principal)).await?);
-        let mut session = Self { feed, responses, credit: FIRST_CREDIT };
+        let mut session = Self { feed, responses, credit: FIRST_CREDIT, has_begun: false };
         let outcome = session.serve(first, requests).await;
         let departure = match &outcome {
             Ok(departure) => *departure,
@@ -71,7 +73,7 @@ impl Session {
         let stopping = core.stop.cancelled();
         let replaced = member.replaced.cancelled();
         tokio::pin!(stopping, replaced);
-        if self.handle(first, true).await? {
+        if self.handle(first).await? {
             return Ok(Departure::Clean);
         }
         loop {
@@ -100,7 +102,7 @@ impl Session {
             let mut handled = 0;
             while let Some(next) = request.take() {
                 let Some(next) = next else { return Ok(Departure::Lost) };
-                if self.handle(next?, false).await? {
+                if self.handle(next?).await? {
                     return Ok(Departure::Clean);
                 }
                 handled += 1;
@@ -112,7 +114,8 @@ impl Session {
     }
 
     /// Returns whether the member leaves.
-    async fn handle(&mut self, request: ConsumeRequest, is_first: bool) -> Result<bool> {
+    async fn handle(&mut self, request: ConsumeRequest) -> Result<bool> {
+        let is_first = !std::mem::replace(&mut self.has_begun, true);
         let ConsumeRequest { join, credit, reports, unsubscribe, subscribe, leave } = request;
         require!(
             join.is_none(),

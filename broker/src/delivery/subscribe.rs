@@ -134,9 +134,12 @@ impl Membership {
         let Subscribed { topic, revision, orderly, .. } = &wanted.stored;
         self.with_group(|group| {
             let Some(held) = group.topics.get(topic) else { return Ok(true) };
-            if *revision != held.stored.revision || (*orderly == held.stored.orderly && wanted.filter == held.filter) {
-                let is_newly_polled = wanted.stored.polled && !held.stored.polled && *revision == held.stored.revision;
-return Ok(*revision > held.stored.revision || is_newly_polled && self.core.is_master);
+            if *revision != held.stored.revision {
+                return Ok(*revision > held.stored.revision);
+            }
+            if *orderly == held.stored.orderly && wanted.filter == held.filter {
+                let is_newly_polled = wanted.stored.polled && !held.stored.polled;
+                return Ok(is_newly_polled && self.core.is_master);
             }
             match group.seats.iter().find(|(_, seat)| seat.member != self.member && seat.is_active_on(held)) {
                 None => Ok(true),

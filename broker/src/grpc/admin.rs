@@ -13,6 +13,7 @@ use tonic::{Request, Status};
 use super::{Reply, Service, given, reply};
 use crate::admin::{ResetTo, Search, Selection, Wanted};
 use crate::state::EVERY_OFFSET;
+use crate::topics::{Adopt, Creator};
 
 #[tonic::async_trait]
 impl Admin for Service {
@@ -20,7 +21,8 @@ impl Admin for Service {
         let right = if request.get_ref().on_first_send { Right::Send } else { Right::Admin };
         Principal::of(&request).require(right, Resource::Topic(&request.get_ref().topic))?;
         let v1::CreateTopicRequest { topic, queues, on_first_send } = request.into_inner();
-        reply(self.0.create_topic(&topic, queues.filter(|_| !on_first_send), on_first_send).await)
+        let creator = if on_first_send { Creator::FirstSend } else { Creator::Operator(queues) };
+        reply(self.0.create_topic(&topic, creator).await)
     }
 
     async fn update_topic(&self, request: Request<v1::UpdateTopicRequest>) -> Reply<TopicLayout> {
@@ -154,7 +156,12 @@ impl Admin for Service {
 
     async fn set_standing(&self, request: Request<v1::BrokerGroup>) -> Reply<v1::BrokerGroup> {
         Principal::of(&request).require(Right::Admin, EVERY_TOPIC)?;
-        reply(self.0.set_standing(request.get_ref().clone(), true).await.map(|()| request.into_inner()))
+        reply(
+            self.0
+                .set_standing(request.get_ref().clone(), Adopt::Always)
+                .await
+                .map(|()| request.into_inner()),
+        )
     }
 
     async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Reply<v1::BrokerStatus> {
@@ -166,7 +173,8 @@ impl Admin for Service {
 impl Peer for Service {
     async fn put_layout(&self, request: Request<v1::PutLayoutRequest>) -> Reply<TopicLayout> {
         let v1::PutLayoutRequest { layout, only_if_absent } = request.into_inner();
-        reply(self.0.put_layout(layout.unwrap_or_default(), only_if_absent).await)
+        let adopt = if only_if_absent { Adopt::IfAbsent } else { Adopt::Always };
+        reply(self.0.put_layout(layout.unwrap_or_default(), adopt).await)
     }
 
     async fn release_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::DrainTopicResponse> {

@@ -100,7 +100,7 @@ impl From<Error> for Status {
             Error::TryAgain(_) | Error::Store(Store::Stopped(_) | Store::ReplicaAway) => Code::Aborted,
             Error::Store(Store::FlushTimeout(_) | Store::ReplicaTimeout) => Code::DeadlineExceeded,
             Error::Store(Store::Unconfirmed(_)) => Code::Unknown,
-            Error::Store(Store::Damaged { .. } | Store::IndexDamaged { .. }) => Code::DataLoss,
+            damage if damage.is_damage() => Code::DataLoss,
             Error::Store(_) | Error::Io(_) => Code::Internal,
         };
         Self::new(code, error.to_string())

@@ -198,15 +198,16 @@ impl Core {
                 self.delivery.set_held(false);
             }
             self.change_slaves(Slaves::pair);
-            self.save_pairing(false)
+            self.save_pairing(None)
                 .await
                 .unwrap_or_else(|error| tracing::debug!("the pairing was not saved: {error}"));
         }
         self.delivery.set_held(false);
     }
 
-    /// Brings the log up to date with which slave is waited for, and with how far it has confirmed.
-    async fn save_pairing(&self, is_stopping: bool) -> Result<()> {
+    /// Brings the log up to date with which slave is waited for, and with how far it has confirmed. A sync master
+    /// also logs `stopped`.
+    async fn save_pairing(&self, stopped: Option<Event>) -> Result<()> {
         let (pairing, revealed, lineage) = (
             self.replication.slaves.lock().pairing.clone(),
             self.store.revealed(),
@@ -214,7 +215,7 @@ impl Core {
         );
         let replicated = (pairing.waits_for_slave() && revealed > lineage.replicated)
             .then_some(Event::Replicated(revealed.0));
-        let stopped = (is_stopping && pairing.sync).then_some(Event::Stopped(()));
+        let stopped = stopped.filter(|_| pairing.sync);
         if replicated.is_none()
             && stopped.is_none()
             && (Pairing { since: lineage.pairing.since, ..pairing.clone() }) == lineage.pairing
@@ -253,7 +254,7 @@ impl Core {
         if !self.is_master {
             return Ok(());
         }
-        self.save_pairing(true).await?;
+        self.save_pairing(Some(Event::Stopped(()))).await?;
         let deadline = Instant::now() + HANDOVER_PATIENCE;
         while self.slave_statuses().iter().any(|slave| slave.lag_bytes > 0) && Instant::now() < deadline {
             sleep(Duration::from_millis(2)).await;
@@ -286,7 +287,7 @@ impl Core {
         Ok(Link { core: self, slave_id, link_id })
     }
 
-    /// Of those that are linked, and of the one that is waited for, which must never have to start its copy again.
+    /// Of those that are linked, and of the one that is waited for, which should not have to start its copy again.
     pub(crate) fn least_held_by_slaves(&self) -> Option<Position> {
         let lineage = Arc::clone(&self.store.state().lineage);
         let slaves = self.replication.slaves.lock();

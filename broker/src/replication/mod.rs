@@ -4,6 +4,7 @@
 //! master, takes over, or serves consumers as a `stand_in`. The master's side is `lead`. Both ends of the stream
 //! between them are in `link`, and they are the same when a master restores itself from its slave.
 
+mod forwarding;
 mod history;
 mod lead;
 mod link;

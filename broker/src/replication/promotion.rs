@@ -11,11 +11,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::history::{History, Plan};
 use super::seek::Survey;
+use crate::cluster::PEER_TIMEOUT;
 use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::event::Pairing;
 use crate::run::Next;
-use crate::topics::PEER_TIMEOUT;
 
 /// How long a live master has to step down and come back as a source of its log.
 const STEP_DOWN_PATIENCE: Duration = Duration::from_secs(6);

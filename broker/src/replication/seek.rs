@@ -9,14 +9,14 @@ use futures_util::future::join_all;
 use mrmq_proto::Invalid;
 use mrmq_proto::v1::{DescribeLogRequest, LogSummary, Role as Listed};
 use mrmq_store::Position;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::history::{History, Plan};
+use crate::cluster::answer_of;
 use crate::config::Role;
 use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::run::Next;
-use crate::topics::PEER_TIMEOUT;
 
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
 /// How long a master that can do without its slave's answer waits for it.
@@ -88,11 +88,7 @@ impl Core {
         addresses.remove(&self.address);
         let ask = async |address: String| {
             let mut client = self.connect(&address).ok()?.replica();
-            let peer = timeout(PEER_TIMEOUT, client.describe_log(DescribeLogRequest {}))
-                .await
-                .ok()?
-                .ok()?
-                .into_inner();
+            let peer = answer_of(client.describe_log(DescribeLogRequest {})).await?;
             let is_peer = peer
                 .broker
                 .as_ref()

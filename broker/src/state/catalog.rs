@@ -302,8 +302,8 @@ impl Catalog {
     }
 
     pub(super) fn note_progress(&mut self, progress: Progress) {
-        self.version += u64::from(progress.by_operator);
-        if let Some(group) = self.group_mut(&progress.cursor.group).filter(|_| !progress.by_operator) {
+        self.version += u64::from(progress.is_external);
+        if let Some(group) = self.group_mut(&progress.cursor.group).filter(|_| !progress.is_external) {
             (group.attendance.untold, group.attendance.away_since_ms) = (0, None);
         }
         let Some(cursor) = self.cursor_mut(&progress.cursor) else { return };

@@ -99,7 +99,7 @@ impl Machine for State {
     }
 
     fn keys(record: Logged<'_>, emit: &mut dyn FnMut(u32)) {
-        crate::admin::search_keys(record, emit);
+        crate::keys::search_keys(record, emit);
     }
 
     fn snapshot(&self, emit: &mut dyn FnMut(&[u8])) {

@@ -75,12 +75,14 @@ impl Cluster {
                     sentence,
                 )?);
             }
-            Action::Drain { name, force } => {
-                admin.drain_broker(&name, force).await.map(|()| (name, Standing::ReadOnly))?
-            }
-            Action::Retire { name, force } => {
-                admin.retire_broker(&name, force).await.map(|()| (name, Standing::Retired))?
-            }
+            Action::Drain { name, force } => admin
+                .drain_broker(&name, crate::values::safety(force))
+                .await
+                .map(|()| (name, Standing::ReadOnly))?,
+            Action::Retire { name, force } => admin
+                .retire_broker(&name, crate::values::safety(force))
+                .await
+                .map(|()| (name, Standing::Retired))?,
             Action::Admit { name } => admin.admit_broker(&name).await.map(|()| (name, Standing::Active))?,
         };
         Ok(output.result(

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use futures_util::TryStreamExt;
-use mrmq_client::Client;
+use mrmq_client::{Client, admin};
 use serde_json::json;
 
 use crate::output::{Output, show_time, with_message};
@@ -36,16 +36,22 @@ struct Letters {
     id: Vec<String>,
 }
 
+impl Letters {
+    fn which(&self) -> admin::Letters {
+        if self.id.is_empty() { admin::Letters::All } else { admin::Letters::WithIds(self.id.clone()) }
+    }
+}
+
 impl Dlq {
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
         let admin = mq.admin();
         let (cleared, Letters { group, id }, done) = match self.action {
             Action::List { group } => return list(&mq, &group, output).await,
             Action::Resend(letters) => {
-                (admin.resend_dead_letters(&letters.group, &letters.id).await?, letters, "resent")
+                (admin.resend_dead_letters(&letters.group, letters.which()).await?, letters, "resent")
             }
             Action::Purge(letters) => {
-                (admin.purge_dead_letters(&letters.group, &letters.id).await?, letters, "purged")
+                (admin.purge_dead_letters(&letters.group, letters.which()).await?, letters, "purged")
             }
         };
         output.result(
@@ -54,7 +60,7 @@ impl Dlq {
         )?;
         ensure!(
             cleared.orphaned == 0,
-            "{} were left, because their topic has been deleted; `mrmq dlq purge` discards them",
+            "{} were left, because their topic has been deleted or they are damaged; `mrmq dlq purge` discards them",
             cleared.orphaned
         );
         let distinct = id.iter().collect::<std::collections::BTreeSet<_>>().len() as u64;

@@ -142,8 +142,8 @@ impl Group {
                 );
                 admin.update_group(&group, settings).await.map(|()| (group, "updated"))?
             }
-            Action::Pause { group } => admin.set_paused(&group, true).await.map(|()| (group, "paused"))?,
-            Action::Resume { group } => admin.set_paused(&group, false).await.map(|()| (group, "resumed"))?,
+            Action::Pause { group } => admin.pause_group(&group).await.map(|()| (group, "paused"))?,
+            Action::Resume { group } => admin.resume_group(&group).await.map(|()| (group, "resumed"))?,
             Action::Delete { group } => admin.delete_group(&group).await.map(|()| (group, "deleted"))?,
             Action::List => {
                 return Ok(output.table(
@@ -157,7 +157,10 @@ impl Group {
             }
             Action::Reset { group, to, offset, queues, dry_run } => {
                 let to = to.map_or(ResetTo::Offset(offset.unwrap_or(0)), ResetTo::Position);
-                let moves = admin.reset_group(&group, queues.into(), to, dry_run).await?;
+                let moves = match dry_run {
+                    true => admin.preview_reset(&group, queues.into(), to).await?,
+                    false => admin.reset_group(&group, queues.into(), to).await?,
+                };
                 return show_moves(
                     output,
                     &moves,

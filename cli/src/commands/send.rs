@@ -11,7 +11,7 @@ use bytes::Bytes;
 use clap::Args;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use futures_util::FutureExt;
-use mrmq_client::{Client, ErrorKind, Message, Producer, Receipt, SendError, SendHandle};
+use mrmq_client::{Client, ErrorKind, Message, PendingSend, Producer, Receipt, SendError};
 use mrmq_proto::limits::MAX_BODY_BYTES;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
@@ -70,7 +70,7 @@ pub(super) struct Send {
 }
 
 /// A line of stdin on its way to the broker.
-type Sending = (u64, Result<SendHandle, SendError>);
+type Sending = (u64, Result<PendingSend, SendError>);
 
 impl Send {
     fn message(&self, body: impl Into<Bytes>) -> Message {

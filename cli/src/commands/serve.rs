@@ -187,7 +187,7 @@ async fn listen(
 }
 
 fn print_config(config: &Config) -> Result<()> {
-    config.check_role()?;
+    config.check_consistency()?;
     Ok(config.settings().try_for_each(|(key, value)| print_line(format_args!("{key}={value}")))?)
 }
 

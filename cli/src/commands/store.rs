@@ -55,9 +55,12 @@ impl Store {
         let findings = mrmq_store::verify(&dir)?;
         let Findings { intact_end, intact_messages, dropped_messages, affected, .. } = &findings;
         let mut report = json!({
-            "intact_end": intact_end.0, "intact_messages": intact_messages, "damaged": findings.damage.is_some(),
+            "intact_end": intact_end.0,
+            "intact_messages": intact_messages,
+            "damaged": findings.damage.is_some(),
             "dropped_messages": dropped_messages,
-        "affected": affected.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(), "set_aside": null,
+            "affected": affected.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
+            "set_aside": null,
         });
         let Some(damage) = &findings.damage else {
             return Ok(

@@ -1,14 +1,12 @@
 //! `mrmq topic`
 
-use std::time::Duration;
-
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use mrmq_client::Client;
 use mrmq_client::admin::{Retention, TopicLayout};
 use serde_json::{Value, json};
 
-use crate::output::{Output, show_time_ms};
+use crate::output::{Output, show_duration_ms, show_time_ms};
 use crate::values;
 
 /// Create, list, describe, update or delete topics
@@ -86,8 +84,7 @@ impl Topic {
         let show = |layout: &TopicLayout| {
             let Retention { keep_ms, max_age_ms } = layout.retention.unwrap_or_default();
             let [kept, max_age] = [("retention", keep_ms), ("max age", max_age_ms)].map(|(name, ms)| {
-                let time = ms.map(|ms| humantime::format_duration(Duration::from_millis(ms)));
-                time.map(|time| format!("; {name} {time}")).unwrap_or_default()
+                ms.map(|ms| format!("; {name} {}", show_duration_ms(ms))).unwrap_or_default()
             });
             output.result(describe(layout), format!("{} has {}{kept}{max_age}", layout.topic, spread(layout)))
         };
@@ -131,7 +128,7 @@ impl Topic {
             Action::Update { topic, queues, force, keeping } => {
                 let mut layout = TopicLayout::default();
                 if queues.is_some() || keeping.change().is_none() {
-                    layout = admin.update_topic(&topic, queues, force).await?;
+                    layout = admin.update_topic(&topic, queues, values::safety(force)).await?;
                 }
                 if let Some(change) = keeping.change() {
                     layout = admin.set_retention(&topic, change).await?;

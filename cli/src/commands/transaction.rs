@@ -68,7 +68,10 @@ impl Transaction {
             }
             Action::Resolve { handle, decision } => {
                 let commit = decision == Decision::Commit;
-                mq.admin().resolve_transaction(handle.trim(), commit).await?;
+                match decision {
+                    Decision::Commit => mq.admin().commit_transaction(handle.trim()).await?,
+                    Decision::Rollback => mq.admin().rollback_transaction(handle.trim()).await?,
+                }
                 Ok(output.result(
                     json!({"handle": handle, "committed": commit}),
                     if commit { "it is committed" } else { "it is rolled back" },

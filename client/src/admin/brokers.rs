@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use mrmq_proto::v1::{self, BrokerGroup, BrokerInfo, BrokerStatus, Role, Standing};
 use tokio::time::timeout;
 
-use super::{Admin, ByBroker, all_answered, patience};
+use super::{Admin, ByBroker, Safety, all_answered, patience};
 use crate::routes::Broker;
 use crate::{Error, ErrorKind, Result};
 
@@ -19,6 +19,7 @@ const PROMOTION_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The name servers and the brokers, as far as they answer.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct ClusterStatus {
     /// By address: how many brokers each lists, or why it cannot be reached.
     pub nameservers: BTreeMap<String, Result<usize>>,
@@ -137,20 +138,20 @@ impl Admin {
     }
 
     /// Makes a broker group read-only: its queues are taken out of every topic, and stay readable until they are
-    /// drained. See [`Self::update_topic`] for `force`.
-    pub async fn drain_broker(&self, name: &str, force: bool) -> Result<()> {
-        self.take_out(name, Standing::ReadOnly, force).await
+    /// drained. See [`Self::update_topic`] for `safety`.
+    pub async fn drain_broker(&self, name: &str, safety: Safety) -> Result<()> {
+        self.take_out(name, Standing::ReadOnly, safety).await
     }
 
-    /// Makes the cluster forget a broker group. Unless `force` is set, it must be up, read-only and drained.
-    pub async fn retire_broker(&self, name: &str, force: bool) -> Result<()> {
-        if let Some(left) = if force { None } else { self.left_on(name).await? } {
+    /// Makes the cluster forget a broker group. Unless it is forced, it must be up, read-only and drained.
+    pub async fn retire_broker(&self, name: &str, safety: Safety) -> Result<()> {
+        if let Some(left) = if safety == Safety::Forced { None } else { self.left_on(name).await? } {
             return Err(Error::new(
                 ErrorKind::Conflict,
                 format!("{name} {left}, or pass --force to give up what it holds"),
             ));
         }
-        self.take_out(name, Standing::Retired, force).await
+        self.take_out(name, Standing::Retired, safety).await
     }
 
     /// Lets a read-only or retired broker group be given queues again. [`Self::update_topic`] extends a topic to it.
@@ -223,10 +224,10 @@ impl Admin {
         all_answered(answers).map(drop)
     }
 
-    async fn take_out(&self, name: &str, standing: Standing, force: bool) -> Result<()> {
+    async fn take_out(&self, name: &str, standing: Standing, safety: Safety) -> Result<()> {
         self.set_standing(name, standing).await?;
         for layout in self.list_topics().await?.iter().filter(|layout| layout.queues_on(name) > 0) {
-            self.update_topic(&layout.topic, None, force).await?;
+            self.update_topic(&layout.topic, None, safety).await?;
         }
         Ok(())
     }

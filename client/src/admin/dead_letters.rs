@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures_util::stream::BoxStream;
-use mrmq_proto::v1::{self, Origin};
+use mrmq_proto::v1::{self, ClearDeadLettersRequest, Origin};
 
 use super::Admin;
-use crate::received::time_from_ms;
 use crate::routes::Broker;
+use crate::time::time_from_ms;
 use crate::{Received, Result};
 
-/// A message that a group gave up on.
+/// A message that a group gave up on. One that is damaged is empty, and its error says so.
 #[derive(Clone, Debug)]
 pub struct DeadLetter {
     /// The broker that holds it.
@@ -34,12 +34,22 @@ impl Deref for DeadLetter {
     }
 }
 
+/// Which of a group's dead letters are meant.
+#[derive(Clone, Debug)]
+pub enum Letters {
+    /// Every one.
+    All,
+    /// Those with these message ids. An empty list means none.
+    WithIds(Vec<String>),
+}
+
 /// What resending or purging dead letters did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Cleared {
     /// How many were resent or purged.
     pub messages: u64,
-    /// How many could not be resent, because their topic has been deleted.
+    /// How many could not be resent, because their topic has been deleted or they are damaged.
     pub orphaned: u64,
 }
 
@@ -66,26 +76,40 @@ impl Admin {
         .await
     }
 
-    /// Delivers dead letters to their group again, from attempt 1: those with these ids, or all if none is given.
-    pub async fn resend_dead_letters(&self, group: &str, message_ids: &[String]) -> Result<Cleared> {
-        self.clear_dead_letters(group, message_ids, true).await
+    /// Delivers dead letters to their group again, from attempt 1.
+    pub async fn resend_dead_letters(&self, group: &str, letters: Letters) -> Result<Cleared> {
+        self.clear_dead_letters(
+            ClearDeadLettersRequest { group: group.into(), resend: true, ..Default::default() },
+            letters,
+        )
+        .await
     }
 
-    /// Discards dead letters: those with these ids, or all if none is given.
-    pub async fn purge_dead_letters(&self, group: &str, message_ids: &[String]) -> Result<Cleared> {
-        self.clear_dead_letters(group, message_ids, false).await
+    /// Discards dead letters.
+    pub async fn purge_dead_letters(&self, group: &str, letters: Letters) -> Result<Cleared> {
+        self.clear_dead_letters(
+            ClearDeadLettersRequest { group: group.into(), ..Default::default() },
+            letters,
+        )
+        .await
     }
 
-    async fn clear_dead_letters(&self, group: &str, message_ids: &[String], resend: bool) -> Result<Cleared> {
+    async fn clear_dead_letters(
+        &self,
+        mut request: ClearDeadLettersRequest,
+        letters: Letters,
+    ) -> Result<Cleared> {
+        match letters {
+            Letters::All => {}
+            // On the wire, no ids would mean all.
+            Letters::WithIds(ids) if ids.is_empty() => return Ok(Cleared::default()),
+            Letters::WithIds(ids) => request.message_ids = ids,
+        }
+        let request = &request;
         let clear = |broker: Arc<Broker>| async move {
             let (mut pages, mut offsets) = (Vec::new(), None);
             while pages.is_empty() || offsets.is_some() {
-                let request = v1::ClearDeadLettersRequest {
-                    group: group.into(),
-                    resend,
-                    message_ids: message_ids.into(),
-                    offsets,
-                };
+                let request = ClearDeadLettersRequest { offsets, ..request.clone() };
                 let page = broker.answer(broker.connection.admin().clear_dead_letters(request)).await?;
                 offsets = page.rest;
                 pages.push(page);

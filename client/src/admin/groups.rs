@@ -56,9 +56,14 @@ impl Admin {
         self.change(None, call!(put_group, request.clone())).await.map(drop)
     }
 
-    /// Stops leasing messages to a group, or starts again. Its members stay connected.
-    pub async fn set_paused(&self, group: &str, paused: bool) -> Result<()> {
-        self.update_group(group, GroupSettings { paused: Some(paused), ..Default::default() }).await
+    /// Stops leasing messages to a group. Its members stay connected.
+    pub async fn pause_group(&self, group: &str) -> Result<()> {
+        self.update_group(group, GroupSettings { paused: Some(true), ..Default::default() }).await
+    }
+
+    /// Undoes [`Self::pause_group`].
+    pub async fn resume_group(&self, group: &str) -> Result<()> {
+        self.update_group(group, GroupSettings { paused: Some(false), ..Default::default() }).await
     }
 
     /// Every group and named broadcast instance, in name order, summed over the brokers.
@@ -80,26 +85,43 @@ impl Admin {
         self.look(call!(describe_group, v1::GroupRequest { group: group.into() })).await
     }
 
-    /// Moves a group back or forward, even while its members run. A dry run only says how it would move.
+    /// Moves a group back or forward, even while its members run.
     pub async fn reset_group(
         &self,
         group: &str,
         selection: Selection,
         to: ResetTo,
-        dry_run: bool,
+    ) -> Result<ByBroker<Vec<Move>>> {
+        self.reset(v1::ResetGroupRequest { group: group.into(), ..Default::default() }, selection, to).await
+    }
+
+    /// Says how [`Self::reset_group`] would move a group, and changes nothing.
+    pub async fn preview_reset(
+        &self,
+        group: &str,
+        selection: Selection,
+        to: ResetTo,
+    ) -> Result<ByBroker<Vec<Move>>> {
+        self.reset(
+            v1::ResetGroupRequest { group: group.into(), dry_run: true, ..Default::default() },
+            selection,
+            to,
+        )
+        .await
+    }
+
+    async fn reset(
+        &self,
+        request: v1::ResetGroupRequest,
+        selection: Selection,
+        to: ResetTo,
     ) -> Result<ByBroker<Vec<Move>>> {
         let to = Some(match to {
             ResetTo::Position(start) => To::Position(start.into()),
             ResetTo::Offset(offset) => To::Offset(offset),
         });
         let Selection { topic, broker, queue } = selection.checked()?;
-        let request = v1::ResetGroupRequest {
-            group: group.into(),
-            topic: topic.unwrap_or_default(),
-            queue,
-            to,
-            dry_run,
-        };
+        let request = v1::ResetGroupRequest { topic: topic.unwrap_or_default(), queue, to, ..request };
         self.change(broker.as_deref(), call!(reset_group, request.clone())).await.map(moves)
     }
 

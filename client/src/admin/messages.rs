@@ -8,8 +8,8 @@ use mrmq_proto::v1::find_messages_request::Wanted;
 use mrmq_proto::v1::{self, GroupFate, Stage};
 
 use super::{Admin, all_answered, leave_out_the_down};
-use crate::received::{time_from_ms, time_to_ms};
 use crate::routes::Broker;
+use crate::time::{time_from_ms, time_to_ms};
 use crate::{Queue, Received, Result};
 
 const DEFAULT_LIMIT: u32 = 64;
@@ -79,6 +79,7 @@ impl Search {
 
 /// What a search found.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Findings {
     /// The newest that match, oldest first.
     pub messages: Vec<FoundMessage>,

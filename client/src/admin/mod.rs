@@ -34,7 +34,7 @@ pub use mrmq_proto::v1::{
 use tokio::time::Instant;
 
 pub use self::brokers::{ClusterStatus, Promotion};
-pub use self::dead_letters::{Cleared, DeadLetter};
+pub use self::dead_letters::{Cleared, DeadLetter, Letters};
 pub use self::groups::{ResetTo, Selection};
 pub use self::messages::{Findings, FoundMessage, Search};
 pub use self::transactions::Undecided;
@@ -47,6 +47,16 @@ const ROUTE_PATIENCE: Duration = Duration::from_secs(3);
 
 /// One answer from each broker, by its name.
 pub type ByBroker<T> = BTreeMap<String, T>;
+
+/// Whether a change that could reorder or strand messages goes ahead.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Safety {
+    /// It fails with [`ErrorKind::Conflict`], and says what is in the way.
+    #[default]
+    Checked,
+    /// It goes ahead, as with `--force`.
+    Forced,
+}
 
 /// Manages a cluster.
 ///

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use mrmq_proto::v1::{self, Retention, TopicLayout, TopicStatus, Usage};
 
-use super::{Admin, ByBroker, patience};
+use super::{Admin, ByBroker, Safety, patience};
 use crate::Result;
 use crate::routes::Broker;
 
@@ -28,9 +28,15 @@ impl Admin {
         .await
     }
 
-    /// Sets a topic's queues on each broker group, and extends it to new groups. Unless `force` is set, it
+    /// Sets a topic's queues on each broker group, and extends it to new groups. Unless it is forced, it
     /// fails if an orderly group has a backlog that the change could reorder.
-    pub async fn update_topic(&self, topic: &str, queues: Option<u32>, force: bool) -> Result<TopicLayout> {
+    pub async fn update_topic(
+        &self,
+        topic: &str,
+        queues: Option<u32>,
+        safety: Safety,
+    ) -> Result<TopicLayout> {
+        let force = safety == Safety::Forced;
         self.change_topic(call!(update_topic, v1::UpdateTopicRequest { topic: topic.into(), queues, force }))
             .await
     }

@@ -7,13 +7,14 @@ use mrmq_proto::v1;
 
 use super::{Admin, patience};
 use crate::producer::end_transaction;
-use crate::received::time_from_ms;
+use crate::time::time_from_ms;
 use crate::{HalfMessage, Result};
 
 /// A transaction that has no decision yet.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Undecided {
-    /// Its message, and the handle for [`Admin::resolve_transaction`].
+    /// Its message, which is empty if it is damaged, and the handle for [`Admin::commit_transaction`].
     pub half: HalfMessage,
     /// The group whose producers are asked about it.
     pub producer_group: String,
@@ -56,8 +57,13 @@ impl Admin {
         .await
     }
 
-    /// Commits a transaction, or rolls it back, in its producer's place.
-    pub async fn resolve_transaction(&self, handle: &str, commit: bool) -> Result<()> {
-        end_transaction(&self.cluster, handle, commit, patience()).await
+    /// Commits a transaction in its producer's place. The first decision stands.
+    pub async fn commit_transaction(&self, handle: &str) -> Result<()> {
+        end_transaction(&self.cluster, handle, v1::Decision::Commit, patience()).await
+    }
+
+    /// Rolls one back, in the same way.
+    pub async fn rollback_transaction(&self, handle: &str) -> Result<()> {
+        end_transaction(&self.cluster, handle, v1::Decision::Rollback, patience()).await
     }
 }

@@ -8,7 +8,7 @@ use mrmq_proto::{names, require};
 use super::handlers::{handle_batches, handle_each};
 use super::inbox::Inbox;
 use super::{BatchFailure, Consumer, Deliveries, Delivery, Failure, StartFrom, Subscription};
-use crate::received::duration_to_ms;
+use crate::time::duration_to_ms;
 use crate::{Client, Result};
 
 /// A [`Consumer`]'s settings. The retry settings override the group's, which `mrmq group update` sets.

@@ -9,7 +9,7 @@ use mrmq_proto::limits::clip_error;
 use mrmq_proto::v1::{self, Origin, StoredMessage};
 
 use super::inbox::Source;
-use crate::received::{duration_to_ms, time_from_ms};
+use crate::time::{duration_to_ms, time_from_ms};
 use crate::{Received, Result};
 
 /// One delivery of one message. The message's own fields are those of [`Received`].

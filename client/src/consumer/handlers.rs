@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use futures_util::{FutureExt, poll};
-use smallvec::SmallVec;
+use mrmq_proto::v1::StoredMessage;
 use tokio::task::coop::consume_budget;
 
 use super::delivery::Failed;
@@ -18,9 +18,8 @@ pub(super) async fn handle_each<F>(inbox: Arc<Inbox>, handler: Arc<impl Fn(Deliv
 where
     F: Future<Output = Result<(), Failure>>,
 {
-    while let Some(taken) = inbox.take(1).await {
-        let source = Arc::clone(&taken.source);
-        for (offset, delivery) in decode(&inbox, taken) {
+    while let Some(Taken { source, mut messages }) = inbox.take(1).await {
+        if let Some((offset, delivery)) = messages.pop().and_then(|stored| decode(&inbox, &source, stored)) {
             let outcome = guard(&source, async { handler(delivery).await }).await;
             inbox.settle(&source, [(offset, outcome.map_or_else(Verdict::Failed, |()| Verdict::Handled))]);
         }
@@ -36,9 +35,10 @@ pub(super) async fn handle_batches<F>(
 ) where
     F: Future<Output = Result<(), BatchFailure>>,
 {
-    while let Some(taken) = inbox.take(max_messages).await {
-        let source = Arc::clone(&taken.source);
-        let (offsets, batch): (Vec<_>, Vec<_>) = decode(&inbox, taken).into_iter().unzip();
+    while let Some(Taken { source, messages }) = inbox.take(max_messages).await {
+        let mut decoded = (Vec::with_capacity(messages.len()), Vec::with_capacity(messages.len()));
+        decoded.extend(messages.into_iter().filter_map(|stored| decode(&inbox, &source, stored)));
+        let (offsets, batch) = decoded;
         if batch.is_empty() {
             continue;
         }
@@ -63,17 +63,12 @@ pub(super) async fn handle_batches<F>(
     }
 }
 
-/// Each message with the offset that reports name it by. One that cannot be decoded fails here.
-pub(super) fn decode(inbox: &Inbox, taken: Taken) -> SmallVec<[(u64, Delivery); 1]> {
-    let mut decoded = SmallVec::with_capacity(taken.messages.len());
-    for stored in taken.messages {
-        let offset = stored.offset;
-        match Delivery::decode(&taken.source, stored) {
-            Ok(delivery) => decoded.push((offset, delivery)),
-            Err(error) => inbox.settle(&taken.source, [(offset, Verdict::Failed(error.into()))]),
-        }
-    }
-    decoded
+/// A message with the offset that reports name it by. One that cannot be decoded fails here.
+#[inline]
+pub(super) fn decode(inbox: &Inbox, source: &Arc<Source>, stored: StoredMessage) -> Option<(u64, Delivery)> {
+    let offset = stored.offset;
+    let fail = |error: crate::Error| inbox.settle(source, [(offset, Verdict::Failed(error.into()))]);
+    Some((offset, Delivery::decode(source, stored).map_err(fail).ok()?))
 }
 
 /// Turns a handler's panic, or its taking too long, into a failure.

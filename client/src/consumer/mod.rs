@@ -94,7 +94,8 @@ impl Consumer {
         self
     }
 
-    /// Adds a topic, or changes its filter. When this returns, the group's start position is stored.
+    /// Adds a topic, or changes its filter. A topic that is new to the group starts where the builder said, and
+    /// that is stored when this returns.
     pub async fn subscribe(&self, subscription: impl Into<Subscription>) -> Result<()> {
         self.subscribe_all(vec![subscription.into()]).await
     }

@@ -73,8 +73,7 @@ impl Deliveries {
     }
 }
 
-fn unsettled(inbox: &Arc<Inbox>, taken: Taken) -> VecDeque<Unsettled> {
-    let source = Arc::clone(&taken.source);
+fn unsettled(inbox: &Arc<Inbox>, Taken { source, messages }: Taken) -> VecDeque<Unsettled> {
     let wrap = |(offset, delivery)| Unsettled {
         delivery,
         inbox: Arc::clone(inbox),
@@ -82,7 +81,7 @@ fn unsettled(inbox: &Arc<Inbox>, taken: Taken) -> VecDeque<Unsettled> {
         offset,
         verdict: None,
     };
-    decode(inbox, taken).into_iter().map(wrap).collect()
+    messages.into_iter().filter_map(|stored| decode(inbox, &source, stored)).map(wrap).collect()
 }
 
 impl Stream for Deliveries {

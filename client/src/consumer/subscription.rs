@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use mrmq_proto::v1::{self, filter::Expression, start_position::Position};
 
-use crate::received::time_to_ms;
+use crate::time::time_to_ms;
 
 /// Where a group starts on a topic that it has never subscribed to. A topic or a queue that is created
 /// later is read from its first message.

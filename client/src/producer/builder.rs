@@ -75,7 +75,8 @@ impl ProducerBuilder {
 
     /// How many times a send is made again after its broker broke off or fell silent. The default is 2.
     ///
-    /// A retry prefers another broker, which can store a duplicate; on the same broker it cannot.
+    /// A retry prefers another broker, which can store a duplicate; on the same broker it cannot. A send with a
+    /// chosen queue, an order key, a delay or a transaction stays with its broker.
     pub fn retries(mut self, retries: u32) -> Self {
         self.settings.retries = retries;
         self
@@ -112,7 +113,8 @@ impl ProducerBuilder {
     }
 
     /// Answers the brokers' questions about the group's transactions that have no decision, such as those
-    /// of a producer that crashed. See [`Transaction`](crate::Transaction).
+    /// of a producer that crashed. See [`Transaction`](crate::Transaction). A check that panics, or takes over 30 s,
+    /// counts as [`Decision::Unknown`].
     pub fn transaction_checker<F>(mut self, check: impl Fn(HalfMessage) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Decision> + Send + 'static,
@@ -121,7 +123,7 @@ impl ProducerBuilder {
         self
     }
 
-    /// Starts the producer. It connects when it first sends.
+    /// Starts the producer. It does not wait for a connection.
     pub fn build(self) -> Result<Producer> {
         let Self { client, settings, checker } = self;
         require!(!settings.timeout.is_zero(), "the timeout is zero; give sends some time");

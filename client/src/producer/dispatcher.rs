@@ -29,13 +29,13 @@ const COMMANDS_PER_TURN: usize = 1024;
 const LOOKUP_PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) enum Command {
-    Send(Box<Pending>),
+    Send(Pending),
     Flush(oneshot::Sender<Result<()>>),
 }
 
 #[derive(Default)]
 struct Parked {
-    sends: VecDeque<Box<Pending>>,
+    sends: VecDeque<Pending>,
     is_being_looked_up: bool,
     last_failure: Option<Error>,
 }
@@ -50,7 +50,7 @@ pub(super) struct Dispatcher {
     /// By link.
     events: StreamMap<usize, BoxStream<'static, LinkEvent>>,
     /// Sends to place again, with all the unsent ones, at the end of this turn.
-    again: Vec<Box<Pending>>,
+    again: Vec<Pending>,
     must_replace: bool,
 }
 
@@ -113,9 +113,14 @@ impl Dispatcher {
         }
     }
 
-    fn place(&mut self, pending: Box<Pending>) {
-        let Some(route) = self.routes.get_mut(&pending.outgoing.topic) else {
-            return self.parked.entry(pending.outgoing.topic.clone()).or_default().sends.push_back(pending);
+    fn place(&mut self, pending: Pending) {
+        let Some(route) = self.routes.get_mut(&*pending.outgoing.topic) else {
+            return self
+                .parked
+                .entry(pending.outgoing.topic.to_string())
+                .or_default()
+                .sends
+                .push_back(pending);
         };
         let target = match route.choose(pending.outgoing.route.as_ref(), self.ledger.outstanding, |link| {
             self.links[link].trouble.is_none()
@@ -266,8 +271,10 @@ impl Dispatcher {
         let healthy: Vec<_> = self.links.iter().map(|link| link.trouble.is_none()).collect();
         let can_move = |pending: &Pending| {
             let has_healthy_link = |route: &TopicRoute| route.has_link(|link| healthy[link]);
+            // A handle names one copy, so a second could be neither cancelled nor rolled back.
             pending.outgoing.route.is_none()
-                && self.routes.get(&pending.outgoing.topic).is_some_and(has_healthy_link)
+                && !pending.outgoing.is_held()
+                && self.routes.get(&*pending.outgoing.topic).is_some_and(has_healthy_link)
         };
         let mut sends = std::mem::take(&mut self.again);
         for link in &mut self.links {

@@ -1,8 +1,10 @@
 //! A `SendFrame` that is written straight from its callers' bodies, so that each is copied only once.
 
+use std::sync::Arc;
+
 use bytes::{Buf, BufMut, Bytes};
-use mrmq_proto::EncodedMessage;
 use mrmq_proto::codec::Codec;
+use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
 use mrmq_proto::transport::Connection;
 use mrmq_proto::v1::{SendFrame, SendReply, SendRequest};
 use prost::encoding::{DecodeContext, WireType, encode_key, encode_varint, encoded_len_varint};
@@ -10,23 +12,45 @@ use prost::{DecodeError, Message};
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::{Status, Streaming};
 
+use super::outgoing::Outgoing;
+
 // The field numbers in messaging.proto.
 const SENDS: u32 = 3;
 const MESSAGES: u32 = 2;
 
-#[derive(Debug)]
 pub(super) struct Request {
     /// With no messages.
     pub fields: SendRequest,
-    pub messages: Vec<EncodedMessage>,
+    sends: Vec<Arc<Outgoing>>,
+    message_count: u64,
+    /// The encoded length of the messages, as fields.
+    messages_len: usize,
 }
 
-#[derive(Debug)]
+impl Request {
+    pub(super) fn new(fields: SendRequest) -> Self {
+        Self { fields, sends: Vec::new(), message_count: 0, messages_len: 0 }
+    }
+
+    /// Returns how many messages are before those of `send`.
+    pub(super) fn add(&mut self, send: &Arc<Outgoing>) -> u64 {
+        let before = self.message_count;
+        self.message_count += send.messages.len() as u64;
+        self.messages_len +=
+            send.messages.iter().map(|message| field_len(message.encoded_len())).sum::<usize>();
+        self.sends.push(Arc::clone(send));
+        before
+    }
+
+    fn encoded_len(&self) -> usize {
+        self.fields.encoded_len() + self.messages_len
+    }
+}
+
 pub(super) struct Frame {
     /// With no sends.
     fields: SendFrame,
-    /// Each with its encoded length.
-    requests: Vec<(Request, usize)>,
+    requests: Vec<Request>,
 }
 
 fn field_len(len: usize) -> usize {
@@ -40,23 +64,17 @@ fn begin_field(number: u32, len: usize, buffer: &mut impl BufMut) {
 
 impl Frame {
     pub(super) fn new(producer_id: Bytes, sequence: u64, requests: Vec<Request>) -> Self {
-        let measure = |request: Request| {
-            let messages = request.messages.iter().map(|message| field_len(message.encoded_len()));
-            let len = request.fields.encoded_len() + messages.sum::<usize>();
-            (request, len)
-        };
-        let fields = SendFrame { producer_id, sequence, sends: Vec::new() };
-        Self { fields, requests: requests.into_iter().map(measure).collect() }
+        Self { fields: SendFrame { producer_id, sequence, sends: Vec::new() }, requests }
     }
 }
 
 impl Message for Frame {
     fn encode_raw(&self, buffer: &mut impl BufMut) {
         self.fields.encode_raw(buffer);
-        for (Request { fields, messages }, len) in &self.requests {
-            begin_field(SENDS, *len, buffer);
-            fields.encode_raw(buffer);
-            for message in messages {
+        for request in &self.requests {
+            begin_field(SENDS, request.encoded_len(), buffer);
+            request.fields.encode_raw(buffer);
+            for message in request.sends.iter().flat_map(|send| &send.messages) {
                 begin_field(MESSAGES, message.encoded_len(), buffer);
                 message.parts().into_iter().for_each(|part| buffer.put_slice(part));
             }
@@ -64,7 +82,8 @@ impl Message for Frame {
     }
 
     fn encoded_len(&self) -> usize {
-        self.fields.encoded_len() + self.requests.iter().map(|(_, len)| field_len(*len)).sum::<usize>()
+        self.fields.encoded_len()
+            + self.requests.iter().map(|request| field_len(request.encoded_len())).sum::<usize>()
     }
 
     fn merge_field(
@@ -87,7 +106,7 @@ pub(super) async fn stream(
     connection: Connection,
     frames: impl futures_util::Stream<Item = Frame> + Send + 'static,
 ) -> Result<Streaming<SendReply>, Status> {
-    let mut client = tonic::client::Grpc::new(connection);
+    let mut client = tonic::client::Grpc::new(connection).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES);
     client.ready().await.map_err(|error| Status::from_error(error.into()))?;
     let path = PathAndQuery::from_static("/mrmq.v1.Messaging/SendStream");
     Ok(client.streaming(tonic::Request::new(frames), path, Codec::default()).await?.into_inner())

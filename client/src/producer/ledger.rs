@@ -13,7 +13,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// A send that has been queued and has not ended.
 pub(super) struct Pending {
-    pub outgoing: Outgoing,
+    /// Shared with the frame that carries it.
+    pub outgoing: Arc<Outgoing>,
     pub reply: Reply,
     pub deadline: Instant,
     /// The order in which sends were queued.
@@ -24,7 +25,7 @@ pub(super) struct Pending {
 }
 
 pub(super) enum Reply {
-    Handle(oneshot::Sender<Result<Receipt, SendError>>),
+    Awaited(oneshot::Sender<Result<Receipt, SendError>>),
     Callback(Box<dyn FnOnce(Result<Receipt, SendError>) + Send>),
     Nobody,
 }
@@ -33,7 +34,7 @@ impl Reply {
     /// Returns whether anyone was there to be told.
     pub(super) fn give(self, outcome: Result<Receipt, SendError>) -> bool {
         match self {
-            Self::Handle(handle) => handle.send(outcome).is_ok(),
+            Self::Awaited(waiter) => waiter.send(outcome).is_ok(),
             Self::Callback(callback) => catch_unwind(AssertUnwindSafe(|| callback(outcome))).is_ok(),
             Self::Nobody => false,
         }
@@ -106,21 +107,17 @@ impl Ledger {
         }
     }
 
-    pub(super) fn succeed(&mut self, pending: Box<Pending>, stored: Stored) {
+    pub(super) fn succeed(&mut self, pending: Pending, stored: Stored) {
         self.end(&pending, None);
-        self.ended.push((pending.reply, Ok(Receipt { ids: pending.outgoing.ids, stored })));
+        self.ended.push((pending.reply, Ok(Receipt { ids: pending.outgoing.ids.clone(), stored })));
     }
 
-    pub(super) fn fail(&mut self, pending: Box<Pending>, error: Error) {
+    pub(super) fn fail(&mut self, pending: Pending, error: Error) {
         self.fail_with_fate(pending, error, None);
     }
 
     /// Fails a send that is in flight. Returns where to say what became of it, for [`SendError::retry`].
-    pub(super) fn abandon(
-        &mut self,
-        mut pending: Box<Pending>,
-        error: Error,
-    ) -> oneshot::Sender<Option<Stored>> {
+    pub(super) fn abandon(&mut self, mut pending: Pending, error: Error) -> oneshot::Sender<Option<Stored>> {
         let (tell, fate) = oneshot::channel();
         pending.may_be_stored = true;
         self.fail_with_fate(pending, error, Some(fate));
@@ -129,15 +126,15 @@ impl Ledger {
 
     fn fail_with_fate(
         &mut self,
-        pending: Box<Pending>,
+        pending: Pending,
         error: Error,
         fate: Option<oneshot::Receiver<Option<Stored>>>,
     ) {
         self.end(&pending, Some(&error));
-        let Pending { outgoing, reply, may_be_stored, .. } = *pending;
+        let Pending { outgoing, reply, may_be_stored, .. } = pending;
         if self.is_closing {
             let describe = |id: &_| UndeliveredMessage {
-                topic: outgoing.topic.clone(),
+                topic: outgoing.topic.to_string(),
                 id: *id,
                 may_be_stored,
                 error: error.clone(),

@@ -40,7 +40,7 @@ pub(super) enum LinkEvent {
 
 /// A send whose queue is chosen.
 pub(super) struct Placed {
-    pub pending: Box<Pending>,
+    pub pending: Pending,
     pub queue: u32,
     pub layout: Option<LayoutVersion>,
 }
@@ -54,7 +54,7 @@ struct Part {
 }
 
 enum Waiter {
-    Pending(Box<Pending>),
+    Pending(Pending),
     /// The send has failed, and may yet be retried by its caller.
     Fate(oneshot::Sender<Option<Stored>>),
     /// The send has moved to another broker.
@@ -127,7 +127,7 @@ impl Link {
             .inspect(|placed| self.unsent_bytes -= placed.pending.outgoing.size_bytes)
     }
 
-    pub(super) fn take_unsent(&mut self) -> impl Iterator<Item = Box<Pending>> {
+    pub(super) fn take_unsent(&mut self) -> impl Iterator<Item = Pending> {
         std::iter::from_fn(|| self.pop_if(|_| true)).map(|placed| placed.pending)
     }
 
@@ -218,7 +218,7 @@ impl Link {
                 self.pop_if(|next| bytes == 0 || bytes + next.pending.outgoing.size_bytes <= max_bytes)
         {
             let outgoing = &pending.outgoing;
-            let is_plain = outgoing.delay.is_none() && !outgoing.is_transaction;
+            let is_plain = !outgoing.is_held();
             let same_queue = shared_requests.entry(queue).or_default();
             let index = same_queue
                 .iter()
@@ -228,7 +228,7 @@ impl Link {
                     same_queue.extend(is_plain.then_some(requests.len()));
                     let transaction_group =
                         if outgoing.is_transaction { transaction_group } else { "" }.into();
-                    let (topic, delay) = (outgoing.topic.clone(), outgoing.delay);
+                    let (topic, delay) = (outgoing.topic.to_string(), outgoing.delay);
                     let fields = SendRequest {
                         topic,
                         queue: Some(queue),
@@ -236,15 +236,14 @@ impl Link {
                         transaction_group,
                         ..SendRequest::default()
                     };
-                    requests.push(Request { fields, messages: Vec::new() });
+                    requests.push(Request::new(fields));
                     requests.len() - 1
                 });
             let request = &mut requests[index];
             if matches!(outgoing.route, Some(Route::OrderKey(_) | Route::Selector(_))) {
                 request.fields.layout = layout;
             }
-            let messages_before = request.messages.len() as u64;
-            request.messages.extend(outgoing.messages.iter().cloned());
+            let messages_before = request.add(outgoing);
             bytes += outgoing.size_bytes;
             first_deadline = Some(pending.deadline.min(first_deadline.unwrap_or(pending.deadline)));
             parts.push(Part { request: index, messages_before, waiter: Waiter::Pending(pending) });
@@ -266,7 +265,7 @@ impl Link {
         &mut self,
         results: &[SendResult],
         ledger: &mut Ledger,
-        again: &mut Vec<Box<Pending>>,
+        again: &mut Vec<Pending>,
     ) {
         let Some(frame) = self.in_flight.pop_front() else { return };
         if !frame.parts.is_empty() {
@@ -298,7 +297,7 @@ impl Link {
     }
 
     /// The broker has stored nothing that is in flight on this stream, so that is added to `again`.
-    pub(super) fn on_interrupted(&mut self, cause: Error, now: Instant, again: &mut Vec<Box<Pending>>) {
+    pub(super) fn on_interrupted(&mut self, cause: Error, now: Instant, again: &mut Vec<Pending>) {
         self.close(cause, now);
         for part in
             self.in_flight.iter_mut().filter(|frame| !frame.in_doubt).flat_map(|frame| frame.parts.drain(..))
@@ -339,7 +338,7 @@ impl Link {
     }
 
     /// Moves to `again` the sends in flight that `can_move`, and that have a retry for it.
-    pub(super) fn hand_over(&mut self, can_move: impl Fn(&Pending) -> bool, again: &mut Vec<Box<Pending>>) {
+    pub(super) fn hand_over(&mut self, can_move: impl Fn(&Pending) -> bool, again: &mut Vec<Pending>) {
         for frame in &mut self.in_flight {
             // A frame in doubt has been paid for.
             let cost = u32::from(!frame.in_doubt);
@@ -380,7 +379,7 @@ impl Link {
 }
 
 impl Part {
-    fn update(&mut self, update: impl FnOnce(Box<Pending>) -> Waiter) {
+    fn update(&mut self, update: impl FnOnce(Pending) -> Waiter) {
         self.waiter = match std::mem::replace(&mut self.waiter, Waiter::Gone) {
             Waiter::Pending(pending) => update(pending),
             other => other,

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
+use compact_str::CompactString;
 use mrmq_proto::limits::MAX_BATCH_MESSAGES;
 use mrmq_proto::v1::{self, send_request::Delay};
 use prost::Message as _;
 use serde::Serialize;
 
-use crate::received::duration_to_ms;
+use crate::time::duration_to_ms;
 use crate::{Error, Result};
 
 /// The most that encoding adds to a message's own fields: its id, its time and its compression.
@@ -27,7 +28,7 @@ const STAMP_BYTES: usize = 64;
 /// ```
 #[derive(Clone, Debug)]
 pub struct Message {
-    pub(super) topic: String,
+    pub(super) topic: CompactString,
     pub(super) fields: v1::Message,
     pub(super) route: Option<Route>,
     pub(super) delay: Option<Delay>,
@@ -58,9 +59,9 @@ pub(super) enum Route {
 
 impl Message {
     /// A message for `topic`, which is created on its first send. The body cannot be empty.
-    pub fn new(topic: impl Into<String>, body: impl Into<Bytes>) -> Self {
+    pub fn new(topic: impl AsRef<str>, body: impl Into<Bytes>) -> Self {
         Self {
-            topic: topic.into(),
+            topic: topic.as_ref().into(),
             fields: v1::Message { body: body.into(), ..Default::default() },
             route: None,
             delay: None,
@@ -68,7 +69,7 @@ impl Message {
     }
 
     /// A message whose body is `value` as JSON.
-    pub fn json(topic: impl Into<String>, value: &(impl Serialize + ?Sized)) -> Result<Self> {
+    pub fn json(topic: impl AsRef<str>, value: &(impl Serialize + ?Sized)) -> Result<Self> {
         let body = serde_json::to_vec(value)
             .map_err(|error| Error::invalid(format!("the value has no JSON form: {error}")))?;
         Ok(Self::new(topic, body))

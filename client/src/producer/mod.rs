@@ -1,6 +1,5 @@
 //! Sending. Callers encode their messages and queue them for one task, the `dispatcher`, which chooses
 //! queues and packs all that is waiting into frames, on one `link` to each broker.
-#![expect(clippy::vec_box, reason = "a send moves through several queues, and a pointer is cheaper to move")]
 
 mod builder;
 mod dispatcher;
@@ -15,6 +14,7 @@ mod transaction;
 
 use std::collections::HashSet;
 use std::fmt;
+use std::slice::from_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ use tokio::time::{Instant, timeout_at};
 
 pub use builder::{ProducerBuilder, WhenFull};
 pub use message::{Message, MessageId, Queue};
-pub use outcome::{ProducerStats, Receipt, SendError, SendHandle, Undelivered, UndeliveredMessage};
+pub use outcome::{PendingSend, ProducerStats, Receipt, SendError, Undelivered, UndeliveredMessage};
 pub(crate) use transaction::end_transaction;
 pub use transaction::{Decision, HalfMessage, Transaction};
 
@@ -55,12 +55,12 @@ const SEND_OVERHEAD_BYTES: usize = 256;
 /// let producer = mq.producer().build()?;
 /// let receipt = producer.send(Message::new("orders", "one, and wait")).await?;
 ///
-/// let mut handles = Vec::new();
+/// let mut sends = Vec::new();
 /// for n in 0..1000 {
-///     handles.push(producer.send_async(Message::new("orders", format!("order {n}"))).await?);
+///     sends.push(producer.send_async(Message::new("orders", format!("order {n}"))).await?);
 /// }
-/// for handle in handles {
-///     handle.await?;
+/// for send in sends {
+///     send.await?;
 /// }
 /// # Ok(()) }
 /// ```
@@ -81,6 +81,13 @@ struct Shared {
     stats: Mutex<ProducerStats>,
     /// The transactions that this producer is running now, by message id.
     open_transactions: Mutex<HashSet<String>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Attempt {
+    First,
+    /// After one whose outcome is unknown.
+    Further,
 }
 
 impl Shared {
@@ -123,24 +130,25 @@ impl Producer {
 
     /// Queues a message and returns at once, unless the buffer is full. Messages with one order key are
     /// stored in the order that they were queued.
-    pub async fn send_async(&self, message: Message) -> Result<SendHandle, SendError> {
-        self.queue_with_handle(self.encode(message)?, false).await
+    pub async fn send_async(&self, mut message: Message) -> Result<PendingSend, SendError> {
+        self.queue_awaited(self.encode(from_mut(&mut message))?, Attempt::First).await
     }
 
     /// Like [`send_async`](Self::send_async), but calls `callback` with the outcome, unless this returns an
     /// error. The callback runs on the producer's own task, so it must be quick and must not block.
     pub async fn send_with_callback(
         &self,
-        message: Message,
+        mut message: Message,
         callback: impl FnOnce(Result<Receipt, SendError>) + Send + 'static,
     ) -> Result<(), SendError> {
-        self.queue(self.encode(message)?, Reply::Callback(Box::new(callback)), false).await
+        self.queue(self.encode(from_mut(&mut message))?, Reply::Callback(Box::new(callback)), Attempt::First)
+            .await
     }
 
     /// Queues a message that gets no reply and no retry. A failure shows only in [`stats`](Self::stats),
     /// [`flush`](Self::flush) and [`shutdown`](Self::shutdown).
-    pub async fn send_oneway(&self, message: Message) -> Result<(), SendError> {
-        self.queue(self.encode(message)?, Reply::Nobody, false).await
+    pub async fn send_oneway(&self, mut message: Message) -> Result<(), SendError> {
+        self.queue(self.encode(from_mut(&mut message))?, Reply::Nobody, Attempt::First).await
     }
 
     /// Stores messages of one topic in one queue at consecutive offsets, all of them or none.
@@ -158,8 +166,8 @@ impl Producer {
     }
 
     /// Queues a batch, as [`send_async`](Self::send_async) does a message.
-    pub async fn send_batch_async(&self, messages: Vec<Message>) -> Result<SendHandle, SendError> {
-        self.queue_with_handle(Outgoing::encode(messages.into_iter(), &self.shared.settings)?, false).await
+    pub async fn send_batch_async(&self, mut messages: Vec<Message>) -> Result<PendingSend, SendError> {
+        self.queue_awaited(self.encode(&mut messages)?, Attempt::First).await
     }
 
     /// Splits a list, in order, into batches that [`send_batch`](Self::send_batch) takes: a new one begins
@@ -170,7 +178,7 @@ impl Producer {
 
     /// Checks a message as a send would, without sending it. A broker may have a lower cap on its size.
     pub fn check(&self, message: &Message) -> Result<()> {
-        self.encode(message.clone()).map(drop)
+        self.encode(&mut [message.clone()]).map(drop)
     }
 
     /// All of a topic's queues, whether or not their brokers are up. It creates the topic as a send would.
@@ -210,25 +218,22 @@ impl Producer {
         self.shared.lifecycle.stop(timeout).await
     }
 
-    fn encode(&self, message: Message) -> Result<Outgoing> {
-        Outgoing::encode(std::iter::once(message), &self.shared.settings)
+    fn encode(&self, messages: &mut [Message]) -> Result<Arc<Outgoing>> {
+        Outgoing::encode(messages, &self.shared.settings).map(Arc::new)
     }
 
-    async fn resend(&self, outgoing: Outgoing, may_be_stored: bool) -> Result<Receipt, SendError> {
-        self.queue_with_handle(outgoing, may_be_stored).await?.await
-    }
-
-    async fn queue_with_handle(
+    async fn queue_awaited(
         &self,
-        outgoing: Outgoing,
-        may_be_stored: bool,
-    ) -> Result<SendHandle, SendError> {
+        outgoing: Arc<Outgoing>,
+        attempt: Attempt,
+    ) -> Result<PendingSend, SendError> {
         let (reply, outcome) = oneshot::channel();
-        self.queue(outgoing, Reply::Handle(reply), may_be_stored).await.map(|()| SendHandle(outcome))
+        self.queue(outgoing, Reply::Awaited(reply), attempt).await.map(|()| PendingSend(outcome))
     }
 
-    async fn queue(&self, outgoing: Outgoing, reply: Reply, may_be_stored: bool) -> Result<(), SendError> {
-        let (shared, deadline) = (&self.shared, self.shared.deadline());
+    async fn queue(&self, outgoing: Arc<Outgoing>, reply: Reply, attempt: Attempt) -> Result<(), SendError> {
+        let (shared, deadline, may_be_stored) =
+            (&self.shared, self.shared.deadline(), attempt == Attempt::Further);
         let refuse = |error, outgoing| {
             SendError::new(error, may_be_stored, Resend { shared: Arc::clone(shared), outgoing, fate: None })
         };
@@ -260,7 +265,7 @@ impl Producer {
             Err(error) => return Err(refuse(error, outgoing)),
         }
         let retries_left = if matches!(reply, Reply::Nobody) { 0 } else { shared.settings.retries };
-        let pending = Box::new(Pending { outgoing, reply, deadline, serial: 0, retries_left, may_be_stored });
+        let pending = Pending { outgoing, reply, deadline, serial: 0, retries_left, may_be_stored };
         match self.commands.send(Command::Send(pending)) {
             Err(mpsc::error::SendError(Command::Send(pending))) => {
                 Err(refuse(Error::closed("producer"), pending.outgoing))

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
 use super::outgoing::Outgoing;
-use super::{MessageId, Producer, Queue, Shared};
+use super::{Attempt, MessageId, Producer, Queue, Shared};
 use crate::{Error, ErrorKind};
 
 /// Proof that a send is stored, as safely as its broker is set to store it.
@@ -55,6 +55,7 @@ impl Receipt {
     }
 
     /// Names a delayed message to [`Producer::cancel_delayed`]. It is text, to be kept wherever suits.
+    /// A message that was due at once has none.
     pub fn handle(&self) -> Option<&str> {
         Some(&*self.stored.handle).filter(|handle| !handle.is_empty())
     }
@@ -79,7 +80,7 @@ pub struct SendError {
 
 pub(super) struct Resend {
     pub shared: Arc<Shared>,
-    pub outgoing: Outgoing,
+    pub outgoing: Arc<Outgoing>,
     /// Tells, once the broker has said, whether the last attempt was stored after all.
     pub fate: Option<oneshot::Receiver<Option<Stored>>>,
 }
@@ -105,20 +106,25 @@ impl SendError {
     }
 
     /// Sends it again, with the same ids and a new timeout. If the last attempt was stored after all, this
-    /// returns its receipt and stores nothing. A send that can never succeed gives the same error.
+    /// returns its receipt and stores nothing. Until that attempt's broker has said which, it only waits, and may time
+    /// out again. A send that can never succeed gives the same error.
     pub async fn retry(self) -> Result<Receipt, SendError> {
         let Self { error, may_be_stored, resend } = self;
         let Some(mut resend) = resend else { return Err(error.into()) };
         if let Some(fate) = &mut resend.fate {
             match tokio::time::timeout(resend.shared.settings.timeout, fate).await {
-                Ok(Ok(Some(stored))) => return Ok(Receipt { ids: resend.outgoing.ids, stored }),
+                Ok(Ok(Some(stored))) => return Ok(Receipt { ids: resend.outgoing.ids.clone(), stored }),
                 Ok(_) => resend.fate = None,
                 Err(_) => return Err(Self::new(error, may_be_stored, *resend)),
             }
         }
         match resend.shared.commands.upgrade() {
             Some(commands) => {
-                Producer { shared: resend.shared, commands }.resend(resend.outgoing, may_be_stored).await
+                let attempt = if may_be_stored { Attempt::Further } else { Attempt::First };
+                Producer { shared: resend.shared, commands }
+                    .queue_awaited(resend.outgoing, attempt)
+                    .await?
+                    .await
             }
             None => Err(Self::new(Error::closed("producer"), may_be_stored, *resend)),
         }
@@ -128,12 +134,6 @@ impl SendError {
 impl From<Error> for SendError {
     fn from(error: Error) -> Self {
         Self { error, may_be_stored: false, resend: None }
-    }
-}
-
-impl From<SendError> for Error {
-    fn from(error: SendError) -> Self {
-        Self::new(error.kind(), error.to_string())
     }
 }
 
@@ -161,9 +161,9 @@ impl std::error::Error for SendError {}
 
 /// A send that is on its way. Await it for the outcome; dropping it does not withdraw the send.
 #[derive(Debug)]
-pub struct SendHandle(pub(super) oneshot::Receiver<Result<Receipt, SendError>>);
+pub struct PendingSend(pub(super) oneshot::Receiver<Result<Receipt, SendError>>);
 
-impl Future for SendHandle {
+impl Future for PendingSend {
     type Output = Result<Receipt, SendError>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
@@ -192,7 +192,7 @@ pub struct ProducerStats {
 pub struct Undelivered {
     /// The messages that were still on their way, and did not get there.
     pub messages: Vec<UndeliveredMessage>,
-    /// How many had failed before that with nobody to tell: one-way sends, and those whose handle was dropped.
+    /// How many had failed before that with nobody to tell: one-way sends, and those whose [`PendingSend`] was dropped.
     pub failed_unobserved: u64,
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use compact_str::CompactString;
 use mrmq_proto::limits::{MAX_BATCH_MESSAGES, MAX_DELAY};
 use mrmq_proto::v1::{self, BodyEncoding, send_request::Delay};
 use mrmq_proto::{EncodedMessage, names, new_message_id, require};
@@ -9,12 +10,12 @@ use smallvec::SmallVec;
 
 use super::builder::Settings;
 use super::message::{Message, MessageId, Route};
-use crate::received::time_to_ms;
+use crate::time::time_to_ms;
 use crate::{Error, Result};
 
 /// One send, checked and encoded: a message, or a batch.
 pub(super) struct Outgoing {
-    pub topic: String,
+    pub topic: CompactString,
     pub messages: SmallVec<[EncodedMessage; 1]>,
     pub ids: SmallVec<[MessageId; 1]>,
     pub route: Option<Route>,
@@ -27,23 +28,22 @@ pub(super) struct Outgoing {
 }
 
 impl Outgoing {
-    pub(super) fn encode(
-        mut messages: impl ExactSizeIterator<Item = Message>,
-        settings: &Settings,
-    ) -> Result<Self> {
+    /// It takes what it needs out of `messages`, which are too large to be worth moving.
+    pub(super) fn encode(messages: &mut [Message], settings: &Settings) -> Result<Self> {
         let count = messages.len();
         require!(
             count <= MAX_BATCH_MESSAGES,
             "a batch can have at most {MAX_BATCH_MESSAGES} messages; use `split_batch`"
         );
-        let Message { topic, fields, route, delay } =
-            messages.next().ok_or_else(|| Error::invalid("the batch is empty"))?;
-        names::check_topic(&topic)?;
+        let [Message { topic, fields, route, delay }, others @ ..] = messages else {
+            return Err(Error::invalid("the batch is empty"));
+        };
+        names::check_topic(topic)?;
         require!(
-            route != Some(Route::OrderKey(String::new())),
+            !matches!(route, Some(Route::OrderKey(key)) if key.is_empty()),
             "the order key is empty; give it a value or leave it out"
         );
-        if let Some(Delay::DelayMs(ms)) = delay {
+        if let Some(Delay::DelayMs(ms)) = *delay {
             require!(
                 Duration::from_millis(ms) <= MAX_DELAY,
                 "the delay is {} s, over the limit of 40 days; use a shorter one",
@@ -52,29 +52,29 @@ impl Outgoing {
         }
         let (encoded, ids) = (SmallVec::with_capacity(count), SmallVec::with_capacity(count));
         let mut outgoing = Self {
-            topic,
+            topic: std::mem::take(topic),
             messages: encoded,
             ids,
-            route,
-            delay,
+            route: route.take(),
+            delay: *delay,
             is_transaction: false,
             size_bytes: 0,
             capped_bytes: 0,
         };
         let born_time_ms = time_to_ms(SystemTime::now());
         outgoing.add(fields, born_time_ms, settings)?;
-        for Message { topic, fields, route, delay } in messages {
+        for Message { topic, fields, route, delay } in others {
             require!(
                 delay.is_none() && outgoing.delay.is_none(),
                 "a batch cannot have a delay; send delayed messages one by one"
             );
             require!(
-                topic == outgoing.topic,
+                *topic == outgoing.topic,
                 "a batch has one topic, not {:?} and {topic:?}; use `split_batch`",
                 outgoing.topic
             );
             require!(
-                route == outgoing.route,
+                *route == outgoing.route,
                 "a batch goes to one queue, so its messages need the same order key or queue; use `split_batch`"
             );
             outgoing.add(fields, born_time_ms, settings)?;
@@ -88,8 +88,13 @@ impl Outgoing {
         Ok(outgoing)
     }
 
-    fn add(&mut self, mut fields: v1::Message, born_time_ms: i64, settings: &Settings) -> Result<()> {
-        check_for_mistakes(&fields)?;
+    /// Whether it waits in its broker's log, named by a handle, before it enters its queue.
+    pub(super) fn is_held(&self) -> bool {
+        self.delay.is_some() || self.is_transaction
+    }
+
+    fn add(&mut self, fields: &mut v1::Message, born_time_ms: i64, settings: &Settings) -> Result<()> {
+        check_for_mistakes(fields)?;
         let body_bytes = fields.body.len();
         mrmq_proto::check_body_bytes(body_bytes, settings.max_body_bytes)?;
         if let Some(compressed) =
@@ -112,7 +117,7 @@ impl Outgoing {
 /// The broker takes these, as RocketMQ does from its 5.x SDKs, but nobody means them.
 fn check_for_mistakes(v1::Message { tag, properties, .. }: &v1::Message) -> Result<()> {
     require!(
-        tag != "*" && tag.trim() == tag,
+        tag != "*" && tag.trim().len() == tag.len(),
         "no filter could name the tag {tag:?}; use one that is not *, with no blanks around it"
     );
     for (name, value) in properties {

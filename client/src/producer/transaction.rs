@@ -8,14 +8,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryStreamExt};
-use mrmq_proto::Handle;
 use mrmq_proto::transport::{Backoff, describe};
 use mrmq_proto::v1::{self, EndTransactionRequest, TransactionCheck, WatchTransactionsRequest};
+use mrmq_proto::{Handle, require};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Message, MessageId, Producer, SendError, Shared};
+use super::outgoing::Outgoing;
+use super::{Attempt, Message, MessageId, Producer, Shared};
 use crate::cluster::Cluster;
-use crate::{Error, ErrorKind, Received, Result};
+use crate::{ErrorKind, Received, Result};
 
 const CONCURRENT_CHECKS: usize = 16;
 /// A checker that takes longer has answered [`Decision::Unknown`].
@@ -38,7 +39,7 @@ pub enum Decision {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct HalfMessage {
-    /// Names it to [`Admin::resolve_transaction`](crate::Admin::resolve_transaction).
+    /// Names it to [`Admin::commit_transaction`](crate::Admin::commit_transaction).
     pub handle: String,
     /// The topic that it is for.
     pub topic: String,
@@ -70,7 +71,8 @@ impl Deref for HalfMessage {
 /// use mrmq_client::{Decision, Message};
 ///
 /// # async fn is_recorded(_: &str) -> bool { true }
-/// # async fn save_order(_: &str) -> std::io::Result<()> { Ok(()) }
+/// # enum Saved { Yes, OutOfStock }
+/// # async fn save_order(_: &str) -> std::io::Result<Saved> { Ok(Saved::Yes) }
 /// # async fn example(mq: mrmq_client::Client) -> Result<(), Box<dyn std::error::Error>> {
 /// let producer = mq
 ///     .producer()
@@ -81,9 +83,10 @@ impl Deref for HalfMessage {
 ///     .build()?;
 ///
 /// let transaction = producer.begin(Message::new("orders", "order 42 is placed")).await?;
-/// match save_order(transaction.id().as_str()).await {
-///     Ok(()) => transaction.commit().await?,
-///     Err(_) => transaction.rollback().await?,
+/// // After an error the order may have been saved all the same, so that is left to the checker.
+/// match save_order(transaction.id().as_str()).await? {
+///     Saved::Yes => transaction.commit().await?,
+///     Saved::OutOfStock => transaction.rollback().await?,
 /// }
 /// # Ok(()) }
 /// ```
@@ -95,24 +98,24 @@ pub struct Transaction {
 }
 
 impl Producer {
-    /// Stores a half message. Do the local work only after this has succeeded.
-    pub async fn begin(&self, message: Message) -> Result<Transaction, SendError> {
-        let mut outgoing = self.encode(message)?;
-        if self.shared.settings.group.is_none() {
-            return Err(
-                Error::invalid("a transaction needs a producer group; set `group` on the builder").into()
-            );
-        }
-        if outgoing.delay.is_some() {
-            return Err(
-                Error::invalid("a transactional message cannot have a delay; use one or the other").into()
-            );
-        }
+    /// Stores a half message. Do the local work only after this has succeeded. After an error, begin again: a
+    /// half message that was stored all the same is left to the checker.
+    pub async fn begin(&self, message: Message) -> Result<Transaction> {
+        let settings = &self.shared.settings;
+        let mut outgoing = Outgoing::encode(&mut [message], settings)?;
+        require!(
+            settings.group.is_some(),
+            "a transaction needs a producer group; set `group` on the builder"
+        );
+        require!(
+            outgoing.delay.is_none(),
+            "a transactional message cannot have a delay; use one or the other"
+        );
         outgoing.is_transaction = true;
         let mut transaction =
             Transaction { shared: Arc::clone(&self.shared), id: outgoing.ids[0], handle: String::new() };
         self.shared.open_transactions.lock().insert(transaction.id.to_string());
-        transaction.handle = self.resend(outgoing, false).await?.stored.handle;
+        transaction.handle = self.queue_awaited(outgoing.into(), Attempt::First).await?.await?.stored.handle;
         Ok(transaction)
     }
 }
@@ -123,7 +126,7 @@ impl Transaction {
         self.id
     }
 
-    /// Names it to [`Admin::resolve_transaction`](crate::Admin::resolve_transaction).
+    /// Names it to [`Admin::commit_transaction`](crate::Admin::commit_transaction).
     pub fn handle(&self) -> &str {
         &self.handle
     }
@@ -131,12 +134,14 @@ impl Transaction {
     /// Publishes the message. The error is [`ErrorKind::Conflict`] if it has been rolled back already. After
     /// any other error, the checker settles it.
     pub async fn commit(self) -> Result<()> {
-        end_transaction(&self.shared.cluster, &self.handle, true, self.shared.deadline()).await
+        end_transaction(&self.shared.cluster, &self.handle, v1::Decision::Commit, self.shared.deadline())
+            .await
     }
 
     /// Discards the message. Its errors mirror those of [`commit`](Self::commit).
     pub async fn rollback(self) -> Result<()> {
-        end_transaction(&self.shared.cluster, &self.handle, false, self.shared.deadline()).await
+        end_transaction(&self.shared.cluster, &self.handle, v1::Decision::Rollback, self.shared.deadline())
+            .await
     }
 }
 
@@ -156,11 +161,11 @@ impl std::fmt::Debug for Transaction {
 pub(crate) async fn end_transaction(
     cluster: &Cluster,
     handle: &str,
-    commit: bool,
+    decision: v1::Decision,
     deadline: Instant,
 ) -> Result<()> {
     let (owner, mut backoff) = (handle.parse::<Handle>()?.broker, Backoff::default());
-    let decision = if commit { v1::Decision::Commit } else { v1::Decision::Rollback }.into();
+    let decision = decision.into();
     loop {
         let broker = cluster.broker(&owner, deadline).await?;
         match broker
@@ -214,13 +219,15 @@ async fn answer(shared: &Shared, checker: &Checker, check: TransactionCheck) {
     if shared.open_transactions.lock().contains(half.id()) {
         return;
     }
-    let decided =
-        timeout(CHECK_TIMEOUT, AssertUnwindSafe(async { checker(half).await }).catch_unwind()).await;
-    if let Ok(Ok(decision @ (Decision::Commit | Decision::Rollback))) = decided
-        && let Err(error) =
-            end_transaction(&shared.cluster, &check.handle, decision == Decision::Commit, shared.deadline())
-                .await
-    {
-        tracing::warn!(handle = check.handle, "a transaction check was not answered: {error}");
+    let (handle, checking) = (check.handle, AssertUnwindSafe(async { checker(half).await }).catch_unwind());
+    let decision = match timeout(CHECK_TIMEOUT, checking).await {
+        Ok(Ok(Decision::Commit)) => v1::Decision::Commit,
+        Ok(Ok(Decision::Rollback)) => v1::Decision::Rollback,
+        Ok(Ok(Decision::Unknown)) => return,
+        Ok(Err(_)) => return tracing::warn!(handle, "the transaction checker panicked"),
+        Err(_) => return tracing::warn!(handle, "the transaction checker took over {CHECK_TIMEOUT:?}"),
+    };
+    if let Err(error) = end_transaction(&shared.cluster, &handle, decision, shared.deadline()).await {
+        tracing::warn!(handle, "a transaction check was not answered: {error}");
     }
 }

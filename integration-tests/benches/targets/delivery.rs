@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::ROUNDS;
 use crate::report::Report;
-use crate::servers::{LONE_MASTER, Servers, figure};
+use crate::servers::{LONE_MASTER, Servers, figure, wait_for_calm};
 
 pub async fn run(report: &mut Report) -> anyhow::Result<()> {
     for _ in 0..ROUNDS {
@@ -20,6 +20,7 @@ pub async fn run(report: &mut Report) -> anyhow::Result<()> {
         let servers = Servers::start(&LONE_MASTER).await;
         let filling = servers.bench("produce --count 1000000 --delay 1h --keep");
         report.add("filling memory", servers.with_peak_memory(filling).await.1);
+        wait_for_calm();
         let firing = servers.bench("latency --rate 5000 --duration 10s --delay 2s");
         // The allocator gives back what the sends used only after a second or so.
         let settled = async {

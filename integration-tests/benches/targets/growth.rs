@@ -10,7 +10,7 @@ use mrmq_integration_tests::{Process, mrmq, segment_count, steady_address};
 
 use crate::report::Report;
 use crate::sdk::{self, TopicSender};
-use crate::servers::{LONE_MASTER, Servers, Watched, data_dir};
+use crate::servers::{LONE_MASTER, Servers, Watched, data_dir, wait_for_calm};
 use crate::work::{Work, ms_since, quantile};
 
 const GIGABYTE: Work = Work::of(1_000_000);
@@ -94,6 +94,7 @@ async fn roll(report: &mut Report) -> Result<()> {
     let filler =
         Work { body_bytes, in_flight: 64, ..Work::of((SEGMENT_BYTES - (24 << 20)) / body_bytes as u64) };
     sdk::send(&mq, "filler", filler).await?;
+    wait_for_calm();
     let (sender, sink) = (TopicSender::new(&mq, &["t"]).await?, steady.sink(1));
     let (consumer, started) = (sdk::consume(&mq, &["t"], 1, &sink).await?, Instant::now());
     let when = async |has_happened: &dyn Fn() -> bool| {

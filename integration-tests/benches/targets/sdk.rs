@@ -8,7 +8,9 @@ use anyhow::Result;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::Map;
-use mrmq_client::{Client, Consumer, Delivery, Message, Producer, Receipt, SendError, SendHandle, StartFrom};
+use mrmq_client::{
+    Client, Consumer, Delivery, Message, PendingSend, Producer, Receipt, SendError, StartFrom,
+};
 use mrmq_integration_tests::PATIENCE;
 
 use crate::work::{Sender, Sink, Work};
@@ -37,7 +39,7 @@ impl TopicSender {
 }
 
 impl Sender for TopicSender {
-    type Acknowledgement = Map<SendHandle, fn(Outcome) -> Result<()>>;
+    type Acknowledgement = Map<PendingSend, fn(Outcome) -> Result<()>>;
 
     async fn send(
         &mut self,

@@ -21,15 +21,40 @@ pub fn data_dir() -> TempDir {
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     // What the last run left for the disk to do, such as discarding its blocks, must not be charged to the next.
     rustix::fs::sync();
-    let (mut probe, started) = (tempfile::tempfile_in(&dir).unwrap(), Instant::now());
-    let mut calm_since = started;
-    while calm_since.elapsed() < Duration::from_millis(300) && started.elapsed() < Duration::from_secs(10) {
-        let before = Instant::now();
-        probe.write_all(b"?").and_then(|()| probe.sync_data()).unwrap();
-        calm_since = if before.elapsed() > Duration::from_millis(25) { Instant::now() } else { calm_since };
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    let mut file = tempfile::tempfile_in(&dir).unwrap();
+    let calm = Calm { slowest_ms: 25, lasting_ms: 300, patience_ms: 10_000, pause_ms: 5 };
+    calm.wait(|| file.write_all(b"?").and_then(|()| file.sync_data()).unwrap());
     dir
+}
+
+/// Before a measurement of latency. A virtual machine may stop altogether, again and again for some seconds, while it
+/// hands back to its host the memory that an earlier run has freed.
+pub fn wait_for_calm() {
+    let calm = Calm { slowest_ms: 8, lasting_ms: 5000, patience_ms: 60_000, pause_ms: 0 };
+    calm.wait(|| std::thread::sleep(Duration::from_millis(1)));
+}
+
+/// A stretch of `lasting_ms` in which no probe takes over `slowest_ms`.
+struct Calm {
+    slowest_ms: u64,
+    lasting_ms: u64,
+    /// The wait ends after this, calm or not.
+    patience_ms: u64,
+    /// Between probes.
+    pause_ms: u64,
+}
+
+impl Calm {
+    fn wait(&self, mut probe: impl FnMut()) {
+        let (ms, started) = (Duration::from_millis, Instant::now());
+        let mut calm_since = started;
+        while calm_since.elapsed() < ms(self.lasting_ms) && started.elapsed() < ms(self.patience_ms) {
+            let before = Instant::now();
+            probe();
+            calm_since = if before.elapsed() > ms(self.slowest_ms) { Instant::now() } else { calm_since };
+            std::thread::sleep(ms(self.pause_ms));
+        }
+    }
 }
 
 pub fn figure(report: &Value, name: &str) -> f64 {

@@ -1,5 +1,7 @@
 //! Other sizes and circumstances, which have no target.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use futures_util::future::try_join_all;
 use mrmq_integration_tests::Deployment;
@@ -7,7 +9,7 @@ use rustix::fs::{Advice, fadvise};
 
 use crate::report::Report;
 use crate::sdk;
-use crate::servers::{LONE_MASTER, Servers, data_dir};
+use crate::servers::{LONE_MASTER, Servers, data_dir, wait_for_calm};
 use crate::work::{Work, quantile};
 
 const USUAL: Work = Work::of(1_000_000);
@@ -22,6 +24,7 @@ async fn round(report: &mut Report) -> Result<()> {
     }
 
     let cluster = Deployment::start_in(data_dir(), &LONE_MASTER, &["--flush", "async"]).await;
+    wait_for_calm();
     report.add(
         "async latency",
         quantile(sdk::send_and_consume(&cluster.mq, "steady", Work::steady(5000, 4)).await?.1, 0.99),
@@ -32,8 +35,10 @@ async fn round(report: &mut Report) -> Result<()> {
 
     let mut cluster = Servers::start(&LONE_MASTER).await.cluster;
     sdk::send(&cluster.mq, "t", USUAL).await?;
-    let rates = try_join_all((0..10).map(|_| sdk::drain(&cluster.mq, &["t"], USUAL, 1, 1))).await?;
-    report.add("ten groups", 10.0 * quantile(rates, 0.0));
+    let (sinks, started) = (Vec::from_iter((0..10).map(|_| USUAL.sink(1))), Instant::now());
+    let drain = async |sink| sdk::finish(sdk::consume(&cluster.mq, &["t"], 1, sink).await?, sink).await;
+    try_join_all(sinks.iter().map(drain)).await?;
+    report.add("ten groups", 10.0 * USUAL.per_sec(started));
     let broker = cluster.server("a0");
     broker.stop().await;
     for folder in ["commitlog", "consumequeue"] {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::future::join_all;
 use mrmq_client::{
-    BatchFailure, Client, Decision, Delivery, Failure, Producer, Queue, Receipt, SendError, SendHandle,
+    BatchFailure, Client, Decision, Delivery, Failure, PendingSend, Producer, Queue, Receipt, SendError,
     StartFrom,
 };
 use tokio::sync::Semaphore;
@@ -41,7 +41,7 @@ fn note_outcome(serials: &[Serial], outcome: &Result<Receipt, SendError>) {
     }
 }
 
-async fn settle(serials: Vec<Serial>, queued: Result<SendHandle, SendError>) -> Option<Receipt> {
+async fn settle(serials: Vec<Serial>, queued: Result<PendingSend, SendError>) -> Option<Receipt> {
     let mut outcome = async { queued?.await }.await;
     // A keyed message that was sent again now would come after later ones.
     for _ in (0..RESENDS).filter(|_| serials[0].sort() != Sort::Keyed) {
@@ -65,7 +65,8 @@ async fn transact(producer: Producer, serial: Serial, queue: Queue) {
                 _ => Ok(()),
             });
         }
-        Err(error) => note_outcome(&[serial], &Err(error)),
+        Err(error) if error.may_be_stored() => {}
+        Err(_) => note_all(What::NotStored, &[serial]),
     }
 }
 

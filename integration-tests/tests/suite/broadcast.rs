@@ -67,7 +67,7 @@ async fn orderly_broadcast_can_be_reset() {
         cluster
             .mq
             .admin()
-            .reset_group(group, Selection::default(), ResetTo::Position(StartFrom::First), false)
+            .reset_group(group, Selection::default(), ResetTo::Position(StartFrom::First))
             .await
             .unwrap();
         cluster.settled("g").await;
@@ -95,8 +95,8 @@ async fn resuming_a_group_resumes_its_instances() {
     let cluster = TestCluster::start().await;
     let (admin, _instance) =
         (cluster.mq.admin(), cluster.consumer("g", "t").broadcast_as("a").stream().await.unwrap());
-    admin.set_paused("g@a", true).await.and(admin.set_paused("g", true).await).unwrap();
-    assert_says(admin.set_paused("g@a", false).await.unwrap_err(), &["resume g"]);
-    admin.set_paused("g", false).await.unwrap();
+    admin.pause_group("g@a").await.and(admin.pause_group("g").await).unwrap();
+    assert_says(admin.resume_group("g@a").await.unwrap_err(), &["resume g"]);
+    admin.resume_group("g").await.unwrap();
     assert!(!cluster.summary("g@a").await.paused);
 }

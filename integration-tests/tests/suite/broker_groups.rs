@@ -53,8 +53,8 @@ async fn a_group_that_is_gone_for_good_is_remembered_until_it_is_retired_by_forc
     cluster.nodes[0].restart().await;
     cluster.send_numbers("t", 0..1).await;
     assert_eq!(admin.create_topic("t", None).await.unwrap().queue_count(), 8);
-    assert_says(admin.retire_broker("broker-b", false).await.unwrap_err(), &["is down", "--force"]);
-    admin.retire_broker("broker-b", true).await.unwrap();
+    assert_says(admin.retire_broker("broker-b", Safety::Checked).await.unwrap_err(), &["is down", "--force"]);
+    admin.retire_broker("broker-b", Safety::Forced).await.unwrap();
     for topic in ["t", "new"] {
         assert_eq!(admin.create_topic(topic, None).await.unwrap().queue_count(), 4);
     }

@@ -23,7 +23,7 @@ fn data_dir(cluster: &TestCluster) -> PathBuf {
 }
 
 /// The segment that holds `text`, and where in it.
-fn find(dir: &Path, text: &str) -> (fs::File, u64, PathBuf) {
+pub(crate) fn find(dir: &Path, text: &str) -> (fs::File, u64, PathBuf) {
     let search = |entry: std::io::Result<fs::DirEntry>| {
         let path = entry.unwrap().path();
         let at = fs::read(&path).unwrap().windows(text.len()).position(|window| window == text.as_bytes())?;
@@ -275,7 +275,7 @@ async fn the_log_alone_rebuilds_the_same_state() {
             (_, delivery) => delivery.ack(),
         }
     }
-    deliveries.shutdown(PATIENCE).await.and(admin.set_paused("g", true).await).unwrap();
+    deliveries.shutdown(PATIENCE).await.and(admin.pause_group("g").await).unwrap();
 
     let state = async |cluster: &TestCluster| {
         let mut group = admin.describe_group("g").await.unwrap();
@@ -344,4 +344,32 @@ async fn a_tail_that_is_set_aside_keeps_what_follows_damage() {
         mrmq_store::set_aside(&cluster.nodes[0].config.store, Default::default(), &[]).unwrap().unwrap();
     let dumped = Process::run(mrmq("", &["store", "dump", "--json", "--file"]).arg(aside)).await.json();
     assert_eq!(Vec::from_iter(dumped.iter().map(|row| &row["body"])), ["before", "after"]);
+}
+
+#[tokio::test]
+async fn a_half_message_or_a_dead_letter_that_rots_is_still_listed_and_can_be_discarded() {
+    let (cluster, seen) = (TestCluster::start().await, Seen::default());
+    let (admin, producer) = (cluster.mq.admin(), cluster.patient().group("shop").build().unwrap());
+    drop(producer.begin(Message::new("t", "the half message")).await.unwrap());
+    cluster.send_numbers("t", 0..2).await;
+    let give_up = |delivery: &Delivery| Err(Failure::dead_letter(format!("hopeless {}", delivery.text()?)));
+    let _consumer = cluster.consumer("g", "t").start(seen.handler_with(give_up)).await.unwrap();
+    eventually!(cluster.dead_letters("g").await.len() == 2);
+    for text in ["the half message", "hopeless 0"] {
+        let (file, at, _) = find(&data_dir(&cluster), text);
+        file.write_all_at(b"?", at).unwrap();
+    }
+
+    let undecided = admin.transactions(None).await.unwrap().try_next().await.unwrap().unwrap();
+    assert_eq!(
+        admin.commit_transaction(&undecided.half.handle).await.unwrap_err().kind(),
+        ErrorKind::Damaged
+    );
+    admin.rollback_transaction(&undecided.half.handle).await.unwrap();
+    let errors =
+        BTreeSet::from_iter(cluster.dead_letters("g").await.into_iter().map(|dead| dead.origin.error));
+    assert_eq!(errors.first().unwrap(), "hopeless 1");
+    assert_says(errors.last().unwrap(), &["cannot be read", "checksum"]);
+    assert_eq!(admin.purge_dead_letters("g", Letters::WithIds(Vec::new())).await.unwrap().messages, 0);
+    assert_eq!(admin.purge_dead_letters("g", Letters::All).await.unwrap().messages, 2);
 }

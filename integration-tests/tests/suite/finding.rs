@@ -56,7 +56,7 @@ async fn the_answer_says_what_each_group_has_made_of_the_message() {
     held.ack();
     deliveries.shutdown(PATIENCE).await.unwrap();
     cluster.clock.advance(HOUR);
-    cluster.mq.admin().resend_dead_letters("dead", &[]).await.unwrap();
+    cluster.mq.admin().resend_dead_letters("dead", Letters::All).await.unwrap();
     assert_eq!(fates(&cluster, by_id()).await["dead"], Fate::Retrying);
     for group in ["dead", "retrying"] {
         let _consumer = cluster.consumer(group, "t").start(Seen::default().handler()).await.unwrap();
@@ -162,12 +162,12 @@ async fn what_a_group_started_or_was_reset_beyond_is_not_called_done() {
     seen.wait_for(1).await;
     consumer.shutdown(PATIENCE).await.unwrap();
     send("jumped").await;
-    admin.reset_group("g", Default::default(), ResetTo::Position(StartFrom::Last), false).await.unwrap();
+    admin.reset_group("g", Default::default(), ResetTo::Position(StartFrom::Last)).await.unwrap();
     cluster.restart().await;
     for (key, fate) in [("before", Fate::PassedOver), ("handled", Fate::Done), ("jumped", Fate::PassedOver)] {
         assert_eq!(fates(&cluster, Search::key("t", key)).await["g"], fate, "{key}");
     }
-    admin.reset_group("g", Default::default(), ResetTo::Position(StartFrom::First), false).await.unwrap();
+    admin.reset_group("g", Default::default(), ResetTo::Position(StartFrom::First)).await.unwrap();
     let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
     cluster.settled("g").await;
     assert_eq!(fates(&cluster, Search::key("t", "before")).await["g"], Fate::Done);

@@ -39,27 +39,27 @@ async fn a_reset_works_while_members_run_and_outlasts_a_restart() {
     let consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
     cluster.settled("g").await;
     let first = ResetTo::Position(StartFrom::First);
-    let planned = admin.reset_group("g", Selection::default(), first, true).await.unwrap();
+    let planned = admin.preview_reset("g", Selection::default(), first).await.unwrap();
     assert!(planned["broker-a"].iter().any(|moved| (moved.from_offset, moved.to_offset) == (20, 0)));
     assert_eq!((cluster.summary("g").await.lag, seen.count()), (0, 20));
 
     let time = ResetTo::Position(StartFrom::Time(cluster.clock.now() - HOUR / 2));
     for (to, replayed) in [(first, 20), (time, 10), (ResetTo::Offset(17), 3), (ResetTo::Offset(99), 0)] {
         let before = seen.count();
-        admin.reset_group("g", Selection::default(), to, false).await.unwrap();
+        admin.reset_group("g", Selection::default(), to).await.unwrap();
         cluster.settled("g").await;
         assert_eq!(seen.count() - before, replayed, "{to:?}");
     }
     consumer.shutdown(PATIENCE).await.unwrap();
     for (to, lag) in [(first, 20), (ResetTo::Position(StartFrom::Last), 0)] {
-        admin.reset_group("g", Selection::default(), to, false).await.unwrap();
+        admin.reset_group("g", Selection::default(), to).await.unwrap();
         cluster.restart().await;
         assert_eq!(cluster.summary("g").await.lag, lag);
     }
     let unnamed = Selection { topic: Some(String::new()), ..Selection::default() };
-    assert_says(admin.reset_group("g", unnamed, first, false).await.unwrap_err(), &["name is empty"]);
+    assert_says(admin.reset_group("g", unnamed, first).await.unwrap_err(), &["name is empty"]);
     let elsewhere = Selection { topic: Some("other".into()), ..Selection::default() };
-    assert_says(admin.reset_group("g", elsewhere, first, false).await.unwrap_err(), &["never subscribed"]);
+    assert_says(admin.reset_group("g", elsewhere, first).await.unwrap_err(), &["never subscribed"]);
 }
 
 #[tokio::test]
@@ -71,7 +71,7 @@ async fn an_acknowledgement_from_before_a_reset_is_ignored() {
     cluster
         .mq
         .admin()
-        .reset_group("g", Selection::default(), ResetTo::Position(StartFrom::First), false)
+        .reset_group("g", Selection::default(), ResetTo::Position(StartFrom::First))
         .await
         .unwrap();
     stale.ack();
@@ -84,7 +84,7 @@ async fn a_paused_group_gets_nothing_until_it_is_resumed() {
     let mut cluster = TestCluster::start().await;
     let (admin, seen) = (cluster.mq.admin(), Seen::default());
     let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
-    admin.set_paused("g", true).await.unwrap();
+    admin.pause_group("g").await.unwrap();
     cluster.send_numbers("t", 0..10).await;
     cluster.restart().await;
     eventually!(cluster.summary("g").await.member_ids.len() == 1);
@@ -92,7 +92,7 @@ async fn a_paused_group_gets_nothing_until_it_is_resumed() {
         cluster.progress("g").await.iter().all(|queue| queue.member_ids.is_empty() && queue.in_flight == 0)
     );
     assert_eq!((cluster.summary("g").await.paused, seen.count()), (true, 0));
-    admin.set_paused("g", false).await.unwrap();
+    admin.resume_group("g").await.unwrap();
     seen.wait_for(10).await;
 }
 
@@ -154,10 +154,10 @@ async fn settings_reach_a_broker_that_had_not_met_the_group() {
     for group in ["paused-before", "paused-after"] {
         cluster.consumer(group, "t").stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
     }
-    assert_says(admin.set_paused("paused-before", true).await.unwrap_err(), &["broker-b"]);
+    assert_says(admin.pause_group("paused-before").await.unwrap_err(), &["broker-b"]);
     cluster.nodes[1].start().await;
     cluster.reconnected().await;
-    admin.set_paused("paused-after", true).await.unwrap();
+    admin.pause_group("paused-after").await.unwrap();
     for group in ["paused-before", "paused-after"] {
         let _member = cluster.consumer(group, "t").stream().await.unwrap();
         let brokers = admin.describe_group(group).await.unwrap().into_values();

@@ -38,6 +38,7 @@ mod prelude {
     pub use std::sync::Arc;
     pub use std::time::Duration;
 
+    pub use mrmq_client::admin::{Letters, Safety};
     pub use mrmq_client::{Client, Delivery, ErrorKind, Failure, Message, StartFrom, Subscription};
     pub use mrmq_integration_tests::*;
 

@@ -163,3 +163,17 @@ async fn a_holder_that_wakes_from_a_freeze_does_not_work_through_what_it_had_pre
     // It may finish the one message that it had started on.
     assert!(handled(&log).len() <= before_waking + 2, "{:?}", &handled(&log)[before_waking..]);
 }
+
+#[tokio::test]
+async fn an_orderly_member_that_takes_over_from_a_concurrent_one_starts_once_that_is_done() {
+    let (cluster, seen) = (TestCluster::start().await, Seen::default());
+    cluster.send_all(steps("t", 1, 0..3)).await;
+    let mut concurrent = cluster.consumer("g", "t").prefetch_messages(1).stream().await.unwrap();
+    let running = soon(concurrent.recv()).await.unwrap();
+    let revised = cluster.mq.consumer("g", StartFrom::First).subscribe(Subscription::new("t").revision(1));
+    let _orderly = revised.orderly().start(seen.handler()).await.unwrap();
+    assert_eq!((cluster.summary("g").await.lag, seen.count()), (3, 0));
+    running.ack();
+    cluster.settled("g").await;
+    assert_eq!(seen.texts(), ["1", "2"]);
+}

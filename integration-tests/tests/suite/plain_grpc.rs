@@ -268,3 +268,20 @@ async fn both_servers_answer_health_and_reflection() {
         assert_says(format!("{listed:?}"), &[service]);
     }
 }
+
+#[tokio::test]
+async fn a_topic_that_is_over_a_limit_does_not_hold_up_the_rest_of_its_frame() {
+    let cluster = TestCluster::start().await;
+    for topic in (1..32).map(|number| format!("full-{number}")).chain(["t".into()]) {
+        cluster.mq.admin().create_topic(&topic, Some(1024)).await.unwrap();
+    }
+    let sends =
+        ["new", "t", "new"].map(|topic| SendRequest { topic: topic.into(), ..request(vec![encoded("x")]) });
+    let frame = SendFrame { producer_id: vec![7; 16].into(), sequence: 1, sends: sends.into() };
+    let replies =
+        cluster.nodes[0].connect().messaging().send_stream(tokio_stream::once(frame)).await.unwrap();
+    let results = replies.into_inner().message().await.unwrap().unwrap().results;
+    let codes =
+        Vec::from_iter(results.iter().map(|result| result.refusal.as_ref().map(|refusal| refusal.code)));
+    assert_eq!(codes, [Some(Code::ResourceExhausted as i32), None, Some(Code::ResourceExhausted as i32)]);
+}

@@ -99,10 +99,10 @@ async fn pausing_and_resetting_cover_a_group_that_polls() {
     let (node, admin) = (&cluster.nodes[0], cluster.mq.admin());
     cluster.send_numbers("t", 0..1).await;
     let before = receive(node, 30_000).await.remove(0);
-    admin.set_paused("g", true).await.unwrap();
+    admin.pause_group("g").await.unwrap();
     Process::run(&mut mrmq(&cluster.nameserver, &["group", "reset", "g", "--to", "first"])).await.succeeded();
     assert_eq!(settle(node, &before, None).await, Err(Code::NotFound));
     assert!(receive(node, 200).await.is_empty());
-    admin.set_paused("g", false).await.unwrap();
+    admin.resume_group("g").await.unwrap();
     assert_eq!(number(&receive(node, 30_000).await[0]), 0);
 }

@@ -92,7 +92,7 @@ async fn assert_stragglers_are_whole(cluster: &TestCluster, half: &str) {
     let admin = cluster.mq.admin();
     assert_eq!(cluster.dead_letters("g").await[0].text(), Ok("dead"));
     assert_eq!(admin.find(Search::key("rare", "k")).await.unwrap().messages.len(), 3);
-    admin.resolve_transaction(half, true).await.unwrap();
+    admin.commit_transaction(half).await.unwrap();
     cluster.clock.advance(DAY * 30);
     let seen = Seen::default();
     let _consumer = cluster.consumer("g", "rare").start(seen.handler()).await.unwrap();
@@ -267,7 +267,7 @@ async fn a_backup_of_a_stopped_slaves_log_restores_a_master() {
     let dumped = Process::run(mrmq("", &["store", "dump", "--json", "--data-dir"]).arg(&dir)).await.json();
     assert!(dumped.iter().any(|row| row["topic"] == "rare" && row["body"] == "unread"));
     restored.start().await;
-    eventually!(cluster.mq.admin().set_paused("g", false).await.is_ok());
+    eventually!(cluster.mq.admin().resume_group("g").await.is_ok());
     assert_stragglers_are_whole(&cluster, &half).await;
 }
 
@@ -305,6 +305,33 @@ async fn on_a_full_disk_consumers_go_on_and_free_the_space() {
     eventually!(cluster.nodes[0].segments() <= before / 2);
     disk.set_full(false);
     cluster.producer().send(Message::new("t", noise(200_000))).await.unwrap();
+}
+
+#[tokio::test]
+async fn on_a_full_disk_transactions_can_be_rolled_back_and_use_up_no_checks() {
+    let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
+    cluster.add("broker-a", &[SMALL_SEGMENTS]).config.store.disk = disk.clone();
+    cluster.nodes[0].start().await;
+    let (crashed, admin) = (cluster.patient().group("shop").build().unwrap(), cluster.mq.admin());
+    for body in ["commit", "rollback"] {
+        drop(crashed.begin(Message::new("t", body)).await.unwrap());
+    }
+    disk.set_full(true);
+    let hasty = cluster.mq.producer().timeout(ms(500)).build().unwrap();
+    eventually!(hasty.send(Message::new("t", noise(200_000))).await.is_err());
+    eventually!(admin.usage().await.unwrap()["broker-a"].refuses_sends);
+
+    let check = async |half: mrmq_client::HalfMessage| match half.text() {
+        Ok("commit") => mrmq_client::Decision::Commit,
+        _ => mrmq_client::Decision::Rollback,
+    };
+    let _checker = cluster.patient().group("shop").transaction_checker(check).build().unwrap();
+    let undecided = async || admin.transactions(None).await.unwrap().try_collect::<Vec<_>>().await.unwrap();
+    eventually!({
+        cluster.clock.advance(Duration::from_secs(60));
+        undecided().await.len() == 1
+    });
+    assert_eq!(undecided().await[0].half.checks, 0);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -171,10 +171,13 @@ async fn a_resent_dead_letter_reaches_only_its_group_and_a_purged_one_nobody() {
 
     let doomed =
         cluster.dead_letters("g").await.into_iter().find(|letter| letter.text() == Ok("29")).unwrap();
-    assert_eq!(admin.purge_dead_letters("g", &[doomed.id().into()]).await.unwrap().messages, 1);
+    assert_eq!(
+        admin.purge_dead_letters("g", Letters::WithIds(vec![doomed.id().into()])).await.unwrap().messages,
+        1
+    );
     cluster.restart().await;
-    assert_eq!(admin.resend_dead_letters("g", &[]).await.unwrap().messages, 29);
-    assert_eq!(admin.resend_dead_letters("g", &[]).await.unwrap().messages, 0);
+    assert_eq!(admin.resend_dead_letters("g", Letters::All).await.unwrap().messages, 29);
+    assert_eq!(admin.resend_dead_letters("g", Letters::All).await.unwrap().messages, 0);
     let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
     cluster.settled("g").await;
     assert_eq!((seen.numbers(), cluster.summary("g").await.dead), (upto(29), 0));

@@ -276,7 +276,7 @@ async fn each_key_can_do_what_it_is_given_and_no_more() {
     }
     denied(shop.admin().delete_topic("orders").await.unwrap_err());
     denied(stranger.producer().build().unwrap().cancel_delayed(delayed.handle().unwrap()).await.unwrap_err());
-    denied(stranger.admin().resolve_transaction(half.handle(), true).await.unwrap_err());
+    denied(stranger.admin().commit_transaction(half.handle()).await.unwrap_err());
 
     let admin = stranger.admin();
     assert!(admin.list_topics().await.unwrap().is_empty() && admin.list_groups().await.unwrap().is_empty());
@@ -312,7 +312,7 @@ async fn rights_to_a_group_reveal_no_topic_that_the_key_may_not_read() {
     let (cluster, billing) = (&secured.cluster, secured.client("billing"));
     cluster.send_all(["orders", "salaries"].map(|topic| Message::new(topic, topic))).await;
     let builder = cluster.consumer("billing", "orders").subscribe("salaries").max_retries(0);
-    let consumer = builder.start(Seen::default().handler_with(|_| Err("no".into()))).await.unwrap();
+    let consumer = builder.start(Seen::default().handler_with(|_| Err("out of luck".into()))).await.unwrap();
     eventually!(cluster.dead_letters("billing").await.len() == 2);
     consumer.shutdown(PATIENCE).await.unwrap();
 
@@ -332,6 +332,12 @@ async fn rights_to_a_group_reveal_no_topic_that_the_key_may_not_read() {
     assert_eq!(
         dead_letters().await.unwrap().iter().map(|letter| letter.text().unwrap()).collect::<Vec<_>>(),
         ["orders"]
+    );
+
+    let (segment, at, _) = crate::disk_faults::find(&cluster.nodes[0].config.store.dir, "out of luck");
+    std::os::unix::fs::FileExt::write_all_at(&segment, b"?", at).unwrap();
+    assert!(
+        dead_letters().await.unwrap().iter().any(|letter| letter.origin.error.contains("cannot be read"))
     );
 }
 
@@ -495,5 +501,19 @@ async fn looking_with_no_group_needs_a_right_only_on_the_topic() {
     assert_eq!(soon(looking.recv()).await.unwrap().text(), Ok("x"));
     for refused in [console("salaries").broadcast(), console("orders"), console("orders").broadcast_as("a")] {
         assert_eq!(refused.stream().await.unwrap_err().kind(), ErrorKind::Denied);
+    }
+}
+
+#[tokio::test]
+async fn asking_apaches_way_for_a_route_creates_a_topic_only_for_a_key_that_may_send() {
+    let secured = Secured::start("ASYNC_MASTER").await;
+    for (key, expected) in
+        [("billing", apache::Code::TopicNotFound), ("shop", apache::Code::Ok), ("billing", apache::Code::Ok)]
+    {
+        let topic = Some(apache::Resource { name: "orders".into(), ..Default::default() });
+        let connection = secured.connect(&secured.broker(), Some(credentials(key)));
+        let mut client = apache::messaging_service_client::MessagingServiceClient::new(connection);
+        let route = client.query_route(apache::QueryRouteRequest { topic, endpoints: None }).await.unwrap();
+        assert_eq!(route.into_inner().status.unwrap().code(), expected, "{key}");
     }
 }

@@ -116,7 +116,7 @@ async fn a_hung_broker_does_not_use_up_the_deadline() {
     cluster.add("broker-b", &[]).start().await;
     let admin = cluster.mq.admin();
     admin.create_topic("t", None).await.unwrap();
-    eventually!(admin.update_topic("t", None, true).await.unwrap().shards.len() == 2);
+    eventually!(admin.update_topic("t", None, Safety::Forced).await.unwrap().shards.len() == 2);
     let producer = cluster.mq.producer().timeout(ms(4500)).build().unwrap();
     let send_eight = || join_all((0..8).map(|_| producer.send(Message::new("t", "x"))));
     assert!(send_eight().await.iter().all(Result::is_ok));
@@ -125,4 +125,30 @@ async fn a_hung_broker_does_not_use_up_the_deadline() {
     assert!(
         send_eight().await.iter().all(|outcome| &*outcome.as_ref().unwrap().queue().broker == "broker-b")
     );
+}
+
+#[tokio::test]
+async fn a_send_that_gets_a_handle_is_never_stored_on_a_second_broker() {
+    let (mut cluster, proxy) = behind_a_proxy().await;
+    cluster.add("broker-b", &[]).start().await;
+    let admin = cluster.mq.admin();
+    admin.create_topic("t", Some(1)).await.unwrap();
+    eventually!(admin.update_topic("t", None, Safety::Forced).await.unwrap().shards.len() == 2);
+    let producer = cluster.mq.producer().timeout(ms(3000)).build().unwrap();
+    let send_two = || join_all([1, 2].map(|_| producer.send(Message::new("t", "x").delay(HOUR))));
+    let mut receipts = Vec::from_iter(send_two().await.into_iter().map(Result::unwrap));
+
+    proxy.drop_replies();
+    let outcomes = send_two().await;
+    proxy.reset();
+    for outcome in outcomes {
+        receipts.push(match outcome {
+            Ok(receipt) => receipt,
+            Err(error) => error.retry().await.unwrap(),
+        });
+    }
+    for receipt in receipts {
+        eventually!(producer.cancel_delayed(receipt.handle().unwrap()).await.is_ok());
+    }
+    assert_eq!(cluster.stored_and_delayed("t").await, (0, 0));
 }

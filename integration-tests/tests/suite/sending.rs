@@ -273,3 +273,29 @@ async fn a_burst_reaches_every_one_of_many_queues() {
         assert!(queues.iter().all(|queue| expected.contains(&queue.end_offset)), "{queues:?}");
     }
 }
+
+#[tokio::test]
+async fn a_blocking_producer_that_is_dropped_on_a_runtimes_thread_still_flushes() {
+    let cluster = TestCluster::start().await;
+    let nameserver = cluster.nameserver.clone();
+    let sending = tokio::task::spawn_blocking(move || {
+        let producer = blocking::Producer::new(&nameserver).unwrap();
+        producer.send_oneway(Message::new("t", "x")).unwrap();
+    });
+    soon(sending).await.unwrap();
+    assert_eq!(cluster.stored_and_delayed("t").await.0, 1);
+    drop(blocking::Producer::new(&cluster.nameserver).unwrap());
+}
+
+#[tokio::test]
+async fn a_clients_shutdown_counts_what_each_of_its_producers_lost_even_one_that_was_dropped() {
+    let cluster = TestCluster::without_brokers().await;
+    let (dropped, kept) = (cluster.mq.producer().timeout(ms(10)).build().unwrap(), cluster.producer());
+    dropped.send_oneway(Message::new("t", "x")).await.unwrap();
+    eventually!(dropped.stats().failed == 1);
+    drop(dropped);
+    kept.send_oneway(Message::new("t", "y")).await.unwrap();
+    let error = cluster.mq.shutdown(ms(100)).await.unwrap_err();
+    let undelivered = error.undelivered().unwrap();
+    assert_eq!((undelivered.failed_unobserved, undelivered.messages.len()), (1, 1));
+}

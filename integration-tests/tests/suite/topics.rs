@@ -9,7 +9,10 @@ async fn creating_a_topic_again_changes_nothing() {
     assert_eq!(admin.create_topic("t", Some(8)).await.unwrap(), layout);
     assert_eq!(Client::new(&cluster.nameserver).unwrap().admin().list_topics().await.unwrap(), [layout]);
     assert_says(admin.create_topic("other", Some(0)).await.unwrap_err(), &["1 to 1024"]);
-    assert_eq!(admin.update_topic("other", Some(1), false).await.unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(
+        admin.update_topic("other", Some(1), Safety::Checked).await.unwrap_err().kind(),
+        ErrorKind::NotFound
+    );
 }
 
 #[tokio::test]
@@ -19,9 +22,9 @@ async fn an_added_queue_is_read_from_its_start_and_a_removed_one_to_its_end() {
     admin.create_topic("t", Some(2)).await.unwrap();
     let member = || cluster.mq.consumer("g", StartFrom::Last).subscribe("t");
     member().stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
-    admin.update_topic("t", Some(8), false).await.unwrap();
+    admin.update_topic("t", Some(8), Safety::Checked).await.unwrap();
     cluster.send_numbers("t", 0..80).await;
-    admin.update_topic("t", Some(1), false).await.unwrap();
+    admin.update_topic("t", Some(1), Safety::Checked).await.unwrap();
     cluster.send_numbers("t", 80..100).await;
 
     let queues = &admin.describe_topic("t").await.unwrap()["broker-a"].queues;
@@ -37,7 +40,10 @@ async fn a_layout_change_does_not_reorder_a_key() {
     let (admin, seen, producer) = (cluster.mq.admin(), Seen::default(), cluster.producer());
     cluster.consumer("g", "t").orderly().stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
     cluster.send_all(steps("t", 20, 0..10)).await;
-    assert_says(admin.update_topic("t", Some(5), false).await.unwrap_err(), &["orderly group g", "--force"]);
+    assert_says(
+        admin.update_topic("t", Some(5), Safety::Checked).await.unwrap_err(),
+        &["orderly group g", "--force"],
+    );
 
     let _consumer = cluster.consumer("g", "t").orderly().start(seen.handler()).await.unwrap();
     let sending = async {
@@ -52,7 +58,7 @@ async fn a_layout_change_does_not_reorder_a_key() {
     };
     let changing = async {
         for queues in [7, 2, 5] {
-            eventually!(admin.update_topic("t", Some(queues), false).await.is_ok());
+            eventually!(admin.update_topic("t", Some(queues), Safety::Checked).await.is_ok());
         }
     };
     tokio::join!(sending, changing);
@@ -112,7 +118,7 @@ async fn a_refused_change_leaves_no_broker_holding_keyed_sends() {
     let cluster = TestCluster::with_two_masters().await;
     cluster.consumer("g", "t").orderly().stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
     cluster.send_all([Message::new("t", "x").select_queue(|queues| queues.len() - 1)]).await;
-    cluster.mq.admin().update_topic("t", Some(5), false).await.unwrap_err();
+    cluster.mq.admin().update_topic("t", Some(5), Safety::Checked).await.unwrap_err();
 
     let layout = cluster.mq.admin().create_topic("t", None).await.unwrap().version;
     let message =

@@ -21,16 +21,9 @@ async fn only_a_committed_message_is_seen_and_the_first_decision_wins() {
     committed.commit().await.and(rolled_back.rollback().await).unwrap();
     cluster.restart().await;
 
-    admin
-        .resolve_transaction(&handles[0], true)
-        .await
-        .and(admin.resolve_transaction(&handles[1], false).await)
-        .unwrap();
-    assert_says(
-        admin.resolve_transaction(&handles[0], false).await.unwrap_err(),
-        &["already been committed"],
-    );
-    assert_eq!(admin.resolve_transaction(&handles[1], true).await.unwrap_err().kind(), ErrorKind::Conflict);
+    admin.commit_transaction(&handles[0]).await.and(admin.rollback_transaction(&handles[1]).await).unwrap();
+    assert_says(admin.rollback_transaction(&handles[0]).await.unwrap_err(), &["already been committed"]);
+    assert_eq!(admin.commit_transaction(&handles[1]).await.unwrap_err().kind(), ErrorKind::Conflict);
     let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
     cluster.settled("g").await;
     assert_eq!(
@@ -46,8 +39,8 @@ async fn racing_decisions_have_one_winner() {
         (cluster.patient().group("shop").build().unwrap(), cluster.mq.admin(), 0);
     for _ in 0..50 {
         let handle = producer.begin(Message::new("t", "x")).await.unwrap().handle().to_owned();
-        let decide = |commit| admin.resolve_transaction(&handle, commit);
-        let (commit, again, rollback) = tokio::join!(decide(true), decide(true), decide(false));
+        let commit = || admin.commit_transaction(&handle);
+        let (commit, again, rollback) = tokio::join!(commit(), commit(), admin.rollback_transaction(&handle));
         assert!(commit.is_ok() == again.is_ok() && commit.is_ok() != rollback.is_ok());
         commits += u64::from(commit.is_ok());
     }
@@ -101,7 +94,7 @@ async fn after_fifteen_checks_that_reached_a_producer_it_is_kept_for_an_operator
     cluster.clock.advance(24 * HOUR);
     cluster.restart().await;
     assert_eq!(*asked.lock(), (1..=15).collect::<Vec<_>>());
-    cluster.mq.admin().resolve_transaction(&undecided(&cluster).await[0].half.handle, true).await.unwrap();
+    cluster.mq.admin().commit_transaction(&undecided(&cluster).await[0].half.handle).await.unwrap();
     assert_eq!((cluster.stored_and_delayed("t").await.0, undecided(&cluster).await.len()), (1, 0));
 }
 

@@ -15,7 +15,7 @@ use tower::{ServiceExt, service_fn};
 
 use super::{DialledLoopback, Security, is_loopback_host};
 use crate::apache::{self, messaging_service_server::SERVICE_NAME as APACHE};
-use crate::codec::Codec;
+use crate::codec::{Codec, PrefixFirst};
 
 /// It says only whether the server is up, and a container's probe has no key.
 const OPEN: &str = "/grpc.health.v1.Health/Check";
@@ -45,6 +45,7 @@ pub(super) async fn admit(
         request.extensions_mut().insert(DialledLoopback);
     }
     request.extensions_mut().insert(principal);
+    let request = request.map(PrefixFirst::wrap);
     let Some(outdated) = outdated else { return routes.oneshot(request).await };
     let response = routes.oneshot(request.map(|body| UntilOutdated::wrap(body, &outdated))).await?;
     Ok(response.map(|body| UntilOutdated::wrap(body, &outdated)))

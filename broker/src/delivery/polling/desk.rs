@@ -9,7 +9,7 @@ use mrmq_proto::v1::{self, ConsumeResponse};
 use tokio::sync::{mpsc, oneshot};
 use uuid::Uuid;
 
-use super::lines::{Held, Lines};
+use super::lines::{DeskMessage, Lines};
 use super::{Batch, Poll, Polled, Verdict, stale};
 use crate::clock::SteadyMs;
 use crate::core::Core;
@@ -50,7 +50,7 @@ pub(super) enum Command {
 
 /// A message that is hidden from polls.
 struct Out {
-    held: Held,
+    held: DeskMessage,
     until: SteadyMs,
     /// Whether it has failed when that time comes, and how.
     then: Option<v1::Failure>,
@@ -191,7 +191,7 @@ impl Desk<'_> {
             Command::Presence { client, is_alive: false } => {
                 self.end_polls(|poll| poll.client == client);
                 if self.clients.remove(&*client).is_some() {
-                    self.end_renewals(&client, self.core.clock.steady_after(STOP_GRACE_MS), false);
+                    self.end_renewals(&client, self.core.clock.steady_after(STOP_GRACE_MS), Departure::Clean);
                 }
             }
         }
@@ -291,7 +291,7 @@ impl Desk<'_> {
         let now = self.core.clock.steady();
         for v1::Lease { receipt, queue, messages, .. } in response.leases {
             let Some(receipt) = Receipt::decode(&receipt) else { continue };
-            for held in messages.into_iter().map(|stored| Held::new(receipt, queue, stored)) {
+            for held in messages.into_iter().map(|stored| DeskMessage::new(receipt, queue, stored)) {
                 let retry_at = self.in_lane(&held, |lane| Some(lane.failing.get(&held.offset())?.retry_at));
                 match retry_at.flatten().filter(|retry_at| *retry_at > now) {
                     Some(until) => {
@@ -305,7 +305,7 @@ impl Desk<'_> {
     }
 
     /// `None` if the message's queue has been reset or deleted.
-    fn in_lane<T>(&self, held: &Held, act: impl FnOnce(&mut Lane) -> T) -> Option<T> {
+    fn in_lane<T>(&self, held: &DeskMessage, act: impl FnOnce(&mut Lane) -> T) -> Option<T> {
         self.feed
             .membership
             .with_group(|group| group.lane(held.receipt.queue, held.receipt.generation).map(act))
@@ -342,7 +342,7 @@ impl Desk<'_> {
         }
     }
 
-    fn hand_out(&mut self, poll: Poll, taken: Vec<Held>) -> Batch {
+    fn hand_out(&mut self, poll: Poll, taken: Vec<DeskMessage>) -> Batch {
         let until = self
             .core
             .clock
@@ -386,7 +386,7 @@ impl Desk<'_> {
     }
 
     /// Whether the message is still this desk's, and not one that a reset or an operator has taken.
-    fn is_leased(&self, held: &Held) -> bool {
+    fn is_leased(&self, held: &DeskMessage) -> bool {
         self.in_lane(held, |lane| lane.is_leased(held.offset())) == Some(true)
     }
 
@@ -445,7 +445,7 @@ impl Desk<'_> {
     }
 
     /// Logs failures. A message with an order key keeps its place, and its line waits with it.
-    async fn fail(&mut self, failures: Vec<(Held, v1::Failure)>) {
+    async fn fail(&mut self, failures: Vec<(DeskMessage, v1::Failure)>) {
         if failures.is_empty() {
             return;
         }
@@ -484,7 +484,8 @@ impl Desk<'_> {
     }
 
     /// Ends at `until` the leases that lasted for as long as a client lived.
-    fn end_renewals(&mut self, client: &str, until: SteadyMs, has_died: bool) {
+    fn end_renewals(&mut self, client: &str, until: SteadyMs, departure: Departure) {
+        let has_died = matches!(departure, Departure::Lost);
         let its: Vec<_> = self
             .out
             .iter()
@@ -515,7 +516,7 @@ impl Desk<'_> {
         };
         let gone: Vec<_> = self.clients.extract_if(is_gone).map(|(id, _)| id).collect();
         for client in gone.iter().filter(|client| holders.contains(*client)) {
-            self.end_renewals(client, now, true);
+            self.end_renewals(client, now, Departure::Lost);
         }
         self.show_clients();
     }

@@ -18,7 +18,7 @@ enum Key {
 type LineId = (Receipt, Key);
 
 /// A message that is leased to the desk.
-pub(super) struct Held {
+pub(super) struct DeskMessage {
     pub receipt: Receipt,
     /// `None` for a retry.
     pub queue: Option<u32>,
@@ -29,7 +29,7 @@ pub(super) struct Held {
     key: Key,
 }
 
-impl Held {
+impl DeskMessage {
     pub(super) fn new(receipt: Receipt, queue: Option<u32>, stored: StoredMessage) -> Self {
         let view = MessageView::parse(&stored.message).unwrap_or_default();
         let (key, size_bytes) = (
@@ -54,11 +54,11 @@ impl Held {
 
 #[derive(Default)]
 struct Line {
-    waiting: BTreeMap<Offset, Held>,
+    waiting: BTreeMap<Offset, DeskMessage>,
     /// Handed out, and not yet back or done.
     out: BTreeSet<Offset>,
     /// Acknowledged ahead of one that is still out. If that one comes back, these come again after it.
-    early: BTreeMap<Offset, Held>,
+    early: BTreeMap<Offset, DeskMessage>,
 }
 
 #[derive(Default)]
@@ -67,7 +67,7 @@ pub(super) struct Lines {
     /// Every line that has something waiting and nothing out is here. Others may be.
     ready: VecDeque<LineId>,
     waiting: BTreeMap<QueueKey, usize>,
-    handled: Vec<Held>,
+    handled: Vec<DeskMessage>,
 }
 
 impl Lines {
@@ -80,7 +80,7 @@ impl Lines {
     }
 
     /// Adds a message that is hidden from the start, and holds up its line.
-    pub(super) fn add_as_out(&mut self, held: &Held) {
+    pub(super) fn add_as_out(&mut self, held: &DeskMessage) {
         self.lines.entry(held.line()).or_default().out.insert(held.offset());
     }
 
@@ -88,7 +88,7 @@ impl Lines {
         !self.ready.is_empty()
     }
 
-    pub(super) fn add(&mut self, held: Held) {
+    pub(super) fn add(&mut self, held: DeskMessage) {
         let line = self.lines.entry(held.line()).or_default();
         if line.out.is_empty() && line.waiting.is_empty() {
             self.ready.push_back(held.line());
@@ -98,7 +98,7 @@ impl Lines {
     }
 
     /// Takes messages until `max` or `max_bytes` is reached: the first of each free line, or with `runs` all of it.
-    pub(super) fn take(&mut self, max: usize, max_bytes: usize, runs: bool) -> Vec<Held> {
+    pub(super) fn take(&mut self, max: usize, max_bytes: usize, runs: bool) -> Vec<DeskMessage> {
         let (mut taken, mut bytes) = (Vec::new(), 0);
         while taken.len() < max
             && bytes < max_bytes
@@ -120,23 +120,23 @@ impl Lines {
     }
 
     /// A message that was out has been acknowledged. [`Self::take_handled`] gives it once that counts.
-    pub(super) fn acknowledge(&mut self, held: Held) {
+    pub(super) fn acknowledge(&mut self, held: DeskMessage) {
         let (id, offset) = (held.line(), held.offset());
         self.lines.entry(id.clone()).or_default().early.insert(offset, held);
         self.move_up(id, offset);
     }
 
-    pub(super) fn take_handled(&mut self) -> Vec<Held> {
+    pub(super) fn take_handled(&mut self) -> Vec<DeskMessage> {
         std::mem::take(&mut self.handled)
     }
 
     /// A message that was out has left its line in some other way.
-    pub(super) fn finish(&mut self, held: &Held) {
+    pub(super) fn finish(&mut self, held: &DeskMessage) {
         self.move_up(held.line(), held.offset());
     }
 
     /// A message that was out takes its place again.
-    pub(super) fn put_back(&mut self, held: Held) {
+    pub(super) fn put_back(&mut self, held: DeskMessage) {
         let (id, offset) = (held.line(), held.offset());
         self.add(held);
         self.move_up(id, offset);
@@ -160,7 +160,7 @@ impl Lines {
     }
 
     /// Takes out all that waits under some receipts.
-    pub(super) fn withdraw(&mut self, is_revoked: impl Fn(&Receipt) -> bool) -> Vec<Held> {
+    pub(super) fn withdraw(&mut self, is_revoked: impl Fn(&Receipt) -> bool) -> Vec<DeskMessage> {
         let mut withdrawn = Vec::new();
         self.lines.retain(|(receipt, _), line| {
             if is_revoked(receipt) {

@@ -19,11 +19,11 @@ use tokio::sync::{mpsc, oneshot};
 use self::desk::{Command, Ticket};
 use crate::core::Core;
 use crate::error::{Error, Result};
+use crate::limits::MAX_LEASE;
 use crate::limits::MAX_SESSIONS;
 
 const MAX_BATCH_MESSAGES: usize = 32;
 const MAX_WAIT: Duration = Duration::from_secs(30);
-const MAX_LEASE: Duration = Duration::from_secs(12 * 3600);
 const MAX_ID_BYTES: usize = 256;
 const COMMAND_BACKLOG: usize = 1024;
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
-use mrmq_client::{Client, Message, SendHandle};
+use mrmq_client::{Client, Message, PendingSend};
 use tokio::sync::Semaphore;
 
 use super::{Bench, Measured, Work, new_histogram};
@@ -43,7 +43,7 @@ impl Bench {
         let pace = self.rate.map(|rate| Pace::start(started, f64::from(batch) / rate as f64));
         let mut measured =
             Measured { messages: 0, errors: 0, elapsed: Duration::ZERO, latencies_us: new_histogram() };
-        let (mut window, mut sent, mut now) = (VecDeque::<(Instant, u64, SendHandle)>::new(), 0, started);
+        let (mut window, mut sent, mut now) = (VecDeque::<(Instant, u64, PendingSend)>::new(), 0, started);
         loop {
             let has_more = sent < count
                 && measured.errors == 0

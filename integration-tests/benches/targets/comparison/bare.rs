@@ -1,11 +1,12 @@
 //! The bare limit: a gRPC stream whose server only appends each frame to a file, and syncs before it replies.
 //!
-//! As in the broker, files are allocated in 256 MiB pieces, one thread writes while another syncs, and all the frames
-//! that are waiting share a sync. Nothing is parsed, checksummed or indexed, and the client only packs frames.
+//! As in the broker, files are allocated in 256 MiB pieces, zeros are written ahead of small frames, one thread writes
+//! while another syncs, and all the frames that are waiting share a sync. Nothing is parsed, checksummed or indexed, and the client only packs frames.
 
 use std::convert::Infallible;
 use std::fs::File;
 use std::io::{IoSlice, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, mpsc as queue};
@@ -32,6 +33,8 @@ use crate::work::{Sender, Work};
 /// With this, an address and a directory as its arguments, the benchmark is the server.
 pub const ARGUMENT: &str = "--bare-limit";
 const FILE_BYTES: usize = 256 << 20;
+const SMALL_FRAME_BYTES: usize = 128 << 10;
+static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
 /// A [`SendFrame`] with one request, which is left as it is.
 #[derive(Clone, Message)]
@@ -54,13 +57,20 @@ fn write(
         let file = Arc::new(File::create(dir.join(format!("{:04}", names.next().unwrap_or(0))))?);
         rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, FILE_BYTES as u64)?;
         file.sync_all()?;
-        let mut free_bytes = FILE_BYTES;
-        while let Some((frame, replies)) = frames.next_if(|(frame, _)| frame.len() + 8 <= free_bytes) {
+        let (mut end, mut zeroed_end) = (0, 0);
+        while let Some((frame, replies)) = frames.next_if(|(frame, _)| end + frame.len() + 8 <= FILE_BYTES) {
             let len = (frame.len() as u32).to_le_bytes();
             let parts = [&len[..], &frame].map(IoSlice::new);
             ensure!((&*file).write_vectored(&parts)? == 4 + frame.len(), "a write was cut short");
-            free_bytes -= 4 + frame.len();
+            end += 4 + frame.len();
             written.send((Arc::clone(&file), replies))?;
+            if frame.len() < SMALL_FRAME_BYTES && zeroed_end < end + 2 * frame.len() {
+                zeroed_end = zeroed_end.max(end);
+                let goal = (zeroed_end + (16 * frame.len()).max(4 * ZEROS.len())).min(FILE_BYTES);
+                while zeroed_end < goal {
+                    zeroed_end += file.write_at(&ZEROS[zeroed_end % ZEROS.len()..], zeroed_end as u64)?;
+                }
+            }
         }
     }
 }

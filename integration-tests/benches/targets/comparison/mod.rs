@@ -9,7 +9,7 @@ use async_nats::jetstream::consumer::AckPolicy;
 
 use self::jetstream::{JetStream, Way};
 use crate::report::{Report, in_docs};
-use crate::servers::{LONE_MASTER, Servers};
+use crate::servers::{LONE_MASTER, Servers, wait_for_calm};
 use crate::work::{Work, quantile};
 use crate::{ROUNDS, sdk};
 
@@ -17,10 +17,9 @@ const MANY: Work = Work::of(4_000_000);
 const FEW_IN_FLIGHT: Work = Work { in_flight: 256, ..Work::of(500_000) };
 const BATCHES: Work = Work { batch: 1000, ..MANY };
 const ONE_AT_A_TIME: Work = Work { in_flight: 1, ..Work::of(10_000) };
-const BACKLOG: Work = Work::of(500_000);
+const BACKLOG: Work = Work::of(2_000_000);
+const BOTH: Work = Work::of(1_000_000);
 const STEADY: Work = Work::steady(5000, 6);
-/// The bare limit tries frames of each size, and the best counts. The SDK packs 480.
-const MESSAGES_PER_FRAME: [u64; 2] = [480, 960];
 /// Fetches of each size are tried, and the best counts.
 const FETCHES: [usize; 2] = [1000, 8000];
 
@@ -34,21 +33,28 @@ async fn ours(report: &mut Report) -> Result<()> {
     }
     let servers = Servers::start(&LONE_MASTER).await;
     let mq = &servers.cluster.mq;
-
     sdk::send(mq, "t", BACKLOG).await?;
     report.add("drain", sdk::drain(mq, &["t"], BACKLOG, 1, 1).await?);
     report.add("batch drain", sdk::drain(mq, &["t"], BACKLOG, 1, 1024).await?);
-    let (both, peak_mb) = servers.with_peak_memory(sdk::send_and_consume(mq, "both", BACKLOG)).await;
+    drop(servers);
+
+    let servers = Servers::start(&LONE_MASTER).await;
+    let (both, peak_mb) =
+        servers.with_peak_memory(sdk::send_and_consume(&servers.cluster.mq, "t", BOTH)).await;
     report.add("both", both?.0);
     report.add("both memory", peak_mb);
     Ok(())
 }
 
-/// Returns the number in flight at which it sends fastest.
+/// The number in flight at which JetStream sends fastest, by the median of its rounds.
 async fn best_in_flight() -> Result<u64> {
     let mut best = (0.0, 0);
     for in_flight in [256, 1024, 4096] {
-        let rate = JetStream::start().await?.send(Work { in_flight, ..Work::of(300_000) }).await?;
+        let mut rates = Vec::new();
+        for _ in 0..ROUNDS {
+            rates.push(JetStream::start().await?.send(Work { in_flight, ..Work::of(500_000) }).await?);
+        }
+        let rate = quantile(rates, 0.5);
         best = if rate > best.0 { (rate, in_flight) } else { best };
     }
     Ok(best.1)
@@ -61,6 +67,7 @@ async fn theirs(report: &mut Report, in_flight: u64) -> Result<()> {
     }
     let (backlog, filled) = (Work { in_flight, ..BACKLOG }, JetStream::start().await?);
     filled.send(backlog).await?;
+    let mut best_ways = Vec::new();
     for (name, acks) in [("each", AckPolicy::Explicit), ("all", AckPolicy::All)] {
         let mut best = (0.0, Way::Push);
         for way in FETCHES.map(Way::Pull) {
@@ -68,18 +75,23 @@ async fn theirs(report: &mut Report, in_flight: u64) -> Result<()> {
             best = if rate > best.0 { (rate, way) } else { best };
         }
         report.add(&format!("js drain {name}"), best.0);
-        report.add(
-            &format!("js both {name}"),
-            JetStream::start().await?.send_and_consume(backlog, acks, best.1).await?.0,
-        );
+        best_ways.push((name, acks, best.1));
+    }
+    drop(filled);
+
+    for (name, acks, way) in best_ways {
+        let both = JetStream::start().await?.send_and_consume(Work { in_flight, ..BOTH }, acks, way).await?;
+        report.add(&format!("js both {name}"), both.0);
     }
     Ok(())
 }
 
 async fn latencies(report: &mut Report) -> Result<()> {
+    wait_for_calm();
     let ours = sdk::send_and_consume(&Servers::start(&LONE_MASTER).await.cluster.mq, "t", STEADY).await?.1;
     let mut theirs = Vec::new();
     for way in [Way::Pull(FETCHES[0]), Way::Push] {
+        wait_for_calm();
         theirs.push(JetStream::start().await?.send_and_consume(STEADY, AckPolicy::Explicit, way).await?.1);
     }
     for (name, share) in [("median", 0.5), ("latency", 0.99)] {
@@ -91,14 +103,18 @@ async fn latencies(report: &mut Report) -> Result<()> {
 }
 
 async fn bare_limit(report: &mut Report) -> Result<()> {
-    let mut best = 0.0;
-    for batch in MESSAGES_PER_FRAME {
-        best = bare::send(Work { batch, ..MANY }).await?.max(best);
-    }
-    report.add("bare many", best);
-    let few = Work { batch: FEW_IN_FLIGHT.in_flight / 4, ..FEW_IN_FLIGHT };
-    for (name, work) in [("bare 256", few), ("bare batches", BATCHES), ("bare one", ONE_AT_A_TIME)] {
-        report.add(name, bare::send(work).await?);
+    // It tries frames of each size, and the best counts. The SDK packs up to 480 sends.
+    for (name, work, messages_per_frame) in [
+        ("many", MANY, &[480, 960][..]),
+        ("256", FEW_IN_FLIGHT, &[64, 128, 256]),
+        ("batches", BATCHES, &[BATCHES.batch]),
+        ("one", ONE_AT_A_TIME, &[1]),
+    ] {
+        let mut best = 0.0;
+        for &batch in messages_per_frame {
+            best = bare::send(Work { batch, ..work }).await?.max(best);
+        }
+        report.add(&format!("bare {name}"), best);
     }
     Ok(())
 }
@@ -114,8 +130,9 @@ pub async fn run(report: &mut Report) -> Result<()> {
         theirs(report, in_flight).await?;
         bare_limit(report).await?;
     }
+    let many = format!("4,000,000 sends, many in flight, against JetStream with {in_flight}");
     for (what, ours, other, target) in [
-        ("4,000,000 sends, many in flight, against JetStream", "many", "js many", 4.0),
+        (&*many, "many", "js many", 4.0),
         ("… against the bare limit", "many", "bare many", 0.65),
         ("Sends with 256 in flight, against JetStream", "256", "js 256", 2.0),
         ("Sends in batches of 1,000, against JetStream, which has none", "batches", "js many", 6.0),
@@ -160,7 +177,7 @@ pub async fn run(report: &mut Report) -> Result<()> {
         ("Sends in batches", ["batches", "", "bare batches"]),
         ("Draining, acknowledging each", ["drain", "js drain each", ""]),
         ("Draining, acknowledging batches", ["batch drain", "js drain all", ""]),
-        ("Sending and consuming at once", ["both", "js both all", ""]),
+        ("Sending and consuming at once", ["both", "js both each", ""]),
     ];
     let chart = chart::bars(&rows.map(|(label, names)| (label, names.map(|name| report.median(name)))))?;
     Ok(std::fs::write(in_docs("performance.svg"), chart)?)

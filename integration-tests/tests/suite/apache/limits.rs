@@ -222,3 +222,11 @@ async fn a_gzipped_body_reaches_our_own_consumer_as_it_was() {
     let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
     assert_eq!(seen.wait_for(1).await[0].text().unwrap(), "text ".repeat(2000));
 }
+
+#[tokio::test]
+async fn a_small_request_cannot_expand_without_bound() {
+    let cluster = TestCluster::start().await;
+    let response = Peer::of(&cluster).try_send(vec![gzipped(&vec![0; 4 << 20]); 100]).await;
+    let codes = Vec::from_iter(response.entries.iter().map(|entry| code(&entry.status)));
+    assert_eq!(codes, [&[Code::Ok; 5][..], &[Code::MessageBodyTooLarge; 95]].concat());
+}

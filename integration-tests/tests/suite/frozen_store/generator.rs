@@ -62,11 +62,11 @@ async fn write_groups(cluster: &TestCluster) {
     soon(audit.recv()).await.unwrap().fail(Failure::dead_letter("never"));
     let passed_over = soon(audit.recv()).await.unwrap();
     soon(audit.recv()).await.unwrap().ack();
-    admin.set_paused("audit", true).await.unwrap();
+    admin.pause_group("audit").await.unwrap();
     passed_over.release();
     audit.shutdown(PATIENCE).await.unwrap();
     eventually!(cluster.summary("audit").await.dead == 1);
-    admin.purge_dead_letters("audit", &[]).await.unwrap();
+    admin.purge_dead_letters("audit", Letters::All).await.unwrap();
 
     let terms = Subscription::new("payments").sql("TAGS IS NULL").revision(2);
     let mut ledger =

@@ -130,7 +130,7 @@ async fn check_messages(cluster: &TestCluster) {
     assert!((day(0)..day(1)).contains(&letters[0].dead_time));
 
     let rolled_back = admin.find(Search::key("handles", "rolled-back")).await.unwrap().messages;
-    let refusal = admin.resolve_transaction(rolled_back[0].text().unwrap(), true).await.unwrap_err();
+    let refusal = admin.commit_transaction(rolled_back[0].text().unwrap()).await.unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::Conflict);
 }
 
@@ -145,8 +145,8 @@ async fn check_deliveries(cluster: &TestCluster) {
         ))),
         [("undecided", "shop", 1)]
     );
-    admin.resolve_transaction(&halves[0].half.handle, true).await.unwrap();
-    admin.set_paused("audit", false).await.unwrap();
+    admin.commit_transaction(&halves[0].half.handle).await.unwrap();
+    admin.resume_group("audit").await.unwrap();
     let audit = consume(cluster.consumer("audit", "payments"), 2).await;
     assert_eq!(audit, [("blocked".into(), 1, 1), ("fired".into(), 3, 1)]);
 

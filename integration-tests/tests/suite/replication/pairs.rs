@@ -155,7 +155,7 @@ async fn progress_timers_and_transactions_come_with_the_log_and_wait_for_a_maste
     eventually!(admin.describe_group("g").await.is_ok());
     assert_eq!((cluster.stored_and_delayed("t").await, cluster.summary("g").await.retrying), ((2, 1), 1));
     assert_eq!(admin.transactions(None).await.unwrap().try_collect::<Vec<_>>().await.unwrap().len(), 1);
-    assert_says(admin.set_paused("g", true).await.unwrap_err(), &["not the master"]);
+    assert_says(admin.pause_group("g").await.unwrap_err(), &["not the master"]);
 
     assert_eq!(admin.promote("broker-a", Promotion::default()).await.unwrap().id, 1);
     assert_says(hasty_send(&cluster).await, &["SLAVE_NOT_AVAILABLE"]);
@@ -208,12 +208,12 @@ async fn an_acknowledgement_from_beyond_a_fork_is_ignored() {
 
     cluster.nodes[SLAVE].start().await;
     eventually!(cluster.mq.admin().promote("broker-a", Promotion::default()).await.is_ok());
-    cluster.mq.admin().set_paused("g", true).await.unwrap();
+    cluster.mq.admin().pause_group("g").await.unwrap();
     // This takes the offset of the message that only the old master had.
     cluster.send_all(keyed(2..3)).await;
     held.into_iter().for_each(|delivery| delivery.ack());
     eventually!(cluster.summary("g").await.lag == 1);
-    cluster.mq.admin().set_paused("g", false).await.unwrap();
+    cluster.mq.admin().resume_group("g").await.unwrap();
     eventually!(soon(deliveries.recv()).await.unwrap().text() == Ok("2"));
 }
 
@@ -275,4 +275,22 @@ async fn an_impossible_acknowledgement_closes_the_link() {
     ];
     let pieces = client.follow(tokio_stream::iter(requests)).await.unwrap().into_inner();
     assert_says(pieces.try_collect::<Vec<_>>().await.unwrap_err().message(), &["cannot hold"]);
+}
+
+#[tokio::test]
+async fn no_transaction_check_is_used_up_while_its_answer_would_be_refused() {
+    let mut cluster = pair("SYNC_MASTER", &[]).await;
+    let checking =
+        cluster.patient().group("shop").transaction_checker(async |_| mrmq_client::Decision::Commit);
+    let (producer, admin) = (checking.build().unwrap(), cluster.mq.admin());
+    drop(producer.begin(Message::new("t", "x")).await.unwrap());
+    cluster.nodes[SLAVE].stop().await;
+    eventually!(status(&cluster, MASTER).await.slaves.is_empty());
+    cluster.clock.advance(HOUR);
+    // It lasts for several of the broker's rounds of checks.
+    hasty_send(&cluster).await;
+    assert_eq!(admin.transactions(None).await.unwrap().try_next().await.unwrap().unwrap().half.checks, 0);
+
+    cluster.nodes[SLAVE].start().await;
+    eventually!(cluster.stored_and_delayed("t").await.0 == 1);
 }

@@ -1,55 +1,42 @@
 //! Creating, changing and deleting topics. The broker that is asked does it for all the masters; one
 //! that is away learns the newest layout from a name server when it returns.
 
-use std::time::Duration;
+mod drain;
 
-use dashmap::DashMap;
 use futures_util::future::join_all;
 use mrmq_proto::limits::MAX_TOPICS;
 use mrmq_proto::names;
 use mrmq_proto::transport::describe;
-use mrmq_proto::v1::{
-    BrokerInfo, LayoutVersion, PutLayoutRequest, Retention, Shard, TopicLayout, TopicRequest,
-};
-use mrmq_store::{Offset, QueueKey, Reader};
-use tokio::time::{Instant, timeout};
-use tonic::{Code, Status};
+use mrmq_proto::v1::{BrokerInfo, LayoutVersion, PutLayoutRequest, Retention, Shard, TopicLayout};
+use tokio::time::timeout;
+use tonic::Code;
 
+pub(crate) use self::drain::KeyedHolds;
+use crate::cluster::PEER_TIMEOUT;
 use crate::core::{Core, append_events};
 use crate::error::{Error, Result};
 use crate::event::{Event, TopicSet};
 use crate::limits::MAX_BROKER_QUEUES;
 use crate::state::Catalog;
 
-/// A master that takes longer is treated as away.
-pub(crate) const PEER_TIMEOUT: Duration = Duration::from_secs(1);
-/// Short enough for a held send to get through within a producer's default timeout.
-const DRAIN_TIMEOUT: Duration = Duration::from_millis(1500);
-/// How long a drained topic stays held if its new layout never comes.
-const HOLD_TIMEOUT: Duration = Duration::from_secs(5);
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Creator {
+    FirstSend,
+    /// With the number of queues on each broker group, if not the usual.
+    Operator(Option<u32>),
+}
 
-/// The topics whose keyed sends are refused while their layout is changed.
-#[derive(Default)]
-pub(crate) struct KeyedHolds(DashMap<String, (Option<LayoutVersion>, Instant)>);
-
-impl KeyedHolds {
-    pub(crate) fn release(&self, topic: &str) {
-        self.0.remove(topic);
-    }
-
-    pub(crate) fn is_held(&self, layout: &TopicLayout) -> bool {
-        self.0.get(&layout.topic).is_some_and(|hold| hold.0 == layout.version && Instant::now() < hold.1)
-    }
+/// When a master takes a newer layout, or a broker group's standing, that it is told of.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Adopt {
+    Always,
+    /// Unless it already knows that incarnation of the topic, or that broker group.
+    IfAbsent,
 }
 
 impl Core {
     /// Returns the topic's layout, which is the one that it has if it exists anywhere.
-    pub(crate) async fn create_topic(
-        &self,
-        topic: &str,
-        queues: Option<u32>,
-        on_first_send: bool,
-    ) -> Result<TopicLayout> {
+    pub(crate) async fn create_topic(&self, topic: &str, creator: Creator) -> Result<TopicLayout> {
         names::check_topic(topic)?;
         self.require_master()?;
         let masters = self.masters();
@@ -60,9 +47,14 @@ impl Core {
             newest.as_ref().and_then(|layout| layout.version).map_or(0, |version| version.incarnation);
         let mut layout = match newest.filter(|layout| !layout.is_deleted()) {
             Some(existing) => existing,
-            None if on_first_send && !self.config.auto_create_topics => return Err(Error::no_topic(topic)),
             None => {
-                let queues = queues.unwrap_or(self.config.default_queues);
+                let queues = match creator {
+                    Creator::FirstSend if !self.config.auto_create_topics => {
+                        return Err(Error::no_topic(topic));
+                    }
+                    Creator::FirstSend | Creator::Operator(None) => self.config.default_queues,
+                    Creator::Operator(Some(queues)) => queues,
+                };
                 let shards = self.active_broker_groups()?.into_iter().map(|broker| Shard { broker, queues });
                 TopicLayout::new(topic, incarnation.saturating_add(1), 1, shards.collect())
             }
@@ -70,7 +62,7 @@ impl Core {
         layout.check()?;
         // In name order, so that two creators meet at the first master and one adopts the other's layout.
         for master in &masters {
-            let held = self.put_layout_on(master, layout.clone(), true).await?;
+            let held = self.put_layout_on(master, layout.clone(), Adopt::IfAbsent).await?;
             layout = held.filter(|held| !held.is_deleted()).unwrap_or(layout);
         }
         Ok(layout)
@@ -105,11 +97,7 @@ impl Core {
             return Ok(old);
         }
         if !force {
-            let drains = old.shards.iter().map(|shard| self.drain_on(&shard.broker, &masters, topic));
-            if let Err(error) = join_all(drains).await.into_iter().collect::<Result<()>>() {
-                join_all(masters.iter().map(|master| release_on(self, master, topic))).await;
-                return Err(error);
-            }
+            self.drain_everywhere(&old, &masters).await?;
         }
         self.spread(new, &masters).await
     }
@@ -134,7 +122,8 @@ impl Core {
 
     async fn spread(&self, layout: TopicLayout, masters: &[BrokerInfo]) -> Result<TopicLayout> {
         let puts =
-            join_all(masters.iter().map(|master| self.put_layout_on(master, layout.clone(), false))).await;
+            join_all(masters.iter().map(|master| self.put_layout_on(master, layout.clone(), Adopt::Always)))
+                .await;
         let held = puts.into_iter().collect::<Result<Vec<_>>>()?;
         if held.into_iter().flatten().any(|held| held.version > layout.version) {
             return Err(Error::Conflict(format!(
@@ -145,7 +134,7 @@ impl Core {
         Ok(layout)
     }
 
-    async fn live_layout(&self, topic: &str, masters: &[BrokerInfo]) -> Result<TopicLayout> {
+    pub(crate) async fn live_layout(&self, topic: &str, masters: &[BrokerInfo]) -> Result<TopicLayout> {
         names::check_topic(topic)?;
         self.require_master()?;
         self.newest_layout(topic, masters)
@@ -163,7 +152,8 @@ impl Core {
             ..TopicLayout::default()
         };
         let held =
-            join_all(masters.iter().map(|master| self.put_layout_on(master, oldest.clone(), false))).await;
+            join_all(masters.iter().map(|master| self.put_layout_on(master, oldest.clone(), Adopt::Always)))
+                .await;
         held.into_iter().flatten().flatten().max_by_key(|layout| layout.version)
     }
 
@@ -172,15 +162,18 @@ impl Core {
         &self,
         master: &BrokerInfo,
         layout: TopicLayout,
-        only_if_absent: bool,
+        adopt: Adopt,
     ) -> Result<Option<TopicLayout>> {
         if master.name == self.config.name {
-            return self.put_layout(layout, only_if_absent).await.map(Some);
+            return self.put_layout(layout, adopt).await.map(Some);
         }
         let mut peer = self.connect(&master.address)?.peer();
         match timeout(
             PEER_TIMEOUT,
-            peer.put_layout(PutLayoutRequest { layout: Some(layout), only_if_absent }),
+            peer.put_layout(PutLayoutRequest {
+                layout: Some(layout),
+                only_if_absent: adopt == Adopt::IfAbsent,
+            }),
         )
         .await
         {
@@ -193,16 +186,16 @@ impl Core {
     }
 
     /// Stores a layout if it is newer than the one held, and returns the one that is held then.
-    pub(crate) async fn put_layout(&self, layout: TopicLayout, only_if_absent: bool) -> Result<TopicLayout> {
+    pub(crate) async fn put_layout(&self, layout: TopicLayout, adopt: Adopt) -> Result<TopicLayout> {
         layout.check()?;
         self.require_master()?;
         let broker = self.config.name.clone();
-        if let Err(held) = plan_layout(&self.store.state().catalog, &broker, layout.clone(), only_if_absent) {
+        if let Err(held) = plan_layout(&self.store.state().catalog, &broker, layout.clone(), adopt) {
             return Ok(held);
         }
         self.write(0, move |writer| {
             let catalog = &writer.state().catalog;
-            let set = match plan_layout(catalog, &broker, layout, only_if_absent) {
+            let set = match plan_layout(catalog, &broker, layout, adopt) {
                 Ok(set) => set,
                 Err(held) => return Ok(held),
             };
@@ -219,82 +212,6 @@ impl Core {
         })
         .await
     }
-
-    async fn drain_on(&self, broker: &str, masters: &[BrokerInfo], topic: &str) -> Result<()> {
-        if broker == self.config.name {
-            return self.drain_topic(topic).await;
-        }
-        let drain = async {
-            let master = masters
-                .iter()
-                .find(|master| master.name == broker)
-                .ok_or_else(|| Status::unavailable("it is down"))?;
-            let mut peer = self.connect(&master.address)?.peer();
-            let drained =
-                timeout(DRAIN_TIMEOUT + PEER_TIMEOUT, peer.drain_topic(TopicRequest { topic: topic.into() }))
-                    .await;
-            drained.map_err(|_| Status::unavailable("it does not answer"))?.map(drop)
-        };
-        drain.await.map_err(|status| match status.code() {
-            Code::FailedPrecondition => Error::Conflict(describe(&status)),
-            _ => Error::Conflict(format!(
-                "{broker} may hold ordered messages of {topic} that are not yet consumed, and {}; bring it back, or pass --force",
-                describe(&status)
-            )),
-        })
-    }
-
-    /// Holds keyed sends, and waits for every orderly group to consume what was sent before.
-    pub(crate) async fn drain_topic(&self, topic: &str) -> Result<()> {
-        let Some(version) =
-            self.store.state().catalog.live_topic(topic).map(|(found, _)| found.layout.version)
-        else {
-            return Ok(());
-        };
-        let holds = &self.keyed_holds.0;
-        holds.retain(|_, (_, until)| Instant::now() < *until);
-        holds.insert(topic.into(), (version, Instant::now() + HOLD_TIMEOUT));
-        let drained = self.wait_for_orderly_groups(topic).await;
-        if drained.is_err() {
-            holds.remove(topic);
-        }
-        drained
-    }
-
-    async fn wait_for_orderly_groups(&self, topic: &str) -> Result<()> {
-        // Through the writer, so that the ends include every send that got in before the hold.
-        let name = topic.to_owned();
-        let ends = self.write(0, move |writer| {
-            let (topic, queues) = writer.state().catalog.readable(&name).unwrap_or_default();
-            Ok((0..queues).map(|queue| writer.end_offset(QueueKey { topic, queue })).collect::<Vec<_>>())
-        });
-        let (ends, deadline) = (ends.await?, Instant::now() + DRAIN_TIMEOUT);
-        loop {
-            self.save_progress().await?;
-            let Some(group) =
-                orderly_group_behind(self.store.reader(), &self.store.state().catalog, topic, &ends)
-            else {
-                return Ok(());
-            };
-            if Instant::now() >= deadline {
-                return Err(Error::Conflict(format!(
-                    "the orderly group {group} has yet to consume some of {topic}, and a new layout could reorder its \
-                     keys; let it catch up, or pass --force"
-                )));
-            }
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-    }
-}
-
-/// A master that cannot be told lets its hold run out.
-async fn release_on(core: &Core, master: &BrokerInfo, topic: &str) {
-    if let Ok(connection) = core.connect(&master.address) {
-        drop(
-            timeout(PEER_TIMEOUT, connection.peer().release_topic(TopicRequest { topic: topic.into() }))
-                .await,
-        );
-    }
 }
 
 /// The event that stores `layout`, or else the layout that stands instead.
@@ -302,13 +219,13 @@ fn plan_layout(
     catalog: &Catalog,
     broker: &str,
     layout: TopicLayout,
-    only_if_absent: bool,
+    adopt: Adopt,
 ) -> Result<TopicSet, TopicLayout> {
     let held = catalog.topics.get(&layout.topic);
     let held_version = held.and_then(|held| held.layout.version).unwrap_or_default();
     let version = layout.version.unwrap_or_default();
     let continued = held.filter(|held| held.id.is_some() && held_version.incarnation == version.incarnation);
-    if version <= held_version || only_if_absent && continued.is_some() {
+    if version <= held_version || adopt == Adopt::IfAbsent && continued.is_some() {
         return Err(held.map_or(layout, |held| held.layout.clone()));
     }
     if layout.is_deleted() {
@@ -317,18 +234,4 @@ fn plan_layout(
     let id = continued.and_then(|held| held.id).unwrap_or(catalog.next_topic_id());
     let readable_queues = layout.queues_on(broker).max(continued.map_or(0, |held| held.readable_queues));
     Ok(TopicSet { layout, id: Some(id.0), readable_queues })
-}
-
-fn orderly_group_behind(log: &Reader, catalog: &Catalog, topic: &str, ends: &[Offset]) -> Option<String> {
-    let (name, _) = catalog.groups.iter().find(|(_, group)| {
-        let orderly = group
-            .subscriptions
-            .get(topic)
-            .filter(|subscription| subscription.terms.orderly || subscription.terms.polled);
-        orderly.is_some_and(|subscription| {
-            let mut queues = catalog.queues_of(group, subscription).zip(ends);
-            queues.any(|(queue, end)| queue.done(log).gaps(&(Offset(0)..*end)).next().is_some())
-        })
-    })?;
-    Some(name.clone())
 }

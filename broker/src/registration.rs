@@ -1,0 +1,164 @@
+//! Staying registered with every name server, and learning from them of other brokers and of missed layouts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use imbl::OrdMap;
+use imbl::ordmap::DiffItem;
+use mrmq_proto::transport::{Backoff, Dialer, describe};
+use mrmq_proto::v1::{BrokerGroup, BrokerInfo, GetRoutesRequest, Registration, Role, Routes};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status};
+
+use crate::cluster::answer_of;
+use crate::config::Config;
+use crate::core::Core;
+use crate::error::{Error, Result};
+use crate::run::Next;
+use crate::topics::Adopt;
+
+/// Keeps one registration well within a gRPC message.
+const LAYOUTS_PER_REGISTRATION: usize = 512;
+/// How long a name server may take to drop this broker's own last run.
+const NAME_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Whether a name server lists another broker of this group. It is an error if one has this broker's id too.
+pub(crate) async fn has_listed_peer(config: &Config, dialer: &Dialer, address: &str) -> Result<bool> {
+    let ask = async |nameserver: &String| {
+        let mut client = dialer.connect(nameserver).ok()?.name_server();
+        // No topic has an empty name, so this asks for no layouts.
+        Some(answer_of(client.get_routes(GetRoutesRequest { topics: vec![String::new()] })).await?.brokers)
+    };
+    let deadline = Instant::now() + NAME_PATIENCE;
+    loop {
+        let listed = join_all(config.nameservers.iter().map(ask)).await.into_iter().flatten().flatten();
+        let is_self = |broker: &BrokerInfo| {
+            broker.address == address || Some(&broker.address) == config.published_address.as_ref()
+        };
+        let peers: Vec<_> = listed.filter(|broker| broker.name == config.name && !is_self(broker)).collect();
+        match peers.iter().find(|peer| peer.id == config.id()) {
+            None => return Ok(!peers.is_empty()),
+            Some(holder) if Instant::now() >= deadline => {
+                return Err(Error::Conflict(holder.name_is_taken()));
+            }
+            Some(_) => sleep(NAME_PATIENCE / 20).await,
+        }
+    }
+}
+
+impl Core {
+    /// Keeps the broker registered with one name server. `unlisted` is dropped once the first attempt is over.
+    pub(crate) async fn stay_registered(
+        self: Arc<Self>,
+        nameserver: String,
+        mut unlisted: Option<mpsc::Sender<()>>,
+    ) {
+        let (mut backoff, mut refused_since) = (Backoff::default(), None);
+        loop {
+            let on_listed = || {
+                unlisted = None;
+                backoff.reset();
+            };
+            let Err(status) = self.register(&nameserver, on_listed).await;
+            self.cluster.note(&nameserver, None);
+            unlisted = None;
+            let is_refused = status.code() == Code::AlreadyExists;
+            let is_news = backoff.is_fresh() || is_refused && refused_since.is_none();
+            refused_since = is_refused.then(|| refused_since.unwrap_or_else(Instant::now));
+            // A broker that no name server has ever listed is the newcomer, and must not wait for the name.
+            if refused_since.is_some_and(|since| since.elapsed() >= NAME_PATIENCE)
+                && !self.cluster.has_been_listed()
+            {
+                return self.restart(Next::Exit(Error::Conflict(status.message().into())));
+            }
+            if is_news {
+                tracing::warn!(nameserver, "not registered, and trying again: {}", describe(&status));
+            }
+            sleep(backoff.next_pause()).await;
+        }
+    }
+
+    async fn register(
+        &self,
+        nameserver: &str,
+        mut on_listed: impl FnMut(),
+    ) -> Result<std::convert::Infallible, Status> {
+        let (outbound, registrations) = mpsc::channel(1);
+        let listen = async {
+            let mut client = self.connect(nameserver)?.name_server();
+            let mut updates = client.register(ReceiverStream::new(registrations)).await?.into_inner();
+            while let Some(mut routes) = updates.message().await? {
+                self.cluster.note(nameserver, Some(std::mem::take(&mut routes.brokers)));
+                if self.is_master {
+                    self.learn(routes).await;
+                }
+                on_listed();
+            }
+            Err(Status::unavailable("the name server has stopped"))
+        };
+        tokio::select! {
+            result = listen => result,
+            never = self.announce(outbound) => never,
+        }
+    }
+
+    async fn learn(&self, routes: Routes) {
+        let state = self.store.state();
+        let (term, id) = (state.lineage.term(), self.config.id());
+        let is_successor = |peer: &&BrokerInfo| {
+            peer.term > term || peer.term == term && peer.role() == Role::Master && peer.id < id
+        };
+        if let Some(successor) = self.peers().iter().find(is_successor) {
+            return self.step_down(&format!("broker {} is at term {}", successor.id, successor.term));
+        }
+        // A slave with no log may only have had its name mistyped.
+        let new_groups = self.listed(|broker| {
+            (broker.role() != Role::Slave || broker.stands_in)
+                && !state.catalog.broker_groups.contains_key(&broker.name)
+        });
+        for BrokerInfo { name, standing, .. } in new_groups {
+            self.set_standing(BrokerGroup { name, standing }, Adopt::IfAbsent)
+                .await
+                .unwrap_or_else(|error| tracing::warn!("a broker group was not noted: {error}"));
+        }
+        for layout in routes.layouts {
+            if layout.version > state.catalog.topics.get(&layout.topic).and_then(|topic| topic.layout.version)
+                && let Err(error) = self.put_layout(layout, Adopt::Always).await
+            {
+                tracing::warn!("a layout from the name server was not stored: {error}");
+            }
+        }
+    }
+
+    /// Sends the broker's details and layouts, then each change, with heartbeats in between.
+    async fn announce<Never>(&self, outbound: mpsc::Sender<Registration>) -> Never {
+        let mut changes = self.signals.catalog_version.subscribe();
+        let (mut announced_info, mut announced, mut heartbeat_is_due) = (None, OrdMap::new(), true);
+        let mut heartbeats = tokio::time::interval(self.config.heartbeat_interval);
+        loop {
+            let topics = self.store.state().catalog.topics.clone();
+            let changed = announced.diff(&topics).filter_map(|change| match change {
+                DiffItem::Add(_, topic) | DiffItem::Update { new: (_, topic), .. } => {
+                    Some(topic.layout.clone())
+                }
+                DiffItem::Remove(..) => None,
+            });
+            let mut changed: Vec<_> = changed.collect();
+            announced = topics;
+            let mut broker =
+                Some(self.info()).filter(|info| announced_info.replace(info.clone()).as_ref() != Some(info));
+            while std::mem::take(&mut heartbeat_is_due) || !changed.is_empty() || broker.is_some() {
+                let layouts = changed.split_off(changed.len().saturating_sub(LAYOUTS_PER_REGISTRATION));
+                // If the stream has broken, its other half will say why.
+                drop(outbound.send(Registration { broker: broker.take(), layouts }).await);
+            }
+            tokio::select! {
+                _ = changes.changed() => {}
+                _ = heartbeats.tick() => heartbeat_is_due = true,
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! What consumers did on a slave that stood in: how that slave sums it up, and how the master takes it.
+
+use futures_util::future::join_all;
+use mrmq_proto::v1::{QueueProgress, SlaveProgress, SubscriptionProgress, SubscriptionStatus};
+use mrmq_proto::{names, require};
+use mrmq_store::{Offset, QueueKey};
+
+use crate::core::Core;
+use crate::delivery::{Terms, ensure_group};
+use crate::error::Result;
+use crate::event::{CursorRef, Event, Progress, Subscribed, offset_ranges, stored_range};
+use crate::limits::MAX_SUBSCRIPTIONS_PER_GROUP;
+use crate::state::{Catalog, GroupName};
+
+impl Core {
+    /// On the master: takes a slave's progress as acknowledgements, as far as the two logs agree.
+    pub(crate) async fn accept_progress(&self, progress: SlaveProgress) -> Result<()> {
+        let _membership = self.delivery.membership.lock().await;
+        let state = self.store.state();
+        let Some(agreed_end) = state.lineage.end_of_epoch(progress.epoch) else { return Ok(()) };
+        let accept = async |forwarded: SubscriptionProgress| {
+            let SubscriptionStatus { group, topic, filter, revision, start_time_ms, .. } =
+                forwarded.terms.unwrap_or_default();
+            names::check_group(GroupName(&group).base())?;
+            names::check_readable_topic(&topic)?;
+            require!(group.len() <= 256, "the instance's name is too long");
+            let terms = Terms::parse(Subscribed {
+                group,
+                topic,
+                filter: filter.unwrap_or_default(),
+                revision,
+                start_time_ms,
+                ..Default::default()
+            })?
+            .stored;
+            let topic = state.catalog.readable(&terms.topic).filter(|(id, _)| id.0 == forwarded.topic_id);
+            let owner = state.catalog.groups.get(&terms.group).cloned();
+            let clip = self.read(move |log| {
+                let clip = |QueueProgress { queue, done }| {
+                    let (topic, queues) = topic?;
+                    let key = match queue {
+                        Some(queue) => (queue < queues).then_some(QueueKey { topic, queue })?,
+                        None => owner.as_ref()?.retry_queue(topic),
+                    };
+                    let limit = log.offset_at_position(key, agreed_end);
+                    Some((
+                        queue,
+                        offset_ranges(done).map(|range| range.start..range.end.min(limit)).collect(),
+                    ))
+                };
+                Ok(forwarded.queues.into_iter().filter_map(clip).collect())
+            });
+            let done = clip.await?;
+            self.decide(move |state| progress_events(&state.catalog, terms, forwarded.generation, done)).await
+        };
+        join_all(progress.subscriptions.into_iter().map(accept)).await.into_iter().collect()
+    }
+}
+
+type DoneByQueue = Vec<(Option<u32>, Vec<std::ops::Range<Offset>>)>;
+
+/// `generation` is absent for a subscription that was made on the slave, and is then made here too.
+fn progress_events(
+    catalog: &Catalog,
+    terms: Subscribed,
+    generation: Option<u64>,
+    done: DoneByQueue,
+) -> Result<Vec<Event>> {
+    let (mut events, held) =
+        (Vec::new(), catalog.subscription(&terms.group, &terms.topic).map(|found| &found.terms));
+    let has_room = catalog
+        .groups
+        .get(&terms.group)
+        .is_none_or(|group| group.subscriptions.len() < MAX_SUBSCRIPTIONS_PER_GROUP);
+    let generation = match (held, generation) {
+        (Some(held), Some(generation)) if held.generation == generation => generation,
+        // It was forwarded before. One that was made here on other terms has its own start, which stands.
+        (Some(held), None)
+            if *held
+                == (Subscribed { generation: held.generation, polled: held.polled, ..terms.clone() }) =>
+        {
+            held.generation
+        }
+        (None, None) if has_room => {
+            let generation = catalog.next_generation();
+            events.push(Event::GroupSet(ensure_group(catalog, &terms.group)?));
+            events.push(Event::Subscribed(Subscribed { generation, ..terms.clone() }));
+            generation
+        }
+        _ => return Ok(events),
+    };
+    for (queue, ranges) in done {
+        let cursor = CursorRef { group: terms.group.clone(), topic: terms.topic.clone(), generation, queue };
+        events.push(Event::Progress(Progress { is_external: true, ..Progress::new(cursor, ranges) }));
+    }
+    Ok(events)
+}
+
+/// Every subscription that differs in `supposed` from what is `logged`.
+pub(super) fn progress_beyond(logged: &Catalog, supposed: &Catalog) -> Vec<SubscriptionProgress> {
+    let subscriptions = supposed.groups.values().flat_map(|group| group.subscriptions.values());
+    let changed = subscriptions.filter_map(|subscription| {
+        let Subscribed { group, topic, filter, orderly, revision, start_time_ms, generation, .. } =
+            subscription.terms.clone();
+        let before = logged.subscription(&group, &topic);
+        if before.is_some_and(|before| std::ptr::eq(before, &**subscription)) {
+            return None;
+        }
+        let queues = subscription.cursors.iter().map(|(queue, cursor)| QueueProgress {
+            queue: *queue,
+            done: cursor.done.iter().cloned().map(stored_range).collect(),
+        });
+        Some(SubscriptionProgress {
+            topic_id: supposed.readable(&topic).map_or(0, |(id, _)| id.0),
+            generation: before.map(|_| generation),
+            queues: queues.collect(),
+            terms: Some(SubscriptionStatus {
+                group,
+                topic,
+                filter: Some(filter),
+                orderly,
+                revision,
+                start_time_ms,
+            }),
+        })
+    });
+    changed.collect()
+}
