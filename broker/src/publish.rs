@@ -104,7 +104,8 @@ impl Publisher {
 
     /// Stores one send, and returns its result with the ids of its messages.
     pub(crate) async fn publish(&self, publish: Publish) -> Result<SendResult> {
-        let (checked, bytes) = self.check(publish, MAX_GRPC_MESSAGE_BYTES)?;
+        let mut bytes = 0;
+        let checked = self.check(publish, &mut bytes)?;
         let ids = checked.messages.iter().map(|(envelope, _)| Ok(envelope.view()?.id().to_owned()));
         let message_ids = ids.collect::<Result<_>>()?;
         let results = self.submit(None, vec![Ok(checked)], bytes).await?.results(&self.core).await?;
@@ -118,18 +119,13 @@ impl Publisher {
             "a frame can hold at most {MAX_SENDS_PER_FRAME} sends; split it"
         );
         let mut frame_bytes = 0;
-        let check = |publish| {
-            let (checked, bytes) =
-                self.check(publish, MAX_GRPC_MESSAGE_BYTES - frame_bytes).map_err(refusal)?;
-            frame_bytes += bytes;
-            Ok(checked)
-        };
+        let check = |publish| self.check(publish, &mut frame_bytes).map_err(refusal);
         let sends = sends.into_iter().map(check).collect();
         self.submit(Some(frame), sends, frame_bytes).await
     }
 
-    /// Also returns the send's uncompressed size, which may not exceed `room_bytes`.
-    fn check(&self, publish: Publish, room_bytes: usize) -> Result<(Checked, usize)> {
+    /// Adds all that it expands to `frame_bytes`, also of a send that it then refuses, so that a frame's work is bounded.
+    fn check(&self, publish: Publish, frame_bytes: &mut usize) -> Result<Checked> {
         let Publish { topic, messages, queue, layout, delay, transaction_group, first_check } = publish;
         self.principal.require(Right::Send, Resource::Topic(&topic))?;
         names::check_topic(&topic)?;
@@ -153,9 +149,10 @@ impl Publisher {
                 "the batch is over the limit of {max_bytes} bytes; split it"
             );
             require!(
-                bytes <= room_bytes,
+                *frame_bytes + view.size_bytes() <= MAX_GRPC_MESSAGE_BYTES,
                 "the frame expands to over {MAX_GRPC_MESSAGE_BYTES} bytes; split it"
             );
+            *frame_bytes += view.size_bytes();
             // A body that cannot be expanded would fail every consumer, so it is tried here.
             view.body()?;
             if checked.messages.is_empty() {
@@ -182,7 +179,7 @@ impl Publisher {
             };
             checked.messages.push((envelope, tag_hash));
         }
-        Ok((checked, bytes))
+        Ok(checked)
     }
 
     /// Also returns the wall time at which the message falls due, or 0.

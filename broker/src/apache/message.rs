@@ -1,6 +1,7 @@
 //! Their messages as ours, within their limits, and ours as theirs.
 
 use std::io::Read;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,7 +9,7 @@ use md5::{Digest as _, Md5};
 use mrmq_proto::apache::{
     self as wire, Code, Digest, DigestType, Encoding, MessageType, Resource, SystemProperties,
 };
-use mrmq_proto::limits::{MAX_DELAY, MAX_MESSAGE_ID_BYTES};
+use mrmq_proto::limits::{MAX_DELAY, MAX_GRPC_MESSAGE_BYTES, MAX_MESSAGE_ID_BYTES};
 use mrmq_proto::{MessageView, check_property, check_tag, names, v1};
 use prost::Message as _;
 use prost_types::Timestamp;
@@ -56,23 +57,45 @@ fn is_printable(text: &str) -> bool {
     !text.trim().is_empty() && !text.contains(char::is_control)
 }
 
-fn body_of(body: &Bytes, encoding: Encoding, max_bytes: usize) -> Outcome<Bytes> {
-    let mut body = body.clone();
-    if encoding == Encoding::Gzip {
-        let mut expanded = Vec::new();
-        let read = flate2::read::MultiGzDecoder::new(&body[..])
-            .take(max_bytes as u64 + 1)
-            .read_to_end(&mut expanded);
-        read.map_err(|error| refusal(Code::MessageCorrupted, format_args!("the body is not gzip: {error}")))?;
-        body = expanded.into();
+/// Expands the bodies of one request, up to a limit for each and one for all.
+pub(super) struct Bodies {
+    max_bytes: usize,
+    /// Those that were refused count too, so that a request's work is bounded.
+    expanded_bytes: AtomicUsize,
+}
+
+impl Bodies {
+    pub(super) fn new(max_bytes: usize) -> Self {
+        Self { max_bytes, expanded_bytes: AtomicUsize::new(0) }
     }
-    ensure(!body.is_empty(), Code::MessageBodyEmpty, "the body is empty")?;
-    ensure(
-        body.len() <= max_bytes,
-        Code::MessageBodyTooLarge,
-        format_args!("the body is over the limit of {max_bytes} bytes"),
-    )?;
-    Ok(body)
+
+    fn gunzip(&self, body: &[u8]) -> Outcome<Bytes> {
+        ensure(
+            self.expanded_bytes.load(Ordering::Relaxed) < MAX_GRPC_MESSAGE_BYTES,
+            Code::MessageBodyTooLarge,
+            format_args!(
+                "the messages ahead of this one expand to {MAX_GRPC_MESSAGE_BYTES} bytes; send it separately"
+            ),
+        )?;
+        let mut expanded = Vec::new();
+        let read = flate2::read::MultiGzDecoder::new(body)
+            .take(self.max_bytes as u64 + 1)
+            .read_to_end(&mut expanded);
+        self.expanded_bytes.fetch_add(expanded.len(), Ordering::Relaxed);
+        read.map_err(|error| refusal(Code::MessageCorrupted, format_args!("the body is not gzip: {error}")))?;
+        Ok(expanded.into())
+    }
+
+    fn expand(&self, body: &Bytes, encoding: Encoding) -> Outcome<Bytes> {
+        let body = if encoding == Encoding::Gzip { self.gunzip(body)? } else { body.clone() };
+        ensure(!body.is_empty(), Code::MessageBodyEmpty, "the body is empty")?;
+        ensure(
+            body.len() <= self.max_bytes,
+            Code::MessageBodyTooLarge,
+            format_args!("the body is over the limit of {} bytes", self.max_bytes),
+        )?;
+        Ok(body)
+    }
 }
 
 fn check_labels(message: &v1::Message) -> Outcome<()> {
@@ -121,7 +144,7 @@ fn check_labels(message: &v1::Message) -> Outcome<()> {
 }
 
 impl Incoming {
-    pub(super) fn check(message: &wire::Message, max_body_bytes: usize, now_ms: i64) -> Outcome<Self> {
+    pub(super) fn check(message: &wire::Message, bodies: &Bodies, now_ms: i64) -> Outcome<Self> {
         let (topic, system) =
             (name_of(&message.topic), message.system_properties.clone().unwrap_or_default());
         names::check_topic(topic).map_err(with_code(Code::IllegalTopic))?;
@@ -130,7 +153,7 @@ impl Incoming {
             refusal(Code::MessagePropertyConflictWithType, "lite and priority messages are not supported")
         })?;
         let mut ours = v1::Message {
-            body: body_of(&message.body, system.body_encoding(), max_body_bytes)?,
+            body: bodies.expand(&message.body, system.body_encoding())?,
             id: system.message_id,
             tag: system.tag.unwrap_or_default(),
             keys: system.keys.into_iter().filter(|key| !key.is_empty()).collect(),

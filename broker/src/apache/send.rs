@@ -1,7 +1,6 @@
 //! Sending, and ending what was sent. A client may call any broker, so a call is passed on to the one that it is for.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -9,12 +8,12 @@ use mrmq_proto::Handle;
 use mrmq_proto::access::{Resource, Right};
 use mrmq_proto::apache::messaging_service_client::MessagingServiceClient;
 use mrmq_proto::apache::{self as wire, Code, SendResultEntry, TransactionResolution};
-use mrmq_proto::limits::{MAX_GRPC_MESSAGE_BYTES, MAX_SENDS_PER_FRAME};
+use mrmq_proto::limits::MAX_SENDS_PER_FRAME;
 use mrmq_proto::transport::{Connection, describe};
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Response};
 
-use super::message::Incoming;
+use super::message::{Bodies, Incoming};
 use super::status::{Outcome, ensure, not_found_as, outcome_of, overall, refusal, status_of, with_code};
 use super::{Adapter, Caller, FORWARDED_HEADER, name_of};
 use crate::publish::Publisher;
@@ -40,7 +39,7 @@ impl Adapter {
         let has_group = |message: &wire::Message| {
             message.system_properties.as_ref().is_some_and(|system| !system.message_group().is_empty())
         };
-        let (mut entries, expanded_bytes) = (Vec::new(), AtomicUsize::new(0));
+        let (mut entries, bodies) = (Vec::new(), Bodies::new(self.core.config.max_body_bytes));
         if messages.iter().any(has_group) {
             for message in messages {
                 // One that went ahead of a failure would be out of order when the batch is sent again.
@@ -53,58 +52,40 @@ impl Adapter {
                         message_id: message.system_properties.unwrap_or_default().message_id,
                         ..failed
                     },
-                    None => self.send_entry(caller, message, &expanded_bytes).await,
+                    None => self.send_entry(caller, message, &bodies).await,
                 });
             }
         } else {
-            entries = join_all(
-                messages.into_iter().map(|message| self.send_entry(caller, message, &expanded_bytes)),
-            )
-            .await;
+            entries =
+                join_all(messages.into_iter().map(|message| self.send_entry(caller, message, &bodies))).await;
         }
         wire::SendMessageResponse { status: overall(entries.iter().map(|entry| &entry.status)), entries }
     }
 
-    async fn send_entry(
-        &self,
-        caller: &Caller,
-        message: wire::Message,
-        expanded_bytes: &AtomicUsize,
-    ) -> SendResultEntry {
+    async fn send_entry(&self, caller: &Caller, message: wire::Message, bodies: &Bodies) -> SendResultEntry {
         let message_id =
             message.system_properties.as_ref().map(|system| system.message_id.clone()).unwrap_or_default();
-        let outcome =
-            self.send_one(caller, message, expanded_bytes).await.map_err(|status| match status.code() {
-                // The Rust SDK panics on this code.
-                Code::MessageBodyEmpty if caller.is_rust => refusal(Code::BadRequest, status.message),
-                _ => status,
-            });
+        let outcome = self.send_one(caller, message, bodies).await.map_err(|status| match status.code() {
+            // The Rust SDK panics on this code.
+            Code::MessageBodyEmpty if caller.is_rust => refusal(Code::BadRequest, status.message),
+            _ => status,
+        });
         SendResultEntry { status: status_of(&outcome), message_id, ..outcome.unwrap_or_default() }
     }
 
-    /// `expanded_bytes` is the size of its request so far, with the bodies expanded.
     async fn send_one(
         &self,
         caller: &Caller,
         message: wire::Message,
-        expanded_bytes: &AtomicUsize,
+        bodies: &Bodies,
     ) -> Outcome<SendResultEntry> {
         let core = &self.core;
         caller
             .principal
             .require(Right::Send, Resource::Topic(name_of(&message.topic)))
             .map_err(with_code(Code::Unauthorized))?;
-        ensure(
-            expanded_bytes.load(Ordering::Relaxed) < MAX_GRPC_MESSAGE_BYTES,
-            Code::MessageBodyTooLarge,
-            format_args!(
-                "the messages ahead of this one expand to {MAX_GRPC_MESSAGE_BYTES} bytes; send it separately"
-            ),
-        )?;
         let Incoming { publish, order_key, born_host } =
-            Incoming::check(&message, core.config.max_body_bytes, core.clock.wall_ms())?;
-        expanded_bytes
-            .fetch_add(publish.messages.iter().map(|message| message.len()).sum(), Ordering::Relaxed);
+            Incoming::check(&message, bodies, core.clock.wall_ms())?;
         let is_transaction = publish.transaction_group.is_some();
         if is_transaction {
             self.producers.note_topic(&caller.client_id, &publish.topic);

@@ -133,6 +133,13 @@ async fn the_broker_checks_what_no_sdk_has() {
         Code::FailedPrecondition
     );
     assert_eq!(client.send(pair()).await.unwrap().into_inner().offset, Some(0));
+
+    // What is expanded and then refused counts towards the frame's limit too.
+    let sends = vec![request(compressed(&bomb, 4 << 20)); 5];
+    let frame = SendFrame { producer_id: vec![7; 16].into(), sequence: 1, sends };
+    let mut replies = client.send_stream(tokio_stream::once(frame)).await.unwrap().into_inner();
+    let last = replies.message().await.unwrap().unwrap().results.pop().unwrap();
+    assert_says(tonic::Status::from(last.refusal.unwrap()).message(), &["the frame expands"]);
 }
 
 #[tokio::test]
