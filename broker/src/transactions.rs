@@ -27,7 +27,7 @@ const CHECK_BACKLOG: usize = 4;
 const CHECKER_PATIENCE: Duration = Duration::from_millis(50);
 
 /// One check in this many may go to a bystander although a sender is connected.
-const CHECKS_PER_BYSTANDER: u32 = 4;
+const CHECKS_PER_BYSTANDER: usize = 4;
 
 /// How likely a producer is to know about its group's transactions.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,6 +36,13 @@ pub(crate) enum Stake {
     Sender,
     /// It only sends to the same topic, and may never answer.
     Bystander,
+}
+
+/// The rounds of checks made on a full disk, which the log does not count.
+#[derive(Default)]
+struct FreeRounds {
+    made: u32,
+    next: SteadyMs,
 }
 
 type Checker = mpsc::Sender<TransactionCheck>;
@@ -67,7 +74,7 @@ impl Checkers {
     }
 
     /// Successive checks of one transaction go to different producers, in case one cannot tell.
-    fn pick(&self, half: &Half, stalled: &[Checker]) -> Option<Checker> {
+    fn pick(&self, half: &Half, free_checks: u32, stalled: &[Checker]) -> Option<Checker> {
         let checkers = self.0.get(&half.producer_group)?;
         let is_ready =
             |checker: &Checker| !checker.is_closed() && !stalled.iter().any(|s| s.same_channel(checker));
@@ -75,11 +82,12 @@ impl Checkers {
             .iter()
             .filter(|(checker, _, by)| is_ready(checker) && require_sender(by, &half.topic).is_ok())
             .collect();
-        let is_anyones_turn = (half.checks + 1).is_multiple_of(CHECKS_PER_BYSTANDER);
+        let check = half.checks as usize + free_checks as usize;
+        let is_anyones_turn = (check + 1).is_multiple_of(CHECKS_PER_BYSTANDER);
         if !is_anyones_turn && ready.iter().any(|(_, stake, _)| *stake == Stake::Sender) {
             ready.retain(|(_, stake, _)| *stake == Stake::Sender);
         }
-        let turn = (half.store_time_ms as usize).wrapping_add(half.checks as usize);
+        let turn = (half.store_time_ms as usize).wrapping_add(check);
         Some(ready[turn.checked_rem(ready.len())?].0.clone())
     }
 }
@@ -120,10 +128,10 @@ impl Core {
     }
 
     pub(crate) async fn run_transaction_checks(self: Arc<Self>) {
-        let mut next_free_round = SteadyMs::default();
+        let mut free_rounds = FreeRounds::default();
         while self.store.failure().is_none() {
             tokio::time::sleep(SCAN_INTERVAL).await;
-            if let Err(error) = self.check_transactions(&mut next_free_round).await {
+            if let Err(error) = self.check_transactions(&mut free_rounds).await {
                 tracing::warn!("transaction checks are held up: {error}");
             }
         }
@@ -131,18 +139,19 @@ impl Core {
 
     /// No check counts while its answer could be refused. With the slave away none is made. On a full disk they are
     /// *free*, in one round for each interval, because a rollback still works and may be what makes room.
-    async fn check_transactions(&self, next_free_round: &mut SteadyMs) -> Result<()> {
+    async fn check_transactions(&self, free_rounds: &mut FreeRounds) -> Result<()> {
         let (undecided, now) = (self.store.state().transactions.undecided.clone(), self.clock.steady());
         let next_check = self.clock.steady_after(self.config.transaction_check_interval.as_millis() as u64);
         let is_free = self.shortage.cause().is_some();
-        if matches!(self.store.replica(), Replica::Away(_)) || is_free && now < *next_free_round {
+        if matches!(self.store.replica(), Replica::Away(_)) || is_free && now < free_rounds.next {
             return Ok(());
         }
+        let free_checks = if is_free { free_rounds.made } else { 0 };
         let is_due = |half: &Half| half.next_check <= now && half.checks < self.config.max_transaction_checks;
         let (mut checked, mut stalled) = (Vec::new(), Vec::new());
         for (&position, half) in undecided.iter().filter(|(_, half)| is_due(half)) {
             // With no producer to reach, the check is not made and does not count.
-            let Some(checker) = self.checkers.pick(half, &stalled) else { continue };
+            let Some(checker) = self.checkers.pick(half, free_checks, &stalled) else { continue };
             let Ok(Ok(slot)) = tokio::time::timeout(CHECKER_PATIENCE, checker.clone().reserve_owned()).await
             else {
                 stalled.push(checker);
@@ -161,7 +170,7 @@ impl Core {
                 Err(error) => tracing::error!("a half message cannot be checked: {error}"),
             }
             if is_free {
-                *next_free_round = next_check;
+                *free_rounds = FreeRounds { made: free_checks.wrapping_add(1), next: next_check };
                 continue;
             }
             if half.checks + 1 == self.config.max_transaction_checks {
