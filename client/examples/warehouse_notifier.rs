@@ -82,7 +82,7 @@ async fn main() -> anyhow::Result<()> {
         {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        let dead: Vec<_> = admin.dead_letters(&group).await?.try_collect().await?;
+        let dead: Vec<_> = admin.list_dead_letters(&group).await?.try_collect().await?;
         println!("{channel}: {} sent, {} dead", sent.load(Ordering::Relaxed), dead.len());
         for letter in dead {
             println!("  delivery {}: {}", letter.json::<GoodsReceived>()?.delivery, letter.origin.error);

@@ -7,20 +7,29 @@ use crate::{Credentials, Error, Result, Trust};
 ///
 /// # #[tokio::main] async fn main() -> mrmq_client::Result<()> {
 /// # let secret = String::new();
-/// let credentials = Some(Credentials::new("billing", &secret)?);
-/// let access = Access { credentials, tls: Some(Trust::File("ca.pem".into())) };
+/// let access = Access::default().credentials(Credentials::new("billing", &secret)?).tls(Trust::File("ca.pem".into()));
 /// let mq = Client::with_access("ns1:9876", &access)?;
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Access {
-    /// Without `tls`, anyone on the way can read these, and only a server on the same host takes them.
-    pub credentials: Option<Credentials>,
-    /// With this, every connection uses TLS.
-    pub tls: Option<Trust>,
+    pub(crate) credentials: Option<Credentials>,
+    pub(crate) tls: Option<Trust>,
 }
 
 impl Access {
+    /// Without TLS, anyone on the way can read these, and only a server on the same host takes them.
+    pub fn credentials(mut self, credentials: Credentials) -> Self {
+        self.credentials = Some(credentials);
+        self
+    }
+
+    /// Makes every connection use TLS.
+    pub fn tls(mut self, trust: Trust) -> Self {
+        self.tls = Some(trust);
+        self
+    }
+
     /// From `MRMQ_ACCESS_KEY` and `MRMQ_SECRET_KEY`, and `MRMQ_TLS_CA`: a PEM file, or `system`.
     pub fn from_env() -> Result<Self> {
         let read = |name| {

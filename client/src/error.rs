@@ -5,7 +5,7 @@ use mrmq_proto::transport::describe;
 use mrmq_proto::v1::Refusal;
 use tonic::{Code, Status};
 
-use crate::{SendError, Undelivered};
+use crate::Undelivered;
 
 /// The SDK's result type.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -19,12 +19,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// assert_eq!(error.kind(), ErrorKind::Invalid);
 /// ```
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{text}")]
+#[error("{}{text}", self.verdict())]
 pub struct Error {
     kind: ErrorKind,
     text: Arc<str>,
     undelivered: Option<Arc<Undelivered>>,
-    may_be_stored: bool,
+    /// Set if this is how a send ended.
+    may_be_stored: Option<bool>,
 }
 
 /// What a caller can do about an [`Error`].
@@ -55,7 +56,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl Into<Arc<str>>) -> Self {
-        Self { kind, text: text.into(), undelivered: None, may_be_stored: false }
+        Self { kind, text: text.into(), undelivered: None, may_be_stored: None }
     }
 
     pub(crate) fn invalid(text: impl Into<Arc<str>>) -> Self {
@@ -88,14 +89,27 @@ impl Error {
         Self::from_status(broker, &refusal.into())
     }
 
+    /// As the end of a send. An outcome that was unknown stays so.
+    pub(crate) fn of_send(self, may_be_stored: bool) -> Self {
+        Self { may_be_stored: Some(may_be_stored || self.may_be_stored()), ..self }
+    }
+
+    fn verdict(&self) -> &'static str {
+        match self.may_be_stored {
+            None => "",
+            Some(false) => "not stored: ",
+            Some(true) => "may or may not be stored: ",
+        }
+    }
+
     /// What can be done about it.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
-    /// On an error that was made from a [`SendError`]: whether the send's outcome is unknown.
+    /// On an error from a send: whether its outcome is unknown. See [`SendError`](crate::SendError).
     pub fn may_be_stored(&self) -> bool {
-        self.may_be_stored
+        self.may_be_stored == Some(true)
     }
 
     /// Of two shutdowns' errors, one that accounts for all that was not delivered.
@@ -119,12 +133,6 @@ impl Error {
 impl From<Invalid> for Error {
     fn from(invalid: Invalid) -> Self {
         Self::invalid(invalid.0)
-    }
-}
-
-impl From<SendError> for Error {
-    fn from(error: SendError) -> Self {
-        Self { may_be_stored: error.may_be_stored(), ..Self::new(error.kind(), error.to_string()) }
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use crate::{Error, Result};
 
@@ -18,7 +18,7 @@ pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 pub(crate) struct Lifecycle {
     deadline: watch::Sender<Option<Instant>>,
     outcome: watch::Sender<Option<Result<()>>>,
-    /// Someone has asked for the outcome.
+    /// Its own `shutdown` has returned the outcome.
     is_reported: AtomicBool,
 }
 
@@ -29,7 +29,7 @@ pub(crate) struct Children(Mutex<Family>);
 #[derive(Default)]
 struct Family {
     running: Vec<Arc<Lifecycle>>,
-    /// What those that have ended left undone, with nobody to tell.
+    /// What those that have ended left undone, which their own `shutdown` did not report.
     unreported: Option<Error>,
 }
 
@@ -50,16 +50,13 @@ impl Children {
         child
     }
 
+    /// It can be cancelled or repeated, and every caller gets the whole report.
     pub(crate) async fn stop(&self, timeout: Duration) -> Result<()> {
-        let mut family = std::mem::take(&mut *self.0.lock());
+        let running = self.0.lock().running.clone();
+        join_all(running.iter().map(|child| child.end_within(timeout))).await;
+        let mut family = self.0.lock();
         family.forget_ended();
-        let outcomes = join_all(family.running.iter().map(|child| child.stop(timeout))).await;
-        outcomes
-            .into_iter()
-            .filter_map(Result::err)
-            .chain(family.unreported)
-            .reduce(Error::merge)
-            .map_or(Ok(()), Err)
+        family.unreported.clone().map_or(Ok(()), Err)
     }
 }
 
@@ -81,22 +78,41 @@ impl Lifecycle {
         });
     }
 
-    /// The first deadline that is asked for stands.
+    /// Without waiting. It changes nothing if the task is stopping already.
     pub(crate) fn ask_to_stop(&self, timeout: Duration) {
-        self.deadline
-            .send_modify(|deadline| _ = deadline.get_or_insert(Instant::now() + timeout.min(FOREVER)));
+        self.deadline.send_modify(|deadline| _ = deadline.get_or_insert(deadline_after(timeout)));
     }
 
-    pub(crate) async fn stop(&self, timeout: Duration) -> Result<()> {
-        self.ask_to_stop(timeout);
-        self.is_reported.store(true, Ordering::Relaxed);
+    /// Of several deadlines, the earliest stands.
+    async fn end_within(&self, timeout: Duration) -> Result<()> {
+        let asked = deadline_after(timeout);
+        self.deadline.send_modify(|deadline| *deadline = Some(deadline.unwrap_or(asked).min(asked)));
         wait_for_some(&self.outcome).await
     }
 
-    /// Waits to be asked to stop, and returns the deadline for that.
-    pub(crate) async fn stop_asked(&self) -> Instant {
-        wait_for_some(&self.deadline).await
+    pub(crate) async fn stop(&self, timeout: Duration) -> Result<()> {
+        let outcome = self.end_within(timeout).await;
+        self.is_reported.store(true, Ordering::Relaxed);
+        outcome
     }
+
+    pub(crate) async fn stop_asked(&self) {
+        wait_for_some(&self.deadline).await;
+    }
+
+    /// Waits for the deadline, which may be brought forward meanwhile.
+    pub(crate) async fn time_up(&self) {
+        let mut changes = self.deadline.subscribe();
+        while timeout_at(wait_for_some(&self.deadline).await, changes.changed()).await.is_ok() {}
+    }
+
+    pub(crate) fn is_time_up(&self) -> bool {
+        self.deadline.borrow().is_some_and(|deadline| deadline <= Instant::now())
+    }
+}
+
+fn deadline_after(timeout: Duration) -> Instant {
+    Instant::now() + timeout.min(FOREVER)
 }
 
 async fn wait_for_some<T: Clone>(value: &watch::Sender<Option<T>>) -> T {

@@ -219,6 +219,6 @@ impl TestCluster {
     }
 
     pub async fn dead_letters(&self, group: &str) -> Vec<DeadLetter> {
-        self.mq.admin().dead_letters(group).await.unwrap().map(Result::unwrap).collect().await
+        self.mq.admin().list_dead_letters(group).await.unwrap().map(Result::unwrap).collect().await
     }
 }

@@ -9,6 +9,7 @@ use mrmq_client::admin::{
 use serde_json::{Value, json};
 
 use crate::output::Output;
+use crate::values::safety;
 
 /// Look at the cluster, change a master, or take a broker group out
 #[derive(Args)]
@@ -68,21 +69,19 @@ impl Cluster {
             Action::Usage => return show_usage(admin.usage().await?, output),
             Action::Promote { name, id, alone, force } => {
                 let BrokerInfo { id, term, address, .. } =
-                    admin.promote(&name, Promotion { id, alone, force }).await?;
+                    admin.promote_broker(&name, Promotion { id, alone, safety: safety(force) }).await?;
                 let sentence = format!("broker {id}, at {address}, is the master of {name} at term {term}");
                 return Ok(output.result(
                     json!({"broker": name, "id": id, "address": address, "term": term}),
                     sentence,
                 )?);
             }
-            Action::Drain { name, force } => admin
-                .drain_broker(&name, crate::values::safety(force))
-                .await
-                .map(|()| (name, Standing::ReadOnly))?,
-            Action::Retire { name, force } => admin
-                .retire_broker(&name, crate::values::safety(force))
-                .await
-                .map(|()| (name, Standing::Retired))?,
+            Action::Drain { name, force } => {
+                admin.drain_broker(&name, safety(force)).await.map(|()| (name, Standing::ReadOnly))?
+            }
+            Action::Retire { name, force } => {
+                admin.retire_broker(&name, safety(force)).await.map(|()| (name, Standing::Retired))?
+            }
             Action::Admit { name } => admin.admit_broker(&name).await.map(|()| (name, Standing::Active))?,
         };
         Ok(output.result(

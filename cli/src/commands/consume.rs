@@ -222,7 +222,7 @@ fn describe(delivery: &Delivery) -> Value {
         "id": delivery.id(),
         "topic": delivery.topic(),
         "broker": delivery.broker(),
-        "queue": delivery.queue(),
+        "queue": delivery.queue().id,
         "offset": delivery.offset(),
         "attempt": delivery.attempt(),
         "store_time": show_time(delivery.store_time()),

@@ -59,9 +59,9 @@ impl Dlq {
             format!("{} dead letters of {group} are {done}", cleared.messages),
         )?;
         ensure!(
-            cleared.orphaned == 0,
+            cleared.not_resent == 0,
             "{} were left, because their topic has been deleted or they are damaged; `mrmq dlq purge` discards them",
-            cleared.orphaned
+            cleared.not_resent
         );
         let distinct = id.iter().collect::<std::collections::BTreeSet<_>>().len() as u64;
         ensure!(
@@ -73,7 +73,7 @@ impl Dlq {
 }
 
 async fn list(mq: &Client, group: &str, output: Output) -> Result<()> {
-    let mut letters = mq.admin().dead_letters(group).await?;
+    let mut letters = mq.admin().list_dead_letters(group).await?;
     let mut rows = output.rows(&["id", "topic", "tag", "attempt", "dead_since", "body", "error"]);
     while let Some(letter) = letters.try_next().await? {
         let object = json!({

@@ -45,7 +45,7 @@ impl Transaction {
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
         match self.action {
             Action::List { group } => {
-                let mut transactions = mq.admin().transactions(group.as_deref()).await?;
+                let mut transactions = mq.admin().list_transactions(group.as_deref()).await?;
                 let mut rows = output.rows(&[
                     "handle",
                     "group",

@@ -29,15 +29,15 @@ pub struct ClusterStatus {
     pub slaves: Vec<(BrokerInfo, Result<BrokerStatus>)>,
 }
 
-/// How [`Admin::promote`] goes about it.
+/// How [`Admin::promote_broker`] goes about it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Promotion {
     /// The broker to promote. The default is the slave with the most log, or the master itself if it has no slave.
     pub id: Option<u32>,
     /// Let a sync master take sends without a slave, until one has caught up.
     pub alone: bool,
-    /// Go ahead even if a broker that is down may have acknowledged messages that this one lacks.
-    pub force: bool,
+    /// Whether to go ahead even if a broker that is down may have acknowledged messages that this one lacks.
+    pub safety: Safety,
 }
 
 async fn status_of(broker: &Broker) -> Result<BrokerStatus> {
@@ -106,8 +106,8 @@ impl Admin {
 
     /// Makes a slave the master of its broker group, and returns it once it is listed as such. A master that is up
     /// first hands over all of its log. One that is down becomes a slave when it returns.
-    pub async fn promote(&self, name: &str, promotion: Promotion) -> Result<BrokerInfo> {
-        let Promotion { id, alone, force } = promotion;
+    pub async fn promote_broker(&self, name: &str, promotion: Promotion) -> Result<BrokerInfo> {
+        let Promotion { id, alone, safety } = promotion;
         self.cluster.broker(name, patience()).await?;
         let mut group = self.cluster.table.borrow().groups.get(name).cloned().unwrap_or_default();
         group.retain(|broker| id.is_none_or(|id| id == broker.info.id));
@@ -123,7 +123,7 @@ impl Admin {
         let (mut client, mut table) = (broker.connection.admin(), self.cluster.table.subscribe());
         let promoting = async {
             let term = client
-                .promote(v1::PromoteRequest { alone, force })
+                .promote(v1::PromoteRequest { alone, force: safety == Safety::Forced })
                 .await
                 .map_err(|status| Error::from_status(name, &status))?
                 .into_inner()

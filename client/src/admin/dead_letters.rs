@@ -50,12 +50,12 @@ pub struct Cleared {
     /// How many were resent or purged.
     pub messages: u64,
     /// How many could not be resent, because their topic has been deleted or they are damaged.
-    pub orphaned: u64,
+    pub not_resent: u64,
 }
 
 impl Admin {
     /// A group's dead letters, broker by broker and oldest first. They are fetched as they are read.
-    pub async fn dead_letters(&self, group: &str) -> Result<BoxStream<'static, Result<DeadLetter>>> {
+    pub async fn list_dead_letters(&self, group: &str) -> Result<BoxStream<'static, Result<DeadLetter>>> {
         let group = group.to_owned();
         self.paged(0, move |broker, from_offset| {
             let request = v1::ListDeadLettersRequest { group: group.clone(), from_offset };
@@ -119,7 +119,7 @@ impl Admin {
         let pages = self.change(None, clear).await?.into_values().flatten();
         Ok(pages.fold(Cleared::default(), |sum, page| Cleared {
             messages: sum.messages + page.cleared,
-            orphaned: sum.orphaned + page.orphaned,
+            not_resent: sum.not_resent + page.orphaned,
         }))
     }
 }

@@ -26,7 +26,7 @@ pub struct Undecided {
 
 impl Admin {
     /// The undecided transactions of one producer group or of all, broker by broker and oldest first.
-    pub async fn transactions(
+    pub async fn list_transactions(
         &self,
         producer_group: Option<&str>,
     ) -> Result<BoxStream<'static, Result<Undecided>>> {

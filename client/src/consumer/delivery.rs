@@ -10,7 +10,7 @@ use mrmq_proto::v1::{self, Origin, StoredMessage};
 
 use super::inbox::Source;
 use crate::time::{duration_to_ms, time_from_ms};
-use crate::{Received, Result};
+use crate::{Queue, Received, Result};
 
 /// One delivery of one message. The message's own fields are those of [`Received`].
 ///
@@ -60,9 +60,10 @@ impl Delivery {
         &self.source.broker
     }
 
-    /// Its queue on that broker group, also on a retry.
-    pub fn queue(&self) -> u32 {
-        self.source.queue.or(self.origin.as_ref().map(|origin| origin.queue)).unwrap_or(0)
+    /// The queue that its [`Receipt`](crate::Receipt) named, also on a retry.
+    pub fn queue(&self) -> Queue {
+        let id = self.source.queue.or(self.origin.as_ref().map(|origin| origin.queue)).unwrap_or(0);
+        Queue { broker: Arc::clone(&self.source.broker), id }
     }
 
     /// Its offset in that queue, also on a retry.

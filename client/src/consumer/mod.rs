@@ -20,7 +20,7 @@ use mrmq_proto::{names, require};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 
 pub use builder::ConsumerBuilder;
 pub use delivery::{BatchFailure, Delivery, Failure};
@@ -181,10 +181,13 @@ impl Shared {
     }
 
     async fn wind_down(&self) -> Result<()> {
-        let deadline = self.lifecycle.stop_asked().await;
+        self.lifecycle.stop_asked().await;
         self.inbox.close();
         self.roster.send_modify(|roster| roster.stage = Stage::Draining);
-        drop(timeout_at(deadline, self.inbox.drained()).await);
+        tokio::select! {
+            () = self.inbox.drained() => {}
+            () = self.lifecycle.time_up() => {}
+        }
         self.workers.lock().abort_all();
         let unfinished = self.inbox.running();
 

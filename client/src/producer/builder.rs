@@ -77,7 +77,7 @@ impl ProducerBuilder {
     ///
     /// A retry prefers another broker, which can store a duplicate; on the same broker it cannot. A send with a
     /// chosen queue, an order key, a delay or a transaction stays with its broker.
-    pub fn retries(mut self, retries: u32) -> Self {
+    pub fn max_retries(mut self, retries: u32) -> Self {
         self.settings.retries = retries;
         self
     }

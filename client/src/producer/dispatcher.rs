@@ -77,7 +77,7 @@ impl Dispatcher {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let stop_asked = shared.lifecycle.stop_asked();
         tokio::pin!(stop_asked);
-        let (mut commands, mut is_open, mut stop_at) = (Vec::new(), true, None);
+        let (mut commands, mut is_open) = (Vec::new(), true);
         while is_open || self.ledger.outstanding > 0 {
             let is_restless = self.ledger.outstanding > 0 || self.links.iter().any(Link::is_restless);
             tokio::select! {
@@ -88,9 +88,9 @@ impl Dispatcher {
                 Some((link, event)) = self.events.next() => self.on_link_event(link, event),
                 Some((topic, outcome)) = self.lookups.next() => self.on_lookup(&topic, outcome),
                 _ = table.changed() => self.follow_routes(),
-                _ = ticks.tick(), if is_restless => self.on_tick(stop_at),
-                deadline = &mut stop_asked, if stop_at.is_none() => {
-                    (stop_at, self.ledger.is_closing) = (Some(deadline), true);
+                _ = ticks.tick(), if is_restless => self.on_tick(),
+                () = &mut stop_asked, if !self.ledger.is_closing => {
+                    self.ledger.is_closing = true;
                     shared.room.close();
                     inbox.close();
                 }
@@ -213,9 +213,9 @@ impl Dispatcher {
         }
     }
 
-    fn on_tick(&mut self, stop_at: Option<Instant>) {
+    fn on_tick(&mut self) {
         let (now, settings) = (Instant::now(), &self.shared.settings);
-        let is_stopping = stop_at.is_some_and(|stop_at| stop_at <= now);
+        let is_stopping = self.ledger.is_closing && self.shared.lifecycle.is_time_up();
         let time = if is_stopping { now + FOREVER } else { now };
         let late = |cause: &dyn std::fmt::Display| match is_stopping {
             true => Error::new(ErrorKind::Closed, format!("the producer was shut down first; {cause}")),

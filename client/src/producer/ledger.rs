@@ -136,8 +136,7 @@ impl Ledger {
             let describe = |id: &_| UndeliveredMessage {
                 topic: outgoing.topic.to_string(),
                 id: *id,
-                may_be_stored,
-                error: error.clone(),
+                error: error.clone().of_send(may_be_stored),
             };
             self.undelivered.messages.extend(outgoing.ids.iter().map(describe));
         }
@@ -157,10 +156,8 @@ impl Ledger {
             self.shared.room.add_permits(std::mem::take(&mut self.freed_bytes));
         }
         for (reply, outcome) in self.ended.drain(..) {
-            let failure = outcome
-                .as_ref()
-                .err()
-                .map(|error| (error.ids().len() as u64, Error::new(error.kind(), error.to_string())));
+            let failure =
+                outcome.as_ref().err().map(|failed| (failed.ids().len() as u64, failed.error.clone()));
             match (reply.give(outcome), failure) {
                 (_, None) => self.last_succeeded = true,
                 (true, Some(_)) => {}

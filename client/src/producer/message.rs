@@ -208,6 +208,12 @@ impl AsRef<str> for MessageId {
     }
 }
 
+impl From<MessageId> for String {
+    fn from(id: MessageId) -> Self {
+        id.as_str().into()
+    }
+}
+
 impl PartialEq<&str> for MessageId {
     fn eq(&self, other: &&str) -> bool {
         self.as_str() == *other

@@ -72,9 +72,10 @@ impl Receipt {
 /// }
 /// # }
 /// ```
+#[derive(thiserror::Error)]
+#[error("{error}")]
 pub struct SendError {
-    error: Error,
-    may_be_stored: bool,
+    pub(super) error: Error,
     resend: Option<Box<Resend>>,
 }
 
@@ -87,7 +88,7 @@ pub(super) struct Resend {
 
 impl SendError {
     pub(super) fn new(error: Error, may_be_stored: bool, resend: Resend) -> Self {
-        Self { error, may_be_stored, resend: Some(Box::new(resend)) }
+        Self { error: error.of_send(may_be_stored), resend: Some(Box::new(resend)) }
     }
 
     /// What can be done about it.
@@ -97,7 +98,7 @@ impl SendError {
 
     /// Whether the outcome is unknown: a broker may have stored the send, and consumers may get it.
     pub fn may_be_stored(&self) -> bool {
-        self.may_be_stored
+        self.error.may_be_stored()
     }
 
     /// The ids that the messages were given. There are none if they were refused before that.
@@ -109,7 +110,7 @@ impl SendError {
     /// returns its receipt and stores nothing. Until that attempt's broker has said which, it only waits, and may time
     /// out again. A send that can never succeed gives the same error.
     pub async fn retry(self) -> Result<Receipt, SendError> {
-        let Self { error, may_be_stored, resend } = self;
+        let (may_be_stored, Self { error, resend }) = (self.may_be_stored(), self);
         let Some(mut resend) = resend else { return Err(error.into()) };
         if let Some(fate) = &mut resend.fate {
             match tokio::time::timeout(resend.shared.settings.timeout, fate).await {
@@ -133,31 +134,21 @@ impl SendError {
 
 impl From<Error> for SendError {
     fn from(error: Error) -> Self {
-        Self { error, may_be_stored: false, resend: None }
+        Self { error: error.of_send(false), resend: None }
     }
 }
 
-impl fmt::Display for SendError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}: {}",
-            if self.may_be_stored { "may or may not be stored" } else { "not stored" },
-            self.error
-        )
+impl From<SendError> for Error {
+    fn from(failed: SendError) -> Self {
+        failed.error
     }
 }
 
 impl fmt::Debug for SendError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SendError")
-            .field("error", &self.error)
-            .field("may_be_stored", &self.may_be_stored)
-            .finish()
+        f.debug_tuple("SendError").field(&self.error).finish()
     }
 }
-
-impl std::error::Error for SendError {}
 
 /// A send that is on its way. Await it for the outcome; dropping it does not withdraw the send.
 #[derive(Debug)]
@@ -167,9 +158,7 @@ impl Future for PendingSend {
     type Output = Result<Receipt, SendError>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let lost = |_| {
-            Err(SendError { error: Error::closed("producer's runtime"), may_be_stored: true, resend: None })
-        };
+        let lost = |_| Err(Error::closed("producer's runtime").of_send(true).into());
         Poll::Ready(ready!(Pin::new(&mut self.0).poll(context)).unwrap_or_else(lost))
     }
 }
@@ -204,15 +193,13 @@ pub struct UndeliveredMessage {
     pub topic: String,
     /// Its id.
     pub id: MessageId,
-    /// See [`SendError::may_be_stored`].
-    pub may_be_stored: bool,
-    /// Why it was not acknowledged.
+    /// Why it was not acknowledged, and whether it [may be stored](Error::may_be_stored).
     pub error: Error,
 }
 
 impl fmt::Display for Undelivered {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} messages were not acknowledged", self.messages.len() as u64 + self.failed_unobserved)?;
-        self.messages.first().map_or(Ok(()), |first| write!(f, "; the first because {}", first.error))
+        self.messages.first().map_or(Ok(()), |first| write!(f, "; the first: {}", first.error))
     }
 }

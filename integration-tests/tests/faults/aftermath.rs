@@ -68,7 +68,9 @@ pub async fn is_drained(cluster: &Cluster) -> Result<(), String> {
 pub async fn dead_letters(cluster: &Cluster) -> Result<BTreeSet<(Group, Serial)>> {
     let mut all = BTreeSet::new();
     for group in [Group::Retrying, Group::Tagged, Group::Sql, Group::Orderly] {
-        for letter in cluster.mq.admin().dead_letters(group.name()).await?.try_collect::<Vec<_>>().await? {
+        for letter in
+            cluster.mq.admin().list_dead_letters(group.name()).await?.try_collect::<Vec<_>>().await?
+        {
             all.insert((group, Serial::of(&letter).context("a dead letter has changed")?));
         }
     }

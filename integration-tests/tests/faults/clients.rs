@@ -147,7 +147,7 @@ pub async fn produce(nameservers: &str, serial: u16, rate: u32) -> Result<()> {
 }
 
 fn judge(group: Group, delivery: &Delivery) -> (What, Serial, Place) {
-    let place = Place::new(delivery.broker(), delivery.queue(), Some(delivery.offset()));
+    let place = Place::new(delivery.broker(), delivery.queue().id, Some(delivery.offset()));
     let fails = |serial: Serial| {
         matches!(group, Group::Retrying | Group::Orderly) && delivery.attempt() <= serial.failures()
     };

@@ -170,10 +170,10 @@ impl Round<'_> {
     /// It is never forced, so it may be refused.
     async fn promote(&self, fault: &Fault) -> bool {
         let id = Some(self.masters[fault.group] as u32 ^ 1);
-        let promotion = Promotion { id, alone: runs_alone(self.faults, fault.group), force: false };
+        let promotion = Promotion { id, alone: runs_alone(self.faults, fault.group), ..Promotion::default() };
         let admin = self.cluster.mq.admin();
         matches!(
-            timeout(PROMOTION_PATIENCE, admin.promote(BROKER_GROUPS[fault.group], promotion)).await,
+            timeout(PROMOTION_PATIENCE, admin.promote_broker(BROKER_GROUPS[fault.group], promotion)).await,
             Ok(Ok(_))
         )
     }

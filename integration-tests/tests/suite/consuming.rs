@@ -222,6 +222,28 @@ async fn a_shutdown_lets_handlers_finish_and_gives_the_rest_back() {
 }
 
 #[tokio::test]
+async fn a_clients_shutdown_keeps_its_own_timeout_and_reports_to_every_caller() {
+    let (cluster, seen) = (TestCluster::start().await, Seen::default());
+    cluster.send_numbers("t", 0..1).await;
+    let noted = seen.clone();
+    let stuck = move |delivery: Delivery| {
+        noted.note(&delivery);
+        std::future::pending()
+    };
+    let consumer = cluster.consumer("g", "t").start(stuck).await.unwrap();
+    seen.wait_for(1).await;
+    drop(consumer);
+
+    assert!(futures_util::poll!(Box::pin(cluster.mq.shutdown(PATIENCE))).is_pending());
+    let both = futures_util::future::join(cluster.mq.shutdown(PATIENCE), cluster.mq.shutdown(ms(10)));
+    // A dropped consumer left to itself would wait for 25 s.
+    let outcomes = tokio::time::timeout(Duration::from_secs(20), both).await.unwrap();
+    for outcome in <[_; 2]>::from(outcomes) {
+        assert_says(outcome.unwrap_err(), &["1 were still being handled"]);
+    }
+}
+
+#[tokio::test]
 async fn a_batch_handler_gets_runs_of_one_queue() {
     let cluster = TestCluster::start().await;
     cluster.send_numbers("t", 0..1000).await;

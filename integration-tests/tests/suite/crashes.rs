@@ -42,7 +42,7 @@ impl Killable {
 
 async fn nothing_acknowledged_is_lost_or_doubled(flush: &'static str) {
     let (mut killable, seen) = (Killable::start(flush).await, Seen::default());
-    let producer = killable.cluster.patient().retries(100).buffer_bytes(1 << 20).build().unwrap();
+    let producer = killable.cluster.patient().max_retries(100).buffer_bytes(1 << 20).build().unwrap();
     let _consumer = killable.cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
     let (sending, stop) = (producer.clone(), tokio_util::sync::CancellationToken::new());
     let stopped = stop.clone();

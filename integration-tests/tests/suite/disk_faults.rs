@@ -45,7 +45,7 @@ async fn read_all(cluster: &TestCluster) -> BTreeMap<(u32, u64), Delivery> {
         .unwrap();
     let all = seen.wait_for(queues.iter().map(|queue| queue.end_offset as usize).sum()).await;
     consumer.shutdown(PATIENCE).await.unwrap();
-    all.into_iter().map(|got| ((got.queue(), got.offset()), got)).collect()
+    all.into_iter().map(|got| ((got.queue().id, got.offset()), got)).collect()
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -99,7 +99,7 @@ async fn async_flush_answers_before_the_disk_does_and_sync_flush_never() {
     disk.set_stalled(false);
 
     let (cluster, disk) = on_faulty_disk(&[("syncFlushTimeout", "1000")]).await;
-    let producer = cluster.patient().retries(0).build().unwrap();
+    let producer = cluster.patient().max_retries(0).build().unwrap();
     producer.send(Message::new("t", "0")).await.unwrap();
     disk.set_stalled(true);
     let error = producer.send(Message::new("t", "1")).await.unwrap_err();
@@ -121,7 +121,7 @@ async fn sends_in_flight_together_share_a_flush() {
 #[tokio::test]
 async fn a_failed_sync_is_never_acknowledged_nor_retried_into_success() {
     let (mut cluster, disk) = on_faulty_disk(&[]).await;
-    let producer = cluster.patient().retries(0).build().unwrap();
+    let producer = cluster.patient().max_retries(0).build().unwrap();
     producer.send(Message::new("t", "kept")).await.unwrap();
     disk.fail_one_sync();
     assert!(producer.send(Message::new("t", "in doubt")).await.unwrap_err().may_be_stored());
@@ -280,7 +280,7 @@ async fn the_log_alone_rebuilds_the_same_state() {
     let state = async |cluster: &TestCluster| {
         let mut group = admin.describe_group("g").await.unwrap();
         group.values_mut().flat_map(|status| &mut status.queues).for_each(|queue| queue.lag_ms = 0);
-        let halves: Vec<_> = admin.transactions(None).await.unwrap().try_collect().await.unwrap();
+        let halves: Vec<_> = admin.list_transactions(None).await.unwrap().try_collect().await.unwrap();
         let messages: Vec<_> = read_all(cluster)
             .await
             .into_values()
@@ -360,7 +360,7 @@ async fn a_half_message_or_a_dead_letter_that_rots_is_still_listed_and_can_be_di
         file.write_all_at(b"?", at).unwrap();
     }
 
-    let undecided = admin.transactions(None).await.unwrap().try_next().await.unwrap().unwrap();
+    let undecided = admin.list_transactions(None).await.unwrap().try_next().await.unwrap().unwrap();
     assert_eq!(
         admin.commit_transaction(&undecided.half.handle).await.unwrap_err().kind(),
         ErrorKind::Damaged

@@ -15,7 +15,7 @@ async fn one_handler_at_a_time_has_each_queue_while_members_come_and_go() {
         move |got: Delivery| {
             let (seen, busy, most_busy) = (seen.clone(), Arc::clone(&busy), Arc::clone(&most_busy));
             async move {
-                let queue = (got.broker().to_owned(), got.queue());
+                let queue = (got.broker().to_owned(), got.queue().id);
                 if !busy.lock().insert(queue.clone()) {
                     return Err(Failure::dead_letter("two handlers had one queue"));
                 }

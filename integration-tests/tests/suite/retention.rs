@@ -238,11 +238,20 @@ async fn slaves_trim_too_and_one_that_is_new_or_fell_behind_gets_the_whole_state
     cluster.add("broker-a", &[("brokerId", "3")]).start().await;
     for id in [2, 3] {
         let promotion = Promotion { id: Some(id), ..Promotion::default() };
-        eventually!(cluster.mq.admin().promote("broker-a", promotion).await.is_ok());
+        eventually!(cluster.mq.admin().promote_broker("broker-a", promotion).await.is_ok());
         cluster.reconnected().await;
         assert_eq!(drain(&cluster, &format!("on-{id}"), "t").await.numbers(), upto(BULK));
         assert_eq!(
-            cluster.mq.admin().transactions(None).await.unwrap().try_collect::<Vec<_>>().await.unwrap().len(),
+            cluster
+                .mq
+                .admin()
+                .list_transactions(None)
+                .await
+                .unwrap()
+                .try_collect::<Vec<_>>()
+                .await
+                .unwrap()
+                .len(),
             1
         );
     }
@@ -326,10 +335,25 @@ async fn on_a_full_disk_transactions_can_be_rolled_back_and_use_up_no_checks() {
         _ => mrmq_client::Decision::Rollback,
     };
     let _checker = cluster.patient().group("shop").transaction_checker(check).build().unwrap();
-    let undecided = async || admin.transactions(None).await.unwrap().try_collect::<Vec<_>>().await.unwrap();
+    let undecided =
+        async || admin.list_transactions(None).await.unwrap().try_collect::<Vec<_>>().await.unwrap();
     eventually!({
         cluster.clock.advance(Duration::from_secs(60));
         undecided().await.len() == 1
+    });
+
+    // Each producer gets its turn, in case only one can tell.
+    let askees = [(); 2].map(|()| {
+        let (note, asked) = tokio::sync::watch::channel(false);
+        let check = move |_| {
+            note.send_replace(true);
+            async { mrmq_client::Decision::Unknown }
+        };
+        (cluster.patient().group("shop").transaction_checker(check).build().unwrap(), asked)
+    });
+    eventually!({
+        cluster.clock.advance(Duration::from_secs(60));
+        askees.iter().all(|(_, asked)| *asked.borrow())
     });
     assert_eq!(undecided().await[0].half.checks, 0);
 }

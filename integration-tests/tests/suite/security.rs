@@ -72,14 +72,14 @@ impl Secured {
             access_file: Some(keys.clone()),
             ..Default::default()
         };
-        let access = Access { credentials: Some(credentials("operator")), tls: Some(trust.clone()) };
+        let access = Access::default().credentials(credentials("operator")).tls(trust.clone());
         let mut cluster = TestCluster::secured(security, &access).await;
         cluster.add("broker-a", &[("brokerRole", role), ("metricsAddress", &steady_address())]).start().await;
         Self { cluster, trust, keys, _files: files }
     }
 
     fn client(&self, key: &str) -> Client {
-        let access = Access { credentials: Some(credentials(key)), tls: Some(self.trust.clone()) };
+        let access = Access::default().credentials(credentials(key)).tls(self.trust.clone());
         Client::with_access(&self.cluster.nameserver, &access).unwrap()
     }
 
@@ -280,7 +280,7 @@ async fn each_key_can_do_what_it_is_given_and_no_more() {
 
     let admin = stranger.admin();
     assert!(admin.list_topics().await.unwrap().is_empty() && admin.list_groups().await.unwrap().is_empty());
-    assert!(admin.transactions(None).await.unwrap().try_next().await.unwrap().is_none());
+    assert!(admin.list_transactions(None).await.unwrap().try_next().await.unwrap().is_none());
     assert!(admin.find(Search::id(receipt.id().to_string())).await.unwrap().messages.is_empty());
     assert!(
         admin.usage().await.unwrap().values().all(|usage| usage.topics.is_empty() && usage.groups.is_empty())
@@ -317,7 +317,7 @@ async fn rights_to_a_group_reveal_no_topic_that_the_key_may_not_read() {
     consumer.shutdown(PATIENCE).await.unwrap();
 
     let admin = billing.admin();
-    let dead_letters = async || admin.dead_letters("billing").await?.try_collect::<Vec<_>>().await;
+    let dead_letters = async || admin.list_dead_letters("billing").await?.try_collect::<Vec<_>>().await;
     let as_a_topic = billing.consumer("billing", StartFrom::First).subscribe("%DLQ%billing").stream().await;
     let errors = [
         admin.describe_group("billing").await.unwrap_err(),

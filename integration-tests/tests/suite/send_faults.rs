@@ -42,7 +42,7 @@ async fn a_send_whose_reply_was_lost_is_stored_once_even_across_a_restart() {
 #[tokio::test]
 async fn an_unknown_outcome_can_be_retried_without_a_duplicate() {
     let (cluster, proxy) = behind_a_proxy().await;
-    let producer = cluster.patient().retries(0).build().unwrap();
+    let producer = cluster.patient().max_retries(0).build().unwrap();
     producer.send(Message::new("t", "first")).await.unwrap();
     proxy.drop_replies();
     let arrives = producer.send_async(Message::new("t", "arrives")).await.unwrap();
@@ -64,10 +64,28 @@ async fn an_unknown_outcome_can_be_retried_without_a_duplicate() {
 }
 
 #[tokio::test]
+async fn an_unknown_outcome_stays_unknown_in_every_form_of_its_error() {
+    let (cluster, proxy) = behind_a_proxy().await;
+    let producer = cluster.patient().build().unwrap();
+    producer.send(Message::new("t", "first")).await.unwrap();
+    proxy.drop_replies();
+    let pending = producer.send_async(Message::new("t", "arrives")).await.unwrap();
+    eventually!(stored(&cluster).await == 2);
+    let report = producer.shutdown(ms(10)).await.unwrap_err();
+    assert!(report.undelivered().unwrap().messages[0].error.may_be_stored());
+
+    let error = mrmq_client::Error::from(pending.await.unwrap_err());
+    let again = mrmq_client::SendError::from(error.clone()).retry().await.unwrap_err();
+    assert!(error.may_be_stored() && again.may_be_stored());
+    assert_eq!(again.to_string(), error.to_string());
+    assert!(again.to_string().starts_with("may or may not be stored: the producer"), "{again}");
+}
+
+#[tokio::test]
 async fn keys_stay_in_order_and_unique_while_connections_keep_breaking() {
     let (cluster, proxy) = behind_a_proxy().await;
     let (producer, mut handles, seen) =
-        (cluster.patient().retries(1000).build().unwrap(), Vec::new(), Seen::default());
+        (cluster.patient().max_retries(1000).build().unwrap(), Vec::new(), Seen::default());
     for (number, message) in steps("t", 10, 0..500).enumerate() {
         let handle = producer.send_async(message).await.unwrap();
         match number % 250 {

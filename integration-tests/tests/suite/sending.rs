@@ -18,7 +18,10 @@ async fn a_message_arrives_with_all_its_fields() {
     let mut orders = cluster.consumer("g", "orders").stream().await.unwrap();
     let got = soon(orders.recv()).await.unwrap();
     assert_eq!((got.id(), got.topic(), got.broker()), (receipt.id().as_str(), "orders", "broker-a"));
-    assert_eq!((got.queue(), Some(got.offset()), got.attempt()), (receipt.queue().id, receipt.offset(), 1));
+    assert_eq!(
+        (got.queue().id, Some(got.offset()), got.attempt()),
+        (receipt.queue().id, receipt.offset(), 1)
+    );
     assert_eq!((got.tag(), got.order_key(), got.flag()), (Some("paid"), Some("42"), -7));
     assert_eq!(
         (got.keys().collect::<Vec<_>>(), got.properties().collect::<Vec<_>>()),
@@ -63,8 +66,11 @@ async fn pipelined_receipts_name_the_place_of_their_own_message() {
         places.insert(receipt.id().to_string(), (receipt.queue().id, receipt.offset().unwrap()));
     }
     let _consumer = cluster.consumer("g", "a").subscribe("b").start(seen.handler()).await.unwrap();
-    let arrived =
-        seen.wait_for(5000).await.into_iter().map(|got| (got.id().to_owned(), (got.queue(), got.offset())));
+    let arrived = seen
+        .wait_for(5000)
+        .await
+        .into_iter()
+        .map(|got| (got.id().to_owned(), (got.queue().id, got.offset())));
     assert_eq!(arrived.collect::<BTreeMap<_, _>>(), places);
 }
 
@@ -91,7 +97,7 @@ async fn a_batch_is_consecutive_and_all_or_nothing() {
 
     let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
     for got in seen.wait_for(100).await {
-        assert_eq!((got.queue(), got.text().unwrap()), (receipt.queue().id, &*got.offset().to_string()));
+        assert_eq!((got.queue().id, got.text().unwrap()), (receipt.queue().id, &*got.offset().to_string()));
         assert_eq!(got.id(), receipt.ids()[got.offset() as usize].as_str());
     }
 }

@@ -13,7 +13,7 @@ fn two_pairs(role: &str) -> [(&str, &str); 4] {
 
 /// Sends that wait out a restart.
 fn patient_load(cluster: &Deployment) -> Load {
-    Load::start(cluster.mq.producer().timeout(PATIENCE).retries(100).build().unwrap())
+    Load::start(cluster.mq.producer().timeout(PATIENCE).max_retries(100).build().unwrap())
 }
 
 /// Its timeout is long only for the sake of a busy machine: nothing here makes the dead broker come back.
@@ -88,7 +88,7 @@ async fn with_async_slaves_the_backlog_is_drained_from_the_slave_and_not_replaye
     cluster.in_step().await;
     eventually!(lag(&cluster).await == 0);
     let places: BTreeSet<_> =
-        seen.all().iter().map(|got| (got.broker().to_owned(), got.queue(), got.offset())).collect();
+        seen.all().iter().map(|got| (got.broker().to_owned(), got.queue().id, got.offset())).collect();
     assert_eq!(places.len(), seen.count());
 }
 

@@ -5,7 +5,7 @@ use mrmq_client::admin::Undecided;
 use crate::prelude::*;
 
 async fn undecided(cluster: &TestCluster) -> Vec<Undecided> {
-    cluster.mq.admin().transactions(None).await.unwrap().try_collect().await.unwrap()
+    cluster.mq.admin().list_transactions(None).await.unwrap().try_collect().await.unwrap()
 }
 
 #[tokio::test]

@@ -18,7 +18,7 @@ async fn assert_codes(cluster: &TestCluster, cases: Vec<(wire::Message, Code)>) 
         let (queued, delayed) = cluster.stored_and_delayed(&topic.topic).await;
         stored += (queued + delayed) as usize;
     }
-    assert_eq!(stored + cluster.mq.admin().transactions(None).await.unwrap().count().await, accepted);
+    assert_eq!(stored + cluster.mq.admin().list_transactions(None).await.unwrap().count().await, accepted);
 }
 
 fn gzipped(body: &[u8]) -> wire::Message {
@@ -229,4 +229,8 @@ async fn a_small_request_cannot_expand_without_bound() {
     let response = Peer::of(&cluster).try_send(vec![gzipped(&vec![0; 4 << 20]); 100]).await;
     let codes = Vec::from_iter(response.entries.iter().map(|entry| code(&entry.status)));
     assert_eq!(codes, [&[Code::Ok; 5][..], &[Code::MessageBodyTooLarge; 95]].concat());
+
+    let refused_and_fine = [vec![gzipped(&vec![0; 5 << 20]); 5], vec![gzipped(b"x")]].concat();
+    let last = Peer::of(&cluster).try_send(refused_and_fine).await.entries.pop().unwrap();
+    assert_says(last.status.unwrap().message, &["ahead of this one"]);
 }

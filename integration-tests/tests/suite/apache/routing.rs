@@ -49,7 +49,7 @@ async fn an_order_key_goes_to_one_queue_whichever_broker_is_called() {
     let _consumer = cluster.consumer("g", "t").orderly().start(seen.handler()).await.unwrap();
     let all = seen.wait_for(8 * 16).await;
     seen.assert_keys_in_order(8);
-    let places: BTreeSet<_> = all.iter().map(|one| (one.order_key(), one.broker(), one.queue())).collect();
+    let places: BTreeSet<_> = all.iter().map(|one| (one.order_key(), one.broker(), one.queue().id)).collect();
     assert_eq!(places.len(), 16);
 
     // With its broker down, a key goes nowhere else.

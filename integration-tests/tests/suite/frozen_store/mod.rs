@@ -60,7 +60,7 @@ fn copy_dir(from: &Path, to: &Path) {
 }
 
 async fn undecided(cluster: &TestCluster) -> Vec<Undecided> {
-    cluster.mq.admin().transactions(None).await.unwrap().try_collect().await.unwrap()
+    cluster.mq.admin().list_transactions(None).await.unwrap().try_collect().await.unwrap()
 }
 
 /// Each message's body, offset and attempt, in the order of the bodies.

@@ -7,7 +7,7 @@ use crate::prelude::*;
 
 const MASTER: usize = 0;
 const SLAVE: usize = 1;
-const ALONE: Promotion = Promotion { id: None, alone: true, force: false };
+const ALONE: Promotion = Promotion { id: None, alone: true, safety: Safety::Checked };
 
 async fn status(cluster: &TestCluster, node: usize) -> BrokerStatus {
     let answer = cluster.nodes[node].connect().admin().get_status(mrmq_proto::v1::GetStatusRequest {}).await;

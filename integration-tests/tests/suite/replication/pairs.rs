@@ -20,7 +20,7 @@ async fn a_sync_master_without_its_slave_refuses_sends_and_still_serves_consumer
     seen.wait_for(10).await;
     consumer.shutdown(PATIENCE).await.unwrap();
 
-    cluster.mq.admin().promote("broker-a", ALONE).await.unwrap();
+    cluster.mq.admin().promote_broker("broker-a", ALONE).await.unwrap();
     cluster.send_numbers("t", 10..20).await;
     assert_eq!(cluster.summary("g").await.lag, 10);
     // Once a slave has caught up, it is needed again.
@@ -40,7 +40,7 @@ async fn what_the_slave_has_not_flushed_is_neither_acknowledged_nor_delivered_ev
     let slave = cluster.add("broker-a", &[("brokerRole", "SLAVE"), ("slaveTimeout", "1000")]);
     slave.config.store.disk = disk.clone();
     slave.start().await;
-    let producer = cluster.patient().retries(0).build().unwrap();
+    let producer = cluster.patient().max_retries(0).build().unwrap();
     in_step(&cluster, MASTER, 1).await;
     producer.send(Message::new("t", "0")).await.unwrap();
 
@@ -79,7 +79,7 @@ async fn a_power_cut_master_waits_for_its_slave_and_restores_itself() {
     cluster.nodes[MASTER].start().await;
     eventually!(status(&cluster, MASTER).await.problem.contains("waits for its slave"));
     assert_eq!(status(&cluster, MASTER).await.broker.unwrap().role(), Role::Restoring);
-    assert_says(cluster.mq.admin().promote("broker-a", ALONE).await.unwrap_err(), &["--force"]);
+    assert_says(cluster.mq.admin().promote_broker("broker-a", ALONE).await.unwrap_err(), &["--force"]);
     cluster.nodes[SLAVE].start().await;
     in_step(&cluster, MASTER, 1).await;
     cluster.nodes[SLAVE].stop().await;
@@ -154,10 +154,10 @@ async fn progress_timers_and_transactions_come_with_the_log_and_wait_for_a_maste
 
     eventually!(admin.describe_group("g").await.is_ok());
     assert_eq!((cluster.stored_and_delayed("t").await, cluster.summary("g").await.retrying), ((2, 1), 1));
-    assert_eq!(admin.transactions(None).await.unwrap().try_collect::<Vec<_>>().await.unwrap().len(), 1);
+    assert_eq!(admin.list_transactions(None).await.unwrap().try_collect::<Vec<_>>().await.unwrap().len(), 1);
     assert_says(admin.pause_group("g").await.unwrap_err(), &["not the master"]);
 
-    assert_eq!(admin.promote("broker-a", Promotion::default()).await.unwrap().id, 1);
+    assert_eq!(admin.promote_broker("broker-a", Promotion::default()).await.unwrap().id, 1);
     assert_says(hasty_send(&cluster).await, &["SLAVE_NOT_AVAILABLE"]);
     cluster.nodes[MASTER].start().await;
     in_step(&cluster, SLAVE, 1).await;
@@ -207,7 +207,7 @@ async fn an_acknowledgement_from_beyond_a_fork_is_ignored() {
     cluster.nodes[MASTER].stop().await;
 
     cluster.nodes[SLAVE].start().await;
-    eventually!(cluster.mq.admin().promote("broker-a", Promotion::default()).await.is_ok());
+    eventually!(cluster.mq.admin().promote_broker("broker-a", Promotion::default()).await.is_ok());
     cluster.mq.admin().pause_group("g").await.unwrap();
     // This takes the offset of the message that only the old master had.
     cluster.send_all(keyed(2..3)).await;
@@ -236,14 +236,14 @@ async fn only_the_confirming_slave_is_waited_for_or_safely_promoted() {
     cluster.nodes[2].start().await;
     eventually!(
         admin
-            .promote("broker-a", second)
+            .promote_broker("broker-a", second)
             .await
             .unwrap_err()
             .to_string()
             .contains("did not wait for this slave")
     );
     cluster.nodes[SLAVE].start().await;
-    eventually!(admin.promote("broker-a", second).await.is_ok());
+    eventually!(admin.promote_broker("broker-a", second).await.is_ok());
     in_step(&cluster, 2, 1).await;
     assert_eq!(everything(&cluster, 10).await, upto(10));
 }
@@ -289,7 +289,10 @@ async fn no_transaction_check_is_used_up_while_its_answer_would_be_refused() {
     cluster.clock.advance(HOUR);
     // It lasts for several of the broker's rounds of checks.
     hasty_send(&cluster).await;
-    assert_eq!(admin.transactions(None).await.unwrap().try_next().await.unwrap().unwrap().half.checks, 0);
+    assert_eq!(
+        admin.list_transactions(None).await.unwrap().try_next().await.unwrap().unwrap().half.checks,
+        0
+    );
 
     cluster.nodes[SLAVE].start().await;
     eventually!(cluster.stored_and_delayed("t").await.0 == 1);

@@ -3,7 +3,7 @@
 use super::*;
 
 const BULK: u64 = 400;
-const FORCED: Promotion = Promotion { force: true, ..ALONE };
+const FORCED: Promotion = Promotion { safety: Safety::Forced, ..ALONE };
 
 /// About four segments.
 async fn send_bulk(cluster: &TestCluster) {
@@ -30,7 +30,14 @@ async fn restore_half(cluster: &mut TestCluster, node: usize) -> Arc<FaultyDisk>
 
 async fn refusal(cluster: &TestCluster, promotion: Promotion, cause: &str) {
     eventually!(
-        cluster.mq.admin().promote("broker-a", promotion).await.unwrap_err().to_string().contains(cause)
+        cluster
+            .mq
+            .admin()
+            .promote_broker("broker-a", promotion)
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains(cause)
     );
 }
 
@@ -71,7 +78,7 @@ async fn a_slave_that_is_copying_afresh_neither_stands_in_nor_is_promoted() {
     cluster.nodes[MASTER].start().await;
     in_step(&cluster, MASTER, 1).await;
     cluster.nodes[MASTER].stop().await;
-    eventually!(cluster.mq.admin().promote("broker-a", ALONE).await.is_ok());
+    eventually!(cluster.mq.admin().promote_broker("broker-a", ALONE).await.is_ok());
     assert_eq!(everything(&cluster, BULK as usize).await, upto(BULK));
 }
 
@@ -80,12 +87,12 @@ async fn a_slave_that_was_stopped_cannot_know_that_its_master_ran_alone() {
     let mut cluster = pair("SYNC_MASTER", &[]).await;
     cluster.send_numbers("t", 0..1).await;
     cluster.nodes[SLAVE].stop().await;
-    eventually!(cluster.mq.admin().promote("broker-a", ALONE).await.is_ok());
+    eventually!(cluster.mq.admin().promote_broker("broker-a", ALONE).await.is_ok());
     cluster.send_numbers("t", 1..2).await;
     cluster.nodes[MASTER].stop().await;
     cluster.nodes[SLAVE].start().await;
     refusal(&cluster, ALONE, "may have run --alone").await;
-    cluster.mq.admin().promote("broker-a", FORCED).await.unwrap();
+    cluster.mq.admin().promote_broker("broker-a", FORCED).await.unwrap();
 }
 
 #[tokio::test]
@@ -108,7 +115,7 @@ async fn clients_return_to_the_old_master_when_the_promoted_one_is_lost() {
     let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
     producer.send(Message::new("t", "0")).await.unwrap();
     cluster.nodes[MASTER].stop().await;
-    eventually!(cluster.mq.admin().promote("broker-a", Promotion::default()).await.is_ok());
+    eventually!(cluster.mq.admin().promote_broker("broker-a", Promotion::default()).await.is_ok());
     producer.send(Message::new("t", "1")).await.unwrap();
     cluster.nodes[SLAVE].stop().await;
     cluster.nodes[MASTER].start().await;
@@ -144,7 +151,7 @@ async fn an_async_master_says_that_its_slave_is_away_until_it_is_told_to_do_with
     let mut cluster = pair("ASYNC_MASTER", &[]).await;
     cluster.nodes[SLAVE].stop().await;
     eventually!(status(&cluster, MASTER).await.problem.contains("slave 1 is away"));
-    cluster.mq.admin().promote("broker-a", ALONE).await.unwrap();
+    cluster.mq.admin().promote_broker("broker-a", ALONE).await.unwrap();
     assert_eq!(status(&cluster, MASTER).await.problem, "");
 }
 
