@@ -14,7 +14,7 @@ use mrmq_store::{Confirmation, Position, QueueKey, Unit};
 use prost::Message as _;
 
 use crate::core::{Core, Writer};
-use crate::envelope::tag_hash;
+use crate::envelope::{Arrival, tag_hash};
 use crate::error::{Error, Result};
 use crate::event::{Envelope, Event, FrameStored, HalfStored, Held};
 use crate::limits::{MAX_TIMERS_FOR_SENDS, MAX_TRANSACTIONS};
@@ -54,8 +54,8 @@ pub(crate) struct Publisher {
 /// A [`Publish`] that has passed every check that does not depend on the state.
 struct Checked {
     topic: String,
-    /// With their tag hashes.
-    messages: Vec<(Envelope, u32)>,
+    messages: Vec<Arrival>,
+    born_host: Bytes,
     queue: Option<u32>,
     layout: Option<LayoutVersion>,
     order_key: Option<String>,
@@ -63,7 +63,7 @@ struct Checked {
 }
 
 enum Hold {
-    Timer(Due),
+    Timer { due: Due, due_time_ms: i64 },
     Transaction { producer_group: String, first_check: Duration },
 }
 
@@ -106,7 +106,8 @@ impl Publisher {
     pub(crate) async fn publish(&self, publish: Publish) -> Result<SendResult> {
         let mut bytes = 0;
         let checked = self.check(publish, &mut bytes)?;
-        let ids = checked.messages.iter().map(|(envelope, _)| Ok(envelope.view()?.id().to_owned()));
+        let ids =
+            checked.messages.iter().map(|arrival| Ok(MessageView::parse(&arrival.message)?.id().to_owned()));
         let message_ids = ids.collect::<Result<_>>()?;
         let results = self.submit(None, vec![Ok(checked)], bytes).await?.results(&self.core).await?;
         Ok(SendResult { message_ids, ..results.into_iter().next().unwrap_or_default() })
@@ -134,11 +135,11 @@ impl Publisher {
             (1..=MAX_BATCH_MESSAGES).contains(&count),
             "a send needs 1 to {MAX_BATCH_MESSAGES} messages, not {count}"
         );
-        let (hold, due_time_ms) =
-            self.hold_for(delay, transaction_group.map(|group| (group, first_check)), count)?;
+        let hold = self.hold_for(delay, transaction_group.map(|group| (group, first_check)), count)?;
 
+        let (arrivals, born_host) = (Vec::with_capacity(count), self.born_host.clone());
         let mut checked =
-            Checked { topic, messages: Vec::with_capacity(count), queue, layout, order_key: None, hold };
+            Checked { topic, messages: arrivals, born_host, queue, layout, order_key: None, hold };
         let mut bytes = 0;
         for mut message in messages {
             let view = MessageView::parse(&message)?;
@@ -169,39 +170,25 @@ impl Publisher {
                 message =
                     [&message[..], &v1::Message { id, ..Default::default() }.encode_to_vec()].concat().into();
             }
-            let envelope = Envelope {
-                message,
-                born_host: self.born_host.clone(),
-                due_time_ms,
-                saved_bytes,
-                transactional: matches!(checked.hold, Some(Hold::Transaction { .. })),
-                ..Envelope::default()
-            };
-            checked.messages.push((envelope, tag_hash));
+            checked.messages.push(Arrival { message, tag_hash, saved_bytes });
         }
         Ok(checked)
     }
 
-    /// Also returns the wall time at which the message falls due, or 0.
     fn hold_for(
         &self,
         delay: Option<Delay>,
         transaction: Option<(String, Option<Duration>)>,
         count: usize,
-    ) -> Result<(Option<Hold>, i64)> {
+    ) -> Result<Option<Hold>> {
         if let Some((producer_group, first_check)) = transaction {
             names::check_producer_group(&producer_group)?;
             require!(delay.is_none(), "a transactional message cannot have a delay; use one or the other");
             require!(count == 1, "a batch cannot be transactional; send one message for each transaction");
-            return Ok((
-                Some(Hold::Transaction {
-                    producer_group,
-                    first_check: first_check.unwrap_or(self.core.config.first_transaction_check),
-                }),
-                0,
-            ));
+            let first_check = first_check.unwrap_or(self.core.config.first_transaction_check);
+            return Ok(Some(Hold::Transaction { producer_group, first_check }));
         }
-        let Some(delay) = delay else { return Ok((None, 0)) };
+        let Some(delay) = delay else { return Ok(None) };
         require!(count == 1, "a batch cannot have a delay; send delayed messages one by one");
         let now_ms = self.core.clock.wall_ms();
         let wait = match delay {
@@ -216,11 +203,11 @@ impl Publisher {
         );
         let wait_ms = wait.as_millis() as u64;
         let due = match delay {
-            _ if wait_ms == 0 => return Ok((None, 0)),
+            _ if wait_ms == 0 => return Ok(None),
             Delay::UntilMs(time_ms) => Due::WallMs(time_ms),
             Delay::Level(_) | Delay::For(_) => Due::Steady(self.core.clock.steady_after(wait_ms)),
         };
-        Ok((Some(Hold::Timer(due)), now_ms + wait_ms as i64))
+        Ok(Some(Hold::Timer { due, due_time_ms: now_ms + wait_ms as i64 }))
     }
 
     async fn submit(
@@ -357,9 +344,11 @@ impl Core {
             ));
         }
         match send.hold {
-            Some(Hold::Timer(_)) if state.timers.len() >= MAX_TIMERS_FOR_SENDS => Err(Error::Limit(format!(
-                "{broker} already holds {MAX_TIMERS_FOR_SENDS} delayed messages; wait for some to fall due"
-            ))),
+            Some(Hold::Timer { .. }) if state.timers.len() >= MAX_TIMERS_FOR_SENDS => {
+                Err(Error::Limit(format!(
+                    "{broker} already holds {MAX_TIMERS_FOR_SENDS} delayed messages; wait for some to fall due"
+                )))
+            }
             Some(Hold::Transaction { .. }) if state.transactions.undecided.len() >= MAX_TRANSACTIONS => {
                 Err(Error::Limit(format!(
                     "{broker} already holds {MAX_TRANSACTIONS} undecided transactions; see `mrmq transaction list`"
@@ -371,16 +360,18 @@ impl Core {
 
     fn store_send(&self, unit: &mut Unit<'_>, send: &Checked, queue: QueueKey, now_ms: i64) -> SendResult {
         let mut result = SendResult { queue: queue.queue, ..SendResult::default() };
-        for (envelope, tag_hash) in &send.messages {
+        for arrival in &send.messages {
+            let envelope = || arrival.envelope(send.born_host.clone());
             match &send.hold {
-                None => _ = result.offset.get_or_insert(envelope.publish_hashed(unit, queue, *tag_hash).0),
-                Some(Hold::Timer(due)) => {
-                    result.handle = self.handle(due.ms(), due.hold(queue, envelope.clone()).log(unit))
+                None => _ = result.offset.get_or_insert(arrival.publish(unit, queue, &send.born_host).0),
+                &Some(Hold::Timer { due, due_time_ms }) => {
+                    let timer = due.hold(queue, Envelope { due_time_ms, ..envelope() });
+                    result.handle = self.handle(due.ms(), timer.log(unit));
                 }
                 Some(Hold::Transaction { producer_group, first_check }) => {
                     let first_check_ms = first_check.as_millis() as u64;
                     let half = Event::HalfStored(HalfStored {
-                        held: Held::new(queue, envelope.clone()),
+                        held: Held::new(queue, Envelope { transactional: true, ..envelope() }),
                         topic: send.topic.clone(),
                         producer_group: producer_group.clone(),
                         store_time_ms: now_ms,
