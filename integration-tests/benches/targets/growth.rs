@@ -78,9 +78,9 @@ async fn producers(report: &mut Report, count: u64) -> Result<()> {
     for _ in 0..count {
         senders.push(TopicSender::new(&Client::new(&servers.cluster.nameservers)?, &["t"]).await?);
     }
-    let started = Instant::now();
-    let (sent, peak_mb) =
-        servers.with_peak_memory(try_join_all(senders.into_iter().map(|one| work.send(one)))).await;
+    let started = Work::of(work.messages * count).begin();
+    let sending = try_join_all(senders.into_iter().map(|one| work.send_from(started, one)));
+    let (sent, peak_mb) = servers.with_peak_memory(sending).await;
     report.add(&format!("{count} producers"), work.per_sec(started) * sent?.len() as f64);
     report.add(&format!("{count} producers' memory"), peak_mb);
     sdk::drain(&servers.cluster.mq, &["t"], work, count, 1024).await.map(drop)

@@ -8,9 +8,10 @@ use mrmq_integration_tests::{eventually, noise};
 
 use crate::ROUNDS;
 use crate::report::Report;
-use crate::servers::{LONE_MASTER, Servers, figure};
+use crate::servers::{LONE_MASTER, Servers, claim_memory, figure};
 
 const MESSAGES: u64 = 1_000_000;
+const COPY_BYTES: u64 = MESSAGES * 1024;
 
 /// Waits until the slave has all of the log, bar the last few bytes of upkeep.
 async fn slave_has_caught_up(servers: &Servers) {
@@ -29,7 +30,9 @@ async fn pairs(report: &mut Report) {
     let produce = format!("produce --keep --count {MESSAGES}");
     for _ in 0..ROUNDS {
         let mut servers = Servers::start(&LONE_MASTER).await;
+        claim_memory(COPY_BYTES);
         report.add("lone", figure(&servers.bench(&produce).await, "msgs_per_sec"));
+        claim_memory(COPY_BYTES);
         let started = Instant::now();
         servers.cluster.add("a1", "slave").start().await;
         slave_has_caught_up(&servers).await;
@@ -38,6 +41,7 @@ async fn pairs(report: &mut Report) {
 
         for role in ["sync-master", "async-master"] {
             let servers = Servers::start(&[("a0", role), ("a1", "slave")]).await;
+            claim_memory(2 * COPY_BYTES);
             let elapsed_secs = figure(&servers.bench(&produce).await, "elapsed_ms") / 1000.0;
             // An async master must not look faster for leaving its slave behind.
             let sent = Instant::now();

@@ -54,7 +54,8 @@ async fn many_queues(report: &mut Report) -> Result<()> {
         for topic in topics.iter().cycle().take(CLIENTS) {
             clients.push(join(topic).await?);
         }
-        try_join_all(clients.iter().map(|(sender, _)| each.send(sender.clone()))).await?;
+        try_join_all(clients.iter().map(|(sender, _)| each.send_from(Instant::now(), sender.clone())))
+            .await?;
         sink.complete().await?;
         sink.check().map(|()| servers.broker.maps())
     };

@@ -121,7 +121,7 @@ pub async fn send(mq: &Client, topic: &str, work: Work) -> Result<f64> {
 /// Sends to a new topic while a group consumes it. Returns the rate of the two together, and any latencies.
 pub async fn send_and_consume(mq: &Client, topic: &str, work: Work) -> Result<(f64, Vec<f64>)> {
     let (sender, sink) = (TopicSender::new(mq, &[topic]).await?, work.sink(1));
-    let (consumer, started) = (consume(mq, &[topic], 1, &sink).await?, Instant::now());
+    let (consumer, started) = (consume(mq, &[topic], 1, &sink).await?, work.begin());
     tokio::try_join!(work.send_from(started, sender), finish(consumer, &sink))?;
     Ok((work.per_sec(started), sink.latencies_ms(started)))
 }

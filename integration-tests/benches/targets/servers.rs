@@ -1,6 +1,6 @@
 //! Name servers and brokers as processes of their own, with default settings and fresh data.
 
-use std::io::Write;
+use std::io::{BufReader, Write};
 use std::time::{Duration, Instant};
 
 use mrmq_integration_tests::{Deployment, mrmq};
@@ -25,6 +25,16 @@ pub fn data_dir() -> TempDir {
     let calm = Calm { slowest_ms: 25, lasting_ms: 300, patience_ms: 10_000, pause_ms: 5 };
     calm.wait(|| file.write_all(b"?").and_then(|()| file.sync_data()).unwrap());
     dir
+}
+
+/// Before a run that writes `run_bytes`. A virtual machine may hand its free memory back to its host within seconds, and
+/// then take ten times as long to fill it with file pages, so that a run's rate would depend on what ran before it.
+pub fn claim_memory(run_bytes: u64) {
+    // The host takes some back during the run.
+    const SPARE_FACTOR: u64 = 3;
+    let holes = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    holes.set_len(SPARE_FACTOR * run_bytes).unwrap();
+    std::io::copy(&mut BufReader::with_capacity(1 << 20, holes), &mut std::io::sink()).unwrap();
 }
 
 /// Before a measurement of latency. A virtual machine may stop altogether, again and again for some seconds, while it

@@ -13,6 +13,8 @@ use mrmq_integration_tests::noise;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 
+use crate::servers::claim_memory;
+
 /// Bodies are cut from it at different places.
 static NOISE: LazyLock<Bytes> = LazyLock::new(|| noise(2 << 20).into());
 /// A paced body begins with its number.
@@ -88,8 +90,16 @@ impl Work {
 
     /// Returns how many were acknowledged a second.
     pub async fn send(self, sender: impl Sender) -> Result<f64> {
+        self.send_from(self.begin(), sender).await
+    }
+
+    /// Readies the machine for a run, and returns the time at which that starts.
+    pub fn begin(&self) -> Instant {
         LazyLock::force(&NOISE);
-        self.send_from(Instant::now(), sender).await
+        if self.rate.is_none() {
+            claim_memory(self.messages * self.body_bytes as u64);
+        }
+        Instant::now()
     }
 
     pub async fn send_from(self, started: Instant, mut sender: impl Sender) -> Result<f64> {

@@ -82,7 +82,7 @@ impl JetStream {
     /// Returns the rate of the two together, and any latencies.
     pub async fn send_and_consume(&self, work: Work, acks: AckPolicy, way: Way) -> Result<(f64, Vec<f64>)> {
         let sink = work.sink(1);
-        let (consuming, started) = (self.consume(acks, way, Arc::clone(&sink)).await?, Instant::now());
+        let (consuming, started) = (self.consume(acks, way, Arc::clone(&sink)).await?, work.begin());
         work.send_from(started, self.context.clone()).await?;
         consuming.await??;
         Ok((work.per_sec(started), sink.latencies_ms(started)))
