@@ -26,7 +26,7 @@ const CHECK_BACKLOG: usize = 4;
 /// How long a round waits for a producer to make room before it gives up on that producer.
 const CHECKER_PATIENCE: Duration = Duration::from_millis(50);
 
-/// One check in this many may go to a bystander although a sender is connected.
+/// One check in this many goes to a bystander although a sender is connected.
 const CHECKS_PER_BYSTANDER: usize = 4;
 
 /// How likely a producer is to know about its group's transactions.
@@ -83,11 +83,18 @@ impl Checkers {
             .filter(|(checker, _, by)| is_ready(checker) && require_sender(by, &half.topic).is_ok())
             .collect();
         let check = half.checks as usize + free_checks as usize;
-        let is_anyones_turn = (check + 1).is_multiple_of(CHECKS_PER_BYSTANDER);
-        if !is_anyones_turn && ready.iter().any(|(_, stake, _)| *stake == Stake::Sender) {
-            ready.retain(|(_, stake, _)| *stake == Stake::Sender);
+        let mut turn = check;
+        if ready.windows(2).any(|pair| pair[0].1 != pair[1].1) {
+            // Each kind counts its own turns, so that none of it is always stepped over.
+            let bystander_turns = check / CHECKS_PER_BYSTANDER;
+            let (wanted, own_turn) = match (check + 1).is_multiple_of(CHECKS_PER_BYSTANDER) {
+                true => (Stake::Bystander, bystander_turns),
+                false => (Stake::Sender, check - bystander_turns),
+            };
+            ready.retain(|(_, stake, _)| *stake == wanted);
+            turn = own_turn;
         }
-        let turn = (half.store_time_ms as usize).wrapping_add(check);
+        let turn = (half.store_time_ms as usize).wrapping_add(turn);
         Some(ready[turn.checked_rem(ready.len())?].0.clone())
     }
 }

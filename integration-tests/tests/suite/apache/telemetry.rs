@@ -143,3 +143,21 @@ async fn the_sender_of_a_transaction_is_asked_however_many_others_send_to_its_to
     let sent = sender.send(half("x")).await;
     assert_eq!(next_check(&cluster, &mut inbound).await.transaction_id, sent.transaction_id);
 }
+
+#[tokio::test]
+async fn a_restarted_producer_is_asked_about_every_transaction_while_others_cannot_tell() {
+    let cluster = TestCluster::with(&[("transactionCheckInterval", "1000")]).await;
+    let (sender, mut unasked) = (Peer::of(&cluster), BTreeSet::new());
+    let other = sender.other();
+    let _silent =
+        futures_util::future::try_join_all([&sender, &other].map(|peer| peer.announce(publishing(&["t"]))))
+            .await
+            .unwrap();
+    let (_open, mut inbound) = sender.other().announce(publishing(&["t"])).await.unwrap();
+    for _ in 0..8 {
+        unasked.insert(sender.send(half("x")).await.transaction_id);
+    }
+    while !unasked.is_empty() {
+        unasked.remove(&next_check(&cluster, &mut inbound).await.transaction_id);
+    }
+}
