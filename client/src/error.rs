@@ -89,9 +89,9 @@ impl Error {
         Self::from_status(broker, &refusal.into())
     }
 
-    /// As the end of a send. An outcome that was unknown stays so.
+    /// As the end of a send.
     pub(crate) fn of_send(self, may_be_stored: bool) -> Self {
-        Self { may_be_stored: Some(may_be_stored || self.may_be_stored()), ..self }
+        Self { may_be_stored: Some(may_be_stored), ..self }
     }
 
     fn verdict(&self) -> &'static str {

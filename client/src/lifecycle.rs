@@ -52,11 +52,13 @@ impl Children {
 
     /// It can be cancelled or repeated, and every caller gets the whole report.
     pub(crate) async fn stop(&self, timeout: Duration) -> Result<()> {
-        let running = self.0.lock().running.clone();
-        join_all(running.iter().map(|child| child.end_within(timeout))).await;
-        let mut family = self.0.lock();
-        family.forget_ended();
-        family.unreported.clone().map_or(Ok(()), Err)
+        let (running, earlier) = {
+            let mut family = self.0.lock();
+            family.forget_ended();
+            (family.running.clone(), family.unreported.clone())
+        };
+        let outcomes = join_all(running.iter().map(|child| child.end_within(timeout))).await;
+        outcomes.into_iter().filter_map(Result::err).chain(earlier).reduce(Error::merge).map_or(Ok(()), Err)
     }
 }
 

@@ -130,13 +130,14 @@ impl Ledger {
         error: Error,
         fate: Option<oneshot::Receiver<Option<Stored>>>,
     ) {
+        let error = error.of_send(pending.may_be_stored);
         self.end(&pending, Some(&error));
         let Pending { outgoing, reply, may_be_stored, .. } = pending;
         if self.is_closing {
             let describe = |id: &_| UndeliveredMessage {
                 topic: outgoing.topic.to_string(),
                 id: *id,
-                error: error.clone().of_send(may_be_stored),
+                error: error.clone(),
             };
             self.undelivered.messages.extend(outgoing.ids.iter().map(describe));
         }

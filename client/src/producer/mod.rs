@@ -178,7 +178,7 @@ impl Producer {
 
     /// Checks a message as a send would, without sending it. A broker may have a lower cap on its size.
     pub fn check(&self, message: &Message) -> Result<()> {
-        self.encode(&mut [message.clone()]).map(drop)
+        Outgoing::encode(&mut [message.clone()], &self.shared.settings).map(drop)
     }
 
     /// All of a topic's queues, whether or not their brokers are up. It creates the topic as a send would.
@@ -218,8 +218,8 @@ impl Producer {
         self.shared.lifecycle.stop(timeout).await
     }
 
-    fn encode(&self, messages: &mut [Message]) -> Result<Arc<Outgoing>> {
-        Outgoing::encode(messages, &self.shared.settings).map(Arc::new)
+    fn encode(&self, messages: &mut [Message]) -> Result<Arc<Outgoing>, SendError> {
+        Outgoing::encode(messages, &self.shared.settings).map(Arc::new).map_err(SendError::refused)
     }
 
     async fn queue_awaited(

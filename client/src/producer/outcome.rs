@@ -91,6 +91,11 @@ impl SendError {
         Self { error: error.of_send(may_be_stored), resend: Some(Box::new(resend)) }
     }
 
+    /// For a send that was never queued. It is no `From`, or `?` would call any other error "not stored".
+    pub(super) fn refused(error: Error) -> Self {
+        Self { error: error.of_send(false), resend: None }
+    }
+
     /// What can be done about it.
     pub fn kind(&self) -> ErrorKind {
         self.error.kind()
@@ -111,7 +116,7 @@ impl SendError {
     /// out again. A send that can never succeed gives the same error.
     pub async fn retry(self) -> Result<Receipt, SendError> {
         let (may_be_stored, Self { error, resend }) = (self.may_be_stored(), self);
-        let Some(mut resend) = resend else { return Err(error.into()) };
+        let Some(mut resend) = resend else { return Err(Self { error, resend: None }) };
         if let Some(fate) = &mut resend.fate {
             match tokio::time::timeout(resend.shared.settings.timeout, fate).await {
                 Ok(Ok(Some(stored))) => return Ok(Receipt { ids: resend.outgoing.ids.clone(), stored }),
@@ -129,12 +134,6 @@ impl SendError {
             }
             None => Err(Self::new(Error::closed("producer"), may_be_stored, *resend)),
         }
-    }
-}
-
-impl From<Error> for SendError {
-    fn from(error: Error) -> Self {
-        Self { error: error.of_send(false), resend: None }
     }
 }
 
@@ -158,7 +157,8 @@ impl Future for PendingSend {
     type Output = Result<Receipt, SendError>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let lost = |_| Err(Error::closed("producer's runtime").of_send(true).into());
+        let lost =
+            |_| Err(SendError { error: Error::closed("producer's runtime").of_send(true), resend: None });
         Poll::Ready(ready!(Pin::new(&mut self.0).poll(context)).unwrap_or_else(lost))
     }
 }

@@ -36,7 +36,7 @@ async fn a_failing_message_follows_rocketmqs_back_off_into_the_dead_letters_acro
             (got.topic(), got.id(), got.tag(), got.keys().next()),
             ("t", sent.id().as_str(), Some("paid"), Some("42"))
         );
-        assert_eq!((got.queue().id, Some(got.offset())), (sent.queue().id, sent.offset()));
+        assert_eq!((&got.queue(), Some(got.offset())), (sent.queue(), sent.offset()));
     }
     let letters = cluster.dead_letters("g").await;
     assert_eq!(

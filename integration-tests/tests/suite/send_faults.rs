@@ -71,14 +71,15 @@ async fn an_unknown_outcome_stays_unknown_in_every_form_of_its_error() {
     proxy.drop_replies();
     let pending = producer.send_async(Message::new("t", "arrives")).await.unwrap();
     eventually!(stored(&cluster).await == 2);
-    let report = producer.shutdown(ms(10)).await.unwrap_err();
-    assert!(report.undelivered().unwrap().messages[0].error.may_be_stored());
-
-    let error = mrmq_client::Error::from(pending.await.unwrap_err());
-    let again = mrmq_client::SendError::from(error.clone()).retry().await.unwrap_err();
-    assert!(error.may_be_stored() && again.may_be_stored());
-    assert_eq!(again.to_string(), error.to_string());
-    assert!(again.to_string().starts_with("may or may not be stored: the producer"), "{again}");
+    let (flushed, patient, hasty) =
+        tokio::join!(biased; producer.flush(), producer.shutdown(PATIENCE), cluster.mq.shutdown(ms(10)));
+    assert_says(flushed.unwrap_err(), &["may or may not be stored"]);
+    for report in [patient.unwrap_err(), hasty.unwrap_err()] {
+        assert!(report.undelivered().unwrap().messages[0].error.may_be_stored());
+    }
+    let error = mrmq_client::Error::from(pending.await.unwrap_err().retry().await.unwrap_err());
+    assert!(error.may_be_stored());
+    assert!(error.to_string().starts_with("may or may not be stored: the producer"), "{error}");
 }
 
 #[tokio::test]

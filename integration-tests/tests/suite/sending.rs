@@ -18,10 +18,7 @@ async fn a_message_arrives_with_all_its_fields() {
     let mut orders = cluster.consumer("g", "orders").stream().await.unwrap();
     let got = soon(orders.recv()).await.unwrap();
     assert_eq!((got.id(), got.topic(), got.broker()), (receipt.id().as_str(), "orders", "broker-a"));
-    assert_eq!(
-        (got.queue().id, Some(got.offset()), got.attempt()),
-        (receipt.queue().id, receipt.offset(), 1)
-    );
+    assert_eq!((&got.queue(), Some(got.offset()), got.attempt()), (receipt.queue(), receipt.offset(), 1));
     assert_eq!((got.tag(), got.order_key(), got.flag()), (Some("paid"), Some("42"), -7));
     assert_eq!(
         (got.keys().collect::<Vec<_>>(), got.properties().collect::<Vec<_>>()),
