@@ -46,8 +46,10 @@ async fn ten_gigabytes(report: &mut Report) -> Result<()> {
     let (dev, mq, oldest) = start("fresh start", report).await?;
     let (sender, mut rates) = (TopicSender::new(&mq, &["t"]).await?, Vec::new());
     let filling = async {
-        for _ in 0..10 {
-            rates.push(GIGABYTE.send(sender.clone()).await?);
+        for number in 1..=10 {
+            // The broker gets no rest but before the two that are compared.
+            let started = if matches!(number, 2 | 10) { GIGABYTE.begin() } else { Instant::now() };
+            rates.push(GIGABYTE.send_from(started, sender.clone()).await?);
         }
         anyhow::Ok(())
     };

@@ -14,7 +14,8 @@ use crate::work::{Work, quantile};
 use crate::{ROUNDS, sdk};
 
 const MANY: Work = Work::of(4_000_000);
-const FEW_IN_FLIGHT: Work = Work { in_flight: 256, ..Work::of(500_000) };
+const SHORT: Work = Work::of(500_000);
+const FEW_IN_FLIGHT: Work = Work { in_flight: 256, ..SHORT };
 const BATCHES: Work = Work { batch: 1000, ..MANY };
 const ONE_AT_A_TIME: Work = Work { in_flight: 1, ..Work::of(10_000) };
 const BACKLOG: Work = Work::of(2_000_000);
@@ -52,7 +53,7 @@ async fn best_in_flight() -> Result<u64> {
     for in_flight in [256, 1024, 4096] {
         let mut rates = Vec::new();
         for _ in 0..ROUNDS {
-            rates.push(JetStream::start().await?.send(Work { in_flight, ..Work::of(500_000) }).await?);
+            rates.push(JetStream::start().await?.send(Work { in_flight, ..SHORT }).await?);
         }
         let rate = quantile(rates, 0.5);
         best = if rate > best.0 { (rate, in_flight) } else { best };
@@ -61,8 +62,8 @@ async fn best_in_flight() -> Result<u64> {
 }
 
 async fn theirs(report: &mut Report, in_flight: u64) -> Result<()> {
-    for (name, work) in [("many", Work { in_flight, ..MANY }), ("256", FEW_IN_FLIGHT), ("one", ONE_AT_A_TIME)]
-    {
+    let (many, short) = (Work { in_flight, ..MANY }, Work { in_flight, ..SHORT });
+    for (name, work) in [("many", many), ("short", short), ("256", FEW_IN_FLIGHT), ("one", ONE_AT_A_TIME)] {
         report.add(&format!("js {name}"), JetStream::start().await?.send(work).await?);
     }
     let (backlog, filled) = (Work { in_flight, ..BACKLOG }, JetStream::start().await?);
@@ -152,6 +153,12 @@ pub async fn run(report: &mut Report) -> Result<()> {
     ] {
         report.ratio(&format!("{what} (msg/s)"), ours, other, target..);
     }
+    report.ratio(
+        "4,000,000 sends, against a run of only 500,000 on JetStream (msg/s)",
+        "many",
+        "js short",
+        ..,
+    );
     report.ratio("Sends with 256 in flight, against the bare limit (msg/s)", "256", "bare 256", ..);
     report.ratio("One send at a time, against JetStream (msg/s)", "one", "js one", ..);
     report.ratio(
