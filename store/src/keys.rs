@@ -13,6 +13,7 @@ use std::ops::{ControlFlow, Range};
 use std::path::PathBuf;
 
 use bytes::Bytes;
+use memmap2::Advice;
 use parking_lot::Mutex;
 
 use crate::checkpoint::replace_durably;
@@ -25,6 +26,8 @@ use crate::{Logged, MessageRecord, Position, QueueKey, Reader, Result};
 
 /// A span ends early at this many, which bounds the memory.
 const MAX_SPAN_ENTRIES: usize = 1 << 20;
+/// A search for more than this many reads so much of each file that read-ahead pays.
+const FEW_HASHES: usize = 4;
 
 type Extract = fn(Logged<'_>, &mut dyn FnMut(u32));
 
@@ -155,6 +158,21 @@ fn hash_of(entry: u64) -> u32 {
     (entry >> 32) as u32
 }
 
+/// Where `hash` is, or would be, among a file's entries. Hashes are spread evenly, unless a key repeats, so looking
+/// outwards from its share of the file touches a page or two where halving would touch ten.
+fn place_of(hash: u32, entries: &[[u8; 8]]) -> usize {
+    let is_before = |entry: &[u8; 8]| hash_of(u64::from_le_bytes(*entry)) < hash;
+    let guess = ((u64::from(hash) * entries.len() as u64) >> 32) as usize;
+    let (mut from, mut to, mut step) = (guess, guess, 64);
+    while from > 0 && !is_before(&entries[from - 1]) {
+        (to, from, step) = (from, from.saturating_sub(step), step * 2);
+    }
+    while entries.get(to).is_some_and(is_before) {
+        (from, to, step) = (to, entries.len().min(to + step), step * 2);
+    }
+    from + entries[from..to].partition_point(is_before)
+}
+
 impl Reader {
     /// Brings the key index a step nearer to the end of the log. Returns whether there is more to do.
     pub fn index_keys(&self) -> Result<bool> {
@@ -208,11 +226,14 @@ impl Reader {
             Err(_) if span.start < self.log.head().start => return Ok(Vec::new()),
             map => map.map_err(while_trying("read", &path))?,
         };
+        if hashes.len() <= FEW_HASHES {
+            // It is only advice.
+            drop(map.advise(Advice::Random));
+        }
         let entries = map.as_chunks::<8>().0;
         let with_hash = |hash: &u32| {
-            let first = entries.partition_point(|entry| hash_of(u64::from_le_bytes(*entry)) < *hash);
             let hash = *hash;
-            entries[first..]
+            entries[place_of(hash, entries)..]
                 .iter()
                 .copied()
                 .map(u64::from_le_bytes)
@@ -233,5 +254,25 @@ impl Reader {
             }
             _ => None,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hash_is_placed_before_its_first_entry_however_the_hashes_are_spread() {
+        let even = || (0..5000u32).map(|number| crc32fast::hash(&number.to_le_bytes()));
+        let repeated = [0, 1 << 31, u32::MAX].map(|hash| even().chain([hash; 20_000]).collect());
+        for mut hashes in [vec![], vec![7], (0..5000).collect(), even().collect()].into_iter().chain(repeated)
+        {
+            hashes.sort_unstable();
+            let entries =
+                Vec::from_iter(hashes.iter().map(|hash| (u64::from(*hash) << 32 | 9).to_le_bytes()));
+            for wanted in even().chain([0, 7, 8, 4999, 1 << 31, u32::MAX]) {
+                assert_eq!(place_of(wanted, &entries), hashes.partition_point(|hash| *hash < wanted));
+            }
+        }
     }
 }
