@@ -162,7 +162,7 @@ fn hash_of(entry: u64) -> u32 {
 /// outwards from its share of the file touches a page or two where halving would touch ten.
 fn place_of(hash: u32, entries: &[[u8; 8]]) -> usize {
     let is_before = |entry: &[u8; 8]| hash_of(u64::from_le_bytes(*entry)) < hash;
-    let guess = ((u64::from(hash) * entries.len() as u64) >> 32) as usize;
+    let guess = ((u128::from(hash) * entries.len() as u128) >> 32) as usize;
     let (mut from, mut to, mut step) = (guess, guess, 64);
     while from > 0 && !is_before(&entries[from - 1]) {
         (to, from, step) = (from, from.saturating_sub(step), step * 2);
@@ -231,15 +231,17 @@ impl Reader {
             drop(map.advise(Advice::Random));
         }
         let entries = map.as_chunks::<8>().0;
-        let with_hash = |hash: &u32| {
-            let hash = *hash;
-            entries[place_of(hash, entries)..]
+        let places = Vec::from_iter(hashes.iter().map(|hash| (*hash, place_of(*hash, entries))));
+        // A key that repeats fills many pages in a row, which are better read ahead.
+        drop(map.advise(Advice::Normal));
+        let with_hash = |(hash, place): (u32, usize)| {
+            entries[place..]
                 .iter()
                 .copied()
                 .map(u64::from_le_bytes)
                 .take_while(move |entry| hash_of(*entry) == hash)
         };
-        Ok(hashes.iter().flat_map(with_hash).collect())
+        Ok(places.into_iter().flat_map(with_hash).collect())
     }
 
     /// `None` for a message that is not confirmed, or is no longer in its queue.
