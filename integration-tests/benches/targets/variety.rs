@@ -59,7 +59,7 @@ pub async fn run(report: &mut Report) -> Result<()> {
     for (what, name) in [
         ("Sending 100-byte bodies (msg/s)", "small"),
         ("… draining them (msg/s)", "small drain"),
-        ("Sending 64 KiB bodies (msg/s)", "large"),
+        ("Sending 64 KiB bodies, 256 in flight (msg/s)", "large"),
         ("… draining them (msg/s)", "large drain"),
         ("`ASYNC_FLUSH`, many sends in flight (msg/s)", "async"),
         ("… one at a time (msg/s)", "async one"),

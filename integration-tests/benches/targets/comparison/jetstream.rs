@@ -17,6 +17,8 @@ use tokio::task::JoinHandle;
 use crate::servers::data_dir;
 use crate::work::{Sender, Sink, Work};
 
+/// The numbers of sends in flight that are tried, from the smallest.
+pub const WINDOWS: [u64; 5] = [256, 1024, 4096, 8192, 16_384];
 const SUBJECT: &str = "bench";
 /// With [`AckPolicy::All`], one acknowledgement covers this many messages.
 const MESSAGES_PER_ACK: u64 = 500;
@@ -61,7 +63,10 @@ impl JetStream {
         command.env("PATH", path).args(["--jetstream", "--addr", host, "--port", port, "--store_dir"]);
         let server = Process::spawn(command.arg(data.path()));
         eventually!(server.stderr().contains("Server is ready"));
-        let context = jetstream::new(async_nats::connect(address).await?);
+        // Its own limit, 5,000, would hold the larger windows back.
+        let context =
+            jetstream::ContextBuilder::new().max_ack_inflight(2 * WINDOWS[WINDOWS.len() - 1] as usize);
+        let context = context.build(async_nats::connect(address).await?);
         let config =
             stream::Config { name: SUBJECT.into(), storage: stream::StorageType::File, ..Default::default() };
         Ok(Self { stream: context.create_stream(config).await?, context, _server: server, _data: data })

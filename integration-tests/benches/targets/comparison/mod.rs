@@ -7,7 +7,7 @@ mod jetstream;
 use anyhow::Result;
 use async_nats::jetstream::consumer::AckPolicy;
 
-use self::jetstream::{JetStream, Way};
+use self::jetstream::{JetStream, WINDOWS, Way};
 use crate::report::{Report, in_docs};
 use crate::servers::{LONE_MASTER, Servers, wait_for_calm};
 use crate::work::{Work, quantile};
@@ -50,7 +50,7 @@ async fn ours(report: &mut Report) -> Result<()> {
 /// The number in flight at which JetStream sends fastest, by the median of its rounds.
 async fn best_in_flight() -> Result<u64> {
     let mut best = (0.0, 0);
-    for in_flight in [256, 1024, 4096] {
+    for in_flight in WINDOWS {
         let mut rates = Vec::new();
         for _ in 0..ROUNDS {
             rates.push(JetStream::start().await?.send(Work { in_flight, ..SHORT }).await?);
@@ -184,7 +184,7 @@ pub async fn run(report: &mut Report) -> Result<()> {
         ("Sends in batches", ["batches", "", "bare batches"]),
         ("Draining, acknowledging each", ["drain", "js drain each", ""]),
         ("Draining, acknowledging batches", ["batch drain", "js drain all", ""]),
-        ("Sending and consuming at once", ["both", "js both each", ""]),
+        ("Both at once, acknowledging each", ["both", "js both each", ""]),
     ];
     let chart = chart::bars(&rows.map(|(label, names)| (label, names.map(|name| report.median(name)))))?;
     Ok(std::fs::write(in_docs("performance.svg"), chart)?)
