@@ -8,6 +8,8 @@ pub const BROKER_GROUPS: [&str; 2] = ["broker-a", "broker-b"];
 pub const QUEUES: u32 = 2;
 pub const TOPICS: [&str; 4] = ["plain", "keyed", "held", "news"];
 const KEYS_PER_PRODUCER: u64 = 8;
+/// A key's messages come in runs, so that even with no backlog, some are ready to overtake one that has failed.
+const MESSAGES_PER_KEY_RUN: u64 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Sort {
@@ -82,7 +84,7 @@ impl Serial {
     }
 
     pub fn order_key(self) -> (u16, u64) {
-        (self.producer(), self.number() % KEYS_PER_PRODUCER)
+        (self.producer(), self.number() / MESSAGES_PER_KEY_RUN % KEYS_PER_PRODUCER)
     }
 
     /// It may move to another broker group when it is retried, and so be stored twice.
