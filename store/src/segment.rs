@@ -18,7 +18,14 @@ const SPARE_NAME: &str = "spare.tmp";
 /// The `commitlog` directory, locked against other processes for as long as this lives.
 pub(crate) struct LogDir {
     pub path: PathBuf,
-    _lock: File,
+    lock: File,
+}
+
+impl Drop for LogDir {
+    /// Closing is not enough: a child that this process is starting shares the lock until it has run its program.
+    fn drop(&mut self) {
+        drop(self.lock.unlock());
+    }
 }
 
 #[derive(Clone)]
@@ -55,7 +62,7 @@ impl LogDir {
         // The lock is on the directory itself, so there is no lock file to lose.
         let lock = File::open(&path).map_err(while_trying("open", &path))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path, _lock: lock }),
+            Ok(()) => Ok(Self { path, lock }),
             Err(TryLockError::WouldBlock) => Err(Error::Locked { dir: data_dir.to_owned() }),
             Err(TryLockError::Error(cause)) => Err(while_trying("lock", &path)(cause)),
         }
