@@ -1,5 +1,6 @@
 """Real servers for the tests."""
 
+import contextlib
 import json
 import os
 import socket
@@ -14,6 +15,8 @@ HOME = tempfile.TemporaryDirectory()
 os.environ["HOME"] = HOME.name
 
 PATIENCE_S = 60
+# Below those that the kernel hands out, so that a port stays free until its server starts, or comes back.
+PORTS = iter(range(12_000, 32_000))
 QUICK_CHECKS = ["--set", "transactionTimeOut=300", "--set", "transactionCheckInterval=300"]
 
 
@@ -26,8 +29,10 @@ def eventually(condition):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    for port in PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"127.0.0.1:{port}"
+    raise RuntimeError("no port is free")
 
 
 class Cluster:
