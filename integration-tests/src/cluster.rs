@@ -12,7 +12,7 @@ use tokio::net::TcpListener;
 use tokio_stream::StreamExt;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::{PATIENCE, TestClock, eventually, soon, steady_address};
+use crate::{PATIENCE, TestClock, eventually, soon, steady_address, vacated};
 
 /// A broker that can be stopped and started.
 pub struct Node {
@@ -23,6 +23,9 @@ pub struct Node {
 
 impl Node {
     pub async fn try_start(&mut self) -> Result<(), mrmq_broker::Error> {
+        for address in self.config.metrics_address.into_iter().chain([self.config.listen]) {
+            vacated(address).await;
+        }
         let stop = CancellationToken::new().drop_guard();
         let listener = TcpListener::bind(self.config.listen).await?;
         self.running =

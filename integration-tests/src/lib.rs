@@ -1,5 +1,6 @@
 //! What the tests and the benchmarks use to run real servers, and to make things go wrong for them.
 
+mod addresses;
 mod clock;
 mod cluster;
 mod deployment;
@@ -10,9 +11,9 @@ mod process;
 mod proxy;
 mod seen;
 
-use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
+pub use addresses::{steady_address, vacated};
 pub use clock::TestClock;
 pub use cluster::{Node, TestCluster};
 pub use deployment::{Deployment, Server};
@@ -46,18 +47,6 @@ macro_rules! eventually {
 /// Waits for a future that ought to finish.
 pub async fn soon<T>(future: impl Future<Output = T>) -> T {
     tokio::time::timeout(PATIENCE, future).await.expect("it did not finish")
-}
-
-/// A free loopback address that a server can come back on, because the kernel never hands out its port.
-pub fn steady_address() -> String {
-    static NEXT: AtomicU16 = AtomicU16::new(0);
-    loop {
-        let step = u32::from(NEXT.fetch_add(1, Ordering::Relaxed));
-        let address = format!("127.0.0.1:{}", 12_000 + (std::process::id() % 400 * 50 + step) % 20_000);
-        if std::net::TcpListener::bind(&address).is_ok() {
-            return address;
-        }
-    }
 }
 
 /// The status and the body. Each of `headers` ends with CRLF.

@@ -20,6 +20,7 @@ mod plain_grpc;
 mod polling;
 mod ports;
 mod replication;
+mod restarts;
 mod retention;
 mod retries;
 mod routes;

@@ -8,10 +8,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::prelude::*;
 
 async fn nameserver(address: &str, config: mrmq_nameserver::Config) -> DropGuard {
-    let (stop, mut listener) = (CancellationToken::new(), None);
-    // The one before it may still be closing.
-    eventually!(listener.insert(TcpListener::bind(address).await).is_ok());
-    tokio::spawn(mrmq_nameserver::serve(config, listener.unwrap().unwrap(), stop.clone()));
+    vacated(address.parse().unwrap()).await;
+    let (listener, stop) = (TcpListener::bind(address).await.unwrap(), CancellationToken::new());
+    tokio::spawn(mrmq_nameserver::serve(config, listener, stop.clone()));
     stop.drop_guard()
 }
 
