@@ -137,30 +137,33 @@ impl<M> Confirmer<M> {
                 .flat_map(|batch| batch.completions)
                 .for_each(|job| (job.answer)(Err(Error::Unconfirmed(failure.clone()))));
         }
+        // Held until the queues have grown, so that whoever sees a timer gone sees the message that it became.
+        let mut published = self.state.lock();
         let safe = if self.mode == FlushMode::Sync { marks.flushed } else { marks.written };
         while let Some((batch, state)) = marks.unflushed.pop_front_if(|(batch, _)| batch.end <= safe) {
-            *self.state.lock() = state;
+            *published = state;
             marks.unreplicated.push_back(batch);
         }
         let held = match marks.replica {
             Replica::Unneeded => safe,
             Replica::Present(held) | Replica::Away(held) => held,
         };
-        // A replica may come to serve what it has. Unless nothing is confirmed without it, this store could lose that
-        // meanwhile, and give the same offsets to other messages.
-        let copyable = if marks.replica == Replica::Unneeded { safe } else { marks.written };
-        self.copyable.send_if_modified(|known| std::mem::replace(known, copyable.max(*known)) < copyable);
         let confirmed = marks.unreplicated.partition_point(|batch| batch.end <= held);
         for batch in marks.unreplicated.range(..confirmed).filter(|batch| !batch.queue_ends.is_empty()) {
             batch.queue_ends.iter().for_each(|(queue, end)| queue.confirm(*end));
             marks.revealed = batch.end;
         }
+        let state = Arc::clone(&published);
+        drop(published);
+        // A replica may come to serve what it has. Unless nothing is confirmed without it, this store could lose that
+        // meanwhile, and give the same offsets to other messages.
+        let copyable = if marks.replica == Replica::Unneeded { safe } else { marks.written };
+        self.copyable.send_if_modified(|known| std::mem::replace(known, copyable.max(*known)) < copyable);
         let mut grown = marks
             .unreplicated
             .range(..confirmed)
             .flat_map(|batch| &batch.queue_ends)
             .map(|(queue, _)| queue.key);
-        let state = Arc::clone(&self.state.lock());
         (marks.listener)(&state, &mut grown);
         marks
             .unreplicated

@@ -44,17 +44,22 @@ struct Keeper {
     core: Arc<Core>,
     /// The end of the log at the last look. What is newer may still be asked about by a producer.
     settled: Position,
+    next_look: SteadyMs,
     next_early_roll: SteadyMs,
 }
 
 impl Core {
     pub(crate) async fn run_retention(self: Arc<Self>) {
-        let mut keeper =
-            Keeper { core: Arc::clone(&self), settled: Position(0), next_early_roll: SteadyMs(0) };
-        let (mut next_look, mut last_error) = (Instant::now(), None);
+        let mut keeper = Keeper {
+            core: Arc::clone(&self),
+            settled: Position(0),
+            next_look: SteadyMs(0),
+            next_early_roll: SteadyMs(0),
+        };
+        let mut last_error = None;
         while self.store.failure().is_none() {
             tokio::time::sleep(SHORTEST_PAUSE).await;
-            let error = keeper.tend(&mut next_look).await.err().map(|error| error.to_string());
+            let error = keeper.tend().await.err().map(|error| error.to_string());
             if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                 tracing::warn!("old data is not being removed: {error}");
             }
@@ -125,8 +130,8 @@ impl Core {
 }
 
 impl Keeper {
-    async fn tend(&mut self, next_look: &mut Instant) -> Result<()> {
-        let (core, began) = (Arc::clone(&self.core), Instant::now());
+    async fn tend(&mut self) -> Result<()> {
+        let (core, began) = (Arc::clone(&self.core), self.core.clock.steady());
         let (segments, config) = (core.store.reader().segments(), &core.config);
         let start = segments.first().map_or(Position(0), |first| first.start);
         let lacking_bytes = (COMFORTABLE_SEGMENTS * config.store.segment_bytes)
@@ -136,7 +141,7 @@ impl Keeper {
             .zip(config.max_log_bytes)
             .map_or(0, |(last, max)| (last.end - start).saturating_sub(max));
         let is_urgent = lacking_bytes > 0 || excess_bytes > 0;
-        if began < *next_look && !is_urgent && core.shortage.cause().is_none() {
+        if began < self.next_look && !is_urgent && core.shortage.cause().is_none() {
             return Ok(());
         }
         // Once this is answered, the state and the queues have all that is in those segments, bar the last.
@@ -161,6 +166,8 @@ impl Keeper {
         };
         let (state, surveyor) = (core.store.state(), Arc::clone(&core));
         let look = core.read(move |log| {
+            // Only the survey is timed: a wait for the disk costs nothing, and says nothing of the next look.
+            let surveying = Instant::now();
             let over_size = circumstances
                 .segments
                 .iter()
@@ -168,21 +175,22 @@ impl Keeper {
                 .find(|end| *end - start >= excess_bytes);
             let over_size = over_size.filter(|_| excess_bytes > 0);
             let needs = Needs::survey(&surveyor, log, &state.catalog, lacking_bytes > 0, over_size)?;
-            Ok((choice::choose(log, &state, &needs, &circumstances)?, needs))
+            Ok((choice::choose(log, &state, &needs, &circumstances)?, needs, surveying.elapsed()))
         });
-        let (choice, needs) = look.await?;
-        *next_look = began + (began.elapsed() * PAUSE_PER_LOOK).min(config.retention / LOOKS_PER_RETENTION);
+        let (choice, needs, cost) = look.await?;
+        let pause = (cost * PAUSE_PER_LOOK).min(config.retention / LOOKS_PER_RETENTION);
+        self.next_look = SteadyMs(began.0.saturating_add_unsigned(pause.as_millis() as u64));
         match choice {
             Choice::Wait => {}
             Choice::Roll => {
                 let interval =
                     EARLY_ROLL_INTERVAL.min(config.retention).min(config.max_age.unwrap_or(Duration::MAX));
-                (self.next_early_roll, *next_look) =
+                (self.next_early_roll, self.next_look) =
                     (core.clock.steady_after(interval.as_millis() as u64), began);
                 core.write(0, |writer| Ok(writer.roll()?)).await?;
             }
             Choice::Trim(start, trim) => {
-                *next_look = began;
+                self.next_look = began;
                 self.trim(start, trim, needs).await?;
             }
         }

@@ -29,6 +29,7 @@ mod send_faults;
 mod sending;
 mod shapes;
 mod store_model;
+mod store_visibility;
 mod topics;
 mod transactions;
 mod watching;
@@ -40,7 +41,9 @@ mod prelude {
     pub use std::time::Duration;
 
     pub use mrmq_client::admin::{Letters, Safety};
-    pub use mrmq_client::{Client, Delivery, ErrorKind, Failure, Message, StartFrom, Subscription};
+    pub use mrmq_client::{
+        Client, Delivery, ErrorKind, Failure, Message, Receipt, SendError, StartFrom, Subscription,
+    };
     pub use mrmq_integration_tests::*;
 
     pub const fn ms(ms: u64) -> Duration {
@@ -58,6 +61,20 @@ mod prelude {
         steps.flat_map(move |step| {
             (0..keys).map(move |key| Message::new(topic, step.to_string()).order_key(format!("key-{key}")))
         })
+    }
+
+    /// Sees a send through where the test has set a timeout so short that a busy machine can run into it.
+    pub async fn stored_at_last(mut outcome: Result<Receipt, SendError>) -> Receipt {
+        soon(async {
+            loop {
+                match outcome {
+                    Ok(receipt) => return receipt,
+                    Err(error) if error.kind() == ErrorKind::Unavailable => outcome = error.retry().await,
+                    Err(error) => panic!("{error}"),
+                }
+            }
+        })
+        .await
     }
 
     #[track_caller]

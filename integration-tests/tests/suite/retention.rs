@@ -72,6 +72,21 @@ async fn messages_stay_for_72_hours_and_then_until_every_group_has_had_them() {
     );
 }
 
+#[tokio::test]
+async fn a_stall_of_the_disk_does_not_put_off_the_next_removal() {
+    let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
+    cluster.add("broker-a", &[SMALL_SEGMENTS]).config.store.disk = disk.clone();
+    cluster.nodes[0].start().await;
+    send_bulk(&cluster, "junk", 0..BULK).await;
+    // The stall lasts until this send gives up, which is long enough for retention to be caught in it.
+    disk.set_stalled(true);
+    let hasty = cluster.mq.producer().timeout(ms(2500)).build().unwrap();
+    hasty.send(Message::new("junk", "x")).await.unwrap_err();
+    disk.set_stalled(false);
+    cluster.mq.admin().delete_topic("junk").await.unwrap();
+    eventually!(cluster.nodes[0].segments() == 1);
+}
+
 /// One of each thing that must outlive any retention, and then a lot that need not.
 async fn leave_stragglers(cluster: &TestCluster) -> String {
     let producer = cluster.patient().group("shop").build().unwrap();
