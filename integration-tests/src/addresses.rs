@@ -28,7 +28,7 @@ pub async fn vacated(address: SocketAddr) {
     eventually!(is_free(address));
 }
 
-/// The probe does not listen, so a copy of it keeps nobody out.
+/// The probe does not listen, so on Linux a copy of it keeps nobody out.
 fn is_free(address: SocketAddr) -> bool {
     let probe = TcpSocket::new_v4().unwrap();
     probe.set_reuseaddr(true).unwrap();

@@ -141,6 +141,8 @@ async fn what_cannot_be_written_out_is_given_back_at_no_cost() {
     for how in [&[][..], &["--exec", "cat"]] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
+        // A program that another test is starting may have a copy of the reader for a moment.
+        eventually!(std::io::Write::write(&mut &writer, b"x").is_err());
         let mut child = mrmq(&cluster.nameserver, &["consume", "t", "-g", "g"])
             .args(how)
             .stdout(writer)

@@ -100,13 +100,13 @@ async fn async_flush_answers_before_the_disk_does_and_sync_flush_never() {
 
     let (cluster, disk) = on_faulty_disk(&[("syncFlushTimeout", "1000")]).await;
     let producer = cluster.patient().max_retries(0).build().unwrap();
-    producer.send(Message::new("t", "0")).await.unwrap();
+    stored_at_last(producer.send(Message::new("t", "0")).await).await;
     disk.set_stalled(true);
     let error = producer.send(Message::new("t", "1")).await.unwrap_err();
     assert_says(&error, &["may or may not be stored", "FLUSH_DISK_TIMEOUT"]);
     assert_eq!(cluster.stored_and_delayed("t").await.0, 1, "readers see only what is flushed");
     disk.set_stalled(false);
-    error.retry().await.unwrap();
+    stored_at_last(Err(error)).await;
     assert_eq!(cluster.stored_and_delayed("t").await.0, 2);
 }
 

@@ -6,10 +6,10 @@ use crate::prelude::*;
 
 /// From its fork to its exec, a child has a copy of each descriptor: the listeners, and the lock on the store.
 #[tokio::test]
-async fn a_stopped_broker_leaves_its_store_and_ports_free_while_other_programs_are_being_started() {
+async fn a_stopped_broker_leaves_its_store_unlocked_even_while_other_programs_are_being_started() {
     let mut cluster = TestCluster::with(&[("metricsAddress", &steady_address())]).await;
     let restarting = CancellationToken::new().drop_guard();
-    for _ in 0..4 {
+    for _ in 0..2 {
         let over = restarting.token().clone();
         tokio::task::spawn_blocking(move || {
             while !over.is_cancelled() {

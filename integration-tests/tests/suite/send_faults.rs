@@ -113,19 +113,19 @@ async fn keys_stay_in_order_and_unique_while_connections_keep_breaking() {
 #[tokio::test]
 async fn with_a_broker_down_unkeyed_sends_go_on_and_its_keys_fail() {
     let mut cluster = TestCluster::with_two_masters().await;
-    let producer = cluster.mq.producer().timeout(ms(1500)).build().unwrap();
+    let (producer, hasty) = (cluster.producer(), cluster.mq.producer().timeout(ms(1500)).build().unwrap());
     assert_eq!(producer.queues("t").await.unwrap().len(), 8);
     cluster.nodes[1].stop().await;
     for _ in 0..16 {
         assert_eq!(&*producer.send(Message::new("t", "x")).await.unwrap().queue().broker, "broker-a");
     }
     // The CRC-32 of this key leaves 6 when divided by 8.
-    let error = producer.send(Message::new("t", "x").order_key("123456789")).await.unwrap_err();
+    let error = hasty.send(Message::new("t", "x").order_key("123456789")).await.unwrap_err();
     assert_eq!((error.kind(), error.may_be_stored()), (ErrorKind::Unavailable, false));
     assert_says(&error, &["broker-b"]);
 
     cluster.nodes[1].start().await;
-    let receipt = error.retry().await.unwrap();
+    let receipt = stored_at_last(Err(error)).await;
     assert_eq!((&*receipt.queue().broker, receipt.queue().id), ("broker-b", 2));
 }
 

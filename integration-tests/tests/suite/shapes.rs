@@ -102,6 +102,8 @@ async fn with_sync_slaves_nothing_acknowledged_is_lost_with_the_masters_disk() {
     let (outcomes, (consumer, seen)) = (load.finish().await, consume(&cluster).await);
     assert_eq!(outcomes.failures(), 0);
     outcomes.assert_delivered(&seen).await;
+    // The slave may also hold sends that were never answered, and so were sent again to the other group.
+    eventually!(lag(&cluster).await == 0);
     consumer.shutdown(PATIENCE).await.unwrap();
 
     // The wiped master restores itself, and then has it all even without its slave.

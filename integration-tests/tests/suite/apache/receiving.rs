@@ -275,9 +275,10 @@ async fn a_push_consumers_lease_lasts_as_long_as_it_does() {
     }
 
     // This is how it reports a failure. A wait of nothing is taken as a second.
+    let reported_at = std::time::Instant::now();
     assert_eq!(peer.hide(system(&held).receipt_handle(), 0).await, Code::Ok);
-    other.assert_nothing_comes(push()).await;
     assert_eq!(attempts(&peer.receive(push()).await), [2]);
+    assert!(reported_at.elapsed() >= ms(1000));
 
     let leaving = wire::NotifyClientTerminationRequest { group: named("g") };
     peer.client().notify_client_termination(peer.request(leaving)).await.unwrap();

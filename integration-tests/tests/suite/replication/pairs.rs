@@ -42,7 +42,7 @@ async fn what_the_slave_has_not_flushed_is_neither_acknowledged_nor_delivered_ev
     slave.start().await;
     let producer = cluster.patient().max_retries(0).build().unwrap();
     in_step(&cluster, MASTER, 1).await;
-    producer.send(Message::new("t", "0")).await.unwrap();
+    stored_at_last(producer.send(Message::new("t", "0")).await).await;
 
     disk.set_stalled(true);
     let error = producer.send(Message::new("t", "1")).await.unwrap_err();
@@ -52,7 +52,7 @@ async fn what_the_slave_has_not_flushed_is_neither_acknowledged_nor_delivered_ev
     assert_eq!(cluster.stored_and_delayed("t").await.0, 1);
 
     disk.set_stalled(false);
-    error.retry().await.unwrap();
+    stored_at_last(Err(error)).await;
     assert_eq!(cluster.stored_and_delayed("t").await.0, 2);
 }
 
