@@ -231,7 +231,8 @@ async fn a_broadcast_instance_that_stays_away_stops_holding_data() {
         cluster.clock.advance(HOUR);
         stored(&cluster, "t").await == 0
     });
-    assert_eq!(cluster.summary("g@away").await.missed, BULK);
+    // The count is written with the trim, and shows once that is flushed.
+    eventually!(cluster.summary("g@away").await.missed == BULK);
 }
 
 #[tokio::test]
