@@ -66,6 +66,7 @@ impl Monitored for Metrics {
         match core.info().role() {
             _ if core.store.failure().is_some() => Some("its disk has failed".into()),
             Role::Restoring => Some("it is restoring itself from its slave".into()),
+            Role::Slave if !core.replication.has_surveyed() => Some("it is looking for its master".into()),
             _ => (!core.cluster.has_been_listed()).then(|| "no name server has listed it yet".into()),
         }
     }

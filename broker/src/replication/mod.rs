@@ -12,7 +12,7 @@ mod promotion;
 mod seek;
 mod stand_in;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 
 use mrmq_proto::v1::{Epoch, LogSummary, Role};
 use parking_lot::Mutex;
@@ -27,8 +27,8 @@ pub(crate) struct Replication {
     /// Held while a pairing is on its way to the log, so that an older one cannot follow it there.
     pairing_changes: tokio::sync::Mutex<()>,
     promotions: promotion::Promotions,
-    /// It is to be the master, once it has heard from the others.
-    is_restoring: AtomicBool,
+    /// What its last survey found it to be: a slave, or restoring if it is to be the master.
+    surveyed_role: Mutex<Option<Role>>,
     /// It has copied from a master since it started, and so knows how that one last replicated.
     has_followed: AtomicBool,
     /// Those of the log that it last copied from. A headless log does not say its own.
@@ -40,7 +40,11 @@ pub(crate) struct Replication {
 
 impl Replication {
     pub(crate) fn follower_role(&self) -> Role {
-        if self.is_restoring.load(Ordering::Relaxed) { Role::Restoring } else { Role::Slave }
+        self.surveyed_role.lock().unwrap_or(Role::Slave)
+    }
+
+    pub(crate) fn has_surveyed(&self) -> bool {
+        self.surveyed_role.lock().is_some()
     }
 
     pub(crate) fn problem(&self) -> Option<String> {

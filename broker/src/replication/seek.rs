@@ -102,7 +102,8 @@ impl Core {
     async fn seek_once(&self, leads_from: &mut Instant, patient_until: Instant) -> Result<()> {
         let survey = self.survey().await?;
         let should_lead = survey.master().is_none() && self.is_designated(&survey);
-        if self.replication.is_restoring.swap(should_lead, Ordering::Relaxed) != should_lead {
+        let role = if should_lead { Listed::Restoring } else { Listed::Slave };
+        if self.replication.surveyed_role.lock().replace(role).unwrap_or(Listed::Slave) != role {
             self.signals.catalog_version.send_modify(|_| ());
         }
         if let Some(master) = survey.master() {
