@@ -168,9 +168,12 @@ impl TestCluster {
     }
 
     pub async fn send_all(&self, messages: impl IntoIterator<Item = Message>) {
-        let producer = self.producer();
+        let (producer, mut sends) = (self.producer(), Vec::new());
         for message in messages {
-            producer.send_oneway(message).await.unwrap();
+            sends.push(producer.send_async(message).await.unwrap());
+        }
+        for send in sends {
+            send.await.unwrap();
         }
         producer.shutdown(PATIENCE).await.unwrap();
     }

@@ -73,7 +73,8 @@ async fn a_power_cut_loses_nothing_acknowledged() {
         eventually!(producer.stats().stored >= 20);
         let stalled_before = disk.stalled_syncs();
         disk.set_stalled(true);
-        send(150).await;
+        // Many at once may need a new segment, and so be held up before any is written.
+        send(if seed % 2 == 0 { 10 } else { 150 }).await;
         eventually!(disk.stalled_syncs() > stalled_before);
         disk.cut_power();
         assert!(cluster.nodes[0].try_stop().await.is_err());

@@ -19,6 +19,8 @@ async fn one_handler_at_a_time_has_each_queue_while_members_come_and_go() {
                 if !busy.lock().insert(queue.clone()) {
                     return Err(Failure::dead_letter("two handlers had one queue"));
                 }
+                // Twice, since a handler that waits is polled again at once, as its timeout is set.
+                tokio::task::yield_now().await;
                 tokio::task::yield_now().await;
                 let busy_queues = busy.lock().len();
                 let mut most = most_busy.lock();
