@@ -137,7 +137,8 @@ impl<M> Confirmer<M> {
                 .flat_map(|batch| batch.completions)
                 .for_each(|job| (job.answer)(Err(Error::Unconfirmed(failure.clone()))));
         }
-        // Held until the queues have grown, so that whoever sees a timer gone sees the message that it became.
+        // Held until the queues have grown, so that whoever sees a timer gone sees the message that it became,
+        // unless that has yet to reach the replica.
         let mut published = self.state.lock();
         let safe = if self.mode == FlushMode::Sync { marks.flushed } else { marks.written };
         while let Some((batch, state)) = marks.unflushed.pop_front_if(|(batch, _)| batch.end <= safe) {
