@@ -12,7 +12,7 @@ use tokio::net::TcpListener;
 use tokio_stream::StreamExt;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::{PATIENCE, TestClock, eventually, soon, steady_address, vacated};
+use crate::{FaultyDisk, PATIENCE, TestClock, eventually, soon, steady_address, vacated};
 
 /// A broker that can be stopped and started.
 pub struct Node {
@@ -116,6 +116,14 @@ impl TestCluster {
         let mut cluster = Self::without_brokers().await;
         cluster.add("broker-a", settings).start().await;
         cluster
+    }
+
+    /// The same, on a disk that fails when it is told to.
+    pub async fn with_faulty_disk(settings: &[(&str, &str)]) -> (Self, Arc<FaultyDisk>) {
+        let (mut cluster, disk) = (Self::without_brokers().await, Arc::<FaultyDisk>::default());
+        cluster.add("broker-a", settings).config.store.disk = disk.clone();
+        cluster.nodes[0].start().await;
+        (cluster, disk)
     }
 
     pub async fn with_two_masters() -> Self {

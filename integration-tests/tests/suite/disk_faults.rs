@@ -314,9 +314,7 @@ async fn a_newer_store_format_is_refused_untouched() {
 
 #[tokio::test]
 async fn an_async_masters_slave_is_sent_nothing_that_a_power_cut_could_take_back() {
-    let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
-    cluster.add("broker-a", &[]).config.store.disk = disk.clone();
-    cluster.nodes[0].start().await;
+    let (mut cluster, disk) = TestCluster::with_faulty_disk(&[]).await;
     cluster.add("broker-a", &[("brokerId", "1")]).start().await;
     cluster.send_numbers("t", 0..1).await;
     let lag_bytes = async || {

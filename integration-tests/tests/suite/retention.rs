@@ -74,9 +74,7 @@ async fn messages_stay_for_72_hours_and_then_until_every_group_has_had_them() {
 
 #[tokio::test]
 async fn a_stall_of_the_disk_does_not_put_off_the_next_removal() {
-    let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
-    cluster.add("broker-a", &[SMALL_SEGMENTS]).config.store.disk = disk.clone();
-    cluster.nodes[0].start().await;
+    let (cluster, disk) = TestCluster::with_faulty_disk(&[SMALL_SEGMENTS]).await;
     send_bulk(&cluster, "junk", 0..BULK).await;
     // The stall lasts until this send gives up, which is long enough for retention to be caught in it.
     disk.set_stalled(true);
@@ -141,9 +139,7 @@ async fn stragglers_pin_nothing_and_outlive_trims_restarts_and_the_loss_of_all_b
 #[tokio::test(flavor = "multi_thread")]
 async fn a_trim_survives_a_power_cut_at_each_of_its_syncs() {
     let cut_at = async |syncs: u64| {
-        let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
-        cluster.add("broker-a", &[SMALL_SEGMENTS]).config.store.disk = disk.clone();
-        cluster.nodes[0].start().await;
+        let (mut cluster, disk) = TestCluster::with_faulty_disk(&[SMALL_SEGMENTS]).await;
         let half = leave_stragglers(&cluster).await;
         cluster.restart().await;
         disk.cut_power_after(syncs);
@@ -309,9 +305,7 @@ async fn a_first_segment_that_no_trim_accounts_for_is_missed() {
 
 #[tokio::test]
 async fn on_a_full_disk_consumers_go_on_and_free_the_space() {
-    let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
-    cluster.add("broker-a", &[SMALL_SEGMENTS]).config.store.disk = disk.clone();
-    cluster.nodes[0].start().await;
+    let (mut cluster, disk) = TestCluster::with_faulty_disk(&[SMALL_SEGMENTS]).await;
     drain(&cluster, "hoarder", "t").await;
     send_bulk(&cluster, "t", 0..BULK).await;
     disk.set_full(true);
@@ -334,9 +328,7 @@ async fn on_a_full_disk_consumers_go_on_and_free_the_space() {
 
 #[tokio::test]
 async fn on_a_full_disk_transactions_can_be_rolled_back_and_use_up_no_checks() {
-    let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
-    cluster.add("broker-a", &[SMALL_SEGMENTS]).config.store.disk = disk.clone();
-    cluster.nodes[0].start().await;
+    let (cluster, disk) = TestCluster::with_faulty_disk(&[SMALL_SEGMENTS]).await;
     let (crashed, admin) = (cluster.patient().group("shop").build().unwrap(), cluster.mq.admin());
     for body in ["commit", "rollback"] {
         drop(crashed.begin(Message::new("t", body)).await.unwrap());

@@ -58,17 +58,12 @@ async fn what_the_slave_has_not_flushed_is_neither_acknowledged_nor_delivered_ev
 
 #[tokio::test]
 async fn a_power_cut_master_waits_for_its_slave_and_restores_itself() {
-    let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
-    let master = cluster.add(
-        "broker-a",
-        &[
-            ("brokerRole", "SYNC_MASTER"),
-            ("flushDiskType", "ASYNC_FLUSH"),
-            ("flushIntervalCommitLog", "3600000"),
-        ],
-    );
-    master.config.store.disk = disk.clone();
-    master.start().await;
+    let (mut cluster, disk) = TestCluster::with_faulty_disk(&[
+        ("brokerRole", "SYNC_MASTER"),
+        ("flushDiskType", "ASYNC_FLUSH"),
+        ("flushIntervalCommitLog", "3600000"),
+    ])
+    .await;
     cluster.add("broker-a", &[("brokerRole", "SLAVE")]).start().await;
     cluster.send_numbers("t", 0..2000).await;
     cluster.nodes[SLAVE].stop().await;
