@@ -63,6 +63,11 @@ impl Principal {
         request.extensions().get().cloned().unwrap_or_default()
     }
 
+    /// The name of its access key, or `None` on a server that has no access control.
+    pub fn key(&self) -> Option<&str> {
+        Some(&*self.0.key).filter(|key| !key.is_empty())
+    }
+
     pub fn is_trusted(&self) -> bool {
         self.0.cluster
     }
