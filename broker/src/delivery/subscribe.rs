@@ -37,7 +37,7 @@ impl Terms {
     }
 
     pub(crate) fn passes(&self, message: &MessageView<'_>) -> bool {
-        self.filter.matches(message.tag, |name| message.property(name))
+        self.filter.passes(message)
     }
 }
 

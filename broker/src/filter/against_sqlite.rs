@@ -1,4 +1,5 @@
 //! The SQL filter against SQLite, where the two are meant to agree: each property holds one type, or is missing.
+//! What RocketMQ decides about a missing property, and SQL does not, is spelled out for SQLite.
 
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -39,6 +40,13 @@ fn one_of(words: &'static [&'static str]) -> BoxedStrategy<String> {
     select(words).prop_map(String::from).boxed()
 }
 
+/// A missing property on the right is a value, which equals only another missing one.
+fn equality_of((left, operator, right): (String, String, String)) -> Condition {
+    let ours = format!("{left} {operator} {right}");
+    let theirs = format!("iif({right} IS NULL, ({left} IS NULL) {operator} TRUE, {ours})");
+    (ours, theirs)
+}
+
 fn predicate() -> impl Strategy<Value = Condition> {
     let (number, numeric) = (one_of(NUMBERS), one_of(&["m", "n", "\"m\"", "(n)"]));
     let text = select(TEXTS).prop_map(|text| format!("'{}'", text.replace('\'', "''"))).boxed();
@@ -61,8 +69,9 @@ fn predicate() -> impl Strategy<Value = Condition> {
     prop_oneof![
         // Two properties are equal only as text, so one side is a literal.
         (any_number.clone(), equality.clone(), number.clone()).prop_map(joined),
+        (number.clone(), equality.clone(), numeric.clone()).prop_map(equality_of),
         (any_number.clone(), order, any_number.clone()).prop_map(joined),
-        (any_text.clone(), equality.clone(), any_text).prop_map(joined),
+        (any_text.clone(), equality.clone(), any_text).prop_map(equality_of),
         (any_number, not.clone(), bounds).prop_map(joined),
         (numeric, not.clone(), list(number)).prop_map(joined),
         (textual, not, list(text)).prop_map(joined),
@@ -75,7 +84,7 @@ fn predicate() -> impl Strategy<Value = Condition> {
                 "STARTSWITH" => format!("instr({name}, {part}) = 1"),
                 _ => format!("substr({name}, length({name}) - length({part}) + 1) = {part}"),
             };
-            (format!("{name} {not} {search} {part}"), format!("({not} {theirs})"))
+            (format!("{name} {not} {search} {part}"), format!("coalesce({not} {theirs}, FALSE)"))
         }),
     ]
 }

@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod against_sqlite;
+mod properties;
 mod sql;
 mod tags;
 #[cfg(test)]
@@ -9,7 +10,10 @@ mod tests;
 
 use std::fmt;
 
+use mrmq_proto::MessageView;
 use mrmq_proto::v1::{self, filter::Expression};
+
+use self::properties::Properties;
 
 /// The longest expression of either kind.
 pub(crate) const MAX_EXPRESSION_BYTES: usize = 4096;
@@ -66,6 +70,12 @@ impl Filter {
             Kind::Tags(tags) => Some(tags),
             Kind::Everything | Kind::Sql { .. } => None,
         }
+    }
+
+    /// Whether this message is delivered.
+    pub(crate) fn passes(&self, message: &MessageView<'_>) -> bool {
+        let properties = Properties::of(message);
+        self.matches(message.tag, |name| properties.get(name))
     }
 
     /// Whether a message with this tag and these properties is delivered. Allocates nothing.

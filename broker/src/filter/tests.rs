@@ -19,6 +19,8 @@ const PROPERTIES: &[(&str, &str)] = &[
     ("inf", "inf"),
     ("huge", "1e999"),
     ("spaced", " 1"),
+    ("suffixed", "1.5f"),
+    ("bottom", "-Infinity"),
     ("empty", ""),
     ("s", "it's café"),
     ("yes", "True"),
@@ -106,16 +108,36 @@ fn logic_has_three_values() {
     }
     assert_truths(&[
         ("gone <> 'x'", UNKNOWN),
-        ("gone = lost", UNKNOWN),
-        ("a = gone", UNKNOWN),
+        ("gone < lost OR a < gone OR gone = a", UNKNOWN),
         ("gone NOT IN ('x')", UNKNOWN),
-        ("gone NOT CONTAINS 'x'", UNKNOWN),
         ("gone IS NULL AND NULL IS NULL", T),
         ("empty IS NOT NULL", T),
         ("s > 1", UNKNOWN),
         ("s > 1 OR TRUE", T),
         ("a BETWEEN 0 AND gone", UNKNOWN),
         ("a BETWEEN 2 AND gone", F),
+    ]);
+}
+
+#[test]
+fn what_rocketmq_decides_is_not_unknown() {
+    for search in ["CONTAINS", "STARTSWITH", "ENDSWITH"] {
+        assert_truths(&[
+            (&format!("gone {search} 'x'"), F),
+            (&format!("gone NOT {search} 'x'"), F),
+            (&format!("1 {search} '1'"), F),
+        ]);
+    }
+    assert_truths(&[
+        ("'x' <> gone AND 1 <> gone AND TRUE <> gone AND a <> gone", T),
+        ("'x' = gone OR a = gone", F),
+        ("gone = lost", T),
+        ("gone <> lost", F),
+        ("a = FALSE AND s = FALSE AND empty <> TRUE AND NOT s AND 1 <> TRUE AND 1 <> FALSE", T),
+        ("gone OR gone = FALSE", UNKNOWN),
+        ("spaced = 1.0 AND suffixed = 1.5 AND spaced < suffixed AND a < suffixed", T),
+        ("nan > 1e308 AND nan > huge AND huge > 1e308 AND bottom < -1e308", T),
+        ("suffixed > 1 OR inf > 1.0 OR s > 1.0 OR empty = 0.0", UNKNOWN),
     ]);
 }
 
@@ -192,7 +214,6 @@ fn text_names_booleans_and_comments() {
         ("tags IS NULL AND A IS NULL", T),
         (r#""app.trace-id" = 'x' AND "in" = $_9 AND "TAGS" = 'paid'"#, T),
         ("yes AND NOT no AND yes = TRUE AND FALSE = no", T),
-        ("a = FALSE OR s", UNKNOWN),
         ("a iS nOt NuLl and true", T),
         ("a /* OR ' */ = -- 2\n 1 -- AND FALSE", T),
         ("s <> '-- /*'", T),

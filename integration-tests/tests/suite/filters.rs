@@ -140,3 +140,37 @@ async fn a_retry_is_not_filtered_again() {
     cluster.clock.advance(HOUR);
     assert_eq!(received(&cluster, "g", Subscription::new("t").tags(["b"])).await, [0]);
 }
+
+#[tokio::test]
+async fn sql_passes_what_rocketmq_passes() {
+    let cluster = TestCluster::start().await;
+    let producer = cluster.producer();
+    let first = producer.send(Message::new("t", "0").key("k1").property("a", "xy")).await.unwrap();
+    cluster
+        .send_all([
+            Message::new("t", "1").key("k1").key("k2").property("a", "true").property("n", " 2.5f"),
+            Message::new("t", "2").order_key("order-7").property("BORN_TIMESTAMP", "-1"),
+        ])
+        .await;
+    let by_id = format!("UNIQ_KEY = '{}'", first.id());
+    let cases: [(&str, &[u64]); 14] = [
+        ("KEYS = 'k1'", &[0]),
+        ("KEYS = 'k1 k2' AND KEYS CONTAINS 'k2'", &[1]),
+        ("KEYS IS NULL", &[2]),
+        (&by_id, &[0]),
+        ("__SHARDINGKEY = 'order-7'", &[2]),
+        ("BORN_TIMESTAMP > 0", &[0, 1]),
+        ("NOT (a CONTAINS 'x')", &[1, 2]),
+        ("NOT (a STARTSWITH 'x') AND NOT (a ENDSWITH 'y')", &[1, 2]),
+        ("a NOT CONTAINS 'x'", &[1]),
+        ("'xy' <> a", &[1, 2]),
+        ("a <> 'xy'", &[1]),
+        ("a = n", &[2]),
+        ("a = FALSE", &[0]),
+        ("n > 2.0", &[1]),
+    ];
+    for (index, (sql, expected)) in cases.into_iter().enumerate() {
+        let subscription = Subscription::new("t").sql(sql);
+        assert_eq!(received(&cluster, &format!("g{index}"), subscription).await, expected, "{sql}");
+    }
+}

@@ -20,7 +20,13 @@ pub(super) enum Condition {
     IsNull(Operand),
     InTexts(Operand, BTreeSet<String>),
     InNumbers(Operand, BTreeSet<Number>),
-    Search(Operand, Search, String),
+    /// `a NOT CONTAINS 'x'` is not the `Not` of `a CONTAINS 'x'`: both are false when `a` is missing.
+    Search {
+        operand: Operand,
+        search: Search,
+        part: String,
+        negated: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

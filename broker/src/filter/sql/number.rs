@@ -36,6 +36,20 @@ impl Number {
     }
 }
 
+/// Reads the decimal forms that Java's `Double.valueOf` takes: blanks around the number, a closing `d` or `f`,
+/// `Infinity` and `NaN`.
+pub(super) fn parse_java_double(text: &str) -> Option<f64> {
+    let text = text.trim_matches(|c| c <= ' ');
+    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
+    match unsigned {
+        "NaN" => Some(f64::NAN.copysign(1.0)),
+        "Infinity" => text.parse().ok(),
+        // Rust would also read words such as `inf`, which Java does not.
+        _ if unsigned.starts_with(char::is_alphabetic) => None,
+        _ => text.strip_suffix(['d', 'D', 'f', 'F']).unwrap_or(text).parse().ok(),
+    }
+}
+
 impl Ord for Number {
     fn cmp(&self, other: &Number) -> Ordering {
         match (self, other) {

@@ -112,10 +112,10 @@ impl Parser<'_> {
         } else if self.eat("IN") {
             self.list(left.0)?
         } else if let Some(search) = self.eat_any(&SEARCHES) {
-            match self.operand()? {
-                (Operand::Text(text), _) => Condition::Search(left.0, search, text),
-                (_, offset) => return Err(self.error(offset, "expected a string in single quotes")),
-            }
+            return match self.operand()? {
+                (Operand::Text(part), _) => Ok(Condition::Search { operand: left.0, search, part, negated }),
+                (_, offset) => Err(self.error(offset, "expected a string in single quotes")),
+            };
         } else if self.peek().text.eq_ignore_ascii_case("LIKE") {
             let cause = "LIKE is not supported; use CONTAINS, STARTSWITH or ENDSWITH";
             return Err(self.error(self.peek().offset, cause));
