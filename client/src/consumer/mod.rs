@@ -102,8 +102,9 @@ impl Consumer {
 
     async fn subscribe_all(&self, subscriptions: Vec<Subscription>) -> Result<()> {
         let Shared { cluster, roster, start, .. } = &*self.shared;
+        let subscriptions: Vec<_> = subscriptions.into_iter().map(Subscription::into_wire).collect();
         let mut topics = Vec::new();
-        for Subscription(v1::Subscription { topic, .. }) in &subscriptions {
+        for v1::Subscription { topic, .. } in &subscriptions {
             names::check_readable_topic(topic)?;
             require!(!topics.contains(topic), "{topic} is subscribed twice; join the filters into one");
             topics.push(topic.clone());
@@ -115,9 +116,7 @@ impl Consumer {
         let brokers: Vec<_> = brokers.iter().map(|broker| broker.info.name.clone()).collect();
         let mut earlier = Vec::new();
         roster.send_modify(|roster| {
-            let want = |Subscription(wanted)| {
-                roster.want(v1::Subscription { start: Some((*start).into()), ..wanted })
-            };
+            let want = |wanted| roster.want(v1::Subscription { start: Some((*start).into()), ..wanted });
             earlier = subscriptions.into_iter().filter_map(want).collect();
         });
 

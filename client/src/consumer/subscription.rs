@@ -36,39 +36,56 @@ impl From<StartFrom> for v1::StartPosition {
 ///
 /// let by_tag = Subscription::new("orders").tags(["created", "paid"]);
 /// let by_property = Subscription::new("orders").sql("region = 'eu' AND total > 100").revision(2);
+/// let by_both = Subscription::new("orders").tags(["paid"]).sql("total > 100");
 /// ```
 #[derive(Clone, Debug)]
-pub struct Subscription(pub(super) v1::Subscription);
+pub struct Subscription {
+    /// Without its filter, which is made from `tags` and `sql`.
+    wire: v1::Subscription,
+    tags: Option<String>,
+    sql: Option<String>,
+}
 
 impl Subscription {
     /// Every message of `topic`, which need not exist yet.
     pub fn new(topic: impl Into<String>) -> Self {
-        Self(v1::Subscription { topic: topic.into(), ..Default::default() })
-    }
-
-    fn filter(mut self, expression: Expression) -> Self {
-        self.0.filter = Some(v1::Filter { expression: Some(expression) });
-        self
+        let wire = v1::Subscription { topic: topic.into(), ..Default::default() };
+        Self { wire, tags: None, sql: None }
     }
 
     /// Only messages with one of these tags. Each may itself be an expression, such as `"a || b"` or `"*"`.
-    /// An empty list is refused when it is subscribed.
-    pub fn tags<T: AsRef<str>>(self, tags: impl IntoIterator<Item = T>) -> Self {
+    /// An empty list is refused when it is subscribed. With [`sql`](Self::sql), a message must pass both.
+    pub fn tags<T: AsRef<str>>(mut self, tags: impl IntoIterator<Item = T>) -> Self {
         let tags: Vec<_> = tags.into_iter().map(|tag| tag.as_ref().to_owned()).collect();
         // A blank expression would mean every message, which is the opposite of no tags.
-        self.filter(Expression::Tags(if tags.is_empty() { "||".into() } else { tags.join(" || ") }))
+        self.tags = Some(if tags.is_empty() { "||".into() } else { tags.join(" || ") });
+        self
     }
 
     /// Only messages whose properties, with the tag as `TAGS`, make this SQL92 condition true.
-    pub fn sql(self, condition: impl Into<String>) -> Self {
-        self.filter(Expression::Sql(condition.into()))
+    ///
+    /// With [`tags`](Self::tags), in either order, a message must pass both. The broker is then given
+    /// `(condition) AND TAGS IN (...)`, and its limits and the position in an error refer to that.
+    pub fn sql(mut self, condition: impl Into<String>) -> Self {
+        self.sql = Some(condition.into());
+        self
     }
 
     /// Connected members must agree on a topic's filter and mode. To change either while the group runs,
     /// raise this: the higher revision takes over, and members on a lower one stand by. The default is 0.
     pub fn revision(mut self, revision: u32) -> Self {
-        self.0.revision = revision;
+        self.wire.revision = revision;
         self
+    }
+
+    pub(crate) fn into_wire(self) -> v1::Subscription {
+        let expression = match (self.tags, self.sql) {
+            (None, None) => return self.wire,
+            (Some(tags), None) => Expression::Tags(tags),
+            (None, Some(sql)) => Expression::Sql(sql),
+            (Some(tags), Some(sql)) => join_filters(tags, sql),
+        };
+        v1::Subscription { filter: Some(v1::Filter { expression: Some(expression) }), ..self.wire }
     }
 }
 
@@ -76,4 +93,47 @@ impl<T: Into<String>> From<T> for Subscription {
     fn from(topic: T) -> Self {
         Self::new(topic)
     }
+}
+
+/// One filter that passes what both pass. A half that joining would make valid is sent alone instead, so that
+/// the broker refuses it as it would without the other half.
+fn join_filters(tags: String, sql: String) -> Expression {
+    let named: Vec<_> = tags.split("||").map(str::trim).filter(|tag| !tag.is_empty()).collect();
+    let is_wildcard = !named.is_empty() && named.iter().all(|tag| *tag == "*");
+    if is_wildcard || tags.trim().is_empty() {
+        return Expression::Sql(sql);
+    }
+    if named.is_empty() || named.iter().any(|tag| *tag == "*" || tag.contains('|')) {
+        return Expression::Tags(tags);
+    }
+    let Some(condition) = parenthesise(&sql) else { return Expression::Sql(sql) };
+    let quoted: Vec<_> = named.iter().map(|tag| format!("'{}'", tag.replace('\'', "''"))).collect();
+    Expression::Sql(format!("{condition} AND TAGS IN ({})", quoted.join(", ")))
+}
+
+/// `None` if the condition could reach outside the parentheses: it closes one that it did not open, or leaves a
+/// parenthesis, a quote or a block comment open.
+fn parenthesise(sql: &str) -> Option<String> {
+    let mut depth = 0_usize;
+    let mut closing = ")";
+    let mut chars = sql.chars();
+    while let Some(next) = chars.next() {
+        let rest = chars.as_str();
+        match next {
+            '(' => depth += 1,
+            ')' => depth = depth.checked_sub(1)?,
+            // A doubled quote reads as two strings side by side, which cover the same text.
+            '\'' | '"' => chars = rest.split_once(next)?.1.chars(),
+            '/' if rest.starts_with('*') => chars = rest[1..].split_once("*/")?.1.chars(),
+            '-' if rest.starts_with('-') => match rest.split_once(['\n', '\r']) {
+                Some((_, next_line)) => chars = next_line.chars(),
+                None => {
+                    closing = "\n)";
+                    break;
+                }
+            },
+            _ => {}
+        }
+    }
+    (depth == 0).then(|| format!("({sql}{closing}"))
 }

@@ -174,3 +174,44 @@ async fn sql_passes_what_rocketmq_passes() {
         assert_eq!(received(&cluster, &format!("g{index}"), subscription).await, expected, "{sql}");
     }
 }
+
+#[tokio::test]
+async fn tags_and_sql_both_apply() {
+    let cluster = TestCluster::start().await;
+    let tags = ["a", "b", "it's') OR ('"];
+    let message = |n: usize| Message::new("t", n.to_string()).tag(tags[n % 3]).property("n", n.to_string());
+    cluster.send_all((0..6).map(message).chain([Message::new("t", "6").property("n", "6")])).await;
+    let topic = || Subscription::new("t");
+    let cases: [(Subscription, &[u64]); 8] = [
+        (topic().tags(["a"]).sql("n > 1"), &[3]),
+        (topic().sql("n > 1").tags([" a||b "]), &[3, 4]),
+        (topic().tags(["a"]).sql("n = 1 OR n = 3 OR n = 4"), &[3]),
+        (topic().tags([tags[2]]).sql("n > 2"), &[5]),
+        (topic().tags(["a"]).sql("n > 1 -- it's the end )"), &[3]),
+        (topic().tags(["a"]).sql("n > 1 /* ' ) */ -- (\n AND n <> ')''--' AND \")\" IS NULL"), &[3]),
+        (topic().tags(["*"]).sql("n > 4"), &[5, 6]),
+        (topic().tags([" "]).sql("n > 4"), &[5, 6]),
+    ];
+    for (index, (subscription, expected)) in cases.into_iter().enumerate() {
+        assert_eq!(received(&cluster, &format!("g{index}"), subscription).await, expected, "case {index}");
+    }
+}
+
+#[tokio::test]
+async fn a_bad_half_of_tags_and_sql_is_refused() {
+    let cluster = TestCluster::start().await;
+    let refusal = async |subscription: Subscription| {
+        let consumer = cluster.mq.consumer("g", StartFrom::First).subscribe(subscription);
+        consumer.stream().await.unwrap_err().to_string()
+    };
+    let topic = || Subscription::new("t");
+    for tags in [&[][..], &["a|b"], &["a", "*"], &["", ""]] {
+        assert_eq!(refusal(topic().tags(tags).sql("n > 1")).await, refusal(topic().tags(tags)).await);
+    }
+    for sql in ["TRUE) OR (TRUE", "TRUE) OR TRUE --", "(n > 1", "n = 'x", "\"n", "TRUE /*/"] {
+        assert_eq!(refusal(topic().tags(["a"]).sql(sql)).await, refusal(topic().sql(sql)).await);
+    }
+    for sql in ["", "n BETWEEN 1", "n = 1 AND AND"] {
+        assert_says(refusal(topic().tags(["a"]).sql(sql)).await, &["invalid filter at position"]);
+    }
+}
