@@ -45,9 +45,11 @@ class Clients:
     def __init__(self):
         self.started = []
 
-    def start(self, kind, endpoint, *arguments, key=(), **options):
+    def start(self, kind, endpoint, *arguments, key=(), namespace="", **options):
         client = kind(
-            ClientConfiguration(endpoint, Credentials(*key), request_timeout=20), *arguments, **options
+            ClientConfiguration(endpoint, Credentials(*key), namespace, request_timeout=20),
+            *arguments,
+            **options,
         )
         client.startup()
         self.started.append(client)
@@ -303,3 +305,30 @@ def test_tls_with_a_configured_certificate(empty_cluster, tmp_path):
         "broker-a", f"--set=tlsCertificateFile={certificate}", f"--set=tlsKeyFile={key}"
     )
     assert round_trip(empty_cluster.nameserver, certificate) == 1
+
+
+def test_namespaces_are_kept_apart(capfd, empty_cluster, clients):
+    # The server starts here, and not in a fixture, so that `capfd` gets its log.
+    dev = empty_cluster
+    dev.start_dev()
+    producers = {
+        namespace: clients.start(Producer, dev.nameserver, ["t"], checker=Checker(), namespace=namespace)
+        for namespace in ["staging", "live"]
+    }
+    for namespace, producer in producers.items():
+        producer.send(message(namespace))
+    # Nobody ends this transaction, so it arrives only if the check finds its way there and back.
+    producers["live"].send(message("kept"), producers["live"].begin_transaction())
+    for namespace, expected in [("staging", [b"staging"]), ("live", [b"kept", b"live"])]:
+        subscription = {"t": FilterExpression()}
+        consumer = clients.start(SimpleConsumer, dev.nameserver, "g", subscription, 1, namespace=namespace)
+        taken = take(consumer, len(expected))
+        assert sorted(one.body for one in taken) == expected
+        assert {(one.namespace, one.topic) for one in taken} == {(namespace, "t")}
+
+    dev.mrmq("topic", "create", "shared")
+    with pytest.raises(Exception, match="failed to fetch topic:shared route"):
+        producers["staging"].send(message("lost", topic="shared"))
+    # The exception leaves the broker's words out, so the broker logs them.
+    logged = capfd.readouterr().err
+    assert "mrmq topic create staging%shared" in logged and "ignoreNamespaces=true" in logged

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use mrmq_proto::access::Principal;
+use mrmq_proto::access::{self, Principal, Right};
 use mrmq_proto::apache::telemetry_command::Command;
 use mrmq_proto::apache::{MessageType, RecoverOrphanedTransactionCommand, Resource, SystemProperties};
 use mrmq_proto::names;
@@ -16,26 +16,39 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::Adapter;
 use super::message::outgoing;
+use super::namespace::Name;
 use super::telemetry::{Outbound, command};
 use crate::cluster::Connections;
 use crate::core::Core;
-use crate::publish::require_sender;
 use crate::transactions::Stake;
 
 /// How often a client that hears only from this broker has the other masters looked at anew.
 const RELAY_PAUSE: Duration = Duration::from_secs(1);
+
+/// A topic that a producer sends to.
+pub(super) struct SentTopic {
+    pub full_name: String,
+    /// The producer's own words for the topic, which a check repeats.
+    given: Resource,
+}
+
+impl SentTopic {
+    pub(super) fn new(name: &Name<'_>, given: &Resource) -> Self {
+        Self { full_name: name.full().into(), given: given.clone() }
+    }
+}
 
 impl Adapter {
     /// With `others`, it passes on the checks of every master.
     pub(super) async fn pass_checks_on(
         self,
         by: Principal,
-        topic: String,
+        watched: SentTopic,
         stake: Stake,
         others: Option<Arc<Connections>>,
         outbound: Outbound,
     ) {
-        let group = names::producers_of_topic(&topic);
+        let group = names::producers_of_topic(&watched.full_name);
         let own = self.core.checkers.join(group.clone(), stake, by.clone()).map(ReceiverStream::new);
         let request = WatchTransactionsRequest { producer_group: group };
         let watch_others = move |others: Arc<_>| {
@@ -46,14 +59,17 @@ impl Adapter {
             stream::select(stream::iter(own).flatten(), stream::iter(others).flat_map(watch_others));
         while let Some(TransactionCheck { handle, topic, message, .. }) = checks.next().await {
             // The other masters have judged this broker's rights, not the client's.
-            if require_sender(&by, &topic).is_err() {
+            if !by.may(Right::Send, access::Resource::Topic(&topic)) {
                 continue;
             }
             let known =
                 SystemProperties { message_type: MessageType::Transaction.into(), ..Default::default() };
-            if let Ok(message) =
-                outgoing(Some(Resource { name: topic, ..Default::default() }), &message, known)
-            {
+            let topic = if topic == watched.full_name {
+                watched.given.clone()
+            } else {
+                Resource { name: topic, ..Default::default() }
+            };
+            if let Ok(message) = outgoing(Some(topic), &message, known) {
                 let check =
                     RecoverOrphanedTransactionCommand { message: Some(message), transaction_id: handle };
                 drop(outbound.send(Ok(command(Command::RecoverOrphanedTransactionCommand(check)))).await);

@@ -14,7 +14,6 @@ use mrmq_proto::{MessageView, check_property, check_tag, names, v1};
 use prost::Message as _;
 use prost_types::Timestamp;
 
-use super::name_of;
 use super::status::{Outcome, ensure, refusal, with_code};
 use crate::publish::{Delay, Publish};
 
@@ -144,9 +143,9 @@ fn check_labels(message: &v1::Message) -> Outcome<()> {
 }
 
 impl Incoming {
-    pub(super) fn check(message: &wire::Message, bodies: &Bodies, now_ms: i64) -> Outcome<Self> {
-        let (topic, system) =
-            (name_of(&message.topic), message.system_properties.clone().unwrap_or_default());
+    /// `topic` is the full name of the message's topic.
+    pub(super) fn check(topic: &str, message: &wire::Message, bodies: &Bodies, now_ms: i64) -> Outcome<Self> {
+        let system = message.system_properties.clone().unwrap_or_default();
         names::check_topic(topic).map_err(with_code(Code::IllegalTopic))?;
         let kind = MessageType::try_from(system.message_type);
         let kind = kind.map_err(|_| {

@@ -2,6 +2,7 @@
 
 mod checks;
 mod message;
+mod namespace;
 mod receive;
 mod route;
 mod send;
@@ -19,6 +20,7 @@ use mrmq_proto::server::{DialledLoopback, Peer, RELAYED_HEADER, SIGNED_HEADER};
 use tonic::metadata::MetadataMap;
 use tonic::{Request, Response, Status, Streaming};
 
+use self::namespace::{Name, RefusalLog, Scope};
 use self::status::status_of;
 use crate::core::Core;
 
@@ -31,11 +33,13 @@ type Reply<T> = Result<Response<T>, Status>;
 pub(crate) struct Adapter {
     core: Arc<Core>,
     producers: Arc<telemetry::Producers>,
+    namespace_log: Arc<RefusalLog>,
 }
 
 pub(crate) fn service(core: &Arc<Core>) -> MessagingServiceServer<Adapter> {
-    MessagingServiceServer::new(Adapter { core: Arc::clone(core), producers: Arc::default() })
-        .max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
+    let adapter =
+        Adapter { core: Arc::clone(core), producers: Arc::default(), namespace_log: Arc::default() };
+    MessagingServiceServer::new(adapter).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
 }
 
 /// Who is calling, and by what way.
@@ -44,6 +48,7 @@ struct Caller {
     /// The headers that prove who it is.
     proof: MetadataMap,
     client_id: String,
+    scope: Scope,
     address: String,
     dialled_loopback: bool,
     is_forwarded: bool,
@@ -52,8 +57,8 @@ struct Caller {
     is_rust: bool,
 }
 
-impl Caller {
-    fn of<T>(request: &Request<T>) -> Self {
+impl Adapter {
+    fn caller<T>(&self, request: &Request<T>) -> Caller {
         let header = |name| request.metadata().get(name).and_then(|value| value.to_str().ok());
         let address = Peer::address_of(request);
         let (relayed, is_rust) = (
@@ -64,10 +69,11 @@ impl Caller {
         for name in ["authorization", SIGNED_HEADER] {
             request.metadata().get(name).into_iter().for_each(|value| _ = proof.insert(name, value.clone()));
         }
-        Self {
+        Caller {
             principal: Principal::of(request),
             proof,
             client_id: header("x-mq-client-id").unwrap_or(&address).into(),
+            scope: Scope::of(request.metadata(), self.core.config.ignore_namespaces),
             address,
             dialled_loopback: relayed
                 .map_or(request.extensions().get::<DialledLoopback>().is_some(), |dialled| {
@@ -80,9 +86,10 @@ impl Caller {
     }
 }
 
-/// Namespaces are ignored, as RocketMQ ignores them on this protocol.
-fn name_of(resource: &Option<Resource>) -> &str {
-    resource.as_ref().map_or("", |resource| &resource.name)
+impl Caller {
+    fn name_of<'a>(&'a self, resource: &'a Option<Resource>) -> Name<'a> {
+        self.scope.resolve(resource.as_ref())
+    }
 }
 
 #[tonic::async_trait]
@@ -92,7 +99,7 @@ impl MessagingService for Adapter {
         request: Request<wire::QueryRouteRequest>,
     ) -> Reply<wire::QueryRouteResponse> {
         let queues =
-            self.route(&Caller::of(&request), &request.get_ref().topic, &request.get_ref().endpoints).await;
+            self.route(&self.caller(&request), &request.get_ref().topic, &request.get_ref().endpoints).await;
         Ok(Response::new(wire::QueryRouteResponse {
             status: status_of(&queues),
             message_queues: queues.unwrap_or_default(),
@@ -103,7 +110,7 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::QueryAssignmentRequest>,
     ) -> Reply<wire::QueryAssignmentResponse> {
-        let assignments = self.assignments(&Caller::of(&request), request.get_ref()).await;
+        let assignments = self.assignments(&self.caller(&request), request.get_ref()).await;
         Ok(Response::new(wire::QueryAssignmentResponse {
             status: status_of(&assignments),
             assignments: assignments.unwrap_or_default(),
@@ -116,11 +123,11 @@ impl MessagingService for Adapter {
         &self,
         request: Request<Streaming<wire::TelemetryCommand>>,
     ) -> Reply<Self::TelemetryStream> {
-        Ok(Response::new(self.converse(Caller::of(&request), request.into_inner())))
+        Ok(Response::new(self.converse(self.caller(&request), request.into_inner())))
     }
 
     async fn heartbeat(&self, request: Request<wire::HeartbeatRequest>) -> Reply<wire::HeartbeatResponse> {
-        self.note_presence(&Caller::of(&request), &request.get_ref().group, true).await;
+        self.note_presence(&self.caller(&request), &request.get_ref().group, true).await;
         Ok(Response::new(wire::HeartbeatResponse { status: status_of(&Ok(())) }))
     }
 
@@ -128,7 +135,7 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::NotifyClientTerminationRequest>,
     ) -> Reply<wire::NotifyClientTerminationResponse> {
-        self.note_presence(&Caller::of(&request), &request.get_ref().group, false).await;
+        self.note_presence(&self.caller(&request), &request.get_ref().group, false).await;
         Ok(Response::new(wire::NotifyClientTerminationResponse { status: status_of(&Ok(())) }))
     }
 
@@ -136,7 +143,7 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::SendMessageRequest>,
     ) -> Reply<wire::SendMessageResponse> {
-        Ok(Response::new(self.send(&Caller::of(&request), request.into_inner().messages).await))
+        Ok(Response::new(self.send(&self.caller(&request), request.into_inner().messages).await))
     }
 
     async fn end_transaction(
@@ -144,7 +151,7 @@ impl MessagingService for Adapter {
         request: Request<wire::EndTransactionRequest>,
     ) -> Reply<wire::EndTransactionResponse> {
         Ok(Response::new(wire::EndTransactionResponse {
-            status: status_of(&self.end(&Caller::of(&request), request.into_inner()).await),
+            status: status_of(&self.end(&self.caller(&request), request.into_inner()).await),
         }))
     }
 
@@ -152,7 +159,7 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::RecallMessageRequest>,
     ) -> Reply<wire::RecallMessageResponse> {
-        let id = self.recall(&Caller::of(&request), request.into_inner()).await;
+        let id = self.recall(&self.caller(&request), request.into_inner()).await;
         Ok(Response::new(wire::RecallMessageResponse {
             status: status_of(&id),
             message_id: id.unwrap_or_default(),
@@ -169,14 +176,14 @@ impl MessagingService for Adapter {
             .metadata()
             .get("grpc-timeout")
             .and_then(|value| receive::parse_timeout(value.to_str().ok()?));
-        Ok(Response::new(self.receive(Caller::of(&request), request.into_inner(), deadline).await))
+        Ok(Response::new(self.receive(self.caller(&request), request.into_inner(), deadline).await))
     }
 
     async fn ack_message(
         &self,
         request: Request<wire::AckMessageRequest>,
     ) -> Reply<wire::AckMessageResponse> {
-        Ok(Response::new(self.acknowledge(&Principal::of(&request), request.into_inner()).await))
+        Ok(Response::new(self.acknowledge(&self.caller(&request), request.into_inner()).await))
     }
 
     async fn change_invisible_duration(
@@ -184,7 +191,7 @@ impl MessagingService for Adapter {
         request: Request<wire::ChangeInvisibleDurationRequest>,
     ) -> Reply<wire::ChangeInvisibleDurationResponse> {
         // Python keeps the handle before it looks at the status.
-        let status = status_of(&self.hide(&Principal::of(&request), request.get_ref()).await);
+        let status = status_of(&self.hide(&self.caller(&request), request.get_ref()).await);
         Ok(Response::new(wire::ChangeInvisibleDurationResponse {
             status,
             receipt_handle: request.into_inner().receipt_handle,
@@ -196,7 +203,7 @@ impl MessagingService for Adapter {
         request: Request<wire::ForwardMessageToDeadLetterQueueRequest>,
     ) -> Reply<wire::ForwardMessageToDeadLetterQueueResponse> {
         Ok(Response::new(wire::ForwardMessageToDeadLetterQueueResponse {
-            status: status_of(&self.dead_letter(&Principal::of(&request), request.get_ref()).await),
+            status: status_of(&self.dead_letter(&self.caller(&request), request.get_ref()).await),
         }))
     }
 }

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use mrmq_proto::access::Principal;
 use mrmq_proto::apache::receive_message_response::Content;
 use mrmq_proto::apache::{
     self as wire, Code, FilterType, MessageType, ReceiveMessageRequest, ReceiveMessageResponse, Resource,
@@ -16,8 +15,9 @@ use mrmq_proto::v1::filter::Expression;
 use mrmq_proto::{names, v1};
 
 use super::message::{duration, outgoing, timestamp};
+use super::namespace::Name;
 use super::status::{Outcome, not_found_as, overall, refusal, status_of, with_code};
-use super::{Adapter, Caller, name_of};
+use super::{Adapter, Caller};
 use crate::delivery::{Batch, Poll, Polled, Verdict, require_consumer};
 use crate::error::Error;
 use crate::filter::Filter;
@@ -68,11 +68,12 @@ impl Adapter {
         deadline: Option<Duration>,
     ) -> BoxStream<'static, Result<ReceiveMessageResponse, tonic::Status>> {
         let topic = request.message_queue.as_ref().and_then(|queue| queue.topic.clone());
-        let answer = self.poll(caller, &request, name_of(&topic), deadline).await.and_then(|batch| {
+        let name = caller.name_of(&topic);
+        let answer = self.poll(&caller, &request, &name, deadline).await.and_then(|batch| {
             let messages = batch
                 .messages
                 .iter()
-                .map(|polled| self.message(&topic, &request, polled))
+                .map(|polled| self.message(&topic, &name, &request, polled))
                 .collect::<Outcome<Vec<_>>>()?;
             if messages.is_empty() {
                 Err(refusal(Code::MessageNotFound, "no new message"))
@@ -93,19 +94,21 @@ impl Adapter {
 
     async fn poll(
         &self,
-        caller: Caller,
+        caller: &Caller,
         request: &ReceiveMessageRequest,
-        topic: &str,
+        topic: &Name<'_>,
         deadline: Option<Duration>,
     ) -> Outcome<Batch> {
-        let group = name_of(&request.group);
-        require_consumer(&caller.principal, group, topic)?;
-        names::check_group(group).map_err(with_code(Code::IllegalConsumerGroup))?;
+        let group = caller.name_of(&request.group);
+        self.check_topic_is_not_left_behind(caller, topic).await?;
+        require_consumer(&caller.principal, group.full(), topic.full())?;
+        names::check_group(group.full()).map_err(with_code(Code::IllegalConsumerGroup))?;
+        self.check_group_is_not_left_behind(&group, topic)?;
         let filter = filter_of(request.filter_expression.as_ref())?;
         let lease = (!request.auto_renew)
             .then(|| invisible(request.invisible_duration, SHORTEST_INVISIBLE..=MAX_LEASE))
             .transpose()?;
-        let other_brokers = self.holders(&caller, topic).await?.len().saturating_sub(1) as u32;
+        let other_brokers = self.holders(caller, topic.full()).await?.len().saturating_sub(1) as u32;
         let limits = [
             request.long_polling_timeout.and_then(duration).or(Some(USUAL_WAIT)),
             deadline.map(|deadline| deadline.saturating_sub(DEADLINE_MARGIN)),
@@ -114,9 +117,10 @@ impl Adapter {
         let (wait, max_messages) =
             (limits.into_iter().flatten().min().unwrap_or_default(), request.batch_size.max(0) as usize);
         let attempt_id = request.attempt_id.clone().filter(|id| !id.is_empty());
-        let poll = Poll { client: caller.client_id, filter, max_messages, wait, lease, attempt_id };
+        let poll = Poll { client: caller.client_id.clone(), filter, max_messages, wait, lease, attempt_id };
+        self.warn_if_group_starts_anew(&group);
         self.core
-            .poll(&caller.principal, group, topic, poll)
+            .poll(&caller.principal, group.full(), topic.full(), poll)
             .await
             .map_err(not_found_as(Code::ConsumerGroupNotFound))
     }
@@ -124,11 +128,12 @@ impl Adapter {
     fn message(
         &self,
         topic: &Option<Resource>,
+        name: &Name<'_>,
         request: &ReceiveMessageRequest,
         polled: &Polled,
     ) -> Outcome<wire::Message> {
         let Polled { handle, queue, stored } = polled;
-        let is_dead_letter = name_of(topic).starts_with(names::DEAD_LETTER_PREFIX);
+        let is_dead_letter = name.full().starts_with(names::DEAD_LETTER_PREFIX);
         let (origin, first_place) = (
             stored.origin.as_ref().filter(|_| is_dead_letter),
             stored.origin.as_ref().filter(|_| !is_dead_letter),
@@ -150,7 +155,7 @@ impl Adapter {
             invisible_duration: request.invisible_duration,
             delivery_attempt: Some(stored.attempt.min(i32::MAX as u32) as i32),
             dead_letter_queue: origin.map(|origin| wire::DeadLetterQueue {
-                topic: origin.topic.clone(),
+                topic: name.shorten(&origin.topic).into(),
                 message_id: String::new(),
             }),
             ..Default::default()
@@ -159,27 +164,34 @@ impl Adapter {
     }
 
     pub(super) async fn note_presence(&self, caller: &Caller, group: &Option<Resource>, is_alive: bool) {
-        self.core.note_poller(&caller.principal, name_of(group), &caller.client_id, is_alive).await;
+        let group = caller.name_of(group);
+        self.core.note_poller(&caller.principal, group.full(), &caller.client_id, is_alive).await;
     }
 
     /// Their PushConsumers try again for ever on any code but INVALID_RECEIPT_HANDLE.
     async fn settle(
         &self,
-        by: &Principal,
+        caller: &Caller,
         group: &Option<Resource>,
         topic: &Option<Resource>,
         handle: &str,
         verdict: Verdict,
     ) -> Outcome<()> {
         self.core
-            .settle_polled(by, name_of(group), name_of(topic), handle, verdict)
+            .settle_polled(
+                &caller.principal,
+                caller.name_of(group).full(),
+                caller.name_of(topic).full(),
+                handle,
+                verdict,
+            )
             .await
             .map_err(not_found_as(Code::InvalidReceiptHandle))
     }
 
     pub(super) async fn acknowledge(
         &self,
-        by: &Principal,
+        caller: &Caller,
         request: wire::AckMessageRequest,
     ) -> wire::AckMessageResponse {
         if request.entries.len() > MAX_SENDS_PER_FRAME {
@@ -191,7 +203,7 @@ impl Adapter {
         }
         let acknowledge = async |wire::AckMessageEntry { message_id, receipt_handle }| {
             let status = status_of(
-                &self.settle(by, &request.group, &request.topic, &receipt_handle, Verdict::Handled).await,
+                &self.settle(caller, &request.group, &request.topic, &receipt_handle, Verdict::Handled).await,
             );
             wire::AckMessageResultEntry { message_id, receipt_handle, status }
         };
@@ -201,17 +213,18 @@ impl Adapter {
 
     pub(super) async fn hide(
         &self,
-        by: &Principal,
+        caller: &Caller,
         request: &wire::ChangeInvisibleDurationRequest,
     ) -> Outcome<()> {
         let time = invisible(request.invisible_duration, Duration::ZERO..=MAX_LEASE)?;
-        self.settle(by, &request.group, &request.topic, &request.receipt_handle, Verdict::Hide(time)).await
+        self.settle(caller, &request.group, &request.topic, &request.receipt_handle, Verdict::Hide(time))
+            .await
     }
 
     /// They try this again for ever on any code but OK, so a stale handle is no error.
     pub(super) async fn dead_letter(
         &self,
-        by: &Principal,
+        caller: &Caller,
         request: &wire::ForwardMessageToDeadLetterQueueRequest,
     ) -> Outcome<()> {
         let failure = v1::Failure {
@@ -222,9 +235,9 @@ impl Adapter {
         match self
             .core
             .settle_polled(
-                by,
-                name_of(&request.group),
-                name_of(&request.topic),
+                &caller.principal,
+                caller.name_of(&request.group).full(),
+                caller.name_of(&request.topic).full(),
                 &request.receipt_handle,
                 Verdict::Failed(failure),
             )

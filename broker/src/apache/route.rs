@@ -11,7 +11,7 @@ use mrmq_proto::server::is_loopback_host;
 use mrmq_proto::v1::{BrokerInfo, Role, Standing, TopicLayout};
 
 use super::status::{Outcome, ensure, with_code};
-use super::{Adapter, Caller, name_of};
+use super::{Adapter, Caller};
 use crate::topics::Creator;
 
 const EVERY_TYPE: [MessageType; 4] =
@@ -67,12 +67,14 @@ impl Adapter {
         topic: &Option<Resource>,
         dialled: &Option<wire::Endpoints>,
     ) -> Outcome<Vec<MessageQueue>> {
-        caller.principal.require_sight(name_of(topic)).map_err(with_code(Code::Unauthorized))?;
+        let name = caller.name_of(topic);
+        self.check_topic_is_not_left_behind(caller, &name).await?;
+        caller.principal.require_sight(name.full()).map_err(with_code(Code::Unauthorized))?;
         // Java names the host that it dialled only here.
         let named = dialled.iter().flat_map(|endpoints| &endpoints.addresses).next();
         let dialled_loopback =
             named.map_or(caller.dialled_loopback, |address| is_loopback_host(&address.host));
-        let holders = self.holders(caller, name_of(topic)).await?;
+        let holders = self.holders(caller, name.full()).await?;
         ensure(!holders.is_empty(), Code::InternalServerError, "every broker of the topic is down")?;
         let queue = |(broker, takes_sends): (BrokerInfo, bool)| {
             let address = if dialled_loopback && !broker.published_address.is_empty() {
@@ -97,7 +99,8 @@ impl Adapter {
         caller: &Caller,
         request: &wire::QueryAssignmentRequest,
     ) -> Outcome<Vec<wire::Assignment>> {
-        names::check_group(name_of(&request.group)).map_err(with_code(Code::IllegalConsumerGroup))?;
+        names::check_group(caller.name_of(&request.group).full())
+            .map_err(with_code(Code::IllegalConsumerGroup))?;
         let queues = self.route(caller, &request.topic, &request.endpoints).await?.into_iter();
         Ok(queues
             .map(|queue| wire::Assignment { message_queue: Some(MessageQueue { id: -1, ..queue }) })

@@ -13,9 +13,10 @@ use mrmq_proto::transport::{Connection, describe};
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Response};
 
+use super::checks::SentTopic;
 use super::message::{Bodies, Incoming};
 use super::status::{Outcome, ensure, not_found_as, outcome_of, overall, refusal, status_of, with_code};
-use super::{Adapter, Caller, FORWARDED_HEADER, name_of};
+use super::{Adapter, Caller, FORWARDED_HEADER};
 use crate::publish::Publisher;
 
 /// Under the 3 s that their clients allow.
@@ -27,8 +28,9 @@ impl Adapter {
         caller: &Caller,
         messages: Vec<wire::Message>,
     ) -> wire::SendMessageResponse {
-        let is_one_topic =
-            messages.iter().all(|message| name_of(&message.topic) == name_of(&messages[0].topic));
+        let is_one_topic = messages
+            .windows(2)
+            .all(|pair| caller.name_of(&pair[0].topic).full() == caller.name_of(&pair[1].topic).full());
         if !is_one_topic || !(1..=MAX_SENDS_PER_FRAME).contains(&messages.len()) {
             let status = refusal(
                 Code::MessageCorrupted,
@@ -80,17 +82,20 @@ impl Adapter {
         bodies: &Bodies,
     ) -> Outcome<SendResultEntry> {
         let core = &self.core;
+        let topic = caller.name_of(&message.topic);
+        self.check_topic_is_not_left_behind(caller, &topic).await?;
         caller
             .principal
-            .require(Right::Send, Resource::Topic(name_of(&message.topic)))
+            .require(Right::Send, Resource::Topic(topic.full()))
             .map_err(with_code(Code::Unauthorized))?;
         let Incoming { publish, order_key, born_host } =
-            Incoming::check(&message, bodies, core.clock.wall_ms())?;
+            Incoming::check(topic.full(), &message, bodies, core.clock.wall_ms())?;
         let is_transaction = publish.transaction_group.is_some();
-        if is_transaction {
-            self.producers.note_topic(&caller.client_id, &publish.topic);
+        if is_transaction && let Some(given) = &message.topic {
+            self.producers.note_topic(&caller.client_id, SentTopic::new(&topic, given));
         }
         if let Some(owner) = self.owner_of_send(caller, &publish.topic, order_key.as_deref()).await? {
+            let message = wire::Message { topic: Some(topic.to_resolved_resource()), ..message };
             let request = wire::SendMessageRequest { messages: vec![message] };
             let mut answer = self
                 .forward(caller, &owner, request, async |mut client, request| {
@@ -208,10 +213,12 @@ impl Adapter {
         caller: &Caller,
         request: wire::RecallMessageRequest,
     ) -> Outcome<String> {
-        let (topic, handle) = (name_of(&request.topic), &request.recall_handle);
-        ensure(!topic.is_empty(), Code::IllegalTopic, "the topic is missing")?;
+        let topic = caller.name_of(&request.topic);
+        let handle = &request.recall_handle;
+        ensure(!topic.full().is_empty(), Code::IllegalTopic, "the topic is missing")?;
         let owner = handle.parse::<Handle>().map_err(with_code(Code::BadRequest))?.broker;
         if self.is_elsewhere(&owner) {
+            let request = wire::RecallMessageRequest { topic: Some(topic.to_resolved_resource()), ..request };
             let answer = self
                 .forward(caller, &owner, request, async |mut client, request| {
                     client.recall_message(request).await
@@ -221,7 +228,7 @@ impl Adapter {
         }
         let id = self
             .core
-            .delayed_id(&caller.principal, handle, topic)
+            .delayed_id(&caller.principal, handle, topic.full())
             .await
             .map_err(not_found_as(Code::BadRequest))?;
         self.core

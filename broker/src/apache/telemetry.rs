@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 use futures_util::stream::{BoxStream, StreamExt};
-use mrmq_proto::access::{Principal, Resource, Right};
+use mrmq_proto::access::{Resource, Right};
 use mrmq_proto::apache::retry_policy::Strategy;
 use mrmq_proto::apache::settings::PubSub;
 use mrmq_proto::apache::telemetry_command::Command;
@@ -17,9 +17,10 @@ use tokio::task::JoinSet;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
+use super::checks::SentTopic;
 use super::receive::{USUAL_WAIT, filter_of};
 use super::status::{Outcome, status_of, with_code};
-use super::{Adapter, Caller, name_of};
+use super::{Adapter, Caller};
 use crate::cluster::Connections;
 use crate::delivery::Policy;
 use crate::limits::MAX_LEASE;
@@ -33,12 +34,14 @@ pub(super) type Outbound = mpsc::Sender<Result<TelemetryCommand, Status>>;
 
 /// The open streams, by client id. Each can be told of a topic that its settings did not name.
 #[derive(Default)]
-pub(super) struct Producers(DashMap<String, mpsc::Sender<String>>);
+pub(super) struct Producers(DashMap<String, mpsc::Sender<SentTopic>>);
 
 impl Producers {
-    pub(super) fn note_topic(&self, client_id: &str, topic: &str) {
+    pub(super) fn note_topic(&self, client_id: &str, topic: SentTopic) {
         // If there is no room, its next transaction says so again.
-        self.0.get(client_id).into_iter().for_each(|stream| drop(stream.try_send(topic.into())));
+        if let Some(stream) = self.0.get(client_id) {
+            drop(stream.try_send(topic));
+        }
     }
 }
 
@@ -76,7 +79,7 @@ impl Adapter {
         &self,
         caller: &Caller,
         mut inbound: Streaming<TelemetryCommand>,
-        mut noted: mpsc::Receiver<String>,
+        mut noted: mpsc::Receiver<SentTopic>,
         outbound: &Outbound,
     ) -> Outcome<()> {
         let (mut watched, mut watchers) = (BTreeSet::new(), JoinSet::new());
@@ -87,16 +90,20 @@ impl Adapter {
                 Some(topic) = noted.recv() => (vec![topic], Stake::Sender),
                 next = inbound.next() => match next {
                     Some(Ok(TelemetryCommand { command: Some(Command::Settings(settings)), .. })) => {
-                        (self.tell_settings(&caller.principal, settings, outbound).await?, Stake::Bystander)
+                        (self.tell_settings(caller, settings, outbound).await?, Stake::Bystander)
                     }
                     Some(Ok(_)) => continue,
                     Some(Err(_)) | None => return Ok(()),
                 },
             };
-            for topic in
-                topics.into_iter().filter(|topic| caller.principal.may(Right::Send, Resource::Topic(topic)))
-            {
-                if watched.len() < MAX_WATCHES && watched.insert((topic.clone(), stake)) {
+            for topic in topics {
+                if watched.len() >= MAX_WATCHES
+                    || !caller.principal.may(Right::Send, Resource::Topic(&topic.full_name))
+                {
+                    continue;
+                }
+                let is_new = watched.insert((topic.full_name.clone(), stake));
+                if is_new {
                     let others = others.clone();
                     watchers.spawn(self.clone().pass_checks_on(
                         caller.principal.clone(),
@@ -113,15 +120,17 @@ impl Adapter {
     /// Returns the topics that the client says it sends to.
     async fn tell_settings(
         &self,
-        by: &Principal,
+        caller: &Caller,
         settings: Settings,
         outbound: &Outbound,
-    ) -> Outcome<Vec<String>> {
-        let settings = self.settings(by, settings)?;
+    ) -> Outcome<Vec<SentTopic>> {
+        let settings = self.settings(caller, settings)?;
         let topics = match &settings.pub_sub {
-            Some(PubSub::Publishing(publishing)) => {
-                publishing.topics.iter().map(|topic| topic.name.clone()).collect()
-            }
+            Some(PubSub::Publishing(publishing)) => publishing
+                .topics
+                .iter()
+                .map(|given| SentTopic::new(&caller.scope.resolve(Some(given)), given))
+                .collect(),
             _ => Vec::new(),
         };
         drop(outbound.send(Ok(command(Command::Settings(settings)))).await);
@@ -129,14 +138,14 @@ impl Adapter {
     }
 
     /// Fills in a client's own settings.
-    fn settings(&self, by: &Principal, mut settings: Settings) -> Outcome<Settings> {
+    fn settings(&self, caller: &Caller, mut settings: Settings) -> Outcome<Settings> {
         settings.metric = Some(wire::Metric { on: false });
         match &mut settings.pub_sub {
             Some(PubSub::Publishing(publishing)) => {
                 publishing
                     .topics
                     .iter()
-                    .try_for_each(|topic| names::check_topic(&topic.name))
+                    .try_for_each(|topic| names::check_topic(caller.scope.resolve(Some(topic)).full()))
                     .map_err(with_code(Code::IllegalTopic))?;
                 (publishing.max_body_size, publishing.validate_message_type) =
                     (self.core.config.max_body_bytes as i32, true);
@@ -151,11 +160,15 @@ impl Adapter {
                 });
             }
             Some(PubSub::Subscription(subscription)) => {
-                let name = name_of(&subscription.group);
-                by.require(Right::Consume, Resource::Group(name)).map_err(with_code(Code::Unauthorized))?;
+                let group_name = caller.name_of(&subscription.group);
+                let name = group_name.full();
+                caller
+                    .principal
+                    .require(Right::Consume, Resource::Group(name))
+                    .map_err(with_code(Code::Unauthorized))?;
                 names::check_group(name).map_err(with_code(Code::IllegalConsumerGroup))?;
                 for entry in &subscription.subscriptions {
-                    names::check_readable_topic(name_of(&entry.topic))
+                    names::check_readable_topic(caller.name_of(&entry.topic).full())
                         .map_err(with_code(Code::IllegalTopic))?;
                     filter_of(entry.expression.as_ref())?;
                 }

@@ -67,6 +67,8 @@ pub struct Config {
     pub max_body_bytes: usize,
     pub auto_create_topics: bool,
     pub auto_create_groups: bool,
+    /// Apache's gRPC clients all use the plain names of topics and groups, whatever their namespace.
+    pub ignore_namespaces: bool,
     pub default_queues: u32,
     /// Never empty.
     pub delay_levels: Vec<Duration>,
@@ -102,6 +104,7 @@ impl Config {
             max_body_bytes: DEFAULT_MAX_BODY_BYTES,
             auto_create_topics: true,
             auto_create_groups: true,
+            ignore_namespaces: false,
             default_queues: DEFAULT_QUEUES,
             delay_levels: DEFAULT_DELAY_LEVELS_SECS.map(Duration::from_secs).into(),
             first_transaction_check: Duration::from_secs(6),
@@ -259,6 +262,8 @@ const SETTINGS: &[Setting] = &[
               set: |c, v| boolean(v).map(|on| c.auto_create_topics = on) },
     Setting { key: "autoCreateSubscriptionGroup", get: |c| c.auto_create_groups.to_string(),
               set: |c, v| boolean(v).map(|on| c.auto_create_groups = on) },
+    Setting { key: "ignoreNamespaces", get: |c| c.ignore_namespaces.to_string(),
+              set: |c, v| boolean(v).map(|on| c.ignore_namespaces = on) },
     Setting { key: "defaultTopicQueueNums", get: |c| c.default_queues.to_string(),
               set: |c, v| number(v, 1..=MAX_QUEUES.into()).map(|queues| c.default_queues = queues as u32) },
     Setting { key: "messageDelayLevel", get: |c| show_delay_levels(&c.delay_levels),

@@ -1,6 +1,7 @@
 //! Apache's 5.x protocol, call by call. The SDKs themselves are run by `tests/other_languages`.
 
 mod limits;
+mod namespaces;
 mod receiving;
 mod routing;
 mod telemetry;
@@ -17,6 +18,8 @@ use crate::prelude::*;
 struct Peer {
     channel: Connection,
     id: &'static str,
+    /// For its header.
+    namespace: &'static str,
 }
 
 fn named(name: &str) -> Option<Resource> {
@@ -74,7 +77,7 @@ fn push() -> ReceiveMessageRequest {
 
 impl Peer {
     fn at(address: impl ToString) -> Self {
-        Self { channel: Connection::to(&address.to_string()).unwrap(), id: "first" }
+        Self { channel: Connection::to(&address.to_string()).unwrap(), id: "first", namespace: "" }
     }
 
     fn of(cluster: &TestCluster) -> Self {
@@ -92,6 +95,7 @@ impl Peer {
     fn request<T>(&self, message: T) -> tonic::Request<T> {
         let mut request = tonic::Request::new(message);
         request.metadata_mut().insert("x-mq-client-id", self.id.parse().unwrap());
+        request.metadata_mut().insert("x-mq-namespace", self.namespace.as_bytes().try_into().unwrap());
         request
     }
 

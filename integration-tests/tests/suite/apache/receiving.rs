@@ -184,6 +184,7 @@ async fn an_answer_that_is_dropped_half_read_goes_back_at_no_cost() {
             .connect_lazy()
             .into(),
         id: "slow",
+        namespace: "",
     };
     let mut frames = slow.client().receive_message(slow.request(push())).await.unwrap().into_inner();
     frames.message().await.unwrap();

@@ -10,19 +10,19 @@ use wire::{Settings, TelemetryCommand};
 
 use super::*;
 
-fn publishing(topics: &[&str]) -> PubSub {
+pub(super) fn publishing(topics: &[&str]) -> PubSub {
     PubSub::Publishing(wire::Publishing {
         topics: topics.iter().flat_map(|topic| named(topic)).collect(),
         ..Default::default()
     })
 }
 
-fn subscription(group: &str) -> PubSub {
+pub(super) fn subscription(group: &str) -> PubSub {
     PubSub::Subscription(wire::Subscription { group: named(group), ..Default::default() })
 }
 
 impl Peer {
-    async fn announce(
+    pub(super) async fn announce(
         &self,
         pub_sub: PubSub,
     ) -> Result<(Settings, Streaming<TelemetryCommand>), tonic::Status> {
@@ -36,7 +36,7 @@ impl Peer {
     }
 }
 
-async fn next_check(
+pub(super) async fn next_check(
     cluster: &TestCluster,
     inbound: &mut Streaming<TelemetryCommand>,
 ) -> wire::RecoverOrphanedTransactionCommand {
