@@ -250,7 +250,7 @@ fn fate(
         }
         _ => Some((if lane.is_leased(offset) { Fate::InFlight } else { otherwise }, 0, String::new())),
     };
-    let passes = lane.terms.passes(&any.envelope.view().ok()?);
+    let passes = lane.terms.passes(&any.envelope.view().ok()?, &any.envelope);
     let retries = group.retry_queue(topic);
     // Its latest copy, if it has any, is where it has got to.
     let latest = appearances

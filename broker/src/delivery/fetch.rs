@@ -85,7 +85,10 @@ impl Page {
                 break;
             }
             let bytes = queued.envelope.size_bytes() as u64;
-            if claim.is_retry || filter.is_everything() || claim.terms.passes(&queued.envelope.view()?) {
+            if claim.is_retry
+                || filter.is_everything()
+                || claim.terms.passes(&queued.envelope.view()?, &queued.envelope)
+            {
                 if expand && queued.envelope.view()?.compressed {
                     queued.envelope.message = MessageView::expand(queued.envelope.message)?;
                 }

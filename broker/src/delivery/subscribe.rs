@@ -36,8 +36,8 @@ impl Terms {
         Ok(Self { stored, filter, tag_hashes })
     }
 
-    pub(crate) fn passes(&self, message: &MessageView<'_>) -> bool {
-        self.filter.passes(message)
+    pub(crate) fn passes(&self, message: &MessageView<'_>, envelope: &crate::event::Envelope) -> bool {
+        self.filter.passes(message, envelope)
     }
 }
 

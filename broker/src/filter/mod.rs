@@ -14,6 +14,7 @@ use mrmq_proto::MessageView;
 use mrmq_proto::v1::{self, filter::Expression};
 
 use self::properties::Properties;
+use crate::event::Envelope;
 
 /// The longest expression of either kind.
 pub(crate) const MAX_EXPRESSION_BYTES: usize = 4096;
@@ -72,9 +73,9 @@ impl Filter {
         }
     }
 
-    /// Whether this message is delivered.
-    pub(crate) fn passes(&self, message: &MessageView<'_>) -> bool {
-        let properties = Properties::of(message);
+    /// Whether a message is delivered. `message` is the view of `envelope`.
+    pub(crate) fn passes(&self, message: &MessageView<'_>, envelope: &Envelope) -> bool {
+        let properties = Properties::of(message, envelope);
         self.matches(message.tag, |name| properties.get(name))
     }
 

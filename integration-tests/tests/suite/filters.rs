@@ -215,3 +215,19 @@ async fn a_bad_half_of_tags_and_sql_is_refused() {
         assert_says(refusal(topic().tags(["a"]).sql(sql)).await, &["invalid filter at position"]);
     }
 }
+
+#[tokio::test]
+async fn sql_sees_what_the_broker_knows_of_a_message() {
+    let cluster = TestCluster::start().await;
+    cluster.send_all([Message::new("t", "0"), Message::new("t", "1").delay(HOUR)]).await;
+    cluster.clock.advance(2 * HOUR);
+    eventually!(cluster.stored_and_delayed("t").await == (2, 0));
+    let matching = |topic, sql| Subscription::new(topic).sql(sql);
+    assert_eq!(received(&cluster, "due", matching("t", "TIMER_DELIVER_MS > 0")).await, [1]);
+    assert_eq!(received(&cluster, "host", matching("t", "__BORNHOST STARTSWITH '127.'")).await, [0, 1]);
+
+    let give_up = |_: Delivery| async { Err(Failure::dead_letter("no")) };
+    let _failing = cluster.consumer("g", "t").start(give_up).await.unwrap();
+    eventually!(cluster.dead_letters("g").await.len() == 2);
+    assert_eq!(received(&cluster, "dead", matching("%DLQ%g", "RETRY_TOPIC = 't'")).await, [0, 1]);
+}
