@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mrmq_proto::transport::{DEFAULT_NAMESERVER, Dialer, NAMESERVER_VARIABLE, parse_addresses};
+use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE, parse_addresses};
 use tokio::time::Instant;
 
 use crate::cluster::Cluster;
@@ -33,8 +33,8 @@ impl Client {
 
     /// The same, with TLS or an access key.
     pub fn with_access(nameservers: &str, access: &Access) -> Result<Self> {
-        let (nameservers, credentials) = (parse_addresses(nameservers)?, access.credentials.clone());
-        let dialer = Dialer::new(access.tls.as_ref())?.signing_with(move || credentials.clone());
+        let nameservers = parse_addresses(nameservers)?;
+        let dialer = access.dialer()?;
         require_runtime()?;
         Ok(Self {
             cluster: Arc::new(Cluster::watch(nameservers, &dialer)),

@@ -23,7 +23,14 @@ pub fn binary(name: &str) -> PathBuf {
 pub fn mrmq(nameservers: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(binary("mrmq-under-test"));
     command.args(arguments).env("NAMESRV_ADDR", nameservers);
-    for variable in ["RUST_LOG", "MRMQ_LOG_FORMAT", "MRMQ_ACCESS_KEY", "MRMQ_SECRET_KEY", "MRMQ_TLS_CA"] {
+    for variable in [
+        "RUST_LOG",
+        "MRMQ_LOG_FORMAT",
+        "MRMQ_ACCESS_KEY",
+        "MRMQ_SECRET_KEY",
+        "MRMQ_TLS_CA",
+        "MRMQ_ALLOW_PLAINTEXT_CREDENTIALS",
+    ] {
         command.env_remove(variable);
     }
     command

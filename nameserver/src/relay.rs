@@ -8,9 +8,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt, select_ok};
+use mrmq_proto::Invalid;
 use mrmq_proto::apache::messaging_service_server::SERVICE_NAME;
 use mrmq_proto::server::{DialledLoopback, RELAYED_HEADER};
-use mrmq_proto::transport::{Connection, Dialer};
+use mrmq_proto::transport::{Connection, Dialer, is_plaintext_refusal};
 use mrmq_proto::v1::{GetStatusRequest, Role};
 use parking_lot::Mutex;
 use tonic::Status;
@@ -38,12 +39,13 @@ impl Relay {
 
     /// A master if one answers, and otherwise a slave. A call cannot be made twice, and a frozen broker stays
     /// listed for minutes, so each is tried first.
-    async fn pick_broker(&self) -> Option<String> {
+    async fn pick_broker(&self) -> Result<String, Status> {
         let brokers = self.service.change(|table| table.brokers());
         self.connections.lock().retain(|address, _| brokers.iter().any(|broker| broker.address == *address));
+        let mut failure = Status::unavailable("no broker is up; see `mrmq cluster status`");
         for role in [Role::Master, Role::Slave] {
             let probe = |address: &String| {
-                let (address, connection) = (address.clone(), self.connection(address)?);
+                let (address, connection) = (address.clone(), self.connection(address).ok()?);
                 Some(
                     async move { connection.admin().get_status(GetStatusRequest {}).await.map(|_| address) }
                         .boxed(),
@@ -51,19 +53,28 @@ impl Relay {
             };
             let in_role = brokers.iter().filter(|broker| broker.role() == role);
             let probes: Vec<_> = in_role.filter_map(|broker| probe(&broker.address)).collect();
-            if !probes.is_empty()
-                && let Ok(Ok((first, _))) = tokio::time::timeout(PROBE_TIMEOUT, select_ok(probes)).await
-            {
-                return Some(first);
+            if probes.is_empty() {
+                continue;
+            }
+            match tokio::time::timeout(PROBE_TIMEOUT, select_ok(probes)).await {
+                Ok(Ok((first, _))) => return Ok(first),
+                Ok(Err(status)) if is_plaintext_refusal(&status) => {
+                    failure = Status::permission_denied(status.message());
+                }
+                _ => {}
             }
         }
-        None
+        Err(failure)
     }
 
-    fn connection(&self, address: &str) -> Option<Connection> {
+    fn connection(&self, address: &str) -> Result<Connection, Invalid> {
         let mut connections = self.connections.lock();
-        let connection = connections.get(address).cloned().or_else(|| self.dialer.connect(address).ok())?;
-        Some(connections.entry(address.into()).or_insert(connection).clone())
+        if let Some(connection) = connections.get(address) {
+            return Ok(connection.clone());
+        }
+        let connection = self.dialer.connect(address)?;
+        connections.insert(address.into(), connection.clone());
+        Ok(connection)
     }
 
     async fn relay(self, mut request: Request<Body>) -> Result<Response<Body>, Status> {
@@ -72,12 +83,8 @@ impl Relay {
         request.headers_mut().insert(RELAYED_HEADER, HeaderValue::from_static(dialled));
         // A stream that lasts gets its own connection, or enough of them would fill the shared one.
         let is_lasting = request.uri().path().ends_with("/Telemetry");
-        let connect = |address: String| {
-            if is_lasting { self.dialer.connect(&address).ok() } else { self.connection(&address) }
-        };
-        let broker = self.pick_broker().await.and_then(connect);
-        let broker =
-            broker.ok_or_else(|| Status::unavailable("no broker is up; see `mrmq cluster status`"))?;
+        let address = self.pick_broker().await?;
+        let broker = if is_lasting { self.dialer.connect(&address)? } else { self.connection(&address)? };
         broker
             .oneshot(request)
             .await

@@ -1,20 +1,23 @@
 //! How clients, and brokers as clients, reach a server.
 
 use std::error::Error;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use base64::Engine;
+use hyper_util::rt::TokioIo;
 use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
-use tonic::Status;
+use tokio::net::TcpStream;
 use tonic::body::Body;
 use tonic::codegen::http::header::AUTHORIZATION;
 use tonic::codegen::http::{HeaderValue, Request};
-use tonic::codegen::{BoxFuture, Service};
+use tonic::codegen::{BoxFuture, Service, StdError};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Uri};
+use tonic::{Code, Status};
 
 use crate::codec::PrefixFirst;
 use crate::limits::MAX_GRPC_MESSAGE_BYTES;
@@ -31,6 +34,10 @@ pub const NAMESERVER_VARIABLE: &str = "NAMESRV_ADDR";
 
 /// HTTP/2's default of 16 KiB would cost a system call for every dozen messages.
 pub(crate) const HTTP2_FRAME_BYTES: u32 = 1 << 20;
+/// As long as a server gives a client for its side of the handshake.
+const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// The details of a status for which [`is_plaintext_refusal`] holds.
+const PLAINTEXT_REFUSAL: &[u8] = b"plaintext credentials";
 
 /// Checks that `address` is `host:port`.
 pub fn check_address(address: &str) -> Result<Uri, Invalid> {
@@ -107,10 +114,76 @@ impl From<&str> for Trust {
 type Signer = Arc<dyn Fn() -> Option<Credentials> + Send + Sync>;
 
 /// Makes connections. The default is anonymous, and in plaintext.
+///
+/// A dialer that signs its calls and has no TLS connects only to loopback, unless it is
+/// [told otherwise](Self::allowing_plaintext_credentials).
 #[derive(Clone, Default)]
 pub struct Dialer {
     tls: Option<ClientTlsConfig>,
     signer: Option<Signer>,
+    allows_plaintext_credentials: bool,
+    /// Whose settings a refusal names.
+    pub(crate) side: Side,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Side {
+    #[default]
+    Client,
+    #[cfg(feature = "server")]
+    Server,
+}
+
+/// A connection was not made, because it would have carried a secret to another host in plaintext.
+#[derive(Debug, thiserror::Error)]
+#[error("the access key is not sent to {address} without TLS, since others could read it; {}", side.advice())]
+struct PlaintextRefusal {
+    address: String,
+    side: Side,
+}
+
+impl Side {
+    fn advice(self) -> &'static str {
+        match self {
+            Self::Client => {
+                "turn TLS on with MRMQ_TLS_CA (`Access::tls`), or, on a network that you trust, set \
+                 MRMQ_ALLOW_PLAINTEXT_CREDENTIALS=true (`Access::allow_plaintext_credentials`)"
+            }
+            #[cfg(feature = "server")]
+            Self::Server => {
+                "give the server that dials it tlsCaFile (--tls-ca), or, on a network that you trust, \
+                 allowPlaintextCredentials (--allow-plaintext-credentials)"
+            }
+        }
+    }
+}
+
+/// Whether a call failed because its dialer would not send a secret in plaintext. Waiting does not cure that.
+pub fn is_plaintext_refusal(status: &Status) -> bool {
+    status.code() == Code::PermissionDenied && status.details() == PLAINTEXT_REFUSAL
+}
+
+/// Connects to the very addresses that were checked, so a name cannot resolve elsewhere in between.
+async fn connect_to_loopback(address: String, side: Side) -> Result<TokioIo<TcpStream>, StdError> {
+    // A connection to the unspecified address, 0.0.0.0 or ::, goes to loopback.
+    let is_loopback = |candidate: &SocketAddr| {
+        let ip = candidate.ip().to_canonical();
+        ip.is_loopback() || ip.is_unspecified()
+    };
+    let candidates: Vec<_> = tokio::net::lookup_host(&address).await?.filter(is_loopback).collect();
+    if candidates.is_empty() {
+        return Err(PlaintextRefusal { address, side }.into());
+    }
+    let socket = TcpStream::connect(&candidates[..]).await?;
+    socket.set_nodelay(true)?;
+    Ok(TokioIo::new(socket))
+}
+
+/// The status for a transport error that a [`PlaintextRefusal`] caused. Tonic would call it `Unavailable`.
+fn plaintext_refusal_in(error: &tonic::transport::Error) -> Option<Status> {
+    let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+    let refusal = causes.find_map(|cause| cause.downcast_ref::<PlaintextRefusal>())?;
+    Some(Status::with_details(Code::PermissionDenied, refusal.to_string(), PLAINTEXT_REFUSAL.into()))
 }
 
 /// A connection that is made on first use and made again, resolving the name anew, after it breaks.
@@ -134,7 +207,7 @@ impl Dialer {
                 Some(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)))
             }
         };
-        let dialer = Self { tls, signer: None };
+        let dialer = Self { tls, ..Self::default() };
         dialer.endpoint(DEFAULT_NAMESERVER).map(|_| dialer)
     }
 
@@ -143,10 +216,20 @@ impl Dialer {
         Self { signer: Some(Arc::new(signer)), ..self }
     }
 
+    /// With `true`, credentials go to other hosts without TLS too.
+    pub fn allowing_plaintext_credentials(self, is_allowed: bool) -> Self {
+        Self { allows_plaintext_credentials: is_allowed, ..self }
+    }
+
+    pub(crate) fn may_send_credentials_to_other_hosts(&self) -> bool {
+        self.tls.is_some() || self.allows_plaintext_credentials
+    }
+
     fn endpoint(&self, address: &str) -> Result<Endpoint, Invalid> {
         let uri = check_address(address)?;
         let Some(tls) = self.tls.clone() else { return Ok(uri.into()) };
-        let tls = tls.domain_name(uri.host().unwrap_or_default().trim_matches(['[', ']']));
+        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let tls = tls.domain_name(host).timeout(TLS_HANDSHAKE_TIMEOUT);
         let endpoint =
             Endpoint::from_shared(format!("https://{address}")).and_then(|endpoint| endpoint.tls_config(tls));
         endpoint
@@ -165,7 +248,15 @@ impl Dialer {
             .max_frame_size(HTTP2_FRAME_BYTES)
             .initial_stream_window_size(4 << 20)
             .initial_connection_window_size(64 << 20);
-        Ok(Connection { channel: endpoint.connect_lazy(), signer: self.signer.clone() })
+        let channel = if self.signer.is_none() || self.may_send_credentials_to_other_hosts() {
+            endpoint.connect_lazy()
+        } else {
+            let address = address.to_owned();
+            let side = self.side;
+            let connector = tower::service_fn(move |_: Uri| connect_to_loopback(address.clone(), side));
+            endpoint.connect_with_connector_lazy(connector)
+        };
+        Ok(Connection { channel, signer: self.signer.clone() })
     }
 }
 
@@ -183,7 +274,12 @@ impl Service<Request<Body>> for Connection {
             request.headers_mut().entry(AUTHORIZATION).or_insert(header);
         }
         let response = self.channel.call(request);
-        Box::pin(async { Ok(response.await?.map(PrefixFirst::wrap)) })
+        Box::pin(async {
+            match response.await {
+                Ok(response) => Ok(response.map(PrefixFirst::wrap)),
+                Err(error) => plaintext_refusal_in(&error).map(Status::into_http).ok_or(error),
+            }
+        })
     }
 }
 

@@ -55,7 +55,7 @@ pub(super) struct Nameserver {
     /// Every call must then be made with one of this file's keys
     #[arg(long, value_name = "F")]
     access_file: Option<PathBuf>,
-    /// Take access keys from other hosts without TLS
+    /// Take access keys from other hosts, and send them there, without TLS
     #[arg(long)]
     allow_plaintext_credentials: bool,
     /// Serve /metrics, /livez and /readyz here

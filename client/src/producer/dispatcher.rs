@@ -10,6 +10,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{BoxStream, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt};
+use mrmq_proto::transport::is_plaintext_refusal;
 use mrmq_proto::v1::{Interruption, SendReply};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, MissedTickBehavior};
@@ -149,6 +150,7 @@ impl Dispatcher {
     fn on_link_event(&mut self, index: usize, event: LinkEvent) {
         let (link, now) = (&mut self.links[index], Instant::now());
         let was_healthy = link.trouble.is_none();
+        link.is_barred = matches!(&event, LinkEvent::Broken(status) if is_plaintext_refusal(status));
         match event {
             LinkEvent::Opened => link.on_opened(now),
             LinkEvent::Reply(SendReply { results, interruption: None, .. }) => {
@@ -196,6 +198,7 @@ impl Dispatcher {
                     Instant::now(),
                     &mut self.ledger,
                 );
+                link.is_barred = false;
                 self.events.remove(&index);
                 self.must_replace = true;
             }
@@ -259,6 +262,7 @@ impl Dispatcher {
         }
         let now = Instant::now();
         for (index, link) in self.links.iter_mut().enumerate() {
+            link.fail_unsent_if_barred(&mut self.ledger);
             if let Some(events) = link.connect(now) {
                 self.events.insert(index, events);
             }

@@ -91,6 +91,8 @@ pub(super) struct Link {
     pub broker: Option<Arc<Broker>>,
     /// Why sends that can go elsewhere should.
     pub trouble: Option<Error>,
+    /// The last dial was refused on this side, to keep the secret off the network, so no send waits for the next.
+    pub is_barred: bool,
     producer_id: Bytes,
     unsent: VecDeque<Placed>,
     unsent_bytes: usize,
@@ -106,6 +108,7 @@ impl Link {
             trouble: broker.is_none().then(|| Error::unavailable(format!("{name} is down"))),
             name,
             broker,
+            is_barred: false,
             producer_id: uuid::Uuid::new_v4().into_bytes().to_vec().into(),
             unsent: VecDeque::new(),
             unsent_bytes: 0,
@@ -129,6 +132,16 @@ impl Link {
 
     pub(super) fn take_unsent(&mut self) -> impl Iterator<Item = Pending> {
         std::iter::from_fn(|| self.pop_if(|_| true)).map(|placed| placed.pending)
+    }
+
+    pub(super) fn fail_unsent_if_barred(&mut self, ledger: &mut Ledger) {
+        if self.is_barred
+            && let Some(refusal) = self.trouble.clone()
+        {
+            for pending in self.take_unsent() {
+                ledger.fail(pending, refusal.clone());
+            }
+        }
     }
 
     /// Whether a send that must stay in order is in flight to `topic`.

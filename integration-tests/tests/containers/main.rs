@@ -300,8 +300,13 @@ async fn the_secure_example_takes_keys_over_tls_and_in_no_other_way() {
     };
     eventually!(run("mrmq send orders hello").await.status.success());
     assert_eq!(run("mrmq consume orders --group g --count 1").await.succeeded(), "hello\n");
-    // Through a published port, the server sees the bridge's address and not loopback.
+    // The client dials loopback, but through a published port the server sees the bridge's address.
     run("MRMQ_TLS_CA= mrmq topic list").await.failed_saying(&["only over TLS"]);
+    let mut neighbour = Command::new("docker");
+    neighbour.args(["run", "--rm", "--network", &shape.network()]);
+    neighbour.args(["--env=MRMQ_ACCESS_KEY=operator", "--env=MRMQ_SECRET_KEY=a made-up secret"]);
+    neighbour.args([IMAGE, "topic", "list", "--nameserver", "namesrv1:9876"]);
+    Process::run(&mut neighbour).await.failed_saying(&["is not sent to namesrv1:9876 without TLS"]);
     run("MRMQ_ACCESS_KEY= MRMQ_SECRET_KEY= mrmq topic list").await.failed_saying(&["needs an access key"]);
 
     let keys = shape.secrets().join("servers/keys.toml");

@@ -1,6 +1,8 @@
-//! With real things that the usual tests do without: Prometheus, and a small file system.
+//! With real things that the usual tests do without: Prometheus, a small file system, and an address beyond loopback.
 //!
-//! `cargo test --workspace --test operations`. It needs `prometheus` and `promtool`, and leave to make namespaces.
+//! `cargo test --workspace --test operations`. It needs `prometheus`, `promtool` and `ip`, and leave to make namespaces.
+
+mod plaintext;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -444,6 +444,27 @@ async fn the_command_line_says_what_is_missing() {
 }
 
 #[tokio::test]
+async fn a_dial_to_a_server_that_accepts_and_stays_silent_ends() {
+    let secured = Secured::start("ASYNC_MASTER").await;
+    // The kernel accepts for a listener that never does.
+    let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = silent.local_addr().unwrap().to_string();
+    let failure = async |connection: Connection| {
+        let status = soon(connection.name_server().get_routes(v1::GetRoutesRequest::default())).await;
+        mrmq_proto::transport::describe(&status.unwrap_err())
+    };
+    let signing = Dialer::default().signing_with(|| Some(credentials("shop")));
+    let (over_tls, anonymous, signed) = tokio::join!(
+        failure(secured.connect(&address, None)),
+        failure(Connection::to(&address).unwrap()),
+        failure(signing.connect(&address).unwrap()),
+    );
+    assert_says(over_tls, &["TLS handshake timeout"]);
+    assert_says(anonymous, &["timed out"]);
+    assert_says(signed, &["timed out"]);
+}
+
+#[tokio::test]
 async fn apaches_signature_is_taken_as_each_sdk_spells_it() {
     // HMAC-SHA1 of the date under the secret of "shop".
     const SIGNATURE: &str = "cf87105f8d448d3d425aa694a774fc3c783fa21c";

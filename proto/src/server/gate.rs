@@ -9,6 +9,7 @@ use hyper::body::{Bytes, Frame};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tonic::Status;
 use tonic::body::Body;
+use tonic::codegen::http::header::AUTHORIZATION;
 use tonic::codegen::http::{Request, Response};
 use tonic::service::Routes;
 use tower::{ServiceExt, service_fn};
@@ -40,6 +41,10 @@ pub(super) async fn admit(
     };
     if !principal.is_trusted() && BETWEEN_SERVERS.iter().any(|prefix| path.starts_with(prefix)) {
         return Ok(Status::from(principal.denial("is not a cluster key")).into_http());
+    }
+    // A server with no keys dials any host in plaintext, so a call that it passes on must not carry a client's proof.
+    if security.keys.is_none() && !security.dialer.may_send_credentials_to_other_hosts() {
+        request.headers_mut().remove(AUTHORIZATION);
     }
     if is_loopback_host(request.uri().host().unwrap_or_default()) {
         request.extensions_mut().insert(DialledLoopback);

@@ -13,7 +13,7 @@ use super::Peer;
 use super::keys::Keys;
 use super::tls::Tls;
 use crate::access::Principal;
-use crate::transport::{Dialer, Trust};
+use crate::transport::{Dialer, Side, Trust};
 use crate::{Invalid, require};
 
 #[derive(Clone, Debug, Default)]
@@ -27,7 +27,7 @@ pub struct SecuritySettings {
     pub access_file: Option<PathBuf>,
     /// Allows listening beyond loopback with no access file.
     pub allow_anonymous: bool,
-    /// Takes access keys from other hosts without TLS.
+    /// Takes access keys from other hosts, and sends them there, without TLS.
     pub allow_plaintext_credentials: bool,
 }
 
@@ -65,7 +65,8 @@ impl SecuritySettings {
     /// `host` is what others call this server.
     pub fn load(&self, host: &str) -> Result<Security, Invalid> {
         let keys = self.access_file.as_deref().map(Keys::load).transpose()?.map(Arc::new);
-        let mut dialer = Dialer::new(self.trust.as_ref())?;
+        let mut dialer = Dialer::new(self.trust.as_ref())?.allowing_plaintext_credentials(self.allow_plaintext_credentials);
+        dialer.side = Side::Server;
         if let Some(keys) = keys.clone() {
             dialer = dialer.signing_with(move || keys.own());
         }
