@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, FutureExt, select_ok};
 use mrmq_proto::Invalid;
 use mrmq_proto::apache::messaging_service_server::SERVICE_NAME;
-use mrmq_proto::server::{DialledLoopback, RELAYED_HEADER};
+use mrmq_proto::server::{DialledLoopback, Peer, RELAYED_FOR_HEADER, RELAYED_HEADER};
 use mrmq_proto::transport::{Connection, Dialer, is_plaintext_refusal};
 use mrmq_proto::v1::{GetStatusRequest, Role};
 use parking_lot::Mutex;
@@ -81,6 +81,11 @@ impl Relay {
         let dialled =
             if request.extensions().get::<DialledLoopback>().is_some() { "loopback" } else { "other" };
         request.headers_mut().insert(RELAYED_HEADER, HeaderValue::from_static(dialled));
+        if let Some(client) = request.extensions().get::<Peer>()
+            && let Ok(address) = HeaderValue::try_from(client.address.to_string())
+        {
+            request.headers_mut().insert(RELAYED_FOR_HEADER, address);
+        }
         // A stream that lasts gets its own connection, or enough of them would fill the shared one.
         let is_lasting = request.uri().path().ends_with("/Telemetry");
         let address = self.pick_broker().await?;

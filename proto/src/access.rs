@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
+use crate::server::Call;
+
 /// What a key may do with a topic or a group. `Admin` includes the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -51,12 +53,20 @@ impl From<Denied> for tonic::Status {
 
 /// Whoever makes a call. The default may do nothing.
 #[derive(Clone, Debug, Default)]
-pub struct Principal(pub(crate) Arc<Rights>);
+pub struct Principal {
+    pub(crate) rights: Arc<Rights>,
+    /// Where its denials are logged. Only a caller with an access key has one.
+    pub(crate) call: Option<Arc<Call>>,
+}
 
 impl Principal {
+    pub(crate) fn new(rights: Rights) -> Self {
+        Self { rights: Arc::new(rights), call: None }
+    }
+
     /// The server itself, or any client of one that has no access control.
     pub fn trusted() -> Self {
-        Self(Arc::new(Rights { cluster: true, ..Rights::default() }))
+        Self::new(Rights { cluster: true, ..Rights::default() })
     }
 
     pub fn of<T>(request: &tonic::Request<T>) -> Self {
@@ -65,17 +75,19 @@ impl Principal {
 
     /// The name of its access key, or `None` on a server that has no access control.
     pub fn key(&self) -> Option<&str> {
-        Some(&*self.0.key).filter(|key| !key.is_empty())
+        Some(&*self.rights.key).filter(|key| !key.is_empty())
     }
 
     pub fn is_trusted(&self) -> bool {
-        self.0.cluster
+        self.rights.cluster
     }
 
     pub fn may(&self, right: Right, resource: Resource<'_>) -> bool {
         let (grants, name) = match resource {
-            Resource::Topic(topic) => (&self.0.topics, topic),
-            Resource::Group(group) => (&self.0.groups, group.split_once('@').map_or(group, |(base, _)| base)),
+            Resource::Topic(topic) => (&self.rights.topics, topic),
+            Resource::Group(group) => {
+                (&self.rights.groups, group.split_once('@').map_or(group, |(base, _)| base))
+            }
         };
         let covers = |pattern: &str| {
             pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix))
@@ -93,6 +105,7 @@ impl Principal {
         self.may(Right::Consume, Resource::Topic(topic))
     }
 
+    /// A failure is logged as a refusal. To ask without refusing anything, use [`Self::may`].
     pub fn require(&self, right: Right, resource: Resource<'_>) -> Result<(), Denied> {
         if self.may(right, resource) {
             Ok(())
@@ -109,8 +122,12 @@ impl Principal {
         }
     }
 
+    /// Refuses the call, and logs that.
     pub fn denial(&self, why: impl fmt::Display) -> Denied {
-        Denied(format!("the access key {} {why}; see the server's access file", self.0.key))
+        if let Some(call) = &self.call {
+            call.log_refusal(&self.rights.key, &format!("the key {why}"));
+        }
+        Denied(format!("the access key {} {why}; see the server's access file", self.rights.key))
     }
 }
 

@@ -538,3 +538,139 @@ async fn asking_apaches_way_for_a_route_creates_a_topic_only_for_a_key_that_may_
         assert_eq!(route.into_inner().status.unwrap().code(), expected, "{key}");
     }
 }
+
+/// A name server and a broker as processes, with access keys on and their logs as JSON.
+struct LoggingServers {
+    nameserver: Process,
+    broker: Process,
+    nameserver_address: String,
+    broker_address: String,
+    metrics_address: String,
+    _files: tempfile::TempDir,
+}
+
+impl LoggingServers {
+    async fn start() -> Self {
+        let files = tempfile::tempdir().unwrap();
+        let keys = files.path().join("keys.toml");
+        std::fs::write(&keys, KEYS).unwrap();
+        let nameserver_address = steady_address();
+        let broker_address = steady_address();
+        let metrics_address = steady_address();
+        let server =
+            |verb, address| mrmq(&nameserver_address, &[verb, "--log-format", "json", "--listen", address]);
+        let nameserver =
+            Process::serve(server("nameserver", &nameserver_address).arg("--access-file").arg(&keys)).await;
+        let mut command = server("broker", &broker_address);
+        command
+            .arg("--data-dir")
+            .arg(files.path().join("store"))
+            .args(["--set", "mappedFileSizeCommitLog=1048576"]);
+        command.args(["--set", &format!("accessFile={}", keys.display())]);
+        command.args(["--set", &format!("metricsAddress={metrics_address}")]);
+        let broker = Process::serve(&mut command).await;
+        Self { nameserver, broker, nameserver_address, broker_address, metrics_address, _files: files }
+    }
+}
+
+fn connect_as(address: &str, key: &str, secret: &str) -> Connection {
+    let credentials = Credentials::new(key, secret).unwrap();
+    Dialer::default().signing_with(move || Some(credentials.clone())).connect(address).unwrap()
+}
+
+fn log_lines_with(server: &Process, field: &str) -> Vec<serde_json::Value> {
+    let log = server.stderr();
+    let lines = log.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+    lines.filter(|line| line.get(field).is_some()).collect()
+}
+
+/// Waits for the line about a key and a call, and returns it.
+async fn logged_refusal(server: &Process, key: &str, call: &str) -> serde_json::Value {
+    let find = || {
+        let is_wanted =
+            |line: &serde_json::Value| line["key"] == key && line["call"].as_str().unwrap().ends_with(call);
+        log_lines_with(server, "call").into_iter().find(is_wanted)
+    };
+    eventually!(find().is_some());
+    let line = find().unwrap();
+    assert_says(&line["from"], &["127.0.0.1:"]);
+    line
+}
+
+#[tokio::test]
+async fn a_refused_key_is_logged_with_who_what_and_from_where_and_no_secret() {
+    const QUERY_ROUTE: &str = "/apache.rocketmq.v2.MessagingService/QueryRoute";
+    let servers = LoggingServers::start().await;
+    let protocol = Protocol::new();
+    let route_request = || protocol.request(".apache.rocketmq.v2.QueryRouteRequest", "");
+    for (server, address) in
+        [(&servers.nameserver, &servers.nameserver_address), (&servers.broker, &servers.broker_address)]
+    {
+        let cases = [
+            (Connection::to(address).unwrap(), "/mrmq.v1.Admin/GetStatus", "(none)", "needs an access key"),
+            (
+                connect_as(address, "shop", "guess-0123"),
+                "/mrmq.v1.Admin/GetStatus",
+                "shop",
+                "secret is wrong",
+            ),
+            (connect_as(address, "revoked", "guess-0123"), QUERY_ROUTE, "revoked", "is unknown"),
+            (
+                connect_as(address, "shop-secret-0123", "x"),
+                "/mrmq.v1.Admin/GetStatus",
+                "(withheld)",
+                "is unknown",
+            ),
+            (connect_as(address, "old-secret-0123", "shop"), QUERY_ROUTE, "(withheld)", "is unknown"),
+            (
+                connect_as(address, "shop", "shop-secret-0123"),
+                "/mrmq.v1.NameServer/Register",
+                "shop",
+                "cluster key",
+            ),
+        ];
+        for (connection, call, key, reason) in cases {
+            outcome(connection, call, Vec::new()).await;
+            assert_says(&logged_refusal(server, key, call).await["reason"], &[reason]);
+        }
+    }
+
+    let shop = connect_as(&servers.broker_address, "shop", "shop-secret-0123");
+    outcome(shop, "/mrmq.v1.Admin/DeleteTopic", protocol.request(".mrmq.v1.TopicRequest", "")).await;
+    assert_says(
+        &logged_refusal(&servers.broker, "shop", "DeleteTopic").await["reason"],
+        &["admin", "orders"],
+    );
+
+    let relayed = connect_as(&servers.nameserver_address, "stranger", "stranger-secret-0123");
+    eventually!(outcome(relayed.clone(), QUERY_ROUTE, route_request()).await == Code::Unauthenticated);
+    assert_says(
+        &logged_refusal(&servers.broker, "stranger", QUERY_ROUTE).await["relayed_for"],
+        &["127.0.0.1:"],
+    );
+
+    // "a\nb:x"
+    http_get(&servers.metrics_address, "/metrics", "Authorization: Basic YQpiOng=\r\n").await;
+    logged_refusal(&servers.broker, "(malformed)", "/metrics").await;
+    for server in [&servers.nameserver, &servers.broker] {
+        assert!(!server.stderr().contains("-0123"), "{}", server.stderr());
+    }
+}
+
+#[tokio::test]
+async fn a_flood_of_refused_keys_is_a_few_lines_and_a_count() {
+    const CALLS: u64 = 300;
+    let servers = LoggingServers::start().await;
+    for number in 0..CALLS {
+        let connection = connect_as(&servers.nameserver_address, &format!("key-{}", number / 2), "a guess");
+        connection.name_server().get_routes(v1::GetRoutesRequest::default()).await.unwrap_err();
+    }
+    let logged = || log_lines_with(&servers.nameserver, "call").len() as u64;
+    let left_out = || {
+        let counts = log_lines_with(&servers.nameserver, "left_out");
+        counts.iter().map(|line| line["left_out"].as_u64().unwrap()).sum::<u64>()
+    };
+    eventually!(logged() + left_out() == CALLS);
+    let periods = log_lines_with(&servers.nameserver, "left_out").len() as u64 + 1;
+    assert!((20..=20 * periods).contains(&logged()), "{}", logged());
+}

@@ -32,7 +32,7 @@ pub(super) async fn admit(
     if path == OPEN {
         return routes.oneshot(request).await;
     }
-    let (principal, outdated) = match security.authenticate(request.extensions().get(), request.headers()) {
+    let (principal, outdated) = match security.authenticate(request.extensions().get(), &request) {
         Ok(known) => known,
         Err(why) if path.strip_prefix('/').is_some_and(|path| path.starts_with(APACHE)) => {
             return Ok(refuse_apache(request, why).await);

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
@@ -73,7 +72,7 @@ fn check_entry(
         !groups.values().flatten().any(|right| *right == Right::Send),
         "{name} has send on a group; that is a right on topics"
     );
-    let principal = Principal(Arc::new(Rights { key: name, cluster, monitor, topics, groups }));
+    let principal = Principal::new(Rights { key: name, cluster, monitor, topics, groups });
     Ok(Key { secret: secret.into(), principal, outdated: CancellationToken::new() })
 }
 
@@ -145,7 +144,7 @@ impl Keys {
         for (name, old) in keys.iter() {
             match new
                 .get_mut(name)
-                .filter(|new| new.secret == old.secret && new.principal.0 == old.principal.0)
+                .filter(|new| new.secret == old.secret && new.principal.rights == old.principal.rights)
             {
                 Some(same) => (*same, unchanged) = (old.clone(), unchanged + 1),
                 None => old.outdated.cancel(),
@@ -164,26 +163,74 @@ impl Keys {
         Credentials::new(name, &key.secret).ok()
     }
 
-    /// By HTTP's Basic scheme, or by the signature of Apache's SDKs.
+    /// The key that a request proves that it has.
     pub(super) fn identify(&self, headers: &HeaderMap) -> Option<Key> {
-        let (scheme, proof) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        let claim = Claim::parse(headers)?;
         let keys = self.by_name.read();
-        let (key, is_proved) = if scheme.eq_ignore_ascii_case("Basic") {
-            let pair =
-                String::from_utf8(base64::engine::general_purpose::STANDARD.decode(proof.trim()).ok()?)
-                    .ok()?;
-            let (name, secret) = pair.split_once(':')?;
-            let key = keys.get(name)?;
-            (key, secret.as_bytes().ct_eq(key.secret.as_bytes()))
-        } else {
-            let field = |name| proof.split(',').find_map(|field| field.trim().strip_prefix(name));
-            // Go and C++ add a region and a service to the key.
-            let key = keys.get(field("Credential=")?.split('/').next()?)?;
-            let signer = hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, key.secret.as_bytes());
-            let signature = hmac::sign(&signer, headers.get(SIGNED_HEADER)?.as_bytes());
-            let hex: String = signature.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-            (key, field("Signature=")?.to_ascii_lowercase().as_bytes().ct_eq(hex.as_bytes()))
+        let key = keys.get(&claim.name)?;
+        let is_proved = match claim.proof {
+            Proof::Secret(secret) => secret.as_bytes().ct_eq(key.secret.as_bytes()),
+            Proof::Signature(claimed) => {
+                let signer = hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, key.secret.as_bytes());
+                let signature = hmac::sign(&signer, headers.get(SIGNED_HEADER)?.as_bytes());
+                let hex: String = signature.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+                claimed.to_ascii_lowercase().as_bytes().ct_eq(hex.as_bytes())
+            }
         };
         bool::from(is_proved).then(|| key.clone())
+    }
+
+    /// The name that a request claims, or in brackets why none is given. People swap a key and its secret, so a
+    /// name that may be a secret is withheld.
+    pub(super) fn name_for_log(&self, headers: &HeaderMap) -> String {
+        if !headers.contains_key(AUTHORIZATION) {
+            return "(none)".into();
+        }
+        let Some(Claim { name, proof }) = Claim::parse(headers) else { return "(malformed)".into() };
+        let keys = self.by_name.read();
+        if keys.contains_key(&name) {
+            return name;
+        }
+        // Parsing ends a name at `:` or `/`, so that is as much of a secret as a name can be.
+        let is_start_of = |key: &Key| {
+            let start = key.secret.split([':', '/']).next().unwrap_or_default();
+            bool::from(start.as_bytes().ct_eq(name.as_bytes()))
+        };
+        let is_swapped = matches!(&proof, Proof::Secret(secret) if keys.contains_key(secret));
+        if is_swapped || keys.values().any(is_start_of) {
+            "(withheld)".into()
+        } else if Credentials::check_key(&name).is_err() {
+            "(malformed)".into()
+        } else {
+            name
+        }
+    }
+}
+
+/// Who a request says that it is from.
+struct Claim {
+    name: String,
+    proof: Proof,
+}
+
+enum Proof {
+    /// HTTP's Basic scheme.
+    Secret(String),
+    /// What Apache's SDKs make of [`SIGNED_HEADER`], in hex.
+    Signature(String),
+}
+
+impl Claim {
+    fn parse(headers: &HeaderMap) -> Option<Self> {
+        let (scheme, rest) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        if scheme.eq_ignore_ascii_case("Basic") {
+            let pair = base64::engine::general_purpose::STANDARD.decode(rest.trim()).ok()?;
+            let (name, secret) = str::from_utf8(&pair).ok()?.split_once(':')?;
+            return Some(Self { name: name.into(), proof: Proof::Secret(secret.into()) });
+        }
+        let field = |name| rest.split(',').find_map(|field| field.trim().strip_prefix(name));
+        // Go and C++ add a region and a service to the key.
+        let name = field("Credential=")?.split('/').next()?;
+        Some(Self { name: name.into(), proof: Proof::Signature(field("Signature=")?.into()) })
     }
 }

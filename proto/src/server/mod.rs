@@ -4,6 +4,7 @@ mod accept;
 mod gate;
 mod keys;
 mod monitor;
+mod refusals;
 mod security;
 mod tls;
 
@@ -21,6 +22,7 @@ use tonic_health::server::HealthReporter;
 pub use self::accept::Peer;
 pub use self::keys::SIGNED_HEADER;
 pub use self::monitor::{Labels, Monitored, Scrape, monitor};
+pub(crate) use self::refusals::Call;
 pub use self::security::{Security, SecuritySettings};
 use crate::transport::HTTP2_FRAME_BYTES;
 
@@ -31,6 +33,8 @@ const STOP_GRACE: Duration = Duration::from_secs(2);
 
 /// Set on a call that a name server has passed on: "loopback" if its client dialled a loopback address.
 pub const RELAYED_HEADER: &str = "x-mrmq-relayed";
+/// Set beside [`RELAYED_HEADER`]: the client's address. Any caller can claim one, so it is only for the log.
+pub const RELAYED_FOR_HEADER: &str = "x-mrmq-relayed-for";
 
 /// Marks a request whose client dialled a loopback address, whatever forwarded it from there.
 #[derive(Clone, Copy)]
@@ -103,11 +107,14 @@ impl GrpcServer {
             stop.cancelled().await;
             tokio::time::sleep(STOP_GRACE).await;
         };
-        tokio::select! {
+        let outcome = tokio::select! {
             result = serving => result.map_err(io::Error::other),
             () = grace_over => Ok(()),
             never = following_keys => never,
-        }
+            never = security.refusals.end_periods() => never,
+        };
+        security.refusals.end_period();
+        outcome
     }
 }
 

@@ -110,9 +110,9 @@ async fn answer(
         "/readyz" => server
             .unreadiness()
             .map_or(say(StatusCode::OK, "ready"), |why| say(StatusCode::SERVICE_UNAVAILABLE, &why)),
-        "/metrics" => match security.authenticate(Some(&peer), request.headers()) {
+        "/metrics" => match security.authenticate(Some(&peer), &request) {
             Ok((reader, _)) => {
-                let reader = if reader.0.monitor { Principal::trusted() } else { reader };
+                let reader = if reader.rights.monitor { Principal::trusted() } else { reader };
                 let (mut scrape, mut response) =
                     (Scrape(Registry::with_prefix("mrmq")), Response::new(String::new()));
                 scrape.gauge("ready", "Whether /readyz succeeds", server.unreadiness().is_none().into());

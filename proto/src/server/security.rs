@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use tonic::codegen::http::HeaderMap;
 use tonic::codegen::http::header::AUTHORIZATION;
+use tonic::codegen::http::{HeaderMap, Request};
 
 use super::Peer;
-use super::keys::Keys;
+use super::keys::{Key, Keys};
+use super::refusals::{Call, RefusalLog};
 use super::tls::Tls;
 use crate::access::Principal;
 use crate::transport::{Dialer, Side, Trust};
@@ -36,6 +37,7 @@ pub struct Security {
     pub dialer: Dialer,
     pub(super) tls: Tls,
     pub(super) keys: Option<Arc<Keys>>,
+    pub(super) refusals: Arc<RefusalLog>,
     allow_plaintext_credentials: bool,
 }
 
@@ -65,24 +67,48 @@ impl SecuritySettings {
     /// `host` is what others call this server.
     pub fn load(&self, host: &str) -> Result<Security, Invalid> {
         let keys = self.access_file.as_deref().map(Keys::load).transpose()?.map(Arc::new);
-        let mut dialer = Dialer::new(self.trust.as_ref())?.allowing_plaintext_credentials(self.allow_plaintext_credentials);
+        let mut dialer = Dialer::new(self.trust.as_ref())?
+            .allowing_plaintext_credentials(self.allow_plaintext_credentials);
         dialer.side = Side::Server;
         if let Some(keys) = keys.clone() {
             dialer = dialer.signing_with(move || keys.own());
         }
         let tls = Tls::load(self.certificate.as_deref(), self.key.as_deref(), host)?;
-        Ok(Security { dialer, tls, keys, allow_plaintext_credentials: self.allow_plaintext_credentials })
+        Ok(Security {
+            dialer,
+            tls,
+            keys,
+            refusals: Arc::default(),
+            allow_plaintext_credentials: self.allow_plaintext_credentials,
+        })
     }
 }
 
 impl Security {
-    /// Who has made a request, and a token that says when that may no longer hold. The error is for the client.
-    pub(super) fn authenticate(
+    /// Who has made a request, and a token that says when that may no longer hold. The error is for the client,
+    /// and has been logged.
+    pub(super) fn authenticate<B>(
         &self,
         peer: Option<&Peer>,
-        headers: &HeaderMap,
+        request: &Request<B>,
     ) -> Result<(Principal, Option<CancellationToken>), &'static str> {
         let Some(keys) = &self.keys else { return Ok((Principal::trusted(), None)) };
+        let call = Call::new(&self.refusals, peer, request);
+        match self.check_proof(keys, peer, request.headers()) {
+            Ok(key) => Ok((Principal { call: Some(Arc::new(call)), ..key.principal }, Some(key.outdated))),
+            Err(why) => {
+                call.log_refusal(&keys.name_for_log(request.headers()), why);
+                Err(why)
+            }
+        }
+    }
+
+    fn check_proof(
+        &self,
+        keys: &Keys,
+        peer: Option<&Peer>,
+        headers: &HeaderMap,
+    ) -> Result<Key, &'static str> {
         if !headers.contains_key(AUTHORIZATION) {
             return Err("this server needs an access key; set MRMQ_ACCESS_KEY and MRMQ_SECRET_KEY");
         }
@@ -94,7 +120,6 @@ impl Security {
                 "this server takes access keys from other hosts only over TLS; turn TLS on, and change that secret",
             );
         }
-        let key = keys.identify(headers).ok_or("the access key is unknown, or its secret is wrong")?;
-        Ok((key.principal, Some(key.outdated)))
+        keys.identify(headers).ok_or("the access key is unknown, or its secret is wrong")
     }
 }
