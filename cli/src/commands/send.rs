@@ -23,6 +23,8 @@ use crate::values;
 const LINES_IN_FLIGHT: usize = 8192;
 /// Failed lines beyond this many are only counted.
 const FAILURES_SHOWN: u64 = 20;
+/// Of UTF-8, and of UTF-16 in each byte order.
+const BYTE_ORDER_MARKS: [&[u8]; 3] = [b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"];
 
 /// Send a message, or each line of stdin as a message
 #[derive(Args)]
@@ -176,7 +178,7 @@ impl Send {
         runtime: &Handle,
         sending: &mpsc::Sender<Sending>,
     ) -> Result<()> {
-        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(io::stdin());
+        let text = decode_by_mark(io::stdin()).context("cannot read stdin")?;
         let mut input = BufReader::with_capacity(64 << 10, text);
         for number in 1.. {
             let mut line = Vec::new();
@@ -207,6 +209,28 @@ impl Send {
             }
         }
         Ok(())
+    }
+}
+
+/// Turns input that begins with a byte-order mark into UTF-8 without one, and leaves other input as it is.
+///
+/// The decoder would wait for three bytes, which a pipe with a short first line may never give. So this waits for
+/// a further byte only while the bytes so far could begin a mark.
+fn decode_by_mark(mut input: impl Read + 'static) -> io::Result<Box<dyn Read>> {
+    let mut start = Vec::new();
+    while BYTE_ORDER_MARKS.iter().any(|mark| mark.len() > start.len() && mark.starts_with(&start)) {
+        let bytes_read = input.by_ref().take(1).read_to_end(&mut start)?;
+        if bytes_read == 0 {
+            // A terminal would wait for more if it were read again.
+            return Ok(Box::new(io::Cursor::new(start)));
+        }
+    }
+    let has_mark = BYTE_ORDER_MARKS.contains(&&start[..]);
+    let whole = io::Cursor::new(start).chain(input);
+    if has_mark {
+        Ok(Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(whole)))
+    } else {
+        Ok(Box::new(whole))
     }
 }
 

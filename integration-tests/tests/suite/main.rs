@@ -16,6 +16,7 @@ mod frozen_store;
 mod groups;
 mod order_service;
 mod orderly;
+mod pipes;
 mod plain_grpc;
 mod polling;
 mod ports;
