@@ -11,6 +11,8 @@ use prost::Message;
 
 use crate::error::Error;
 use crate::event::{Envelope, Event, Held};
+use crate::run::Next;
+use crate::set_aside::cut_event;
 use crate::state::State;
 
 /// A message, wherever it was waiting.
@@ -35,12 +37,28 @@ fn encode(event: Event) -> Vec<u8> {
     bytes
 }
 
-/// The events that name the topics in a tail that is set aside.
-pub(crate) fn preface(state: &State) -> Vec<Vec<u8>> {
-    state.catalog.snapshot().filter(is_naming).map(encode).collect()
+/// The events that name the topics in a tail that `next` sets aside, and that say where it was cut.
+pub(crate) fn preface(state: &State, next: &Next) -> Vec<Vec<u8>> {
+    let mut preface: Vec<_> = state.catalog.snapshot().filter(is_naming).map(encode).collect();
+    if let Next::SetAside(cut) = next {
+        preface.push(cut_event(*cut));
+    }
+    preface
 }
 
-/// The same, as far as they can be read from a log, by the topic id that each names. In a log that has been trimmed,
+/// Notes the names that an event gives to topic ids.
+pub(crate) fn name_topics(names: &mut HashMap<u32, String>, event: Event) {
+    match event {
+        Event::TopicSet(set) => names.extend(set.id.map(|id| (id, set.layout.topic))),
+        Event::GroupSet(set) => {
+            names.insert(set.retry_topic, format!("{RETRY_PREFIX}{}", set.group));
+            names.insert(set.dead_letter_topic, format!("{DEAD_LETTER_PREFIX}{}", set.group));
+        }
+        _ => {}
+    }
+}
+
+/// The events that name topics, as far as they can be read from a log, by the topic id that each names. In a log that has been trimmed,
 /// they may come after the messages.
 fn naming_events(path: &Path) -> HashMap<Option<u32>, Event> {
     let mut events = HashMap::new();
@@ -60,21 +78,17 @@ fn naming_events(path: &Path) -> HashMap<Option<u32>, Event> {
 
 /// Cuts a stopped broker's log at its first damage. [`dump`] reads what that sets aside.
 pub fn repair(data_dir: &Path) -> Result<Findings, Error> {
-    Ok(mrmq_store::repair(data_dir, &Vec::from_iter(naming_events(data_dir).into_values().map(encode)))?)
+    let mut preface: Vec<_> = naming_events(data_dir).into_values().map(encode).collect();
+    // Whole segments are set aside, and the first of them begins with records that the log keeps.
+    preface.push(cut_event(mrmq_store::verify(data_dir)?.intact_end));
+    Ok(mrmq_store::repair(data_dir, &preface)?)
 }
 
 /// Visits every readable message in what was set aside, or in the log of a data directory, in order.
 pub fn dump(path: &Path, mut visit: impl FnMut(DumpedRecord) -> io::Result<()>) -> Result<(), Error> {
     let mut names = HashMap::new();
     for event in naming_events(path).into_values() {
-        match event {
-            Event::TopicSet(set) => names.extend(set.id.map(|id| (id, set.layout.topic))),
-            Event::GroupSet(set) => {
-                names.insert(set.retry_topic, format!("{RETRY_PREFIX}{}", set.group));
-                names.insert(set.dead_letter_topic, format!("{DEAD_LETTER_PREFIX}{}", set.group));
-            }
-            _ => {}
-        }
+        name_topics(&mut names, event);
     }
     let visit_record = |Position(position), logged: Logged<'_>| {
         let (kind, queue, offset, envelope): (_, QueueKey, _, _) = match logged {

@@ -31,6 +31,7 @@ mod retention;
 mod run;
 #[cfg(test)]
 mod seeded;
+mod set_aside;
 mod signals;
 mod state;
 mod timers;
@@ -42,3 +43,4 @@ pub use config::{Config, Role, parse_duration};
 pub use dump::{DumpedRecord, dump, repair};
 pub use error::Error;
 pub use run::Broker;
+pub use set_aside::{LeftOut, LostKind, LostMessage, SetAside};

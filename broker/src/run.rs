@@ -210,7 +210,7 @@ impl Host {
     }
 
     async fn cut_log(&self, state: &State, next: &Next) -> Result<()> {
-        let (options, preface) = (self.config.store.clone(), crate::dump::preface(state));
+        let (options, preface) = (self.config.store.clone(), crate::dump::preface(state, next));
         let saved = match *next {
             Next::SetAside(from) => blocking(move || mrmq_store::set_aside(&options, from, &preface)).await?,
             Next::Adopt { store_id, ref first_segment } => {

@@ -80,6 +80,11 @@ impl EncodedMessage {
         Ok(Self { head, body })
     }
 
+    /// A message that is encoded already. It is not checked.
+    pub fn whole(encoded: Bytes) -> Self {
+        Self { head: SmallVec::new(), body: encoded }
+    }
+
     pub fn parts(&self) -> [&[u8]; 2] {
         [&self.head, &self.body]
     }

@@ -8,6 +8,7 @@ mod exec;
 mod group;
 mod health;
 mod message;
+mod resend;
 mod send;
 mod serve;
 mod store;
@@ -98,11 +99,14 @@ struct WithClient<C: Args> {
 
 impl<C: Args> WithClient<C> {
     async fn run(self, run: impl AsyncFnOnce(C, Client, Output) -> Result<()>) -> Result<()> {
-        let nameservers =
-            self.nameserver.as_deref().filter(|list| !list.is_empty()).unwrap_or(DEFAULT_NAMESERVER);
-        run(self.command, Client::with_access(nameservers, &Access::from_env()?)?, Output { json: self.json })
-            .await
+        run(self.command, connect(self.nameserver.as_deref())?, Output { json: self.json }).await
     }
+}
+
+/// A client of the name servers that `--nameserver` gave, with the access that the environment gives.
+fn connect(nameservers: Option<&str>) -> Result<Client> {
+    let nameservers = nameservers.filter(|list| !list.is_empty()).unwrap_or(DEFAULT_NAMESERVER);
+    Ok(Client::with_access(nameservers, &Access::from_env()?)?)
 }
 
 impl Command {
@@ -121,7 +125,7 @@ impl Command {
             Self::Cluster(command) => command.run(cluster::Cluster::run).await,
             Self::Top(command) => command.run(top::Top::run).await,
             Self::Health(command) => command.run().await,
-            Self::Store(command) => command.run(),
+            Self::Store(command) => command.run().await,
             Self::Bench(command) => command.run(bench::Bench::run).await,
             Self::Completions { shell } => {
                 // The generator panics if it cannot write.

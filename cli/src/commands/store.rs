@@ -9,10 +9,11 @@ use mrmq_client::Received;
 use mrmq_store::Findings;
 use serde_json::json;
 
+use super::resend::Resend;
 use super::serve::default_data_dir;
 use crate::output::{Output, note, with_message};
 
-/// Check, read or repair a stopped broker's data
+/// Check, read or repair a stopped broker's data, or resend what a broker set aside
 #[derive(Args)]
 #[command(after_help = "Example:\n  mrmq store verify --data-dir /var/lib/mrmq")]
 pub(super) struct Store {
@@ -41,14 +42,16 @@ enum Action {
         #[arg(long)]
         yes: bool,
     },
+    Resend(Resend),
 }
 
 impl Store {
-    pub(super) fn run(self) -> Result<()> {
+    pub(super) async fn run(self) -> Result<()> {
         let (dir, output) =
             (self.data_dir.unwrap_or_else(|| default_data_dir("store")), Output { json: self.json });
         let (is_repair, yes) = match self.action {
             Action::Dump { file } => return dump(&file.unwrap_or(dir), output),
+            Action::Resend(resend) => return resend.run(output).await,
             Action::Verify => (false, false),
             Action::Repair { yes } => (true, yes),
         };
@@ -89,7 +92,8 @@ impl Store {
         Ok(output.result(
             report,
             format!(
-                "it is repaired; `mrmq store dump --file {}` shows the files as they were",
+                "it is repaired; `mrmq store dump --file {0}` shows the files as they were, and \
+                 `mrmq store resend {0}` sends the messages that were dropped",
                 copies.display()
             ),
         )?)

@@ -18,8 +18,11 @@ use std::slice::from_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use mrmq_proto::Handle;
 use mrmq_proto::v1::CancelDelayedRequest;
+use mrmq_proto::v1::send_request::Delay;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, TryAcquireError, mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
@@ -168,6 +171,22 @@ impl Producer {
     /// Queues a batch, as [`send_async`](Self::send_async) does a message.
     pub async fn send_batch_async(&self, mut messages: Vec<Message>) -> Result<PendingSend, SendError> {
         self.queue_awaited(self.encode(&mut messages)?, Attempt::First).await
+    }
+
+    /// Queues an encoded `mrmq.v1.Message` unchanged, routed by its order key if it has one, and returns the outcome
+    /// to await. A producer that has a group stores it as a half message. This is for `mrmq store resend`.
+    #[doc(hidden)]
+    pub async fn send_encoded(
+        &self,
+        topic: &str,
+        encoded: Bytes,
+        deliver_at_ms: Option<i64>,
+    ) -> Result<BoxFuture<'static, Result<()>>> {
+        let delay = deliver_at_ms.map(Delay::DeliverAtMs);
+        let outgoing = Outgoing::from_encoded(topic, encoded, delay, &self.shared.settings)
+            .map_err(SendError::refused)?;
+        let pending = self.queue_awaited(Arc::new(outgoing), Attempt::First).await?;
+        Ok(Box::pin(async { pending.await.map(drop).map_err(Error::from) }))
     }
 
     /// Splits a list, in order, into batches that [`send_batch`](Self::send_batch) takes: a new one begins

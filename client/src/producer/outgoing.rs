@@ -2,10 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use compact_str::CompactString;
 use mrmq_proto::limits::{MAX_BATCH_MESSAGES, MAX_DELAY};
 use mrmq_proto::v1::{self, BodyEncoding, send_request::Delay};
-use mrmq_proto::{EncodedMessage, names, new_message_id, require};
+use mrmq_proto::{EncodedMessage, MessageView, names, new_message_id, require};
 use smallvec::SmallVec;
 
 use super::builder::Settings;
@@ -86,6 +87,28 @@ impl Outgoing {
             );
         }
         Ok(outgoing)
+    }
+
+    /// A message as a broker stored it. Its own id may have any form, so `ids` has a new one, which is never sent.
+    pub(super) fn from_encoded(
+        topic: &str,
+        encoded: Bytes,
+        delay: Option<Delay>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        names::check_topic(topic)?;
+        let view = MessageView::parse(&encoded)?;
+        view.check(settings.max_body_bytes)?;
+        Ok(Self {
+            topic: topic.into(),
+            ids: [MessageId(new_message_id(time_to_ms(SystemTime::now())))].into(),
+            route: view.order_key.map(|key| Route::OrderKey(key.into())),
+            delay,
+            is_transaction: settings.group.is_some(),
+            size_bytes: view.size_bytes(),
+            capped_bytes: view.body_bytes,
+            messages: [EncodedMessage::whole(encoded)].into(),
+        })
     }
 
     /// Whether it waits in its broker's log, named by a handle, before it enters its queue.

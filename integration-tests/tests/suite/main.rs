@@ -21,6 +21,7 @@ mod plain_grpc;
 mod polling;
 mod ports;
 mod replication;
+mod resending;
 mod restarts;
 mod retention;
 mod retries;
