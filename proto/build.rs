@@ -5,8 +5,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=mrmq");
     println!("cargo::rerun-if-changed=apache");
     let has_server = std::env::var_os("CARGO_FEATURE_SERVER").is_some();
-    let roots = ["mrmq/v1/replica.proto", "apache/rocketmq/v2/messaging.proto"];
-    let mut files = protox::compile(&roots[..if has_server { 2 } else { 1 }], ["."])?;
+    let roots = ["mrmq/v1/peer.proto", "mrmq/v1/replica.proto", "apache/rocketmq/v2/messaging.proto"];
+    let mut files = protox::compile(&roots[..if has_server { 3 } else { 2 }], ["."])?;
     let out_dir = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out_dir.join("descriptors.bin"), files.encode_to_vec())?;
 

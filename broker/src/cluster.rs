@@ -7,24 +7,31 @@ use std::time::Duration;
 use mrmq_proto::limits::MAX_BROKERS;
 use mrmq_proto::names;
 use mrmq_proto::transport::Connection;
-use mrmq_proto::v1::{BrokerGroup, BrokerInfo, Role, Standing};
+use mrmq_proto::v1::{BrokerGroup, BrokerGroupEntry, BrokerInfo, Role, Standing};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use crate::core::Core;
 use crate::error::{Error, Result};
-use crate::event::Event;
-use crate::topics::Adopt;
+use crate::spread::Adopt;
+use crate::state::{Entry, next_change};
 
 /// A server that takes longer is treated as away.
 pub(crate) const PEER_TIMEOUT: Duration = Duration::from_secs(1);
-/// Retired ones included.
-const MAX_BROKER_GROUPS: usize = 4 * MAX_BROKERS;
 
 #[derive(Default)]
 pub(crate) struct Cluster {
     pub connections: Connections,
     /// What each connected name server lists. With none connected, the last list stays, under no name.
-    brokers_by_nameserver: Mutex<BTreeMap<String, Vec<BrokerInfo>>>,
+    listings: Mutex<BTreeMap<String, Listing>>,
+    changes: watch::Sender<()>,
+}
+
+/// What one name server says of the brokers.
+pub(crate) struct Listing {
+    pub brokers: Vec<BrokerInfo>,
+    /// Those that hold a log, and are not up.
+    pub absent: Vec<BrokerInfo>,
 }
 
 /// Connections that are kept for the next call.
@@ -51,16 +58,34 @@ pub(crate) async fn answer_of<T>(call: impl Future<Output = tonic::Result<tonic:
 
 impl Cluster {
     pub(crate) fn has_been_listed(&self) -> bool {
-        !self.brokers_by_nameserver.lock().is_empty()
+        !self.listings.lock().is_empty()
     }
 
-    pub(crate) fn note(&self, nameserver: &str, brokers: Option<Vec<BrokerInfo>>) {
-        let mut lists = self.brokers_by_nameserver.lock();
-        match (lists.remove(nameserver), brokers) {
-            (_, Some(brokers)) => drop((lists.remove(""), lists.insert(nameserver.into(), brokers))),
-            (Some(last), None) if lists.is_empty() => drop(lists.insert(String::new(), last)),
-            (_, None) => {}
+    /// Whether any name server is connected now.
+    pub(crate) fn has_nameserver(&self) -> bool {
+        self.listings.lock().keys().any(|nameserver| !nameserver.is_empty())
+    }
+
+    pub(crate) fn listing_changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    pub(crate) fn note_listing(&self, nameserver: &str, listing: Listing) {
+        let mut listings = self.listings.lock();
+        listings.remove("");
+        listings.insert(nameserver.into(), listing);
+        drop(listings);
+        self.changes.send_replace(());
+    }
+
+    pub(crate) fn lose_nameserver(&self, nameserver: &str) {
+        let mut listings = self.listings.lock();
+        let Some(last) = listings.remove(nameserver) else { return };
+        if listings.is_empty() {
+            listings.insert(String::new(), last);
         }
+        drop(listings);
+        self.changes.send_replace(());
     }
 }
 
@@ -79,15 +104,17 @@ impl Core {
             term: state.lineage.term(),
             standing: state.catalog.standing_of(&config.name).into(),
             stands_in: self.replication.stand_in.takes_members(),
+            slaves: self.replication.expected_slaves(),
+            goes_without_slave: self.is_master && self.replication.goes_without_slave(),
         }
     }
 
     /// The brokers of this cluster that any name server lists. There may be repeats.
     pub(crate) fn listed(&self, is_wanted: impl Fn(&BrokerInfo) -> bool) -> Vec<BrokerInfo> {
-        let listed = self.cluster.brokers_by_nameserver.lock();
-        listed
+        let listings = self.cluster.listings.lock();
+        listings
             .values()
-            .flatten()
+            .flat_map(|listing| &listing.brokers)
             .filter(|broker| broker.cluster == self.config.cluster && is_wanted(broker))
             .cloned()
             .collect()
@@ -126,12 +153,22 @@ impl Core {
         self.listed(|broker| broker.name == self.config.name && broker.id != self.config.id())
     }
 
+    /// The other brokers of this broker group that a name server remembers, and that are not up.
+    pub(crate) fn absent_peers(&self) -> Vec<BrokerInfo> {
+        let listings = self.cluster.listings.lock();
+        let absent = listings.values().flat_map(|listing| &listing.absent);
+        absent
+            .filter(|broker| broker.name == self.config.name && broker.id != self.config.id())
+            .cloned()
+            .collect()
+    }
+
     /// The broker groups that a layout should name, whether or not they are up.
     pub(crate) fn active_broker_groups(&self) -> Result<Vec<String>> {
         let groups = self.store.state().catalog.broker_groups.clone();
         let active: Vec<_> = groups
             .into_iter()
-            .filter(|(_, standing)| *standing == Standing::Active)
+            .filter(|(_, group)| group.standing() == Standing::Active)
             .map(|(name, _)| name)
             .collect();
         if active.is_empty() {
@@ -142,16 +179,11 @@ impl Core {
         Ok(active)
     }
 
-    /// Remembers a broker group.
-    pub(crate) async fn set_standing(&self, group: BrokerGroup, adopt: Adopt) -> Result<()> {
-        names::check_broker(&group.name)?;
-        self.decide(move |state| match state.catalog.broker_groups.contains_key(&group.name) {
-            true if adopt == Adopt::IfAbsent => Ok(Vec::new()),
-            false if state.catalog.broker_groups.len() >= MAX_BROKER_GROUPS => {
-                Err(Error::Limit(format!("a broker remembers at most {MAX_BROKER_GROUPS} broker groups")))
-            }
-            _ => Ok(vec![Event::BrokerGroupSet(group)]),
-        })
-        .await
+    pub(crate) async fn set_standing(&self, BrokerGroup { name, standing }: BrokerGroup) -> Result<()> {
+        names::check_broker(&name)?;
+        self.require_master()?;
+        let previous = self.store.state().catalog.broker_groups.get(&name).map_or(0, |held| held.change);
+        let entry = BrokerGroupEntry { name, standing, change: next_change(previous, self.clock.wall_ms()) };
+        self.merge(vec![Entry::BrokerGroup(entry)], Adopt::Always).await.map(drop)
     }
 }

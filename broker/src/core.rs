@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::clock::Clock;
+use crate::clock::{Clock, SteadyMs};
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::delivery::Delivery;
@@ -21,7 +21,9 @@ use crate::metrics::Metrics;
 use crate::replication::Replication;
 use crate::retention::Shortage;
 use crate::run::Next;
+use crate::set_aside::SetAsideCounts;
 use crate::signals::Signals;
+use crate::spread::{Hearing, PendingDeletions};
 use crate::state::State;
 use crate::topics::KeyedHolds;
 use crate::transactions::Checkers;
@@ -44,8 +46,11 @@ pub(crate) struct Core {
     pub delivery: Delivery,
     pub checkers: Checkers,
     pub keyed_holds: KeyedHolds,
+    pub hearing: Hearing,
+    pub pending_deletions: PendingDeletions,
     pub replication: Replication,
     pub shortage: Shortage,
+    pub set_aside: SetAsideCounts,
     /// Ends all work but the feeding of slaves.
     pub stop: CancellationToken,
     /// Ends that too, and the connections.
@@ -107,6 +112,15 @@ impl Core {
     /// must come before the mark of a clean stop.
     pub(crate) fn begin_promise(&self, writer: &mut Writer) -> Result<()> {
         if self.stop.is_cancelled() { Err(Error::stopping()) } else { Ok(writer.require_replica()?) }
+    }
+
+    /// The present in the steady time of the log, by which the ages of messages are measured.
+    pub(crate) fn steady_in_log(&self, state: &State) -> SteadyMs {
+        if self.is_master {
+            self.clock.steady()
+        } else {
+            self.clock.steady_of_master(state.timeline.skew_ms())
+        }
     }
 
     /// Logs events, as one unit, that need no deciding.

@@ -69,7 +69,9 @@ impl Queued {
         Self::decode(queue.message(offset)?)
     }
 
-    pub(crate) fn decode(MessageRecord { offset, store_time_ms, payload }: MessageRecord) -> Result<Self> {
+    pub(crate) fn decode(
+        MessageRecord { offset, store_time_ms, payload, .. }: MessageRecord,
+    ) -> Result<Self> {
         let envelope = Envelope::decode(payload).map_err(std::io::Error::other)?;
         Ok(Self { offset, store_time_ms, envelope })
     }

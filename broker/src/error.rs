@@ -39,6 +39,12 @@ impl Error {
         Self::NotFound(format!("there is no group {group:?}; `mrmq group list` shows those that exist"))
     }
 
+    pub(crate) fn not_subscribed(group: &str, topic: &str) -> Self {
+        Self::NotFound(format!(
+            "{group} has never subscribed to {topic:?}; `mrmq group describe` shows its topics"
+        ))
+    }
+
     pub(crate) fn no_topic(topic: &str) -> Self {
         Self::NotFound(format!("there is no topic {topic:?}; create it with `mrmq topic create`"))
     }

@@ -6,6 +6,8 @@ use mrmq_proto::v1;
 use mrmq_store::{Offset, Position, QueueKey, TopicId, Unit};
 use prost::Message;
 
+use crate::clock::Uptime;
+
 /// The payload of a message record: what the producer sent, and what has happened to it since.
 #[derive(Clone, Message)]
 pub(crate) struct Envelope {
@@ -39,7 +41,7 @@ pub(crate) struct Envelope {
 struct Record {
     #[prost(
         oneof = "Event",
-        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22"
+        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25"
     )]
     event: Option<Event>,
 }
@@ -49,7 +51,7 @@ struct Record {
 pub(crate) enum Event {
     #[prost(message, tag = 1)]
     Started(Started),
-    /// The wall clock is now this many milliseconds ahead of steady time.
+    /// The wall clock is this many milliseconds ahead of steady time, up to the first [`Self::ClockSet`].
     #[prost(sint64, tag = 2)]
     ClockStepped(i64),
     /// Only in snapshots: the highest topic id and generation ever used.
@@ -59,6 +61,7 @@ pub(crate) enum Event {
     TopicSet(TopicSet),
     #[prost(message, tag = 5)]
     GroupSet(GroupSet),
+    /// The group goes from this broker alone, and leaves no tombstone.
     #[prost(string, tag = 6)]
     GroupDeleted(String),
     #[prost(message, tag = 7)]
@@ -91,12 +94,19 @@ pub(crate) enum Event {
     #[prost(message, tag = 19)]
     Stopped(()),
     #[prost(message, tag = 20)]
-    BrokerGroupSet(v1::BrokerGroup),
+    BrokerGroupSet(v1::BrokerGroupEntry),
     /// The log now starts at this position.
     #[prost(uint64, tag = 21)]
     Trimmed(u64),
     #[prost(message, tag = 22)]
     Attended(Attendance),
+    #[prost(message, tag = 23)]
+    ClockSet(ClockPeriod),
+    /// A group or a subscription is deleted from the cluster.
+    #[prost(message, tag = 24)]
+    EntryDeleted(v1::Tombstone),
+    #[prost(message, tag = 25)]
+    WaitingDropped(WaitingDropped),
 }
 
 impl Event {
@@ -134,6 +144,22 @@ pub(crate) struct Started {
     pub sync_flush: bool,
 }
 
+/// Begins a part of the log in which the wall clock takes no step, and the machine does not restart.
+#[derive(Clone, Message)]
+pub(crate) struct ClockPeriod {
+    #[prost(uint64, tag = 1)]
+    pub start: u64,
+    /// The steady time at which it began.
+    #[prost(sint64, tag = 2)]
+    pub steady_ms: i64,
+    /// How far the wall clock is ahead of steady time.
+    #[prost(sint64, tag = 3)]
+    pub skew_ms: i64,
+    /// That of the master's machine, when the period began.
+    #[prost(message, optional, tag = 4)]
+    pub uptime: Option<Uptime>,
+}
+
 /// How the master stands with its slave.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Pairing {
@@ -146,9 +172,12 @@ pub(crate) struct Pairing {
     pub slave_id: Option<u32>,
     #[prost(string, tag = 4)]
     pub slave_address: String,
-    /// The position from which all of this but the address has held.
+    /// The position from which `sync`, `alone` and `slave_id` have held.
     #[prost(uint64, tag = 5)]
     pub since: u64,
+    /// Every slave that the master expects, in order of id.
+    #[prost(message, repeated, tag = 6)]
+    pub expected: Vec<v1::ExpectedSlave>,
 }
 
 #[derive(Clone, Copy, Message)]
@@ -170,6 +199,11 @@ pub(crate) struct TopicSet {
     /// The most queues that it has ever had on this broker.
     #[prost(uint32, tag = 3)]
     pub readable_queues: u32,
+    #[prost(message, optional, tag = 4)]
+    pub last_deletion: Option<v1::Deletion>,
+    /// By queue, if the topic has outlived a deletion: the offset below which its messages are deleted.
+    #[prost(uint64, repeated, tag = 5)]
+    pub deleted_below: Vec<u64>,
 }
 
 #[derive(Clone, Message)]
@@ -182,6 +216,8 @@ pub(crate) struct GroupSet {
     pub dead_letter_topic: u32,
     #[prost(message, required, tag = 4)]
     pub settings: v1::GroupSettings,
+    #[prost(message, required, tag = 5)]
+    pub stamp: v1::Stamp,
 }
 
 /// What retention knows of a group. When the group next consumes, it has been told, and is no longer away.
@@ -195,7 +231,7 @@ pub(crate) struct Attendance {
     /// Those of them that no member has heard of.
     #[prost(uint64, tag = 3)]
     pub untold: u64,
-    /// Only of a named broadcast instance.
+    /// In steady time, and only of a named broadcast instance.
     #[prost(int64, optional, tag = 4)]
     pub away_since_ms: Option<i64>,
 }
@@ -220,6 +256,40 @@ pub(crate) struct Subscribed {
     /// Clients have polled it, and those get each order key in order.
     #[prost(bool, tag = 8)]
     pub polled: bool,
+    #[prost(message, required, tag = 9)]
+    pub stamp: v1::Stamp,
+}
+
+impl Subscribed {
+    pub(crate) fn cursor_ref(&self, queue: Option<u32>) -> CursorRef {
+        CursorRef { group: self.group.clone(), topic: self.topic.clone(), generation: self.generation, queue }
+    }
+
+    pub(crate) fn status(&self) -> v1::SubscriptionStatus {
+        v1::SubscriptionStatus {
+            group: self.group.clone(),
+            topic: self.topic.clone(),
+            filter: Some(self.filter.clone()),
+            orderly: self.orderly,
+            revision: self.revision,
+            start_time_ms: self.start_time_ms,
+        }
+    }
+}
+
+impl From<v1::SubscriptionStatus> for Subscribed {
+    fn from(status: v1::SubscriptionStatus) -> Self {
+        let v1::SubscriptionStatus { group, topic, filter, orderly, revision, start_time_ms } = status;
+        Self {
+            group,
+            topic,
+            filter: filter.unwrap_or_default(),
+            orderly,
+            revision,
+            start_time_ms,
+            ..Self::default()
+        }
+    }
 }
 
 /// Names a group's cursor on one queue. An event for a past generation changes nothing.
@@ -248,16 +318,17 @@ pub(crate) struct Progress {
     /// It did not come from the delivery engine, which has to be told.
     #[prost(bool, tag = 4)]
     pub is_external: bool,
+    /// When it was logged, if members made it.
+    #[prost(int64, tag = 5)]
+    pub time_ms: i64,
+    /// How many of `done` the group has missed: they expired, or a broadcast instance gave up on them.
+    #[prost(uint64, tag = 6)]
+    pub missed: u64,
 }
 
 impl Progress {
     pub(crate) fn new(cursor: CursorRef, done: impl IntoIterator<Item = std::ops::Range<Offset>>) -> Self {
-        Self {
-            cursor,
-            done: done.into_iter().map(stored_range).collect(),
-            replace: false,
-            is_external: false,
-        }
+        Self { cursor, done: done.into_iter().map(stored_range).collect(), ..Self::default() }
     }
 
     /// For a start or a reset.
@@ -329,6 +400,33 @@ pub(crate) struct TimerSet {
     /// `due_ms` is on the wall clock rather than in steady time.
     #[prost(bool, tag = 3)]
     pub on_wall_clock: bool,
+    /// Of a delayed message. It is absent for a retry, in a snapshot, and in format 1.
+    #[prost(int64, optional, tag = 4)]
+    pub store_time_ms: Option<i64>,
+}
+
+/// Discards the delayed messages, retries and half messages that wait to enter a topic's queues.
+#[derive(Clone, Copy, Message)]
+pub(crate) struct WaitingDropped {
+    #[prost(uint32, tag = 1)]
+    pub topic: u32,
+    /// Every queue if absent.
+    #[prost(uint32, optional, tag = 2)]
+    pub queue: Option<u32>,
+    /// Only those that were stored before this position.
+    #[prost(uint64, tag = 3)]
+    pub before: u64,
+}
+
+impl WaitingDropped {
+    /// All that waits to enter one queue.
+    pub(crate) fn of_queue(queue: QueueKey) -> Self {
+        Self { topic: queue.topic.0, queue: Some(queue.queue), before: u64::MAX }
+    }
+
+    pub(crate) fn covers(&self, queue: QueueKey) -> bool {
+        queue.topic.0 == self.topic && self.queue.is_none_or(|only| only == queue.queue)
+    }
 }
 
 #[derive(Clone, Copy, Message)]

@@ -2,6 +2,7 @@
 //!
 //! A message comes in through `grpc` or `apache`, is checked and appended by `publish`, and is leased to a
 //! consumer by `delivery`. Everything durable is an `event` in the log, and `state` is their sum.
+//! `spread` shares topics, groups and subscriptions with the other masters.
 //! `run` opens the store as a master or a slave, and `replication` keeps the two in step.
 
 mod admin;
@@ -33,12 +34,13 @@ mod run;
 mod seeded;
 mod set_aside;
 mod signals;
+mod spread;
 mod state;
 mod timers;
 mod topics;
 mod transactions;
 
-pub use clock::{SystemClock, TimeSource};
+pub use clock::{SystemClock, TimeSource, Uptime};
 pub use config::{Config, Role, parse_duration};
 pub use dump::{DumpedRecord, dump, repair};
 pub use error::Error;

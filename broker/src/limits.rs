@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
+/// Retired ones included.
+pub(crate) const MAX_BROKER_GROUPS: usize = 4 * mrmq_proto::limits::MAX_BROKERS;
 /// Each broadcast instance counts as a group.
 pub(crate) const MAX_GROUPS: usize = 10_000;
 pub(crate) const MAX_SUBSCRIPTIONS_PER_GROUP: usize = 4096;
+/// Deleted groups and subscriptions that are remembered, so that a master that was away cannot bring them back.
+pub(crate) const MAX_TOMBSTONES: usize = 50_000;
 /// Over all topics.
 pub(crate) const MAX_BROKER_QUEUES: u64 = 32_768;
 /// Consumer sessions, and separately the producers that wait for transaction checks.

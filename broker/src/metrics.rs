@@ -113,6 +113,16 @@ impl Monitored for Metrics {
             "Whether its slave or its master is away",
             core.problem().is_some().into(),
         );
+        scrape.gauge(
+            "unheard_broker_groups",
+            "Broker groups that it must hear from before it trims the topics that they share",
+            status.unheard_groups.len() as u64,
+        );
+        scrape.gauge(
+            "set_aside_messages",
+            "Messages that it has cut from its log, and that nobody has sent again",
+            status.set_aside.iter().map(|set_aside| set_aside.messages).sum(),
+        );
         let lags = status.slaves.iter().map(|slave| (vec![("slave", slave.id.to_string())], slave.lag_bytes));
         scrape.gauges("replication_lag_bytes", "How far each connected slave is behind", lags);
         scrape.gauge("timers", "Delayed messages and retries that wait", status.timers);
@@ -204,7 +214,7 @@ fn measure_backlogs(usage: &Usage, mut groups: Vec<GroupSummary>, scrape: &mut S
     scrape.gauges("group_dead_letters", "Its dead letters", of_groups(|group| group.dead));
     scrape.counters(
         "group_missed_messages",
-        "Messages that were removed before it had them",
+        "Messages that expired, were removed or were given up before it had handled them",
         of_groups(|group| group.missed),
     );
 }

@@ -252,8 +252,10 @@ impl Publisher {
 
 /// For a message that was named by its handle. The error does not say which topic that is.
 pub(crate) fn require_sender(by: &Principal, topic: &str) -> Result<()> {
-    let allowed = by.require(Right::Send, Resource::Topic(topic));
-    Ok(allowed.map_err(|_| by.denial("may not send to that message's topic"))?)
+    if by.may(Right::Send, Resource::Topic(topic)) {
+        return Ok(());
+    }
+    Err(by.denial("may not send to that message's topic").into())
 }
 
 fn refusal(error: Error) -> SendResult {
@@ -273,6 +275,11 @@ impl Core {
         if let Some(frame) = frame.filter(|frame| state.producers.has_passed(*frame)) {
             return Ok(Outcome::Repeated(state.producers.results_of(frame)));
         }
+        for topic in self.pending_deletions.topics(&state.catalog) {
+            if sends.iter().flatten().any(|send| send.topic == topic) {
+                return Err(Error::TryAgain(format!("{topic} is being deleted; try again in a moment")));
+            }
+        }
         let mut placed = Vec::with_capacity(sends.len());
         for send in sends {
             placed.push(match send.as_ref().map(|send| (send, self.place(state, send))) {
@@ -285,7 +292,7 @@ impl Core {
         if !placed.is_empty() {
             writer.require_room()?;
         }
-        let now_ms = self.clock.wall_ms();
+        let now_ms = self.clock.store_time_ms(writer)?;
         let results = writer.append(now_ms, |unit, _| {
             let store = |placed: &Result<(&Checked, QueueKey), SendResult>| match placed {
                 Ok((send, queue)) => self.store_send(unit, send, *queue, now_ms),
@@ -365,7 +372,7 @@ impl Core {
             match &send.hold {
                 None => _ = result.offset.get_or_insert(arrival.publish(unit, queue, &send.born_host).0),
                 &Some(Hold::Timer { due, due_time_ms }) => {
-                    let timer = due.hold(queue, Envelope { due_time_ms, ..envelope() });
+                    let timer = due.hold(queue, Envelope { due_time_ms, ..envelope() }, Some(now_ms));
                     result.handle = self.handle(due.ms(), timer.log(unit));
                 }
                 Some(Hold::Transaction { producer_group, first_check }) => {

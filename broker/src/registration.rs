@@ -1,4 +1,4 @@
-//! Staying registered with every name server, and learning from them of other brokers and of missed layouts.
+//! Staying registered with every name server, and learning from them of other brokers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,44 +7,60 @@ use futures_util::future::join_all;
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 use mrmq_proto::transport::{Backoff, Dialer, describe};
-use mrmq_proto::v1::{BrokerGroup, BrokerInfo, GetRoutesRequest, Registration, Role, Routes};
+use mrmq_proto::v1::{BrokerGroupEntry, BrokerInfo, GetRoutesRequest, Registration, Role};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
-use crate::cluster::answer_of;
+use crate::cluster::{Listing, answer_of};
 use crate::config::Config;
 use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::run::Next;
-use crate::topics::Adopt;
+use crate::spread::Adopt;
+use crate::state::Entry;
 
 /// Keeps one registration well within a gRPC message.
 const LAYOUTS_PER_REGISTRATION: usize = 512;
 /// How long a name server may take to drop this broker's own last run.
 const NAME_PATIENCE: Duration = Duration::from_secs(1);
 
-/// Whether a name server lists another broker of this group. It is an error if one has this broker's id too.
-pub(crate) async fn has_listed_peer(config: &Config, dialer: &Dialer, address: &str) -> Result<bool> {
+/// What the name servers say of the other brokers of this broker's group.
+pub(crate) enum Peers {
+    /// One is listed, or is remembered as absent.
+    Known,
+    None,
+    NoAnswer,
+}
+
+/// It is an error if a listed broker has this broker's name and id.
+pub(crate) async fn look_for_peers(config: &Config, dialer: &Dialer, address: &str) -> Result<Peers> {
     let ask = async |nameserver: &String| {
         let mut client = dialer.connect(nameserver).ok()?.name_server();
         // No topic has an empty name, so this asks for no layouts.
-        Some(answer_of(client.get_routes(GetRoutesRequest { topics: vec![String::new()] })).await?.brokers)
+        answer_of(client.get_routes(GetRoutesRequest { topics: vec![String::new()] })).await
+    };
+    let is_self = |broker: &BrokerInfo| {
+        broker.address == address || Some(&broker.address) == config.published_address.as_ref()
     };
     let deadline = Instant::now() + NAME_PATIENCE;
     loop {
-        let listed = join_all(config.nameservers.iter().map(ask)).await.into_iter().flatten().flatten();
-        let is_self = |broker: &BrokerInfo| {
-            broker.address == address || Some(&broker.address) == config.published_address.as_ref()
-        };
-        let peers: Vec<_> = listed.filter(|broker| broker.name == config.name && !is_self(broker)).collect();
-        match peers.iter().find(|peer| peer.id == config.id()) {
-            None => return Ok(!peers.is_empty()),
+        let answers: Vec<_> =
+            join_all(config.nameservers.iter().map(ask)).await.into_iter().flatten().collect();
+        let mut listed = answers.iter().flat_map(|routes| &routes.brokers);
+        match listed.find(|broker| broker.name == config.name && broker.id == config.id() && !is_self(broker))
+        {
             Some(holder) if Instant::now() >= deadline => {
                 return Err(Error::Conflict(holder.name_is_taken()));
             }
             Some(_) => sleep(NAME_PATIENCE / 20).await,
+            None if answers.is_empty() => return Ok(Peers::NoAnswer),
+            None => {
+                let mut known = answers.iter().flat_map(|routes| routes.brokers.iter().chain(&routes.absent));
+                let has_peer = known.any(|broker| broker.name == config.name && broker.id != config.id());
+                return Ok(if has_peer { Peers::Known } else { Peers::None });
+            }
         }
     }
 }
@@ -63,7 +79,7 @@ impl Core {
                 backoff.reset();
             };
             let Err(status) = self.register(&nameserver, on_listed).await;
-            self.cluster.note(&nameserver, None);
+            self.cluster.lose_nameserver(&nameserver);
             unlisted = None;
             let is_refused = status.code() == Code::AlreadyExists;
             let is_news = backoff.is_fresh() || is_refused && refused_since.is_none();
@@ -90,10 +106,13 @@ impl Core {
         let listen = async {
             let mut client = self.connect(nameserver)?.name_server();
             let mut updates = client.register(ReceiverStream::new(registrations)).await?.into_inner();
-            while let Some(mut routes) = updates.message().await? {
-                self.cluster.note(nameserver, Some(std::mem::take(&mut routes.brokers)));
+            while let Some(routes) = updates.message().await? {
+                self.cluster
+                    .note_listing(nameserver, Listing { brokers: routes.brokers, absent: routes.absent });
                 if self.is_master {
-                    self.learn(routes).await;
+                    self.learn_from_listing().await;
+                } else {
+                    self.note_masters_listing();
                 }
                 on_listed();
             }
@@ -105,7 +124,7 @@ impl Core {
         }
     }
 
-    async fn learn(&self, routes: Routes) {
+    async fn learn_from_listing(&self) {
         let state = self.store.state();
         let (term, id) = (state.lineage.term(), self.config.id());
         let is_successor = |peer: &&BrokerInfo| {
@@ -119,17 +138,11 @@ impl Core {
             (broker.role() != Role::Slave || broker.stands_in)
                 && !state.catalog.broker_groups.contains_key(&broker.name)
         });
-        for BrokerInfo { name, standing, .. } in new_groups {
-            self.set_standing(BrokerGroup { name, standing }, Adopt::IfAbsent)
-                .await
-                .unwrap_or_else(|error| tracing::warn!("a broker group was not noted: {error}"));
-        }
-        for layout in routes.layouts {
-            if layout.version > state.catalog.topics.get(&layout.topic).and_then(|topic| topic.layout.version)
-                && let Err(error) = self.put_layout(layout, Adopt::Always).await
-            {
-                tracing::warn!("a layout from the name server was not stored: {error}");
-            }
+        let entry = |BrokerInfo { name, standing, .. }| {
+            Entry::BrokerGroup(BrokerGroupEntry { name, standing, change: 0 })
+        };
+        if let Err(error) = self.merge(new_groups.into_iter().map(entry).collect(), Adopt::IfAbsent).await {
+            tracing::warn!("a broker group was not noted: {error}");
         }
     }
 

@@ -21,8 +21,10 @@ use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::grpc;
 use crate::metrics::Metrics;
-use crate::registration::has_listed_peer;
+use crate::registration::{Peers, look_for_peers};
+use crate::set_aside::SetAsideCounts;
 use crate::signals::Signals;
+use crate::spread::{Hearing, PendingDeletions};
 use crate::state::State;
 
 /// How long a starting broker waits for the name servers to list it.
@@ -133,10 +135,15 @@ impl Host {
             "the data in {} belongs to the broker {stored_name}; pass --name {stored_name}, or another --data-dir",
             config.store.dir.display()
         );
-        let has_peer = has_listed_peer(config, &self.security.dialer, &self.address).await?;
+        let may_have_peer = match look_for_peers(config, &self.security.dialer, &self.address).await? {
+            Peers::Known => true,
+            Peers::None => false,
+            // A store that has been emptied has no other way to learn that it had a slave.
+            Peers::NoAnswer => lineage.epochs.is_empty(),
+        };
         let has_been_paired = lineage.term() > 0 || lineage.pairing.slave_id.is_some() || store.is_partial();
         Ok(match config.role() {
-            crate::Role::AsyncMaster if !has_peer && !has_been_paired => {
+            crate::Role::AsyncMaster if !may_have_peer && !has_been_paired => {
                 Next::Lead { progress: SlaveProgress::default(), expects_slave: false }
             }
             _ => Next::Follow { hold_off: Duration::ZERO },
@@ -146,6 +153,8 @@ impl Host {
     async fn begin(&self, store: Store<State>, signals: Arc<Signals>, next: Next) -> Result<Arc<Core>> {
         let (cluster, delivery, checkers, keyed_holds, replication, shortage, closed, after, tasks) =
             Default::default();
+        let last_store_time_ms = store.submit(0, |writer| writer.last_store_time_ms()).await?.wait().await?;
+        let clock = Clock::resume(Arc::clone(&self.config.time), &store.state().timeline, last_store_time_ms);
         let core = Arc::new(Core {
             config: self.config.clone(),
             address: self.address.clone(),
@@ -153,7 +162,10 @@ impl Host {
             started_at: self.started_at,
             security: self.security.clone(),
             metrics: Arc::clone(&self.metrics),
-            clock: Clock::new(Arc::clone(&self.config.time), store.state().clock_skew_ms),
+            clock,
+            set_aside: SetAsideCounts::default(),
+            hearing: Hearing::default(),
+            pending_deletions: PendingDeletions::default(),
             stop: self.stop.child_token(),
             next: after,
             store,
@@ -173,6 +185,7 @@ impl Host {
                     drop(blocking(move || core.store.close()).await);
                     return Err(error);
                 }
+                core.spawn_until_stop(Arc::clone(&core).watch_catalogs());
                 core.spawn_until_stop(Arc::clone(&core).run_timers());
                 core.spawn_until_stop(Arc::clone(&core).run_transaction_checks());
                 core.spawn_until_stop(Arc::clone(&core).run_retention());
@@ -182,6 +195,7 @@ impl Host {
         }
         core.spawn_until_stop(Arc::clone(&core).run_group_upkeep());
         core.spawn_until_stop(Arc::clone(&core).run_key_indexing());
+        core.spawn_until_stop(Arc::clone(&core).count_set_aside());
         *self.metrics.core.lock() = Arc::downgrade(&core);
         Ok(core)
     }
@@ -221,8 +235,9 @@ impl Host {
         };
         if let Some(path) = saved {
             tracing::warn!(
-                "this log had a tail that its group's does not; `mrmq store dump --file {}` shows it",
-                path.display()
+                "this log had a tail that its group's does not; `mrmq store dump --file {path}` shows it, and \
+                 `mrmq store resend {path}` sends its messages again",
+                path = path.display()
             );
         }
         Ok(())

@@ -16,14 +16,16 @@
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use mrmq_proto::names::{DEAD_LETTER_PREFIX, RETRY_PREFIX};
-use mrmq_proto::require;
+use mrmq_proto::{require, v1};
 use mrmq_store::{Logged, Position, QueueKey};
 use prost::Message;
 use rangemap::RangeInclusiveSet;
 
+use crate::core::Core;
 use crate::dump::name_topics;
 use crate::error::{Error, Result};
 use crate::event::{Envelope, Event, HalfStored, Held, TimerSet};
@@ -100,16 +102,36 @@ fn marker_of(path: &Path) -> PathBuf {
     marker.into()
 }
 
+/// What a running broker has set aside. Files are made only while its store is closed, so they are counted once.
+#[derive(Default)]
+pub(crate) struct SetAsideCounts(OnceLock<Vec<(String, u64)>>);
+
+impl Core {
+    pub(crate) async fn count_set_aside(self: Arc<Self>) {
+        let data_dir = self.config.store.dir.clone();
+        if let Ok(counts) = tokio::task::spawn_blocking(move || awaiting_resend(&data_dir)).await {
+            self.set_aside.0.get_or_init(|| counts);
+        }
+    }
+
+    /// The files that have messages, and have been neither resent nor removed.
+    pub(crate) fn set_aside_status(&self) -> Vec<v1::SetAside> {
+        let counts = self.set_aside.0.get().into_iter().flatten();
+        counts
+            .filter(|(name, messages)| *messages > 0 && is_awaiting_resend(&self.config.store.dir.join(name)))
+            .map(|(name, messages)| v1::SetAside { name: name.clone(), messages: *messages })
+            .collect()
+    }
+}
+
 /// Whether a set-aside file or folder exists, and has no marker of a resend.
-#[allow(dead_code)]
-pub(crate) fn is_awaiting_resend(path: &Path) -> bool {
+fn is_awaiting_resend(path: &Path) -> bool {
     path.exists() && !marker_of(path).exists()
 }
 
 /// The name of each set-aside file or folder in `data_dir` that has not been resent, oldest first, with the number of
 /// messages that a resend would send. That is 0 for one that cannot be read. It blocks while it reads them all.
-#[allow(dead_code)]
-pub(crate) fn awaiting_resend(data_dir: &Path) -> Vec<(String, u64)> {
+fn awaiting_resend(data_dir: &Path) -> Vec<(String, u64)> {
     let mut found = Vec::new();
     for entry in std::fs::read_dir(data_dir).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();

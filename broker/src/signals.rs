@@ -30,6 +30,11 @@ impl Signals {
         }
     }
 
+    /// Has the broker's details sent to the name servers again, if they have changed.
+    pub(crate) fn announce_broker(&self) {
+        self.catalog_version.send_modify(|_| ());
+    }
+
     /// Rings `bell` whenever the topic gets a message.
     pub(crate) fn listen(&self, topic: TopicId, bell: &Arc<Bell>) {
         self.bells.entry(topic).or_default().push(Arc::clone(bell));

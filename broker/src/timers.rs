@@ -8,19 +8,19 @@ use mrmq_store::Reader;
 
 use crate::core::{Core, append_events};
 use crate::error::{Error, Result};
-use crate::event::{Envelope, Event};
+use crate::event::Envelope;
 use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
 use crate::publish::require_sender;
 use crate::state::TimerId;
 
 /// The longest sleep, and so how late a step of the wall clock is noticed.
 const LONGEST_SLEEP_MS: i64 = 200;
-/// A smaller difference between the clocks is taken for noise in reading them.
-const SMALLEST_STEP_MS: i64 = 100;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 
 impl Core {
     pub(crate) async fn run_timers(self: Arc<Self>) {
+        // A timer that fired into a topic which was deleted in this broker's absence would keep that topic alive.
+        self.catch_up().await;
         let mut earliest = self.signals.earliest_timers.subscribe();
         // Timers whose records are damaged. They stay in the log, and must not hold up the rest.
         let mut unreadable = Vec::new();
@@ -41,10 +41,9 @@ impl Core {
     /// Fires one page of timers, and returns how long to sleep.
     async fn fire_due_timers(&self, unreadable: &mut Vec<TimerId>) -> Result<Duration> {
         let state = self.store.state();
-        let skew_ms = self.clock.skew_ms();
-        if (skew_ms - state.clock_skew_ms).abs() >= SMALLEST_STEP_MS {
-            tracing::warn!(by_ms = skew_ms - state.clock_skew_ms, "the wall clock has stepped");
-            self.log(vec![Event::ClockStepped(skew_ms)]).await?;
+        if self.clock.has_stepped(&state.timeline) {
+            let clock = self.clock.clone();
+            self.write(0, move |writer| clock.store_time_ms(writer)).await?;
         }
 
         let (wall_ms, steady) = (self.clock.wall_ms(), self.clock.steady());
@@ -71,9 +70,11 @@ impl Core {
                 }
             }
         }
+        let clock = self.clock.clone();
         self.write(bytes, move |writer| {
             writer.require_room()?;
-            Ok(writer.append(wall_ms, |unit, state| {
+            let now_ms = clock.store_time_ms(writer)?;
+            Ok(writer.append(now_ms, |unit, state| {
                 // One that was cancelled since it was read is no longer pending.
                 for (id, envelope) in &messages {
                     if let Some(queue) = state.timers.queue_of(*id) {

@@ -80,7 +80,7 @@ impl Checkers {
             |checker: &Checker| !checker.is_closed() && !stalled.iter().any(|s| s.same_channel(checker));
         let mut ready: Vec<_> = checkers
             .iter()
-            .filter(|(checker, _, by)| is_ready(checker) && require_sender(by, &half.topic).is_ok())
+            .filter(|(checker, _, by)| is_ready(checker) && by.may(Right::Send, Resource::Topic(&half.topic)))
             .collect();
         let check = half.checks as usize + free_checks as usize;
         let mut turn = check;
@@ -118,7 +118,7 @@ impl Core {
         } else {
             None
         };
-        let (now_ms, core) = (self.clock.wall_ms(), Arc::clone(self));
+        let core = Arc::clone(self);
         // Even a repeat goes through the writer, because the slave may not hold the first decision yet.
         self.write(envelope.as_ref().map_or(0, |envelope| envelope.message.len()), move |writer| {
             core.begin_promise(writer)?;
@@ -126,6 +126,7 @@ impl Core {
                 return Ok(());
             };
             envelope.iter().try_for_each(|_| writer.require_room())?;
+            let now_ms = core.clock.store_time_ms(writer)?;
             Ok(writer.append(now_ms, |unit, _| {
                 Event::HalfDecided(decision).log(unit);
                 envelope.iter().for_each(|envelope| _ = envelope.publish(unit, queue));

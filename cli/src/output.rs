@@ -87,6 +87,8 @@ pub(crate) fn with_message(mut object: Value, message: &Received) -> Value {
 #[derive(Clone, Copy)]
 pub(crate) struct Output {
     pub json: bool,
+    /// A broker group is missing from the results, so an empty list must not be said to be empty.
+    pub is_partial: bool,
 }
 
 /// Objects that are shown as lines of JSON, or as a table of some of their fields.
@@ -98,6 +100,10 @@ pub(crate) struct Rows<'a> {
 }
 
 impl Output {
+    pub(crate) fn new(json: bool) -> Self {
+        Self { json, is_partial: false }
+    }
+
     /// One result: `object` for scripts, or `sentence` for people.
     pub(crate) fn result(self, object: Value, sentence: impl std::fmt::Display) -> io::Result<()> {
         if self.json { print_line(object) } else { print_line(sentence) }
@@ -134,7 +140,7 @@ impl Rows<'_> {
         if self.pending.len() == ROWS_PER_TABLE { self.print_pending() } else { Ok(()) }
     }
 
-    fn print_pending(&mut self) -> io::Result<()> {
+    pub(crate) fn print_pending(&mut self) -> io::Result<()> {
         if self.pending.is_empty() {
             return Ok(());
         }
@@ -151,7 +157,7 @@ impl Rows<'_> {
     }
 
     pub(crate) fn finish(mut self, if_empty: &str) -> io::Result<()> {
-        if self.is_empty && !self.output.json {
+        if self.is_empty && !self.output.json && !self.output.is_partial {
             note(if_empty);
         }
         self.print_pending()

@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::sync::Arc;
 
 use mrmq_proto::Invalid;
@@ -6,6 +7,7 @@ use mrmq_proto::v1::Refusal;
 use tonic::{Code, Status};
 
 use crate::Undelivered;
+use crate::admin::Partial;
 
 /// The SDK's result type.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -24,6 +26,8 @@ pub struct Error {
     kind: ErrorKind,
     text: Arc<str>,
     undelivered: Option<Arc<Undelivered>>,
+    /// A [`Partial`] of whatever the call would have returned.
+    partial: Option<Arc<dyn Any + Send + Sync>>,
     /// Set if this is how a send ended.
     may_be_stored: Option<bool>,
 }
@@ -44,7 +48,8 @@ pub enum ErrorKind {
     Exhausted,
     /// Stored data fails its checksum. It needs an operator.
     Damaged,
-    /// No server gave an answer in time. Try again, unless it was a send that [may be stored](Error::may_be_stored).
+    /// A server gave no answer in time. Try again, unless it was a send that [may be stored](Error::may_be_stored).
+    /// If other brokers did answer, [`Error::partial`] has what they said.
     Unavailable,
     /// The producer's buffer had no room.
     BufferFull,
@@ -56,7 +61,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl Into<Arc<str>>) -> Self {
-        Self { kind, text: text.into(), undelivered: None, may_be_stored: None }
+        Self { kind, text: text.into(), undelivered: None, partial: None, may_be_stored: None }
     }
 
     pub(crate) fn invalid(text: impl Into<Arc<str>>) -> Self {
@@ -127,6 +132,16 @@ impl Error {
     /// On an error from a producer's shutdown: what it did not deliver.
     pub fn undelivered(&self) -> Option<&Undelivered> {
         self.undelivered.as_deref()
+    }
+
+    /// On an error from an [`Admin`](crate::Admin) call that only some broker groups answered: what they said, and
+    /// which are missing. `T` is what the call would have returned. [`Partial::split`] is the shorter way.
+    pub fn partial<T: 'static>(&self) -> Option<&Partial<T>> {
+        self.partial.as_deref()?.downcast_ref()
+    }
+
+    pub(crate) fn of_partial<T: Send + Sync + 'static>(text: String, partial: Partial<T>) -> Self {
+        Self { partial: Some(Arc::new(partial)), ..Self::unavailable(text) }
     }
 }
 

@@ -20,6 +20,8 @@ pub(crate) struct RouteTable {
     pub groups: BTreeMap<String, Vec<Arc<Broker>>>,
     /// By address: the brokers that each name server lists, or why it cannot be asked.
     pub nameservers: BTreeMap<String, Result<Vec<BrokerInfo>>>,
+    /// By the address of the name server that has said so: the brokers that hold a log and are not listed.
+    absent: BTreeMap<String, Vec<BrokerInfo>>,
     dialer: Dialer,
     /// Each with the connected name server that gave it, if one did.
     layouts: HashMap<String, (Arc<TopicLayout>, Option<String>)>,
@@ -64,6 +66,14 @@ impl RouteTable {
         self.listed().any(|listed| listed.id == broker.id && listed.name == broker.name)
     }
 
+    /// The slaves that a master expects, and that no name server lists. There may be repeats.
+    pub(crate) fn absent_slaves(&self) -> impl Iterator<Item = &BrokerInfo> {
+        self.absent
+            .values()
+            .flatten()
+            .filter(|broker| broker.role() == Role::Slave && !self.is_listed(broker))
+    }
+
     /// The names of all the broker groups that hold queues.
     pub(crate) fn holders(&self) -> HashSet<String> {
         self.layouts().flat_map(|layout| &layout.shards).map(|shard| shard.broker.clone()).collect()
@@ -82,6 +92,7 @@ impl RouteTable {
         let is_empty = routes.brokers.is_empty();
         routes.brokers.iter().for_each(|info| self.note_broker(info));
         self.nameservers.insert(nameserver.into(), Ok(routes.brokers));
+        self.absent.insert(nameserver.into(), routes.absent);
         self.forget_lost_masters();
         let listed: HashSet<_> = self.listed().map(|broker| broker.name.clone()).collect();
         if !is_empty && self.groups.keys().any(|name| !listed.contains(name)) {
@@ -134,6 +145,7 @@ impl RouteTable {
     }
 
     pub(crate) fn lose(&mut self, nameserver: &str, cause: Error) {
+        self.absent.remove(nameserver);
         if let Some(Ok(_)) = self.nameservers.insert(nameserver.into(), Err(cause)) {
             self.layouts
                 .values_mut()

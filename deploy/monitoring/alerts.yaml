@@ -19,6 +19,17 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "A write or sync has failed on {{ $labels.instance }}; check the disk, then restart it"
+      - alert: MrmqMessagesSetAside
+        expr: mrmq_set_aside_messages > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has cut messages from its log; send them again with `mrmq store resend`"
+      - alert: MrmqCatalogUnheard
+        expr: mrmq_unheard_broker_groups > 0
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} trims nothing until another broker group is back or retired; see `mrmq cluster status`"
       - alert: MrmqDiskFull
         expr: mrmq_disk_full == 1
         labels: { severity: critical }

@@ -47,7 +47,7 @@ pub fn read_and_close(store: &Store<State>) {
         let ids = offsets.filter_map(|offset| message_id(queue.message(Offset(offset)).ok()?));
         id_hashes.extend(ids.map(|id| crc32fast::hash(id.as_bytes())));
         queue.extent(Offset(0)..queue.end_offset());
-        drop(queue.offset_at_time(i64::MAX));
+        drop(queue.offset_at_time(i64::MAX, |message| message.store_time_ms));
     }
     drop(log.find(&id_hashes, |_| ControlFlow::Continue(())));
     drop(store.close());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use mrmq_broker::{Broker, Config};
-use mrmq_client::admin::{DeadLetter, GroupSummary, ProgressStatus};
+use mrmq_client::admin::{BrokerStatus, DeadLetter, GroupSummary, Partial, ProgressStatus};
 use mrmq_client::{Access, Client, ConsumerBuilder, Message, Producer, ProducerBuilder, StartFrom};
 use mrmq_proto::server::SecuritySettings;
 use mrmq_proto::transport::Connection;
@@ -12,7 +12,9 @@ use tokio::net::TcpListener;
 use tokio_stream::StreamExt;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::{FaultyDisk, PATIENCE, TestClock, eventually, soon, steady_address, vacated};
+use crate::{
+    FaultyDisk, Finished, PATIENCE, Process, Seen, TestClock, eventually, mrmq, soon, steady_address, vacated,
+};
 
 /// A broker that can be stopped and started.
 pub struct Node {
@@ -71,6 +73,12 @@ impl Node {
         }
     }
 
+    /// Its own word on how it stands. It is empty if the broker does not answer.
+    pub async fn status(&self) -> BrokerStatus {
+        let answer = self.connect().admin().get_status(mrmq_proto::v1::GetStatusRequest {}).await;
+        answer.map(|status| status.into_inner()).unwrap_or_default()
+    }
+
     /// For plain gRPC calls.
     pub fn connect(&self) -> Connection {
         Connection::to(&self.config.listen.to_string()).unwrap()
@@ -127,16 +135,73 @@ impl TestCluster {
     }
 
     pub async fn with_two_masters() -> Self {
-        let mut cluster = Self::start().await;
-        cluster.add("broker-b", &[]).start().await;
-        // A broker hears of another a moment after the name server does, and a new topic's layout shows that.
-        let admin = cluster.mq.admin();
-        eventually!({
-            let shards = admin.create_topic("probe", None).await.unwrap().shards.len();
-            admin.delete_topic("probe").await.unwrap();
-            shards == 2
-        });
+        Self::with_masters(&["broker-a", "broker-b"], &[]).await
+    }
+
+    pub async fn with_masters(names: &[&str], settings: &[(&str, &str)]) -> Self {
+        let mut cluster = Self::without_brokers().await;
+        for name in names {
+            cluster.add_master(name, settings).await;
+        }
         cluster
+    }
+
+    /// Starts another broker group, and waits until the masters that are up know of it.
+    pub async fn add_master(&mut self, name: &str, settings: &[(&str, &str)]) {
+        self.add(name, settings).start().await;
+        for node in self.nodes.iter().filter(|node| node.running.is_some()) {
+            eventually!(node.status().await.broker_groups.iter().any(|group| group.name == name));
+        }
+        eventually!(
+            self.mq
+                .admin()
+                .cluster_status()
+                .await
+                .is_ok_and(|status| status.brokers.get(name).is_some_and(Result::is_ok))
+        );
+    }
+
+    /// Waits until every broker is up, in sync, and has heard from the others.
+    pub async fn whole(&self) {
+        eventually!(self.mq.admin().check_cluster().await.is_ok_and(|problems| problems.is_empty()));
+    }
+
+    /// Runs a command whose arguments have no blanks in them.
+    pub async fn run(&self, words: &str) -> Finished {
+        Process::run(&mut mrmq(&self.nameserver, &words.split(' ').collect::<Vec<_>>())).await
+    }
+
+    /// Has a group consume all that there is for it.
+    pub async fn drain(&self, group: &str, topic: &str) -> Seen {
+        let seen = Seen::default();
+        let consumer = self.consumer(group, topic).start(seen.handler()).await.unwrap();
+        eventually!(
+            self.progress(group)
+                .await
+                .iter()
+                .all(|queue| queue.topic != topic || queue.lag == 0 || queue.queue.is_none())
+        );
+        consumer.shutdown(PATIENCE).await.unwrap();
+        seen
+    }
+
+    /// Sends each number as a body, in a message of over 1,000 bytes and in frames that fit a small segment.
+    pub async fn send_bulk(&self, topic: &str, numbers: std::ops::Range<u64>) {
+        let producer = self.producer();
+        let padding = "p".repeat(1000);
+        for chunk in Vec::from_iter(numbers).chunks(20) {
+            let send = |number: &u64| {
+                producer.send(Message::new(topic, number.to_string()).property("padding", &padding))
+            };
+            futures_util::future::try_join_all(chunk.iter().map(send)).await.unwrap();
+        }
+    }
+
+    /// How many of a topic's messages are in the logs of the brokers that are up.
+    pub async fn stored(&self, topic: &str) -> u64 {
+        let usages = Partial::split(self.mq.admin().usage().await).unwrap().answer;
+        let topics = usages.into_values().flat_map(|usage| usage.topics);
+        topics.filter(|usage| usage.topic == topic).map(|usage| usage.messages).sum()
     }
 
     /// Adds a broker that is not yet started.

@@ -58,6 +58,13 @@ pub async fn http_get(address: &str, path: &str, headers: &str) -> (u16, String)
     (head.split(' ').nth(1).unwrap().parse().unwrap(), body.into())
 }
 
+/// The value of one of a server's metrics. `series` is its name without the prefix, and any labels.
+pub async fn figure(address: &str, series: &str) -> Option<f64> {
+    let (_, page) = http_get(address, "/metrics", "").await;
+    page.lines()
+        .find_map(|line| line.strip_prefix("mrmq_")?.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+}
+
 /// Bytes that do not compress.
 pub fn noise(bytes: usize) -> Vec<u8> {
     let mut noise = vec![0; bytes];

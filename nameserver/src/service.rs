@@ -198,7 +198,7 @@ impl NameServer for Service {
             return Ok(Response::new(viewer.view(table.routes_since(Revision::default()))));
         }
         let layouts = topics.iter().filter_map(|topic| table.layout(topic).cloned()).collect();
-        Ok(Response::new(viewer.view(Routes { brokers: table.brokers(), layouts })))
+        Ok(Response::new(viewer.view(Routes { brokers: table.brokers(), layouts, absent: table.absent() })))
     }
 
     async fn watch_routes(

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use mrmq_proto::limits::{MAX_BROKERS, MAX_TOPICS};
-use mrmq_proto::v1::{BrokerInfo, Registration, Routes, TopicLayout};
+use mrmq_proto::limits::{MAX_BROKERS, MAX_SLAVES, MAX_TOPICS};
+use mrmq_proto::v1::{BrokerInfo, Registration, Role, Routes, TopicLayout};
 use mrmq_proto::{names, transport};
 use tokio::time::Instant;
 use tonic::Status;
@@ -35,6 +35,8 @@ pub(crate) struct RouteTable {
     layouts: BTreeMap<Revision, TopicLayout>,
     revision_of_topic: HashMap<String, Revision>,
     revision: Revision,
+    /// By broker group and id: the brokers that hold the group's log, whether or not they are listed now.
+    holders: BTreeMap<String, BTreeMap<u32, BrokerInfo>>,
 }
 
 impl RouteTable {
@@ -63,6 +65,7 @@ impl RouteTable {
             )));
         }
         let ticket = Ticket(self.advance().0);
+        self.note_holder(&info);
         let registered = Registered { ticket, info, layouts: HashMap::new(), last_heard: Instant::now() };
         self.brokers.insert(key, registered);
         Ok(ticket)
@@ -77,7 +80,10 @@ impl RouteTable {
         };
         broker.last_heard = Instant::now();
         let is_same_broker = |info: &BrokerInfo| (&info.name, info.id) == (&broker.info.name, broker.info.id);
-        let changed = registration.broker.filter(is_same_broker).map(|info| broker.info = info).is_some();
+        let changed = registration.broker.filter(is_same_broker);
+        if let Some(info) = &changed {
+            broker.info = info.clone();
+        }
         let topics: Vec<_> = registration.layouts.iter().map(|layout| layout.topic.clone()).collect();
         broker.layouts.extend(topics.iter().cloned().zip(registration.layouts));
         if broker.layouts.len() > MAX_LAYOUTS {
@@ -87,10 +93,50 @@ impl RouteTable {
             )));
         }
         topics.iter().for_each(|topic| self.merge(topic));
-        if changed {
+        if let Some(info) = changed {
+            self.note_holder(&info);
             self.advance();
         }
         Ok(())
+    }
+
+    /// A master says which brokers its group has. With no master, a slave that stands in shows that it has the log.
+    fn note_holder(&mut self, info: &BrokerInfo) {
+        let mut others = self.brokers.values().map(|other| &other.info);
+        let is_outranked = others
+            .any(|other| other.name == info.name && other.role() == Role::Master && other.term > info.term);
+        if is_outranked || info.role() != Role::Master && !info.stands_in {
+            return;
+        }
+        if self.holders.len() >= MAX_BROKERS {
+            self.holders.retain(|name, _| self.brokers.keys().any(|(listed, _)| listed == name));
+        }
+        let holders = self.holders.entry(info.name.clone()).or_default();
+        if info.role() == Role::Master {
+            holders.clear();
+            for slave in &info.slaves {
+                let slave = BrokerInfo {
+                    cluster: info.cluster.clone(),
+                    name: info.name.clone(),
+                    id: slave.id,
+                    address: slave.address.clone(),
+                    role: Role::Slave.into(),
+                    ..BrokerInfo::default()
+                };
+                holders.insert(slave.id, slave);
+            }
+        }
+        if holders.len() <= MAX_SLAVES {
+            holders.insert(info.id, info.clone());
+        }
+    }
+
+    pub(crate) fn absent(&self) -> Vec<BrokerInfo> {
+        let holders = self.holders.values().flat_map(BTreeMap::values);
+        holders
+            .filter(|holder| !self.brokers.contains_key(&(holder.name.clone(), holder.id)))
+            .cloned()
+            .collect()
     }
 
     pub(crate) fn is_listed(&self, ticket: Ticket) -> bool {
@@ -142,7 +188,7 @@ impl RouteTable {
     /// Every broker, and the layouts that changed after `seen`.
     pub(crate) fn routes_since(&self, seen: Revision) -> Routes {
         let layouts = self.layouts.range(Revision(seen.0 + 1)..).map(|(_, layout)| layout.clone());
-        Routes { brokers: self.brokers(), layouts: layouts.collect() }
+        Routes { brokers: self.brokers(), layouts: layouts.collect(), absent: self.absent() }
     }
 }
 
@@ -153,9 +199,9 @@ pub(crate) fn dropped() -> Status {
 fn check_info(info: &BrokerInfo) -> Result<(), mrmq_proto::Invalid> {
     names::check_broker(&info.name)?;
     names::check_broker(&info.cluster)?;
-    mrmq_proto::require!(
-        info.address.len().max(info.published_address.len()) <= 300,
-        "the address is too long"
-    );
+    mrmq_proto::require!(info.slaves.len() <= MAX_SLAVES, "a master has at most {MAX_SLAVES} slaves");
+    let mut addresses =
+        info.slaves.iter().map(|slave| &slave.address).chain([&info.address, &info.published_address]);
+    mrmq_proto::require!(addresses.all(|address| address.len() <= 300), "the address is too long");
     transport::check_address(&info.address).map(drop)
 }

@@ -49,6 +49,17 @@ impl TopicLayout {
         self.shards.is_empty()
     }
 
+    /// How often a topic of this name has been deleted.
+    pub fn deletions(&self) -> u64 {
+        let incarnation = self.version.unwrap_or_default().incarnation;
+        if self.is_deleted() { incarnation } else { incarnation.saturating_sub(1) }
+    }
+
+    /// The layout that marks a topic's `deletions`th deletion. It is newer than any change to what it deletes.
+    pub fn tombstone(topic: &str, deletions: u64) -> Self {
+        Self::new(topic, deletions, u64::MAX, Vec::new())
+    }
+
     pub fn queue_count(&self) -> usize {
         self.shards.iter().map(|shard| shard.queues as usize).sum()
     }

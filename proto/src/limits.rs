@@ -32,3 +32,5 @@ pub fn clip_error(mut error: String) -> String {
     error.truncate(error.floor_char_boundary(MAX_ERROR_BYTES));
     error
 }
+/// Of one master.
+pub const MAX_SLAVES: usize = 16;

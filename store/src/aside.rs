@@ -137,7 +137,7 @@ pub fn dump(path: &Path, mut visit: impl FnMut(Position, Logged<'_>) -> io::Resu
     if !path.is_dir() {
         return read_file(path, visit);
     }
-    let (dir, preface) = (LogDir::lock(path)?, path.join(PREFACE_NAME));
+    let (dir, preface) = (LogDir::lock_for_reading(path)?, path.join(PREFACE_NAME));
     if preface.exists() {
         read_file(&preface, &mut visit)?;
     }

@@ -27,8 +27,8 @@ pub(crate) fn path_in(data_dir: &Path) -> PathBuf {
     data_dir.join("checkpoint")
 }
 
-fn prefix(store_id: Uuid) -> Vec<u8> {
-    [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), store_id.as_bytes()].concat()
+fn prefix(version: u32, store_id: Uuid) -> Vec<u8> {
+    [&MAGIC[..], &version.to_le_bytes(), store_id.as_bytes()].concat()
 }
 
 /// What a checkpoint will say, taken on the writer's thread and saved on another.
@@ -67,7 +67,7 @@ impl<M: Machine> Snapshot<M> {
     }
 
     fn write(&self, store_id: Uuid, write_at: impl Fn(&[u8], u64) -> io::Result<()>) -> io::Result<()> {
-        let mut buffer = prefix(store_id);
+        let mut buffer = prefix(FORMAT_VERSION, store_id);
         buffer.put_u64_le(self.last_unit.0);
         let (mut checksum, mut written_bytes, mut result) = (crc32fast::Hasher::new(), 0, Ok(()));
         self.image.emit(&mut |item| {
@@ -121,7 +121,7 @@ impl Checkpoint {
             .split_last_chunk()
             .filter(|(covered, checksum)| crc32fast::hash(covered).to_le_bytes() == **checksum);
         let (covered, _) = intact.ok_or_else(|| io::Error::other("it fails its checksum"))?;
-        let ours = covered.strip_prefix(&*prefix(store_id));
+        let ours = (1..=FORMAT_VERSION).find_map(|version| covered.strip_prefix(&*prefix(version, store_id)));
         let mut rest = ours.ok_or_else(|| io::Error::other("it is of another store or format"))?;
         let last_unit = Position(rest.try_get_u64_le()?);
         Ok(Self { body: covered.len() - rest.len()..covered.len(), map, last_unit })

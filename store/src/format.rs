@@ -20,7 +20,7 @@ use uuid::Uuid;
 use crate::{Offset, Position, QueueKey, TopicId};
 
 /// Rises when an older version could no longer read what this one writes.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 pub(crate) const SEGMENT_HEADER_BYTES: usize = 48;
 pub(crate) const UNIT_HEADER_BYTES: usize = 24;
@@ -75,8 +75,13 @@ impl SegmentHeader {
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
+        self.encode_as(FORMAT_VERSION)
+    }
+
+    /// Every format so far has the same header, but for its number.
+    fn encode_as(&self, version: u32) -> Vec<u8> {
         let mut bytes = SEGMENT_MAGIC.to_vec();
-        bytes.put_u32_le(FORMAT_VERSION);
+        bytes.put_u32_le(version);
         bytes.put_slice(self.store_id.as_bytes());
         bytes.put_u64_le(self.base.0);
         bytes.put_u64_le(self.len_bytes);
@@ -93,7 +98,7 @@ impl SegmentHeader {
         }
         let store_id = Uuid::from_u128(rest.get_u128());
         let header = Self { store_id, base: Position(rest.get_u64_le()), len_bytes: rest.get_u64_le() };
-        if header.encode() == bytes { Ok(header) } else { Err(BadSegment::Damaged) }
+        if header.encode_as(version) == bytes { Ok(header) } else { Err(BadSegment::Damaged) }
     }
 }
 

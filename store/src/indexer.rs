@@ -50,6 +50,11 @@ impl Indexer {
         self.tails.get(&queue).map_or(Offset(0), |tail| tail.end)
     }
 
+    /// Lets the next store time be lower than the last, because the clock has been set.
+    pub fn restart_store_times(&mut self) {
+        self.last_store_time_ms = 0;
+    }
+
     pub(crate) fn queue_count(&self) -> usize {
         self.tails.len()
     }

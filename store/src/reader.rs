@@ -14,6 +14,8 @@ use crate::{Error, Offset, Position, QueueKey, Result};
 #[derive(Clone, Debug)]
 pub struct MessageRecord {
     pub offset: Offset,
+    /// Where in the log it was first written.
+    pub position: Position,
     pub store_time_ms: i64,
     /// Points into the map.
     pub payload: Bytes,
@@ -181,7 +183,7 @@ impl QueueReader {
             {
                 let header_bytes = record.len() - payload.len();
                 record.advance(header_bytes);
-                Ok(MessageRecord { offset, store_time_ms: slot.store_time_ms, payload: record })
+                Ok(MessageRecord { offset, position, store_time_ms: slot.store_time_ms, payload: record })
             }
             _ => Err(Error::IndexDamaged { path: self.queue.path_of(offset) }),
         }
@@ -237,9 +239,18 @@ impl QueueReader {
         Ok(nth(low).min(self.end))
     }
 
-    /// The first message stored at or after `time_ms`, or the end if there is none.
-    pub fn offset_at_time(&mut self, time_ms: i64) -> Result<Offset> {
-        self.partition_point(|queue, offset| Ok(queue.message(offset)?.store_time_ms < time_ms))
+    /// The first message whose time is at or after `time_ms`, or the end if there is none. The times that `time_of`
+    /// gives must not fall along the queue.
+    pub fn offset_at_time(
+        &mut self,
+        time_ms: i64,
+        time_of: impl Fn(&MessageRecord) -> i64,
+    ) -> Result<Offset> {
+        let last = self.end.0.checked_sub(1).and_then(|last| self.message(Offset(last)).ok());
+        if last.is_some_and(|last| time_of(&last) < time_ms) {
+            return Ok(self.end);
+        }
+        self.partition_point(|queue, offset| Ok(time_of(&queue.message(offset)?) < time_ms))
     }
 
     /// The first message written at or after `position`, or the end. A damaged entry counts as being after it.

@@ -58,10 +58,19 @@ impl LogDir {
     }
 
     pub(crate) fn lock(data_dir: &Path) -> Result<Self> {
+        Self::lock_with(data_dir, File::try_lock)
+    }
+
+    /// Keeps out a broker, but not others that only read.
+    pub(crate) fn lock_for_reading(data_dir: &Path) -> Result<Self> {
+        Self::lock_with(data_dir, File::try_lock_shared)
+    }
+
+    fn lock_with(data_dir: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> Result<Self> {
         let path = data_dir.join(DIR_NAME);
         // The lock is on the directory itself, so there is no lock file to lose.
         let lock = File::open(&path).map_err(while_trying("open", &path))?;
-        match lock.try_lock() {
+        match try_lock(&lock) {
             Ok(()) => Ok(Self { path, lock }),
             Err(TryLockError::WouldBlock) => Err(Error::Locked { dir: data_dir.to_owned() }),
             Err(TryLockError::Error(cause)) => Err(while_trying("lock", &path)(cause)),

@@ -93,13 +93,18 @@ impl<M: Machine> Writer<M> {
         self.derived.indexer.end_offset(queue)
     }
 
+    /// That of the last message, or 0 if there has been none since store times were restarted.
+    pub fn last_store_time_ms(&self) -> i64 {
+        self.derived.indexer.last_store_time_ms
+    }
+
     /// Appends and applies the unit that `build` fills. After an error, none of it is in the log.
     ///
     /// `build` runs again if the unit has to move to a new segment, so it must have no other effects.
     pub fn append<T>(&mut self, now_ms: i64, mut build: impl FnMut(&mut Unit<'_>, &M) -> T) -> Result<T> {
         let flushed = self.confirmer.flushed();
         let (unit, output) = loop {
-            // Store times never fall, so a queue can be searched by time even after the clock has stepped back.
+            // Store times fall only where the machine has restarted them, so a queue can be searched by time.
             let store_time_ms = now_ms.max(self.derived.indexer.last_store_time_ms);
             let mut unit = Unit::begin(&mut self.buffer, &self.tail, &self.derived.indexer, store_time_ms);
             let output = build(&mut unit, &self.derived.state);

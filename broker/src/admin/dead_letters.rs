@@ -16,7 +16,7 @@ use crate::envelope::Queued;
 use crate::error::{Error, Result};
 use crate::event::{DeadLettersCleared, Envelope, Event, stored_range};
 use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
-use crate::state::{EVERY_OFFSET, Group};
+use crate::state::EVERY_OFFSET;
 
 /// Stands for a damaged dead letter, so that it is listed with the others and can be purged. It has no topic to be
 /// resent to.
@@ -30,11 +30,6 @@ fn unreadable(offset: Offset, error: &Error) -> Queued {
 }
 
 impl Core {
-    pub(super) fn dead_letter_count(&self, group: &Group) -> u64 {
-        let all = Offset(0)..self.store.reader().end_offset(group.dead_letter_queue());
-        group.cleared_dead_letters.gaps(&all).map(|gap| gap.end - gap.start).sum()
-    }
-
     /// One page of the dead letters among `offsets`, and the offsets that are left to read.
     async fn read_dead_letters(
         &self,
@@ -105,8 +100,8 @@ impl Core {
         if page.is_empty() {
             return Ok(response);
         }
-        let (bytes, now_ms) =
-            (page.iter().map(|queued| queued.envelope.message.len()).sum(), self.clock.wall_ms());
+        let bytes = page.iter().map(|queued| queued.envelope.message.len()).sum();
+        let clock = self.clock.clone();
         let clearing = self.write(bytes, move |writer| {
             let found = writer
                 .state()
@@ -116,6 +111,7 @@ impl Core {
                 .map(Arc::clone)
                 .ok_or_else(|| Error::no_group(&group))?;
             resend.then(|| writer.require_room()).transpose()?;
+            let now_ms = clock.store_time_ms(writer)?;
             Ok(writer.append(now_ms, |unit, state| {
                 let (mut cleared, mut orphaned) = (RangeSet::new(), 0);
                 for Queued { offset, envelope, .. } in

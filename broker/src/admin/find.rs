@@ -102,6 +102,12 @@ impl<'a> Finder<'a> {
             }
             (None, None) => return None,
         };
+        if let (Some(topic), Ok(offset)) = (self.state.catalog.topics.get(&home.topic), place)
+            && topic.id == Some(queue.topic)
+            && offset < topic.deleted_below(queue.queue)
+        {
+            return None;
+        }
         let time_ms = store_time_ms.or_else(|| Some(envelope.view().ok()?.born_time_ms))?;
         Some(Appearance { home, queue, offset: place.ok(), stage, time_ms, envelope })
     }
@@ -110,9 +116,13 @@ impl<'a> Finder<'a> {
     fn matches(&self, search: &Search, by: &Principal) -> Result<(BTreeMap<Home, u32>, bool)> {
         let (mut homes, mut bytes, mut has_more) = (BTreeMap::new(), 0, false);
         let mut visit = |found| {
-            let Some(Appearance { home, time_ms, envelope, .. }) = self.appearance(found) else {
+            let Some(Appearance { home, stage, time_ms, envelope, .. }) = self.appearance(found) else {
                 return ControlFlow::Continue(());
             };
+            // A half message may yet be rolled back, so it is not for the topic's consumers to see.
+            if stage == Stage::Undecided && !by.may(Right::Admin, Resource::Topic(&home.topic)) {
+                return ControlFlow::Continue(());
+            }
             let view = envelope.view().unwrap_or_default();
             let is_wanted = match &search.wanted {
                 Wanted::Id(id) => view.id() == id,

@@ -1,19 +1,20 @@
-//! Listing, describing, setting and deleting groups. A group's name covers its broadcast instances too.
+//! Listing, describing, setting, subscribing and deleting groups. A group's name covers its broadcast instances too.
 
 use std::sync::Arc;
 
 use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::names;
 use mrmq_proto::v1::{
-    Blockage, GroupSettings, GroupStatus, GroupSummary, MemberStatus, ProgressStatus, SubscriptionStatus,
+    self, Blockage, GroupSettings, GroupStatus, GroupSummary, MemberStatus, ProgressStatus,
 };
 use mrmq_store::{Offset, QueueKey};
 
 use crate::core::Core;
-use crate::delivery::{Lane, LiveGroup, Policy, check_retry_policy, ensure_group};
+use crate::delivery::{Lane, LiveGroup, Terms, Wanted, check_retry_policy, ensure_group, overlay_settings};
 use crate::error::{Error, Result};
-use crate::event::Event;
-use crate::state::{Catalog, Group, GroupName, State};
+use crate::event::{Event, Subscribed};
+use crate::spread::Safety;
+use crate::state::{Catalog, EntryName, Group, GroupName, State, next_change};
 
 /// The names in the log that `group` covers. It is an error if there are none.
 pub(super) fn family_names(catalog: &Catalog, group: &str) -> Result<Vec<String>> {
@@ -22,18 +23,17 @@ pub(super) fn family_names(catalog: &Catalog, group: &str) -> Result<Vec<String>
 }
 
 /// A group's rights count only together with the right to read every topic that it reads, or they would reveal those.
-pub(super) fn require_group(catalog: &Catalog, by: &Principal, right: Right, group: &str) -> Result<()> {
-    by.require(right, Resource::Group(group))?;
-    if catalog.family(group).flat_map(|(_, group)| group.subscriptions.keys()).all(|topic| by.may_read(topic))
-    {
-        return Ok(());
-    }
-    Err(by.denial(format_args!("may not consume every topic that {group} reads")).into())
+fn may_read_topics_of(catalog: &Catalog, by: &Principal, group: &str) -> bool {
+    catalog.family(group).flat_map(|(_, group)| group.subscriptions.keys()).all(|topic| by.may_read(topic))
 }
 
 impl Core {
     pub(crate) fn require_group(&self, by: &Principal, right: Right, group: &str) -> Result<()> {
-        require_group(&self.state().catalog, by, right, group)
+        by.require(right, Resource::Group(group))?;
+        if may_read_topics_of(&self.state().catalog, by, group) {
+            return Ok(());
+        }
+        Err(by.denial(format_args!("may not consume every topic that {group} reads")).into())
     }
 
     pub(crate) async fn put_group(
@@ -43,36 +43,34 @@ impl Core {
         create: bool,
     ) -> Result<GroupSettings> {
         settings.retry.iter().try_for_each(check_retry_policy)?;
+        self.catch_up().await;
         let name = group.clone();
+        let now_ms = self.clock.wall_ms();
         self.decide(move |state| {
+            let catalog = &state.catalog;
             if !create {
-                family_names(&state.catalog, &name)?;
+                family_names(catalog, &name)?;
             }
-            if !state.catalog.groups.contains_key(&name) {
+            if !catalog.groups.contains_key(&name) {
                 names::check_group(&name)?;
             }
-            let mut set = ensure_group(&state.catalog, &name)?;
-            let retry = Policy(set.settings.retry.unwrap_or_default())
-                .overridden_by(&settings.retry.unwrap_or_default());
-            set.settings = GroupSettings {
-                retry: Some(retry.0),
-                paused: settings.paused.or(set.settings.paused),
-                ordered: settings.ordered.or(set.settings.ordered),
+            let change = |name: &str, settings: &GroupSettings| {
+                let mut set = ensure_group(catalog, name)?;
+                set.settings = overlay_settings(&set.settings, settings);
+                set.stamp.change = next_change(set.stamp.change, now_ms);
+                Ok::<_, Error>(Event::GroupSet(set))
             };
-            let mut events = vec![Event::GroupSet(set)];
+            let mut events = vec![change(&name, &settings)?];
             if settings.paused == Some(false) {
                 let base = GroupName(&name).base();
-                if base != name && state.catalog.groups.get(base).is_some_and(|base| base.settings.paused()) {
+                if base != name && catalog.groups.get(base).is_some_and(|base| base.settings.paused()) {
                     return Err(Error::Conflict(format!("all of {base} is paused; resume {base}")));
                 }
-                for (instance, _) in state
-                    .catalog
-                    .family(&name)
-                    .filter(|(other, group)| **other != name && group.settings.paused())
+                let resumed = GroupSettings { paused: Some(false), ..GroupSettings::default() };
+                for (instance, _) in
+                    catalog.family(&name).filter(|(other, group)| **other != name && group.settings.paused())
                 {
-                    let mut set = ensure_group(&state.catalog, instance)?;
-                    set.settings.paused = Some(false);
-                    events.push(Event::GroupSet(set));
+                    events.push(change(instance, &resumed)?);
                 }
             }
             Ok(events)
@@ -86,13 +84,62 @@ impl Core {
             .ok_or_else(|| Error::no_group(&group))
     }
 
-    pub(crate) async fn delete_group(&self, group: &str) -> Result<()> {
+    /// Places a group on a topic for an operator. Returns whether it was not subscribed to it before.
+    pub(crate) async fn subscribe_group(
+        &self,
+        by: &Principal,
+        group: &str,
+        subscription: v1::Subscription,
+        orderly: bool,
+    ) -> Result<bool> {
+        GroupName(group).check_lasting()?;
+        let mode = Subscribed { group: group.into(), orderly, ..Subscribed::default() };
+        let wanted = Wanted::check(by, mode, subscription)?;
+        let terms = &wanted.terms.stored;
+        self.require_master()?;
+        self.catch_up().await;
+        let is_new = self.state().catalog.subscription(group, &terms.topic).is_none();
+        self.create_group(group).await?;
+        self.add_subscriptions(vec![&wanted]).await?;
+
         let _membership = self.delivery.membership.lock().await;
-        let names = family_names(&self.state().catalog, group)?;
-        if names.iter().any(|name| self.delivery.has_members(name)) {
-            return Err(Error::Conflict(format!("{group} has members connected; stop them first")));
+        let held = self.state().catalog.subscription(group, &terms.topic).map(|held| held.terms.clone());
+        let held = Terms::parse(held.ok_or_else(|| Error::TryAgain(format!("{group} was just deleted")))?)?;
+        if terms.revision > held.stored.revision {
+            self.replace_terms(terms.clone()).await?;
+        } else if !wanted.terms.agrees_with(&held) {
+            return Err(self.refuse_other_terms(by, &held, &wanted.terms));
         }
-        self.log(names.into_iter().map(Event::GroupDeleted).collect()).await
+        Ok(is_new)
+    }
+
+    pub(crate) async fn unsubscribe_group(
+        &self,
+        by: &Principal,
+        group: &str,
+        topic: &str,
+        safety: Safety,
+    ) -> Result<()> {
+        names::check_readable_topic(topic)?;
+        let name_of = |group: &str| EntryName::Subscription { group: group.into(), topic: topic.into() };
+        let mut groups = self.family_in_cluster(group).await?;
+        groups.retain(|group| self.state().catalog.subscription(group, topic).is_some());
+        if groups.is_empty() {
+            return Err(Error::not_subscribed(group, topic));
+        }
+        let names: Vec<_> = groups.iter().map(|group| name_of(group)).collect();
+        self.delete(by, &name_of(group), &names, safety).await
+    }
+
+    pub(crate) async fn delete_group(&self, by: &Principal, group: &str, safety: Safety) -> Result<()> {
+        let names: Vec<_> = self.family_in_cluster(group).await?.into_iter().map(EntryName::Group).collect();
+        self.delete(by, &EntryName::Group(group.into()), &names, safety).await
+    }
+
+    async fn family_in_cluster(&self, group: &str) -> Result<Vec<String>> {
+        self.require_master()?;
+        self.catch_up().await;
+        family_names(&self.state().catalog, group)
     }
 
     /// Every group and every named broadcast instance.
@@ -105,7 +152,8 @@ impl Core {
             summary
         };
         listed
-            .filter(|(name, _)| require_group(&state.catalog, by, Right::Consume, name).is_ok())
+            .filter(|(name, _)| by.may(Right::Consume, Resource::Group(name)))
+            .filter(|(name, _)| may_read_topics_of(&state.catalog, by, name))
             .map(summarise)
             .collect()
     }
@@ -117,7 +165,7 @@ impl Core {
         summary.topics.dedup();
         summary.member_ids.extend(live.seats.keys().cloned());
         summary.missed += group.attendance.missed;
-        summary.dead += self.dead_letter_count(group);
+        summary.dead += group.dead_letter_count(self.store.reader());
         for lane in live.lanes.values() {
             let lag = lane.lag(self.store.reader().end_offset(lane.key));
             if lane.cursor.queue.is_some() {
@@ -168,16 +216,7 @@ impl Core {
 }
 
 fn describe_members(status: &mut GroupStatus, live: &LiveGroup) {
-    status.subscriptions.extend(live.topics.values().map(|terms| &terms.stored).map(|terms| {
-        SubscriptionStatus {
-            group: terms.group.clone(),
-            topic: terms.topic.clone(),
-            filter: Some(terms.filter.clone()),
-            orderly: terms.orderly,
-            revision: terms.revision,
-            start_time_ms: terms.start_time_ms,
-        }
-    }));
+    status.subscriptions.extend(live.topics.values().map(|terms| terms.stored.status()));
     status.members.extend(live.seats.iter().map(|(id, seat)| {
         let is_behind =
             |topic: &&String| live.topics.get(*topic).is_some_and(|terms| !seat.is_active_on(terms));

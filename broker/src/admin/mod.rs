@@ -4,8 +4,9 @@ mod dead_letters;
 mod find;
 mod groups;
 mod progress;
+mod retirement;
 mod status;
 mod usage;
 
 pub(crate) use find::{Search, Wanted};
-pub(crate) use progress::{ResetTo, Selection};
+pub(crate) use progress::{Reset, ResetTo, Selection};

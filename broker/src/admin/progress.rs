@@ -1,15 +1,20 @@
 //! Moving a group's place by hand: resetting it, and skipping what blocks a queue.
 
+use std::collections::BTreeSet;
+use std::fmt;
 use std::sync::Arc;
 
-use mrmq_proto::v1::Move;
-use mrmq_store::{Offset, QueueKey};
+use mrmq_proto::require;
+use mrmq_proto::v1::{Move, Moves};
+use mrmq_store::{Offset, QueueKey, Reader};
 
 use super::groups::family_names;
 use crate::core::Core;
 use crate::delivery::{Cause, Lane, offsets_at_time};
 use crate::error::{Error, Result};
-use crate::event::{CursorRef, Event, Progress, Subscribed};
+use crate::event::{CursorRef, Event, Progress, Subscribed, WaitingDropped};
+use crate::spread::Safety;
+use crate::state::Catalog;
 
 /// Some of a group's queues.
 pub(crate) struct Selection {
@@ -22,6 +27,45 @@ pub(crate) struct Selection {
 pub(crate) enum ResetTo {
     Offset(Offset),
     TimeMs(i64),
+    Last,
+}
+
+impl fmt::Display for Selection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the group {}", self.group)?;
+        if let Some(topic) = &self.topic {
+            write!(f, " on the topic {topic}")?;
+        }
+        if let Some(queue) = self.queue {
+            write!(f, " in queue {queue}")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for ResetTo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Offset(offset) => write!(f, "offset {offset}"),
+            Self::TimeMs(time_ms) => write!(f, "the time {time_ms}"),
+            Self::Last => f.write_str("the end"),
+        }
+    }
+}
+
+pub(crate) struct Reset {
+    pub to: ResetTo,
+    pub safety: Safety,
+    pub drops_retries: bool,
+    pub is_dry_run: bool,
+}
+
+/// Where a reset moves one of a group's cursors.
+struct Step {
+    queue: QueueKey,
+    cursor: CursorRef,
+    from: Offset,
+    to: Offset,
 }
 
 impl Core {
@@ -34,9 +78,7 @@ impl Core {
             .as_ref()
             .filter(|topic| names.iter().all(|name| catalog.subscription(name, topic).is_none()))
         {
-            return Err(Error::NotFound(format!(
-                "{group} has never subscribed to {topic:?}; `mrmq group describe` shows its topics"
-            )));
+            return Err(Error::not_subscribed(group, topic));
         }
         let is_selected = |lane: &&Lane| {
             topic.as_ref().is_none_or(|topic| *topic == lane.cursor.topic)
@@ -50,50 +92,78 @@ impl Core {
         Ok(names.iter().flat_map(pick_from).collect())
     }
 
-    /// Retries that are waiting stay as they are.
-    pub(crate) async fn reset_group(
-        &self,
-        selection: &Selection,
-        to: ResetTo,
-        dry_run: bool,
-    ) -> Result<Vec<Move>> {
+    pub(crate) async fn reset_group(&self, selection: &Selection, reset: Reset) -> Result<Moves> {
+        require!(
+            !reset.drops_retries || selection.queue.is_none(),
+            "retries are kept for a whole topic, so those of one queue cannot be dropped; leave the queue out"
+        );
         // A reset rebuilds all of a subscription's lanes from the log, the unselected ones too.
         self.save_progress().await?;
-        let lanes = self.select(selection, |lane| {
-            lane.cursor.queue.map(|_| (lane.key, lane.cursor.clone(), lane.first_not_done()))
-        })?;
-        let queues: Vec<QueueKey> = lanes.iter().map(|(key, ..)| *key).collect();
-        let targets = match to {
-            ResetTo::Offset(offset) => {
-                queues.iter().map(|queue| offset.min(self.store.reader().end_offset(*queue))).collect()
-            }
-            ResetTo::TimeMs(time_ms) => self.read(move |log| offsets_at_time(log, &queues, time_ms)).await?,
-        };
-        let moves =
-            lanes.iter().zip(&targets).map(|((_, cursor, from), to)| moved(cursor, *from, *to)).collect();
-        if dry_run {
-            return Ok(moves);
+        let mut steps = self.plan_reset(selection, reset.to).await?;
+        let state = self.state();
+        let skipped_by = |step: &Step| count_unread(&state.catalog, self.store.reader(), step);
+        let moves: Vec<_> = steps
+            .iter()
+            .map(|step| Move { skipped: skipped_by(step), ..moved(&step.cursor, step.from, step.to) })
+            .collect();
+        let (retries, retry_steps) = self.pending_retries(selection)?;
+        if reset.is_dry_run {
+            return Ok(Moves { moves, retries });
         }
-        self.decide(move |state| {
-            let (generation, mut events, mut renewed) = (state.catalog.next_generation(), Vec::new(), None);
-            for ((_, cursor, _), to) in lanes.iter().zip(targets) {
-                let subscription = state.catalog.subscription(&cursor.group, &cursor.topic);
-                let subscription = subscription.filter(|found| found.terms.generation == cursor.generation);
-                let subscription = subscription
-                    .ok_or_else(|| Error::Conflict("the group changed just now; try again".into()))?;
-                if renewed.replace((&cursor.group, &cursor.topic)) != Some((&cursor.group, &cursor.topic)) {
-                    events.push(Event::Subscribed(Subscribed { generation, ..subscription.terms.clone() }));
+        let skipped: u64 = moves.iter().map(|moved| moved.skipped).sum();
+        if skipped > 0 && reset.safety == Safety::Checked && !matches!(reset.to, ResetTo::Last) {
+            return Err(Error::Conflict(format!(
+                "that place lies ahead of the group {}, so the reset would skip {skipped} unread messages on {}; \
+                 nothing was changed, and --force goes ahead",
+                selection.group, self.config.name
+            )));
+        }
+        if reset.drops_retries {
+            steps.extend(retry_steps);
+        }
+        self.decide(move |state| reset_events(&state.catalog, steps)).await?;
+        Ok(Moves { moves, retries })
+    }
+
+    async fn plan_reset(&self, selection: &Selection, to: ResetTo) -> Result<Vec<Step>> {
+        let mut steps = self.select(selection, |lane| lane.cursor.queue.map(|_| self.step_to_end(lane)))?;
+        match to {
+            ResetTo::Last => {}
+            ResetTo::Offset(offset) => {
+                for step in &mut steps {
+                    step.to = step.to.min(offset);
                 }
-                let progress = Progress::moving(
-                    CursorRef { generation, ..cursor.clone() },
-                    std::iter::once(Offset(0)..to),
-                );
-                events.push(Event::Progress(Progress { is_external: true, ..progress }));
             }
-            Ok(events)
-        })
-        .await?;
-        Ok(moves)
+            ResetTo::TimeMs(time_ms) => {
+                let queues: Vec<_> = steps.iter().map(|step| step.queue).collect();
+                let timeline = Arc::clone(&self.state().timeline);
+                let offsets =
+                    self.read(move |log| Ok(offsets_at_time(log, &timeline, &queues, time_ms))).await?;
+                for (step, offset) in steps.iter_mut().zip(offsets) {
+                    step.to = offset?;
+                }
+            }
+        }
+        Ok(steps)
+    }
+
+    fn step_to_end(&self, lane: &Lane) -> Step {
+        let to = self.store.reader().end_offset(lane.key);
+        Step { queue: lane.key, cursor: lane.cursor.clone(), from: lane.first_not_done(), to }
+    }
+
+    /// How many retries of the selected topics are pending, and the steps that would drop them.
+    fn pending_retries(&self, selection: &Selection) -> Result<(u64, Vec<Step>)> {
+        let state = self.state();
+        let every_queue =
+            Selection { group: selection.group.clone(), topic: selection.topic.clone(), queue: None };
+        let of_lane = |lane: &Lane| {
+            let step = self.step_to_end(lane);
+            let pending = lane.lag(step.to) + state.timers.count_for(lane.key);
+            (lane.cursor.queue.is_none() && pending > 0).then_some((pending, step))
+        };
+        let (counts, steps): (Vec<u64>, _) = self.select(&every_queue, of_lane)?.into_iter().unzip();
+        Ok((counts.iter().sum(), steps))
     }
 
     pub(crate) async fn skip_blocked(self: &Arc<Self>, selection: &Selection) -> Result<Vec<Move>> {
@@ -110,6 +180,41 @@ impl Core {
     }
 }
 
+/// How many messages that the group has yet to read lie before the step's end.
+fn count_unread(catalog: &Catalog, log: &Reader, step: &Step) -> u64 {
+    let CursorRef { group, topic, queue, .. } = &step.cursor;
+    let Some((group, subscription)) = catalog.groups.get(group).zip(catalog.subscription(group, topic))
+    else {
+        return 0;
+    };
+    let view = catalog.queues_of(group, subscription).find(|view| view.queue == *queue);
+    view.map_or(0, |view| view.unread_below(log, step.to))
+}
+
+/// Each subscription that a step moves gets a new generation, so that what is leased from before is withdrawn.
+fn reset_events(catalog: &Catalog, steps: Vec<Step>) -> Result<Vec<Event>> {
+    let generation = catalog.next_generation();
+    let mut renewed = BTreeSet::new();
+    let mut events = Vec::new();
+    for Step { queue, cursor, to, .. } in steps {
+        let subscription = catalog.subscription(&cursor.group, &cursor.topic);
+        let Some(subscription) = subscription.filter(|found| found.terms.generation == cursor.generation)
+        else {
+            return Err(Error::Conflict("the group changed just now; try again".into()));
+        };
+        let is_first_step = renewed.insert((cursor.group.clone(), cursor.topic.clone()));
+        if is_first_step {
+            events.push(Event::Subscribed(Subscribed { generation, ..subscription.terms.clone() }));
+        }
+        if cursor.queue.is_none() {
+            events.push(Event::WaitingDropped(WaitingDropped::of_queue(queue)));
+        }
+        let progress = Progress::moving(CursorRef { generation, ..cursor }, std::iter::once(Offset(0)..to));
+        events.push(Event::Progress(Progress { is_external: true, ..progress }));
+    }
+    Ok(events)
+}
+
 fn moved(cursor: &CursorRef, from: Offset, to: Offset) -> Move {
     Move {
         group: cursor.group.clone(),
@@ -117,5 +222,6 @@ fn moved(cursor: &CursorRef, from: Offset, to: Offset) -> Move {
         queue: cursor.queue,
         from_offset: from.0,
         to_offset: to.0,
+        skipped: 0,
     }
 }

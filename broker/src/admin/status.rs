@@ -29,6 +29,9 @@ impl Core {
             alone: state.lineage.pairing.alone,
             slaves: self.slave_statuses(),
             broker_groups: state.catalog.listed_broker_groups().collect(),
+            unheard_groups: if self.is_master { self.unheard_groups() } else { Vec::new() },
+            set_aside: self.set_aside_status(),
+            may_be_behind: !self.is_master && (self.store.is_partial() || !self.replication.is_informed()),
         }
     }
 
@@ -44,9 +47,10 @@ impl Core {
                     end_offset.checked_sub(1).and_then(|last| log.queue(key)?.message(Offset(last)).ok());
                 let (delayed, removed) =
                     (state.timers.count_for(key), queue >= topic.layout.queues_on(&broker));
+                let first_stored = log.queue(key).map_or(Offset(0), |queue| queue.first_offset());
                 QueueStatus {
                     queue,
-                    first_offset: log.queue(key).map_or(0, |queue| queue.first_offset().0),
+                    first_offset: first_stored.max(topic.deleted_below(queue)).0,
                     end_offset,
                     last_store_time_ms: last.map(|last| last.store_time_ms),
                     delayed,

@@ -10,7 +10,7 @@ use rangemap::RangeSet;
 
 use crate::core::Core;
 use crate::error::Result;
-use crate::state::{Catalog, EVERY_OFFSET, GroupName, State};
+use crate::state::{Catalog, EVERY_OFFSET, GroupName, State, Topic};
 
 impl Core {
     /// Topics and groups are in order of size, the largest first.
@@ -43,15 +43,12 @@ impl Core {
 }
 
 fn topic_usage(log: &Reader, state: &State) -> Vec<TopicUsage> {
-    let live = state
-        .catalog
-        .topics
-        .iter()
-        .filter_map(|(name, topic)| Some((name, topic.id?, topic.readable_queues)));
-    let measure = |(name, topic, queues): (&String, _, u32)| {
+    let live = state.catalog.topics.iter().filter_map(|(name, topic)| Some((name, topic.id?, &**topic)));
+    let measure = |(name, id, topic): (&String, _, &Topic)| {
         let mut usage = TopicUsage { topic: name.clone(), ..Default::default() };
-        for key in (0..queues).map(|queue| QueueKey { topic, queue }) {
-            let stored = log.queue(key).map(|mut queue| queue.extent(EVERY_OFFSET)).unwrap_or_default();
+        for key in (0..topic.readable_queues).map(|queue| QueueKey { topic: id, queue }) {
+            let offsets = topic.deleted_below(key.queue)..EVERY_OFFSET.end;
+            let stored = log.queue(key).map(|mut queue| queue.extent(offsets)).unwrap_or_default();
             (usage.messages, usage.bytes) = (usage.messages + stored.messages, usage.bytes + stored.bytes);
             (usage.received, usage.delayed) =
                 (usage.received + log.end_offset(key).0, usage.delayed + state.timers.count_for(key));

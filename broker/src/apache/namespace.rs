@@ -201,7 +201,7 @@ impl Adapter {
         if !self.core.is_master || topic.starts_with(DEAD_LETTER_PREFIX) {
             return Ok(false);
         }
-        match self.core.live_layout(topic, &self.core.masters()).await {
+        match self.core.live_layout(topic).await {
             Ok(_) => Ok(true),
             Err(Error::NotFound(_)) => Ok(false),
             Err(error) => Err(error.into()),

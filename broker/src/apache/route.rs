@@ -40,7 +40,7 @@ impl Adapter {
             None if caller.principal.may(Right::Send, access::Resource::Topic(topic)) => {
                 Ok(self.core.create_topic(topic, Creator::FirstSend).await?)
             }
-            None => Ok(self.core.live_layout(topic, &self.core.masters()).await?),
+            None => Ok(self.core.live_layout(topic).await?),
         }
     }
 

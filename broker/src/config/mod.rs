@@ -10,6 +10,7 @@ use std::time::Duration;
 use mrmq_proto::limits::{DEFAULT_MAX_BODY_BYTES, DEFAULT_QUEUES, MAX_BODY_BYTES, MAX_QUEUES};
 use mrmq_proto::server::SecuritySettings;
 use mrmq_proto::transport::{DEFAULT_NAMESERVER, check_address, parse_addresses};
+use mrmq_proto::v1::TopicLayout;
 use mrmq_proto::{Invalid, names, require};
 use mrmq_store::FlushMode;
 
@@ -180,6 +181,12 @@ impl Config {
     /// Every setting's key and value, in a form that [`Self::set`] reads back.
     pub fn settings(&self) -> impl Iterator<Item = (&'static str, String)> {
         SETTINGS.iter().map(|setting| (setting.key, (setting.get)(self)))
+    }
+
+    /// The age from which the messages of a topic are neither kept nor delivered. Dead letters have no layout.
+    pub(crate) fn max_age_of(&self, layout: Option<&TopicLayout>) -> Option<Duration> {
+        let own_ms = layout.and_then(|layout| layout.retention?.max_age_ms);
+        own_ms.map(Duration::from_millis).or(self.max_age)
     }
 
     /// Levels count from 1. One past the last is the last.

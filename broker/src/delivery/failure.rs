@@ -108,7 +108,8 @@ impl Core {
                 // A retry in place takes no room.
                 page.iter_mut().for_each(|(setback, _)| setback.in_place = true);
             }
-            Ok(writer.append(core.clock.wall_ms(), |unit, state| {
+            let now_ms = core.clock.store_time_ms(writer)?;
+            Ok(writer.append(now_ms, |unit, state| {
                 page.iter()
                     .map(|(setback, envelope)| core.log_failure(unit, state, &policy, setback, envelope))
                     .collect()
@@ -138,15 +139,16 @@ impl Core {
             return Fate::Done;
         };
         let by_operator = matches!(cause, Cause::Skipped { .. });
-        let done = Event::Progress(Progress {
+        let mut done = Progress {
             is_external: by_operator,
+            time_ms: self.clock.wall_ms(),
             ..Progress::new(cursor.clone(), std::iter::once(*offset..*offset + 1))
-        });
+        };
         let envelope = match envelope {
             Ok(envelope) => envelope,
             Err(Error::Store(mrmq_store::Error::Trimmed)) => return Fate::Done,
             Err(_) if by_operator => {
-                done.log(unit);
+                Event::Progress(done).log(unit);
                 return Fate::Done;
             }
             Err(error) => return self.unlogged(setback, error),
@@ -188,13 +190,16 @@ impl Core {
                 failing.event(cursor.clone(), *offset).log(unit);
                 return Fate::InPlace(failing);
             }
-            Some(retry_at) => _ = Due::Steady(retry_at).hold(group.retry_queue(topic_id), copy()).log(unit),
+            Some(retry_at) => {
+                _ = Due::Steady(retry_at).hold(group.retry_queue(topic_id), copy(), None).log(unit)
+            }
             None if is_instance => {
-                tracing::warn!(cursor.group, cursor.topic, %offset, "a broadcast instance gave up on a message")
+                tracing::warn!(cursor.group, cursor.topic, %offset, "a broadcast instance gave up on a message");
+                done.missed = 1;
             }
             None => _ = copy().publish(unit, group.dead_letter_queue()),
         }
-        done.log(unit);
+        Event::Progress(done).log(unit);
         Fate::Done
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use mrmq_proto::v1::{self, ConsumeResponse};
 use mrmq_store::{QueueKey, TopicId};
 
+use super::expiry::Expiry;
 use super::fetch::{Claim, Obstacle, Page, read_pages};
 use super::group::LiveGroup;
 use super::member::{Load, Receipt};
@@ -131,10 +132,12 @@ impl Feed {
             }
         }
         let limit = Load { messages: room.messages / offers.len().max(1) as u64, ..room.share(offers.len()) };
-        Ok(offers
-            .into_iter()
-            .filter_map(|(queue, offer)| Some(group.lanes.get_mut(&queue)?.claim(&member, offer, limit)))
-            .collect())
+        let claim = |(queue, offer)| {
+            let lane = group.lanes.get_mut(&queue)?;
+            let expiry = lane.max_age.map(|max_age| Expiry::now(&core, max_age));
+            Some(Claim { expiry, ..lane.claim(&member, offer, limit) })
+        };
+        Ok(offers.into_iter().filter_map(claim).collect())
     }
 
     /// Leases what was read, and adds all else that the member has yet to be told.

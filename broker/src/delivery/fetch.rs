@@ -6,12 +6,13 @@ use std::sync::Arc;
 use mrmq_proto::MessageView;
 use mrmq_store::{Offset, QueueKey, QueueReader, Reader};
 
+use super::expiry::Expiry;
 use super::member::Load;
 use super::subscribe::Terms;
 use crate::envelope::Queued;
 use crate::error::{Error, Result};
 
-/// One read gives up its claim after passing over this much that the filter left out.
+/// One read gives up its claim after passing over this much that is filtered out or has expired.
 const MAX_SKIPPED_BYTES: u64 = 8 << 20;
 
 /// Offsets that are set aside for one session while it reads them.
@@ -28,14 +29,17 @@ pub(super) struct Claim {
     pub is_polled: bool,
     /// They are few, and have only just been written, so reading them does not wait for the disk.
     pub is_fresh: bool,
+    /// Set if the queue's messages have a maximum age.
+    pub expiry: Option<Expiry>,
 }
 
 #[derive(Default)]
 pub(super) struct Page {
     pub messages: Vec<Queued>,
     pub bytes: u64,
-    /// Every claimed offset below this is either in `messages` or filtered out.
+    /// Every claimed offset below this is in `messages`, is filtered out, or has expired.
     pub end: Offset,
+    pub expired: u64,
     /// What stopped the read at `end`, other than a limit.
     pub obstacle: Option<Obstacle>,
 }
@@ -79,7 +83,14 @@ impl Page {
                 self.end = self.end + 1;
                 continue;
             }
-            let mut queued = Queued::read(queue, self.end)?;
+            let record = queue.message(self.end)?;
+            if claim.expiry.as_ref().is_some_and(|expiry| expiry.covers(&record)) {
+                skipped_bytes += record.payload.len() as u64;
+                self.expired += 1;
+                self.end = self.end + 1;
+                continue;
+            }
+            let mut queued = Queued::decode(record)?;
             if claim.is_retry && queued.envelope.suspect && !claim.alone && !claim.is_polled {
                 self.obstacle = Some(Obstacle::Suspect);
                 break;

@@ -126,7 +126,7 @@ impl LiveGroup {
             && std::mem::replace(&mut self.told_missed, *missed) != *missed
         {
             let warning = format!(
-                "{} has missed {untold} messages, which retention removed before it had them",
+                "{} has missed {untold} messages, which expired, were removed or were given up before it had handled them",
                 self.name
             );
             self.seats.values_mut().for_each(|seat| seat.warn(warning.clone()));
@@ -182,6 +182,7 @@ impl LiveGroup {
         {
             let Some(terms) = self.topics.get(topic) else { continue };
             let layout = catalog.live_topic(topic).map(|(topic, _)| &topic.layout);
+            let max_age = core.config.max_age_of(layout);
             let listed = layout.map(|layout| {
                 let before = layout.shards.iter().take_while(|shard| shard.broker != broker);
                 (
@@ -195,9 +196,10 @@ impl LiveGroup {
                     |_: &QueueKey, lane: &mut Lane| lane.cursor.generation == terms.stored.generation;
                 let kept = old.extract_if(view.key..=view.key, is_same).next().map(|(_, lane)| lane);
                 let mut lane = kept.unwrap_or_else(|| {
-                    Lane::new(&view, subscription.cursor_ref(view.queue), Arc::clone(terms))
+                    Lane::new(&view, subscription.terms.cursor_ref(view.queue), Arc::clone(terms))
                 });
                 lane.terms = Arc::clone(terms);
+                lane.max_age = max_age;
                 lane.place = match (view.queue, listed) {
                     (Some(queue), Some((before, here, queues))) if queue < here => {
                         Place::Listed { index: before + queue as usize, queues }
@@ -269,14 +271,17 @@ impl LiveGroup {
 
     pub(super) fn unsaved_progress(&self) -> Vec<(QueueKey, Progress)> {
         let lanes = self.lanes.values().filter(|lane| !lane.unsaved.is_empty());
-        lanes
-            .map(|lane| (lane.key, Progress::new(lane.cursor.clone(), lane.unsaved.iter().cloned())))
-            .collect()
+        let progress = |lane: &Lane| Progress {
+            missed: lane.unsaved_expired,
+            ..Progress::new(lane.cursor.clone(), lane.unsaved.iter().cloned())
+        };
+        lanes.map(|lane| (lane.key, progress(lane))).collect()
     }
 
     pub(super) fn note_saved(&mut self, saved: Vec<(QueueKey, Progress)>) {
         for (queue, progress) in saved {
             if let Some(lane) = self.lane(queue, progress.cursor.generation) {
+                lane.unsaved_expired -= progress.missed;
                 offset_ranges(progress.done).for_each(|offsets| lane.unsaved.remove(offsets));
             }
         }

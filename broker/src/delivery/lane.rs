@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use mrmq_proto::v1::{self, Report};
 use mrmq_store::{Offset, QueueKey};
@@ -80,6 +81,9 @@ pub(crate) struct Lane {
     pub(super) place: Place,
     /// Done, and not yet in the log.
     pub(super) unsaved: RangeSet<Offset>,
+    /// How many of those expired instead of being delivered.
+    pub(super) unsaved_expired: u64,
+    pub(super) max_age: Option<Duration>,
     /// No slot stops waiting before this.
     pub(super) wake_at: SteadyMs,
     slots: RangeMap<Offset, Slot>,
@@ -108,6 +112,8 @@ impl Lane {
             failing: view.cursor.map(|cursor| cursor.failing.clone()).unwrap_or_default(),
             place: Place::Common,
             unsaved: RangeSet::new(),
+            unsaved_expired: 0,
+            max_age: None,
             wake_at: SteadyMs::NEVER,
             slots: RangeMap::new(),
             losses: RangeMap::new(),
@@ -184,6 +190,14 @@ impl Lane {
         if !offsets.is_empty() {
             self.unsaved.insert(offsets.clone());
             self.adopt_done(offsets);
+        }
+    }
+
+    /// Gives up a leased message that has passed its maximum age before anybody was handed it.
+    pub(super) fn expire_leased(&mut self, offset: Offset) {
+        if self.is_leased(offset) {
+            self.finish(offset..offset + 1);
+            self.unsaved_expired += 1;
         }
     }
 
@@ -296,6 +310,7 @@ impl Lane {
             alone: offer.alone,
             is_polled: member.polls,
             is_fresh: offer.is_fresh,
+            expiry: None,
         }
     }
 
@@ -333,6 +348,7 @@ impl Lane {
             self.set(run[0].offset..next, Some(Slot::Leased(lease.clone())));
         }
         self.finish(next..page.end);
+        self.unsaved_expired += page.expired;
         match page.obstacle {
             Some(Obstacle::Suspect) => self.losses.insert(page.end..page.end + 1, SUSPICIOUS_LOSSES),
             Some(Obstacle::Damaged(error)) => {

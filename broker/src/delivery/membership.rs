@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
 use mrmq_proto::access::{Resource, Right};
 use mrmq_proto::names;
-use mrmq_proto::v1::{GroupRequest, GroupSettings, GroupStatus};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -13,12 +11,11 @@ use super::check_retry_policy;
 use super::failure::Setback;
 use super::group::{LiveGroup, Seat};
 use super::member::Member;
-use crate::cluster::answer_of;
 use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::event::{Event, GroupSet};
 use crate::limits::{MAX_GROUPS, MAX_SESSIONS};
-use crate::state::{Catalog, GroupName};
+use crate::state::{Catalog, Entry, EntryName, GroupName};
 
 /// A member's hold on its seat. It must be ended with [`Self::leave`].
 pub(super) struct Membership {
@@ -41,16 +38,20 @@ pub(super) enum Departure {
 
 /// The event that stores a group as it is, or a new one.
 pub(crate) fn ensure_group(catalog: &Catalog, name: &str) -> Result<GroupSet> {
-    let (retry_topic, dead_letter_topic, settings) = match catalog.groups.get(name) {
-        Some(group) => (group.retry_topic.0, group.dead_letter_topic.0, group.settings.clone()),
-        None if catalog.groups.len() >= MAX_GROUPS => {
-            return Err(Error::Limit(format!("a broker can hold at most {MAX_GROUPS} groups; delete some")));
-        }
-        // No topic has id 0, and an instance has neither retries nor dead letters to put there.
-        None if GroupName(name).is_instance() => (0, 0, GroupSettings::default()),
-        None => (catalog.next_topic_id().0, catalog.next_topic_id().0 + 1, GroupSettings::default()),
-    };
-    Ok(GroupSet { group: name.into(), retry_topic, dead_letter_topic, settings })
+    if let Some(group) = catalog.groups.get(name) {
+        return Ok(group.event(name));
+    }
+    if catalog.groups.len() >= MAX_GROUPS {
+        return Err(Error::Limit(format!("a broker can hold at most {MAX_GROUPS} groups; delete some")));
+    }
+    let stamp = catalog.first_stamp(&EntryName::Group(name.into()), 0);
+    let mut set = GroupSet { group: name.into(), stamp, ..GroupSet::default() };
+    // An instance has neither retries nor dead letters. Its ids stay 0, which no topic has.
+    if !GroupName(name).is_instance() {
+        set.retry_topic = catalog.next_topic_id().0;
+        set.dead_letter_topic = set.retry_topic + 1;
+    }
+    Ok(set)
 }
 
 impl Membership {
@@ -76,12 +77,13 @@ impl Membership {
             Error::Limit(format!("{MAX_SESSIONS} consumers are connected already; close some"))
         })?;
 
-        let is_new =
-            !core.state().catalog.groups.contains_key(&join.group) && !GroupName(&name).is_unnamed_instance();
-        let elsewhere = if is_new { core.group_on_other_masters(&join.group).await } else { Vec::new() };
+        core.require_serving(join.orderly)?;
+        core.create_group_on_join(&name).await?;
         let membership = core.delivery.membership.lock().await;
         core.require_serving(join.orderly)?;
-        core.create_group_on_join(&name, elsewhere.into_iter().find_map(|status| status.settings)).await?;
+        if !core.state().catalog.groups.contains_key(&name) {
+            return Err(Error::TryAgain(format!("the group {name} was just deleted")));
+        }
         let member = Arc::new(member);
         // The entry stays locked until the seat is taken, so that upkeep cannot drop the group as idle.
         let entry = core
@@ -174,36 +176,26 @@ impl LiveGroup {
 }
 
 impl Core {
-    /// What the other masters that answer know of a group.
-    pub(super) async fn group_on_other_masters(&self, group: &str) -> Vec<GroupStatus> {
-        let ask = async |address: String| {
-            let mut admin = self.connect(&address).ok()?.admin();
-            answer_of(admin.describe_group(GroupRequest { group: group.into() })).await
-        };
-        let others = self.masters().into_iter().filter(|master| master.name != self.config.name);
-        join_all(others.map(|master| ask(master.address))).await.into_iter().flatten().collect()
-    }
-
-    /// `settings` are those that the group has on another master, if it exists there.
-    async fn create_group_on_join(&self, name: &str, settings: Option<GroupSettings>) -> Result<()> {
-        let base = GroupName(name).base();
+    async fn create_group_on_join(&self, name: &str) -> Result<()> {
         let exists = |name: &str| self.state().catalog.groups.contains_key(name);
-        if let Some(settings) = settings.filter(|_| !exists(base)) {
-            let base = base.to_owned();
-            self.record(move |state| {
-                Ok(vec![Event::GroupSet(GroupSet { settings, ..ensure_group(&state.catalog, &base)? })])
-            })
-            .await?;
-        }
         if exists(name) {
             return Ok(());
         }
-        if !self.config.auto_create_groups && !exists(base) && !GroupName(name).is_unnamed_instance() {
-            return Err(Error::NotFound(format!(
-                "there is no group {base:?}; create it with `mrmq group create`"
-            )));
+        if !GroupName(name).is_unnamed_instance() {
+            self.catch_up().await;
+            let base = GroupName(name).base();
+            if !self.config.auto_create_groups && !exists(base) && !exists(name) {
+                return Err(Error::NotFound(format!(
+                    "there is no group {base:?}; create it with `mrmq group create`"
+                )));
+            }
         }
-        let name = name.to_owned();
-        self.record(move |state| Ok(vec![Event::GroupSet(ensure_group(&state.catalog, &name)?)])).await
+        self.create_group(name).await
+    }
+
+    /// Makes a group, with no settings of its own, on every master that does not have it.
+    pub(crate) async fn create_group(&self, name: &str) -> Result<()> {
+        let GroupSet { stamp, settings, .. } = ensure_group(&self.state().catalog, name)?;
+        self.introduce(vec![Entry::Group { name: name.into(), stamp, settings }]).await.map(drop)
     }
 }

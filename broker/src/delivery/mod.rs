@@ -6,6 +6,7 @@
 //! before anything follows it.
 
 mod assignment;
+mod expiry;
 mod failure;
 mod feed;
 mod fetch;
@@ -35,16 +36,16 @@ pub(crate) use lane::Lane;
 #[cfg(feature = "fuzzing")]
 pub use member::reencode_receipt;
 pub(crate) use membership::ensure_group;
-pub(crate) use policy::{Policy, check_retry_policy};
+pub(crate) use policy::{Policy, check_retry_policy, overlay_settings};
 pub(crate) use polling::{Batch, Poll, Polled, Verdict, require_consumer};
 pub(crate) use session::Session;
-pub(crate) use subscribe::{Terms, offsets_at_time};
+pub(crate) use subscribe::{Terms, Wanted, offsets_at_time};
 
 use self::group::Seat;
 use crate::clock::SteadyMs;
 use crate::core::Core;
 use crate::error::Result;
-use crate::event::Event;
+use crate::event::{Event, Progress};
 use crate::limits::MAX_SESSIONS;
 use crate::state::GroupName;
 
@@ -59,7 +60,7 @@ pub(crate) struct Delivery {
     groups: DashMap<String, Arc<Mutex<LiveGroup>>>,
     sessions: Arc<Semaphore>,
     desks: polling::Desks,
-    /// Held from checking who is connected until the change that depends on it is stored.
+    /// Held from checking who is connected until the change to the catalog that depends on it is stored.
     pub membership: tokio::sync::Mutex<()>,
     /// Held while progress is on its way to the log, so that a second saver waits for it too.
     saving: tokio::sync::Mutex<()>,
@@ -105,6 +106,12 @@ impl Delivery {
     pub(crate) fn has_members(&self, group: &str) -> bool {
         self.live(group).is_some_and(|live| !live.lock().seats.is_empty())
     }
+
+    /// Whether a connected member of a group has subscribed to a topic.
+    pub(crate) fn has_readers(&self, group: &str, topic: &str) -> bool {
+        self.live(group)
+            .is_some_and(|live| live.lock().seats.values().any(|seat| seat.revisions.contains_key(topic)))
+    }
 }
 
 impl Core {
@@ -119,8 +126,9 @@ impl Core {
         let _saving = self.delivery.saving.lock().await;
         let groups: Vec<_> = self.delivery.groups.iter().map(|live| Arc::clone(&live)).collect();
         let unsaved: Vec<_> = groups.iter().map(|live| live.lock().unsaved_progress()).collect();
-        let events: Vec<_> =
-            unsaved.iter().flatten().map(|(_, progress)| Event::Progress(progress.clone())).collect();
+        let time_ms = self.clock.wall_ms();
+        let event = |(_, progress): &(_, Progress)| Event::Progress(Progress { time_ms, ..progress.clone() });
+        let events: Vec<_> = unsaved.iter().flatten().map(event).collect();
         if !events.is_empty() {
             self.record(|_| Ok(events)).await?;
             groups.iter().zip(unsaved).for_each(|(live, saved)| live.lock().note_saved(saved));

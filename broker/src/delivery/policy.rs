@@ -1,7 +1,7 @@
 //! How often, and how soon, a failed message is tried again.
 
 use mrmq_proto::limits::MAX_DELAY;
-use mrmq_proto::v1::RetryPolicy;
+use mrmq_proto::v1::{GroupSettings, RetryPolicy};
 use mrmq_proto::{Invalid, require};
 
 use crate::config::Config;
@@ -25,6 +25,15 @@ pub(crate) fn check_retry_policy(policy: &RetryPolicy) -> Result<(), Invalid> {
         "the consume timeout must be from 1 ms to 40 days"
     );
     Ok(())
+}
+
+/// A group's settings, with those that are set in `newer` in place of the older ones.
+pub(crate) fn overlay_settings(older: &GroupSettings, newer: &GroupSettings) -> GroupSettings {
+    let retry = match (&older.retry, &newer.retry) {
+        (Some(older), Some(newer)) => Some(Policy(older.clone()).overridden_by(newer).0),
+        (older, newer) => newer.clone().or(older.clone()),
+    };
+    GroupSettings { retry, paused: newer.paused.or(older.paused), ordered: newer.ordered.or(older.ordered) }
 }
 
 /// Settings in which each field that is not set takes its default.

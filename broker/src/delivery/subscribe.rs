@@ -1,10 +1,10 @@
 //! Subscribing: agreeing on a filter and a mode, and settling where the group starts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt;
 
 use futures_util::future::join_all;
-use mrmq_proto::access::{Resource, Right};
+use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::v1;
 use mrmq_proto::v1::start_position::Position as Start;
 use mrmq_proto::{Invalid, MessageView, names, require};
@@ -14,10 +14,11 @@ use super::membership::Membership;
 use crate::core::Core;
 use crate::envelope::tag_hash;
 use crate::error::{Error, Result};
-use crate::event::{CursorRef, Event, Progress, Subscribed};
+use crate::event::{Envelope, Event, Subscribed};
 use crate::filter::Filter;
 use crate::limits::MAX_SUBSCRIPTIONS_PER_GROUP;
-use crate::state::GroupName;
+use crate::spread::{describe_losses, unread_of};
+use crate::state::{EntryName, GroupName, Timeline, next_change};
 
 /// How a group reads a topic.
 pub(crate) struct Terms {
@@ -36,7 +37,12 @@ impl Terms {
         Ok(Self { stored, filter, tag_hashes })
     }
 
-    pub(crate) fn passes(&self, message: &MessageView<'_>, envelope: &crate::event::Envelope) -> bool {
+    /// Whether the two have the same filter and mode.
+    pub(crate) fn agrees_with(&self, other: &Self) -> bool {
+        self.stored.orderly == other.stored.orderly && self.filter == other.filter
+    }
+
+    pub(crate) fn passes(&self, message: &MessageView<'_>, envelope: &Envelope) -> bool {
         self.filter.passes(message, envelope)
     }
 }
@@ -47,58 +53,76 @@ impl fmt::Display for Terms {
     }
 }
 
+/// A subscription that a member or an operator asks for, once it has been checked.
+pub(crate) struct Wanted {
+    pub terms: Terms,
+    /// It applies only if the group has never subscribed to the topic.
+    start: Option<Start>,
+    keeps_stored_terms: bool,
+}
+
+impl Wanted {
+    /// `mode` has the group, and how it reads.
+    pub(crate) fn check(by: &Principal, mode: Subscribed, subscription: v1::Subscription) -> Result<Self> {
+        let v1::Subscription { topic, filter, start, revision, keeps_stored_terms } = subscription;
+        by.require(Right::Consume, Resource::Topic(&topic))?;
+        names::check_readable_topic(&topic)?;
+        require!(
+            topic.strip_prefix(names::DEAD_LETTER_PREFIX) != Some(&mode.group),
+            "{} cannot consume its own dead letters; use another group, or `mrmq dlq resend`",
+            mode.group
+        );
+        let terms = Terms::parse(Subscribed { topic, filter: filter.unwrap_or_default(), revision, ..mode })?;
+        Ok(Self { terms, start: start.and_then(|start| start.position), keeps_stored_terms })
+    }
+
+    /// Every master starts the group at its first message that was stored at or after this time.
+    fn start_time_ms(&self, now_ms: i64) -> Option<i64> {
+        let after_newest_ms = now_ms + 1;
+        match self.start? {
+            Start::Last(false) => None,
+            Start::Last(true) => Some(after_newest_ms),
+            // A master that heard of a later time only afterwards would pass over what it had stored meanwhile.
+            Start::TimeMs(time_ms) => Some(time_ms.min(after_newest_ms)),
+        }
+    }
+}
+
 impl Membership {
     /// For each subscription, returns where the group started on its topic, as in [`Subscribed::start_time_ms`].
     pub(super) async fn subscribe(&self, subscriptions: Vec<v1::Subscription>) -> Vec<Result<Option<i64>>> {
-        let (core, group) = (&self.core, &self.group_name);
-        let catalog = core.state().catalog.clone();
-        let mut starts_elsewhere = BTreeMap::<_, Option<i64>>::new();
-        if subscriptions.iter().any(|wanted| catalog.subscription(group, &wanted.topic).is_none()) {
-            let elsewhere =
-                core.group_on_other_masters(group).await.into_iter().flat_map(|status| status.subscriptions);
-            for found in elsewhere.filter(|found| found.group == *group) {
-                let earliest = starts_elsewhere.entry(found.topic).or_insert(found.start_time_ms);
-                *earliest = found.start_time_ms.min(*earliest);
-            }
-        }
+        let core = &self.core;
+        let mode = Subscribed {
+            group: self.group_name.clone(),
+            orderly: self.member.join.orderly,
+            polled: self.member.polls,
+            ..Subscribed::default()
+        };
+        let mut topics = BTreeSet::new();
+        let check = |subscription: v1::Subscription| {
+            let wanted = Wanted::check(&self.member.principal, mode.clone(), subscription)?;
+            let topic = &wanted.terms.stored.topic;
+            require!(topics.insert(topic.clone()), "{topic} is subscribed twice; join the filters into one");
+            self.check_models_agree(topic)?;
+            Ok(wanted)
+        };
+        let checked: Vec<Result<Wanted>> = subscriptions.into_iter().map(check).collect();
+        let added = core.add_subscriptions(checked.iter().flatten().collect()).await;
 
         let _membership = core.delivery.membership.lock().await;
-        let mut topics = BTreeSet::new();
-        let plan = |subscription: v1::Subscription| {
-            let v1::Subscription { topic, filter, start, revision } = subscription;
-            self.member.principal.require(Right::Consume, Resource::Topic(&topic))?;
-            names::check_readable_topic(&topic)?;
-            require!(topics.insert(topic.clone()), "{topic} is subscribed twice; join the filters into one");
-            require!(
-                topic.strip_prefix(names::DEAD_LETTER_PREFIX) != Some(group),
-                "{group} cannot consume its own dead letters; use another group, or `mrmq dlq resend`"
-            );
-            let own_start =
-                start.and_then(|start| start.position).filter(|start| *start != Start::Last(false));
-            // If the group subscribed while this broker was away, it starts here where it did there.
-            let start = starts_elsewhere.get(&topic).map_or(own_start, |time_ms| time_ms.map(Start::TimeMs));
-            let (filter, orderly) = (filter.unwrap_or_default(), self.member.join.orderly);
-            let wanted = Terms::parse(Subscribed {
-                group: group.clone(),
-                topic,
-                filter,
-                orderly,
-                revision,
-                polled: self.member.polls,
-                ..Default::default()
-            })?;
-            self.check_models_agree(&wanted.stored.topic)?;
-            Ok((self.replaces_terms(&wanted)?, wanted.stored, start))
-        };
-        let plans: Vec<Result<_>> = subscriptions.into_iter().map(plan).collect();
-        let store = async |plan: Result<(bool, Subscribed, Option<Start>)>| {
-            let (replaces, terms, start) = plan?;
-            if replaces {
-                core.store_terms(terms.clone(), start).await?;
+        let agree = async |wanted: Result<Wanted>| {
+            let wanted = wanted?;
+            let terms = &wanted.terms.stored;
+            if core.state().catalog.subscription(&terms.group, &terms.topic).is_none() {
+                return Err(why_not_added(&added, &terms.topic));
             }
-            Ok(terms)
+            self.check_models_agree(&terms.topic)?;
+            if self.replaces_terms(&wanted)? {
+                core.replace_terms(terms.clone()).await?;
+            }
+            Ok(wanted.terms.stored)
         };
-        let stored: Vec<Result<_>> = join_all(plans.into_iter().map(store)).await;
+        let stored: Vec<Result<_>> = join_all(checked.into_iter().map(agree)).await;
 
         self.with_group(|group| {
             let take_seat = |wanted: Result<Subscribed>| {
@@ -130,14 +154,21 @@ impl Membership {
     }
 
     /// Whether the group's terms must change for this member. It is an error if others rely on them.
-    fn replaces_terms(&self, wanted: &Terms) -> Result<bool> {
-        let Subscribed { topic, revision, orderly, .. } = &wanted.stored;
+    fn replaces_terms(&self, asked: &Wanted) -> Result<bool> {
+        let wanted = &asked.terms;
+        let Subscribed { topic, revision, .. } = &wanted.stored;
         self.with_group(|group| {
             let Some(held) = group.topics.get(topic) else { return Ok(true) };
-            if *revision != held.stored.revision {
-                return Ok(*revision > held.stored.revision);
+            if *revision > held.stored.revision {
+                return Ok(true);
             }
-            if *orderly == held.stored.orderly && wanted.filter == held.filter {
+            if asked.keeps_stored_terms && !wanted.agrees_with(held) {
+                return Err(self.core.refuse_other_terms(&self.member.principal, held, wanted));
+            }
+            if *revision < held.stored.revision {
+                return Ok(false);
+            }
+            if wanted.agrees_with(held) {
                 let is_newly_polled = wanted.stored.polled && !held.stored.polled;
                 return Ok(is_newly_polled && self.core.is_master);
             }
@@ -159,11 +190,7 @@ impl Membership {
             .catalog
             .family(name.base())
             .filter(|(other, _)| GroupName(other).is_instance() != name.is_instance());
-        let is_reading = |other: &str| {
-            let live = self.core.delivery.live(other);
-            live.is_some_and(|live| live.lock().seats.values().any(|seat| seat.revisions.contains_key(topic)))
-        };
-        if others.into_iter().any(|(other, _)| is_reading(other)) {
+        if others.into_iter().any(|(other, _)| self.core.delivery.has_readers(other, topic)) {
             let (theirs, ours) =
                 if name.is_instance() { ("clustering", "broadcast") } else { ("broadcast", "clustering") };
             return Err(Error::Conflict(format!(
@@ -175,66 +202,92 @@ impl Membership {
     }
 }
 
-/// The offset in each queue of its first message at or after a time.
-pub(crate) fn offsets_at_time(log: &Reader, queues: &[QueueKey], time_ms: i64) -> Result<Vec<Offset>> {
-    let find =
-        |queue: &QueueKey| log.queue(*queue).map_or(Ok(Offset(0)), |mut queue| queue.offset_at_time(time_ms));
-    Ok(queues.iter().map(find).collect::<Result<_, _>>()?)
+/// The refusal for one of the subscriptions that were added together, and is not there.
+fn why_not_added(added: &Result<()>, topic: &str) -> Error {
+    match added {
+        Err(Error::Limit(why)) => Error::Limit(why.clone()),
+        Err(error) => Error::TryAgain(error.to_string()),
+        Ok(()) => Error::TryAgain(format!("{topic} or its group was just deleted")),
+    }
+}
+
+/// The offset in each queue of its first message at or after a time on the wall clock.
+pub(crate) fn offsets_at_time(
+    log: &Reader,
+    timeline: &Timeline,
+    queues: &[QueueKey],
+    time_ms: i64,
+) -> Vec<Result<Offset>> {
+    let wall_time = timeline.wall_times();
+    let find = |queue: &QueueKey| {
+        let Some(mut queue) = log.queue(*queue) else { return Ok(Offset(0)) };
+        Ok(queue.offset_at_time(time_ms, |message| wall_time(message.position, message.store_time_ms))?)
+    };
+    queues.iter().map(find).collect()
 }
 
 impl Core {
-    /// `start` applies only if the group has never subscribed to the topic.
-    async fn store_terms(&self, terms: Subscribed, start: Option<Start>) -> Result<()> {
-        let readable = self.state().catalog.readable(&terms.topic);
-        let queues: Vec<_> = readable
-            .into_iter()
-            .flat_map(|(topic, queues)| (0..queues).map(move |queue| QueueKey { topic, queue }))
-            .collect();
-        let (start_time_ms, mut offsets) = match start {
-            None => (None, Vec::new()),
-            Some(Start::TimeMs(time_ms)) => {
-                let queues = queues.clone();
-                (Some(time_ms), self.read(move |log| offsets_at_time(log, &queues, time_ms)).await?)
-            }
-            Some(Start::Last(_)) => (
-                Some(self.clock.wall_ms()),
-                queues.iter().map(|queue| self.store.reader().end_offset(*queue)).collect(),
-            ),
+    /// Makes, on every master, those of one group's subscriptions that the cluster does not have.
+    pub(crate) async fn add_subscriptions(&self, mut wanted: Vec<&Wanted>) -> Result<()> {
+        let is_new = |wanted: &&Wanted| {
+            let terms = &wanted.terms.stored;
+            self.state().catalog.subscription(&terms.group, &terms.topic).is_none()
         };
-        let may_change_terms = self.require_master();
-        self.record(move |state| {
-            let catalog = &state.catalog;
-            let group = catalog
-                .groups
-                .get(&terms.group)
-                .ok_or_else(|| Error::TryAgain("the group was just deleted".into()))?;
-            if let Some(old) = group.subscriptions.get(&terms.topic) {
-                let Subscribed { start_time_ms, generation, .. } = old.terms;
-                return may_change_terms
-                    .map(|()| vec![Event::Subscribed(Subscribed { start_time_ms, generation, ..terms })]);
-            }
-            if group.subscriptions.len() >= MAX_SUBSCRIPTIONS_PER_GROUP {
-                return Err(Error::Limit(format!(
-                    "a group can read at most {MAX_SUBSCRIPTIONS_PER_GROUP} topics; use another"
-                )));
-            }
-            // A topic that was made anew in the meantime starts at its first message.
-            if catalog.readable(&terms.topic).map(|(id, _)| id) != readable.map(|(id, _)| id) {
-                offsets.clear();
-            }
-            let generation = catalog.next_generation();
-            let passed_over = queues.iter().zip(offsets).map(|(key, offset)| {
-                let cursor = CursorRef {
-                    group: terms.group.clone(),
-                    topic: terms.topic.clone(),
-                    generation,
-                    queue: Some(key.queue),
-                };
-                Event::Progress(Progress::moving(cursor, std::iter::once(Offset(0)..offset)))
-            });
-            let subscribed = Event::Subscribed(Subscribed { start_time_ms, generation, ..terms.clone() });
-            Ok(std::iter::once(subscribed).chain(passed_over).collect())
+        wanted.retain(is_new);
+        if wanted.iter().any(|wanted| EntryName::of(&wanted.terms.stored).is_shared()) {
+            self.catch_up().await;
+            wanted.retain(is_new);
+        }
+        let Some(first) = wanted.first() else { return Ok(()) };
+        let state = self.state();
+        let subscribed =
+            state.catalog.groups.get(&first.terms.stored.group).map_or(0, |group| group.subscriptions.len());
+        if subscribed + wanted.len() > MAX_SUBSCRIPTIONS_PER_GROUP {
+            return Err(Error::Limit(format!(
+                "a group can read at most {MAX_SUBSCRIPTIONS_PER_GROUP} topics; use another"
+            )));
+        }
+        let now_ms = self.clock.wall_ms();
+        let entry = |wanted: &Wanted| {
+            let terms = wanted.terms.stored.clone();
+            let stamp = state.catalog.first_stamp(&EntryName::of(&terms), now_ms);
+            state.catalog.subscription_entry(Subscribed {
+                start_time_ms: wanted.start_time_ms(now_ms),
+                stamp,
+                ..terms
+            })
+        };
+        let entries = wanted.into_iter().map(entry).collect();
+        self.introduce(entries).await.map(drop)
+    }
+
+    /// Stores another filter, mode or revision for a subscription. Its start and its progress stay.
+    pub(crate) async fn replace_terms(&self, terms: Subscribed) -> Result<()> {
+        let now_ms = self.clock.wall_ms();
+        self.decide(move |state| {
+            let Some(old) = state.catalog.subscription(&terms.group, &terms.topic) else {
+                return Err(Error::TryAgain(format!("{} or its group was just deleted", terms.topic)));
+            };
+            let Subscribed { start_time_ms, generation, mut stamp, .. } = old.terms.clone();
+            stamp.change = next_change(stamp.change, now_ms);
+            Ok(vec![Event::Subscribed(Subscribed { start_time_ms, generation, stamp, ..terms })])
         })
         .await
+    }
+
+    /// The refusal for a filter or mode that differs from the stored one, and has no higher revision.
+    pub(crate) fn refuse_other_terms(&self, by: &Principal, held: &Terms, wanted: &Terms) -> Error {
+        let Subscribed { group, topic, revision, .. } = &held.stored;
+        let unread = unread_of(&self.state(), self.store.reader(), &EntryName::of(&held.stored));
+        let at_stake = match describe_losses(&unread, by) {
+            Some(losses) => format!(", with {losses} on {} at stake", self.config.name),
+            None => String::new(),
+        };
+        Error::Conflict(format!(
+            "{group} reads {topic} as ({held}), and this asks for ({wanted}). That would change it for the whole group, \
+             which discards what its filter leaves out{at_stake}. Make them agree, use another group or none, or pass \
+             --revision {} to change it",
+            revision.saturating_add(1)
+        ))
     }
 }

@@ -1,39 +1,61 @@
-//! The `Admin` and `Peer` services.
+//! The `Admin` service.
 
 use mrmq_proto::access::{EVERY_TOPIC, Principal, Resource, Right};
 use mrmq_proto::v1::admin_server::Admin;
 use mrmq_proto::v1::find_messages_request::Wanted as Asked;
-use mrmq_proto::v1::peer_server::Peer;
 use mrmq_proto::v1::reset_group_request::To;
 use mrmq_proto::v1::start_position::Position;
 use mrmq_proto::v1::{self, TopicLayout};
 use mrmq_store::Offset;
 use tonic::{Request, Status};
 
+use super::audit::{Operator, by_force};
 use super::{Reply, Service, given, reply};
-use crate::admin::{ResetTo, Search, Selection, Wanted};
+use crate::admin::{Reset, ResetTo, Search, Selection, Wanted};
+use crate::spread::Safety;
 use crate::state::EVERY_OFFSET;
-use crate::topics::{Adopt, Creator};
+use crate::topics::Creator;
+
+/// A layout's queues, for the log.
+fn queues_of(layout: &TopicLayout) -> String {
+    let shards = layout.shards.iter().map(|shard| format!("{} queues on {}", shard.queues, shard.broker));
+    shards.collect::<Vec<_>>().join(", ")
+}
 
 #[tonic::async_trait]
 impl Admin for Service {
     async fn create_topic(&self, request: Request<v1::CreateTopicRequest>) -> Reply<TopicLayout> {
-        let right = if request.get_ref().on_first_send { Right::Send } else { Right::Admin };
-        Principal::of(&request).require(right, Resource::Topic(&request.get_ref().topic))?;
+        let by = Operator::of(&request);
         let v1::CreateTopicRequest { topic, queues, on_first_send } = request.into_inner();
-        let creator = if on_first_send { Creator::FirstSend } else { Creator::Operator(queues) };
-        reply(self.0.create_topic(&topic, creator).await)
+        if on_first_send {
+            by.principal.require(Right::Send, Resource::Topic(&topic))?;
+            return reply(self.0.create_topic(&topic, Creator::FirstSend).await);
+        }
+        by.principal.require(Right::Admin, Resource::Topic(&topic))?;
+        let existed = self.0.store.state().catalog.live_topic(&topic).is_some();
+        let layout = self.0.create_topic(&topic, Creator::Operator(queues)).await?;
+        if !existed {
+            by.log(format_args!("created the topic {topic}, with {}", queues_of(&layout)));
+        }
+        reply(Ok(layout))
     }
 
     async fn update_topic(&self, request: Request<v1::UpdateTopicRequest>) -> Reply<TopicLayout> {
-        Principal::of(&request).require(Right::Admin, Resource::Topic(&request.get_ref().topic))?;
+        let by = Operator::of(&request);
         let v1::UpdateTopicRequest { topic, queues, force } = request.into_inner();
-        reply(self.0.update_topic(&topic, queues, force).await)
+        by.principal.require(Right::Admin, Resource::Topic(&topic))?;
+        let layout = self.0.update_topic(&topic, queues, force).await?;
+        by.log(format_args!("updated the topic {topic} to {}{}", queues_of(&layout), by_force(force)));
+        reply(Ok(layout))
     }
 
     async fn delete_topic(&self, request: Request<v1::TopicRequest>) -> Reply<TopicLayout> {
-        Principal::of(&request).require(Right::Admin, Resource::Topic(&request.get_ref().topic))?;
-        reply(self.0.delete_topic(&request.get_ref().topic).await)
+        let by = Operator::of(&request);
+        let v1::TopicRequest { topic, force } = request.into_inner();
+        by.principal.require(Right::Admin, Resource::Topic(&topic))?;
+        let tombstone = self.0.delete_topic(&by.principal, &topic, Safety::of_flag(force)).await?;
+        by.log(format_args!("deleted the topic {topic}{}", by_force(force)));
+        reply(Ok(tombstone))
     }
 
     async fn describe_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::TopicStatus> {
@@ -42,9 +64,15 @@ impl Admin for Service {
     }
 
     async fn set_retention(&self, request: Request<v1::SetRetentionRequest>) -> Reply<TopicLayout> {
-        Principal::of(&request).require(Right::Admin, Resource::Topic(&request.get_ref().topic))?;
+        let by = Operator::of(&request);
         let v1::SetRetentionRequest { topic, retention } = request.into_inner();
-        reply(self.0.set_retention(&topic, retention.unwrap_or_default()).await)
+        by.principal.require(Right::Admin, Resource::Topic(&topic))?;
+        let layout = self.0.set_retention(&topic, retention.unwrap_or_default()).await?;
+        by.log(format_args!(
+            "set the retention of the topic {topic} to {:?}",
+            layout.retention.unwrap_or_default()
+        ));
+        reply(Ok(layout))
     }
 
     async fn find_messages(&self, request: Request<v1::FindMessagesRequest>) -> Reply<v1::FoundMessages> {
@@ -66,9 +94,12 @@ impl Admin for Service {
     }
 
     async fn put_group(&self, request: Request<v1::PutGroupRequest>) -> Reply<v1::GroupSettings> {
-        self.0.require_group(&Principal::of(&request), Right::Admin, &request.get_ref().group)?;
+        let by = Operator::of(&request);
         let v1::PutGroupRequest { group, settings, create } = request.into_inner();
-        reply(self.0.put_group(group, settings.unwrap_or_default(), create).await)
+        self.0.require_group(&by.principal, Right::Admin, &group)?;
+        let settings = self.0.put_group(group.clone(), settings.unwrap_or_default(), create).await?;
+        by.log(format_args!("set the group {group} to {settings:?}"));
+        reply(Ok(settings))
     }
 
     async fn list_groups(&self, request: Request<v1::ListGroupsRequest>) -> Reply<v1::GroupList> {
@@ -81,36 +112,80 @@ impl Admin for Service {
     }
 
     async fn reset_group(&self, request: Request<v1::ResetGroupRequest>) -> Reply<v1::Moves> {
-        self.0.require_group(&Principal::of(&request), Right::Admin, &request.get_ref().group)?;
-        let v1::ResetGroupRequest { group, topic, queue, to, dry_run } = request.into_inner();
+        let by = Operator::of(&request);
+        let v1::ResetGroupRequest { group, topic, queue, to, dry_run, force, drop_retries } =
+            request.into_inner();
+        self.0.require_group(&by.principal, Right::Admin, &group)?;
         let to = match to.ok_or_else(|| {
             Status::invalid_argument("the reset has no target; give a position or an offset")
         })? {
             To::Offset(offset) => ResetTo::Offset(Offset(offset)),
             To::Position(start) => match start.position {
                 Some(Position::TimeMs(time_ms)) => ResetTo::TimeMs(time_ms),
-                Some(Position::Last(true)) => ResetTo::Offset(Offset(u64::MAX)),
+                Some(Position::Last(true)) => ResetTo::Last,
                 Some(Position::Last(false)) | None => ResetTo::Offset(Offset(0)),
             },
         };
-        let moves = self.0.reset_group(&Selection { group, topic: given(topic), queue }, to, dry_run).await;
-        reply(moves.map(|moves| v1::Moves { moves }))
+        let selection = Selection { group, topic: given(topic), queue };
+        let reset =
+            Reset { to, safety: Safety::of_flag(force), drops_retries: drop_retries, is_dry_run: dry_run };
+        let moves = self.0.reset_group(&selection, reset).await?;
+        if !dry_run {
+            let skipped: u64 = moves.moves.iter().map(|moved| moved.skipped).sum();
+            let dropped = if drop_retries { moves.retries } else { 0 };
+            by.log(format_args!(
+                "reset {selection} to {to}{}, skipping {skipped} unread messages and dropping {dropped} retries",
+                by_force(force)
+            ));
+        }
+        reply(Ok(moves))
     }
 
     async fn skip_blocked(&self, request: Request<v1::SkipBlockedRequest>) -> Reply<v1::Moves> {
-        self.0.require_group(&Principal::of(&request), Right::Admin, &request.get_ref().group)?;
+        let by = Operator::of(&request);
         let v1::SkipBlockedRequest { group, topic, queue } = request.into_inner();
-        reply(
-            self.0
-                .skip_blocked(&Selection { group, topic: given(topic), queue })
-                .await
-                .map(|moves| v1::Moves { moves }),
-        )
+        self.0.require_group(&by.principal, Right::Admin, &group)?;
+        let selection = Selection { group, topic: given(topic), queue };
+        let moves = self.0.skip_blocked(&selection).await?;
+        if !moves.is_empty() {
+            by.log(format_args!("skipped {} messages that blocked {selection}", moves.len()));
+        }
+        reply(Ok(v1::Moves { moves, retries: 0 }))
     }
 
     async fn delete_group(&self, request: Request<v1::GroupRequest>) -> Reply<v1::DeleteGroupResponse> {
-        self.0.require_group(&Principal::of(&request), Right::Admin, &request.get_ref().group)?;
-        reply(self.0.delete_group(&request.get_ref().group).await.map(|()| v1::DeleteGroupResponse {}))
+        let by = Operator::of(&request);
+        let v1::GroupRequest { group, force } = request.into_inner();
+        self.0.require_group(&by.principal, Right::Admin, &group)?;
+        self.0.delete_group(&by.principal, &group, Safety::of_flag(force)).await?;
+        by.log(format_args!("deleted the group {group}{}", by_force(force)));
+        reply(Ok(v1::DeleteGroupResponse {}))
+    }
+
+    async fn subscribe_group(
+        &self,
+        request: Request<v1::SubscribeGroupRequest>,
+    ) -> Reply<v1::SubscribeGroupResponse> {
+        let by = Operator::of(&request);
+        let v1::SubscribeGroupRequest { group, subscription, orderly } = request.into_inner();
+        self.0.require_group(&by.principal, Right::Admin, &group)?;
+        let subscription = subscription.unwrap_or_default();
+        let topic = subscription.topic.clone();
+        let is_new = self.0.subscribe_group(&by.principal, &group, subscription, orderly).await?;
+        by.log(format_args!("subscribed the group {group} to the topic {topic}"));
+        reply(Ok(v1::SubscribeGroupResponse { is_new }))
+    }
+
+    async fn unsubscribe_group(
+        &self,
+        request: Request<v1::UnsubscribeGroupRequest>,
+    ) -> Reply<v1::UnsubscribeGroupResponse> {
+        let by = Operator::of(&request);
+        let v1::UnsubscribeGroupRequest { group, topic, force } = request.into_inner();
+        self.0.require_group(&by.principal, Right::Admin, &group)?;
+        self.0.unsubscribe_group(&by.principal, &group, &topic, Safety::of_flag(force)).await?;
+        by.log(format_args!("unsubscribed the group {group} from the topic {topic}{}", by_force(force)));
+        reply(Ok(v1::UnsubscribeGroupResponse {}))
     }
 
     async fn list_dead_letters(
@@ -130,10 +205,19 @@ impl Admin for Service {
         &self,
         request: Request<v1::ClearDeadLettersRequest>,
     ) -> Reply<v1::ClearDeadLettersResponse> {
-        self.0.require_group(&Principal::of(&request), Right::Admin, &request.get_ref().group)?;
+        let by = Operator::of(&request);
         let v1::ClearDeadLettersRequest { group, resend, message_ids, offsets } = request.into_inner();
+        self.0.require_group(&by.principal, Right::Admin, &group)?;
         let offsets = offsets.map_or(EVERY_OFFSET, |offsets| Offset(offsets.start)..Offset(offsets.end));
-        reply(self.0.clear_dead_letters(group, resend, message_ids.into_iter().collect(), offsets).await)
+        let page = self
+            .0
+            .clear_dead_letters(group.clone(), resend, message_ids.into_iter().collect(), offsets)
+            .await?;
+        if page.cleared > 0 {
+            let done = if resend { "resent" } else { "purged" };
+            by.log(format_args!("{done} {} dead letters of the group {group}", page.cleared));
+        }
+        reply(Ok(page))
     }
 
     async fn list_transactions(
@@ -150,39 +234,39 @@ impl Admin for Service {
     }
 
     async fn promote(&self, request: Request<v1::PromoteRequest>) -> Reply<v1::PromoteResponse> {
-        Principal::of(&request).require(Right::Admin, EVERY_TOPIC)?;
-        reply(self.0.promote(request.into_inner()).await.map(|term| v1::PromoteResponse { term }))
+        let by = Operator::of(&request);
+        by.principal.require(Right::Admin, EVERY_TOPIC)?;
+        let request = request.into_inner();
+        let term = self.0.promote(request).await?;
+        let alone = if request.alone { ", to go on alone" } else { "" };
+        by.log(format_args!("made this broker the master at term {term}{alone}{}", by_force(request.force)));
+        reply(Ok(v1::PromoteResponse { term }))
     }
 
     async fn set_standing(&self, request: Request<v1::BrokerGroup>) -> Reply<v1::BrokerGroup> {
-        Principal::of(&request).require(Right::Admin, EVERY_TOPIC)?;
-        reply(
-            self.0
-                .set_standing(request.get_ref().clone(), Adopt::Always)
-                .await
-                .map(|()| request.into_inner()),
-        )
+        let by = Operator::of(&request);
+        by.principal.require(Right::Admin, EVERY_TOPIC)?;
+        let group = request.into_inner();
+        self.0.set_standing(group.clone()).await?;
+        let done = match group.standing() {
+            v1::Standing::Active => "admitted",
+            v1::Standing::ReadOnly => "drained",
+            v1::Standing::Retired => "retired",
+        };
+        by.log(format_args!("{done} the broker group {}", group.name));
+        reply(Ok(group))
+    }
+
+    async fn check_retirement(
+        &self,
+        request: Request<v1::CheckRetirementRequest>,
+    ) -> Reply<v1::CheckRetirementResponse> {
+        let by = Principal::of(&request);
+        by.require(Right::Admin, EVERY_TOPIC)?;
+        reply(self.0.check_retirement(&by).await.map(|()| v1::CheckRetirementResponse {}))
     }
 
     async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Reply<v1::BrokerStatus> {
         reply(Ok(self.0.status()))
-    }
-}
-
-#[tonic::async_trait]
-impl Peer for Service {
-    async fn put_layout(&self, request: Request<v1::PutLayoutRequest>) -> Reply<TopicLayout> {
-        let v1::PutLayoutRequest { layout, only_if_absent } = request.into_inner();
-        let adopt = if only_if_absent { Adopt::IfAbsent } else { Adopt::Always };
-        reply(self.0.put_layout(layout.unwrap_or_default(), adopt).await)
-    }
-
-    async fn release_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::DrainTopicResponse> {
-        self.0.keyed_holds.release(&request.get_ref().topic);
-        reply(Ok(v1::DrainTopicResponse {}))
-    }
-
-    async fn drain_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::DrainTopicResponse> {
-        reply(self.0.drain_topic(&request.get_ref().topic).await.map(|()| v1::DrainTopicResponse {}))
     }
 }

@@ -16,6 +16,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
+use super::audit::Operator;
 use super::{Replies, Reply, Service, given, reply};
 use crate::core::Core;
 use crate::delivery::{Poll, Polled, Session, Verdict};
@@ -168,17 +169,19 @@ impl Messaging for Service {
         &self,
         request: Request<v1::EndTransactionRequest>,
     ) -> Reply<v1::EndTransactionResponse> {
-        let (by, request) = (Principal::of(&request), request.get_ref());
+        let by = Operator::of(&request);
+        let request = request.get_ref();
         require!(
             request.decision() != Decision::Unspecified,
             "the decision is missing; use COMMIT or ROLLBACK"
         );
-        reply(
-            self.0
-                .end_transaction(&by, &request.handle, request.decision() == Decision::Commit)
-                .await
-                .map(|()| v1::EndTransactionResponse {}),
-        )
+        let commit = request.decision() == Decision::Commit;
+        self.0.end_transaction(&by.principal, &request.handle, commit).await?;
+        if request.by_operator {
+            let done = if commit { "committed" } else { "rolled back" };
+            by.log(format_args!("{done} the transaction {:?}", request.handle));
+        }
+        reply(Ok(v1::EndTransactionResponse {}))
     }
 
     type WatchTransactionsStream = Replies<v1::TransactionCheck>;

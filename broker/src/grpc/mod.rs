@@ -1,7 +1,9 @@
 //! The adapter for our own gRPC API. It translates, and holds no rules.
 
 mod admin;
+mod audit;
 mod messaging;
+mod peer;
 mod replica;
 
 use std::sync::Arc;
@@ -69,7 +71,9 @@ pub(crate) async fn serve(core: &Arc<Core>, listener: TcpListener) -> Result<()>
     )
     .add_service(crate::apache::service(core))
     .add_service(admin_server::AdminServer::new(service.clone()))
-    .add_service(peer_server::PeerServer::new(service.clone()))
+    .add_service(
+        peer_server::PeerServer::new(service.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES),
+    )
     .add_service(
         replica_server::ReplicaServer::new(service).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES),
     );

@@ -1,7 +1,7 @@
 //! What consumers did on a slave that stood in: how that slave sums it up, and how the master takes it.
 
 use futures_util::future::join_all;
-use mrmq_proto::v1::{QueueProgress, SlaveProgress, SubscriptionProgress, SubscriptionStatus};
+use mrmq_proto::v1::{QueueProgress, SlaveProgress, SubscriptionProgress};
 use mrmq_proto::{names, require};
 use mrmq_store::{Offset, QueueKey};
 
@@ -10,7 +10,7 @@ use crate::delivery::{Terms, ensure_group};
 use crate::error::Result;
 use crate::event::{CursorRef, Event, Progress, Subscribed, offset_ranges, stored_range};
 use crate::limits::MAX_SUBSCRIPTIONS_PER_GROUP;
-use crate::state::{Catalog, GroupName};
+use crate::state::{Catalog, EntryName, GroupName};
 
 impl Core {
     /// On the master: takes a slave's progress as acknowledgements, as far as the two logs agree.
@@ -19,20 +19,11 @@ impl Core {
         let state = self.store.state();
         let Some(agreed_end) = state.lineage.end_of_epoch(progress.epoch) else { return Ok(()) };
         let accept = async |forwarded: SubscriptionProgress| {
-            let SubscriptionStatus { group, topic, filter, revision, start_time_ms, .. } =
-                forwarded.terms.unwrap_or_default();
-            names::check_group(GroupName(&group).base())?;
-            names::check_readable_topic(&topic)?;
-            require!(group.len() <= 256, "the instance's name is too long");
-            let terms = Terms::parse(Subscribed {
-                group,
-                topic,
-                filter: filter.unwrap_or_default(),
-                revision,
-                start_time_ms,
-                ..Default::default()
-            })?
-            .stored;
+            let terms = Subscribed::from(forwarded.terms.unwrap_or_default());
+            names::check_group(GroupName(&terms.group).base())?;
+            names::check_readable_topic(&terms.topic)?;
+            require!(terms.group.len() <= 256, "the instance's name is too long");
+            let terms = Terms::parse(terms)?.stored;
             let topic = state.catalog.readable(&terms.topic).filter(|(id, _)| id.0 == forwarded.topic_id);
             let owner = state.catalog.groups.get(&terms.group).cloned();
             let clip = self.read(move |log| {
@@ -51,7 +42,11 @@ impl Core {
                 Ok(forwarded.queues.into_iter().filter_map(clip).collect())
             });
             let done = clip.await?;
-            self.decide(move |state| progress_events(&state.catalog, terms, forwarded.generation, done)).await
+            let now_ms = self.clock.wall_ms();
+            self.decide(move |state| {
+                progress_events(&state.catalog, terms, forwarded.generation, done, now_ms)
+            })
+            .await
         };
         join_all(progress.subscriptions.into_iter().map(accept)).await.into_iter().collect()
     }
@@ -65,6 +60,7 @@ fn progress_events(
     terms: Subscribed,
     generation: Option<u64>,
     done: DoneByQueue,
+    now_ms: i64,
 ) -> Result<Vec<Event>> {
     let (mut events, held) =
         (Vec::new(), catalog.subscription(&terms.group, &terms.topic).map(|found| &found.terms));
@@ -74,24 +70,24 @@ fn progress_events(
         .is_none_or(|group| group.subscriptions.len() < MAX_SUBSCRIPTIONS_PER_GROUP);
     let generation = match (held, generation) {
         (Some(held), Some(generation)) if held.generation == generation => generation,
-        // It was forwarded before. One that was made here on other terms has its own start, which stands.
-        (Some(held), None)
-            if *held
-                == (Subscribed { generation: held.generation, polled: held.polled, ..terms.clone() }) =>
-        {
-            held.generation
-        }
+        // It was forwarded before, or has come from another master. One on other terms has its own start, which stands.
+        (Some(held), None) if held.status() == terms.status() => held.generation,
         (None, None) if has_room => {
             let generation = catalog.next_generation();
             events.push(Event::GroupSet(ensure_group(catalog, &terms.group)?));
-            events.push(Event::Subscribed(Subscribed { generation, ..terms.clone() }));
+            let stamp = catalog.first_stamp(&EntryName::of(&terms), now_ms);
+            events.push(Event::Subscribed(Subscribed { generation, stamp, ..terms.clone() }));
             generation
         }
         _ => return Ok(events),
     };
     for (queue, ranges) in done {
         let cursor = CursorRef { group: terms.group.clone(), topic: terms.topic.clone(), generation, queue };
-        events.push(Event::Progress(Progress { is_external: true, ..Progress::new(cursor, ranges) }));
+        events.push(Event::Progress(Progress {
+            is_external: true,
+            time_ms: now_ms,
+            ..Progress::new(cursor, ranges)
+        }));
     }
     Ok(events)
 }
@@ -100,9 +96,8 @@ fn progress_events(
 pub(super) fn progress_beyond(logged: &Catalog, supposed: &Catalog) -> Vec<SubscriptionProgress> {
     let subscriptions = supposed.groups.values().flat_map(|group| group.subscriptions.values());
     let changed = subscriptions.filter_map(|subscription| {
-        let Subscribed { group, topic, filter, orderly, revision, start_time_ms, generation, .. } =
-            subscription.terms.clone();
-        let before = logged.subscription(&group, &topic);
+        let terms = &subscription.terms;
+        let before = logged.subscription(&terms.group, &terms.topic);
         if before.is_some_and(|before| std::ptr::eq(before, &**subscription)) {
             return None;
         }
@@ -111,17 +106,10 @@ pub(super) fn progress_beyond(logged: &Catalog, supposed: &Catalog) -> Vec<Subsc
             done: cursor.done.iter().cloned().map(stored_range).collect(),
         });
         Some(SubscriptionProgress {
-            topic_id: supposed.readable(&topic).map_or(0, |(id, _)| id.0),
-            generation: before.map(|_| generation),
+            topic_id: supposed.readable(&terms.topic).map_or(0, |(id, _)| id.0),
+            generation: before.map(|_| terms.generation),
             queues: queues.collect(),
-            terms: Some(SubscriptionStatus {
-                group,
-                topic,
-                filter: Some(filter),
-                orderly,
-                revision,
-                start_time_ms,
-            }),
+            terms: Some(terms.status()),
         })
     });
     changed.collect()

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mrmq_proto::v1::{BrokerGroup, Epoch, LogSummary, SlaveProgress, SlaveStatus};
+use mrmq_proto::limits::MAX_SLAVES;
+use mrmq_proto::v1::{BrokerGroupEntry, Epoch, ExpectedSlave, LogSummary, SlaveProgress, SlaveStatus};
 use mrmq_store::{FlushMode, Position, Replica};
 use tokio::time::{Instant, sleep};
 
@@ -15,7 +16,6 @@ use crate::error::{Error, Result};
 use crate::event::{Event, Pairing, Started};
 use crate::run::Next;
 
-const MAX_SLAVES: usize = 16;
 /// A slave this near to the end of the log is waited for.
 const CAUGHT_UP_BYTES: u64 = 16 << 20;
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(100);
@@ -68,9 +68,38 @@ impl Slaves {
                 alone: false,
                 slave_id: Some(*id),
                 slave_address: slave.address.clone(),
-                ..self.pairing
+                ..self.pairing.clone()
             };
         }
+    }
+
+    pub(super) fn expected(&self) -> Vec<ExpectedSlave> {
+        let mut pairing = self.pairing.clone();
+        // A log of format 1 names only the slave that the master is paired with.
+        if let Some(id) = pairing.slave_id.filter(|id| pairing.expected.iter().all(|slave| slave.id != *id)) {
+            pairing.expect(id, self.pairing.slave_address.clone());
+        }
+        pairing.expected
+    }
+
+    /// The pairing once an operator has let the master do without the slaves that are away. A sync master goes on
+    /// expecting the one that it waited for.
+    fn pairing_alone(&self) -> Pairing {
+        let mut pairing = self.pairing.clone();
+        if pairing.sync {
+            pairing.alone = true;
+        } else {
+            pairing = Pairing { expected: pairing.expected, ..Pairing::default() };
+        }
+        pairing
+            .expected
+            .retain(|slave| self.linked.contains_key(&slave.id) || pairing.slave_id == Some(slave.id));
+        pairing
+    }
+
+    /// Whether the master acknowledges messages that no slave is getting.
+    pub(super) fn go_without(&self) -> bool {
+        if self.pairing.sync { self.pairing.alone } else { self.linked.is_empty() }
     }
 }
 
@@ -99,7 +128,7 @@ impl Link<'_> {
 impl Drop for Link<'_> {
     fn drop(&mut self) {
         let is_this = |_: &u32, slave: &mut Slave| slave.link_id == self.link_id;
-        if self.core.change_slaves(|slaves| slaves.linked.extract_if(.., is_this).count()) > 0
+        if self.core.change_listed_slaves(|slaves| slaves.linked.extract_if(.., is_this).count()) > 0
             && !self.core.stop.is_cancelled()
         {
             tracing::warn!("slave {} is away", self.slave_id);
@@ -125,6 +154,18 @@ impl Core {
         output
     }
 
+    /// Like [`Self::change_slaves`], for a change that the name servers may have to hear of.
+    fn change_listed_slaves<T>(&self, change: impl FnOnce(&mut Slaves) -> T) -> T {
+        self.change_slaves(|slaves| {
+            let before = (slaves.expected(), slaves.go_without());
+            let output = change(slaves);
+            if (slaves.expected(), slaves.go_without()) != before {
+                self.signals.announce_broker();
+            }
+            output
+        })
+    }
+
     /// Appends the unit that makes this broker the master at `term`.
     pub(super) fn begin_epoch(&self, writer: &mut Writer, term: u64, pairing: Pairing) -> Result<()> {
         let started = Started {
@@ -134,10 +175,9 @@ impl Core {
             broker_id: self.config.id(),
             sync_flush: self.config.store.flush == FlushMode::Sync,
         };
-        let own_group = BrokerGroup {
-            name: self.config.name.clone(),
-            standing: writer.state().catalog.standing_of(&self.config.name).into(),
-        };
+        let known = writer.state().catalog.broker_groups.get(&self.config.name).cloned();
+        let own_group = known
+            .unwrap_or_else(|| BrokerGroupEntry { name: self.config.name.clone(), ..Default::default() });
         let events: Vec<_> = [Event::Started(started), Event::BrokerGroupSet(own_group)]
             .into_iter()
             .chain(pairing_event(writer, pairing))
@@ -166,7 +206,8 @@ impl Core {
                 writer,
                 lineage.term(),
                 Pairing { sync, alone: sync && lineage.pairing.alone, ..lineage.pairing.clone() },
-            )
+            )?;
+            core.clock.store_time_ms(writer)
         })
         .await?;
         self.accept_progress(progress).await?;
@@ -197,7 +238,7 @@ impl Core {
             if began.elapsed() >= FORWARDING_PATIENCE {
                 self.delivery.set_held(false);
             }
-            self.change_slaves(Slaves::pair);
+            self.change_listed_slaves(Slaves::pair);
             self.save_pairing(None)
                 .await
                 .unwrap_or_else(|error| tracing::debug!("the pairing was not saved: {error}"));
@@ -205,8 +246,8 @@ impl Core {
         self.delivery.set_held(false);
     }
 
-    /// Brings the log up to date with which slave is waited for, and with how far it has confirmed. A sync master
-    /// also logs `stopped`.
+    /// Brings the log up to date with which slave is waited for, and with how far it has confirmed. A master
+    /// that has a slave, or needs one, also logs `stopped`.
     async fn save_pairing(&self, stopped: Option<Event>) -> Result<()> {
         let (pairing, revealed, lineage) = (
             self.replication.slaves.lock().pairing.clone(),
@@ -215,7 +256,7 @@ impl Core {
         );
         let replicated = (pairing.waits_for_slave() && revealed > lineage.replicated)
             .then_some(Event::Replicated(revealed.0));
-        let stopped = stopped.filter(|_| pairing.sync);
+        let stopped = stopped.filter(|_| pairing.sync || pairing.slave_id.is_some());
         if replicated.is_none()
             && stopped.is_none()
             && (Pairing { since: lineage.pairing.since, ..pairing.clone() }) == lineage.pairing
@@ -240,12 +281,10 @@ impl Core {
     /// Takes sends without a slave, until one has caught up.
     pub(super) async fn run_alone(&self) -> Result<()> {
         let _saving = self.replication.pairing_changes.lock().await;
-        let known = self.replication.slaves.lock().pairing.clone();
-        // An async master only stops expecting its slave.
-        let pairing = if known.sync { Pairing { alone: true, ..known } } else { Pairing::default() };
+        let pairing = self.replication.slaves.lock().pairing_alone();
         let logged = pairing.clone();
         self.write(0, move |writer| append_events(writer, pairing_event(writer, logged).as_slice())).await?;
-        self.change_slaves(|slaves| slaves.pairing = pairing);
+        self.change_listed_slaves(|slaves| slaves.pairing = pairing);
         Ok(())
     }
 
@@ -272,10 +311,14 @@ impl Core {
     pub(super) fn admit_slave(&self, slave: &LogSummary) -> Result<Link<'_>> {
         let (slave_id, link_id) = (slave.id(), fastrand::u64(..));
         mrmq_proto::transport::check_address(slave.address())?;
-        self.change_slaves(|slaves| {
+        self.change_listed_slaves(|slaves| {
             if slaves.linked.len() >= MAX_SLAVES {
                 return Err(Error::Limit(format!("a master feeds at most {MAX_SLAVES} slaves")));
             }
+            if slaves.pairing.expected.len() >= MAX_SLAVES {
+                slaves.pairing.expected.retain(|expected| slaves.linked.contains_key(&expected.id));
+            }
+            slaves.pairing.expect(slave_id, slave.address().into());
             slaves.linked.insert(
                 slave_id,
                 Slave { link_id, address: slave.address().into(), held: Position(0), has_caught_up: false },

@@ -12,9 +12,9 @@ mod promotion;
 mod seek;
 mod stand_in;
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use mrmq_proto::v1::{Epoch, LogSummary, Role};
+use mrmq_proto::v1::{Epoch, ExpectedSlave, LogSummary, Role};
 use parking_lot::Mutex;
 
 use crate::core::Core;
@@ -29,8 +29,10 @@ pub(crate) struct Replication {
     promotions: promotion::Promotions,
     /// What its last survey found it to be: a slave, or restoring if it is to be the master.
     surveyed_role: Mutex<Option<Role>>,
-    /// It has copied from a master since it started, and so knows how that one last replicated.
+    /// It has copied from a master, and since that ended it has always been able to ask a name server about it.
     has_followed: AtomicBool,
+    /// The last that a name server said of the master is that it acknowledged messages with no slave.
+    master_went_without_slave: AtomicBool,
     /// Those of the log that it last copied from. A headless log does not say its own.
     source_epochs: Mutex<Vec<Epoch>>,
     /// It has said that the log overrides its settings.
@@ -41,6 +43,19 @@ pub(crate) struct Replication {
 impl Replication {
     pub(crate) fn follower_role(&self) -> Role {
         self.surveyed_role.lock().unwrap_or(Role::Slave)
+    }
+
+    /// On a slave: whether it can rule out that its master has gone on without it.
+    pub(crate) fn is_informed(&self) -> bool {
+        self.has_followed.load(Ordering::Relaxed) && !self.master_went_without_slave.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn expected_slaves(&self) -> Vec<ExpectedSlave> {
+        self.slaves.lock().expected()
+    }
+
+    pub(crate) fn goes_without_slave(&self) -> bool {
+        self.slaves.lock().go_without()
     }
 
     pub(crate) fn has_surveyed(&self) -> bool {
@@ -61,6 +76,15 @@ impl Replication {
 }
 
 impl Core {
+    /// On a slave: notes what the name servers say of its master, or last knew of it.
+    pub(crate) fn note_masters_listing(&self) {
+        let known = self.peers().into_iter().chain(self.absent_peers());
+        let masters: Vec<_> = known.filter(|peer| peer.role() == Role::Master).collect();
+        let Some(term) = masters.iter().map(|master| master.term).max() else { return };
+        let went_without = masters.iter().any(|master| master.term == term && master.goes_without_slave);
+        self.replication.master_went_without_slave.store(went_without, Ordering::Relaxed);
+    }
+
     pub(crate) async fn log_summary(&self) -> Result<LogSummary> {
         let (state, end) = match self.is_master {
             // Only the end moves on a master, and a job could have to wait for a slave.

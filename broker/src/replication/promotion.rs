@@ -1,7 +1,6 @@
 //! An operator makes a broker the master of its group.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use mrmq_proto::transport::describe;
@@ -90,8 +89,16 @@ impl Core {
             self.replicates_synchronously(),
             self.stand_down().await?,
         );
-        let (core, pairing) =
-            (Arc::clone(self), Pairing { sync, alone: sync && alone, ..Pairing::default() });
+        let core = Arc::clone(self);
+        let mut pairing = Pairing { sync, alone: sync && alone, ..Pairing::default() };
+        if !alone {
+            let lineage = Arc::clone(&self.store.state().lineage);
+            pairing.expected = lineage.pairing.expected.clone();
+            if !lineage.epochs.is_empty() {
+                pairing.expect(lineage.started.broker_id, lineage.started.address.clone());
+            }
+            pairing.expected.retain(|slave| slave.id != self.config.id());
+        }
         // The store is flushed when it closes, before anything is written at the new term.
         self.store.submit(0, move |writer| core.begin_epoch(writer, term, pairing)).await?.wait().await??;
         self.restart(Next::Lead { progress, expects_slave: false });
@@ -133,28 +140,39 @@ impl Core {
         Ok(survey)
     }
 
-    /// Why a broker that has not answered may hold acknowledged messages that this one does not.
-    fn doubt(&self, survey: &Survey) -> Option<String> {
-        let (lineage, me) = (Arc::clone(&self.store.state().lineage), self.config.id());
+    /// Why a broker that has not answered may hold acknowledged messages that this one does not. This broker has
+    /// already copied all that the brokers which did answer have.
+    fn doubt(&self, survey: &Survey) -> Option<&'static str> {
+        let lineage = Arc::clone(&self.store.state().lineage);
+        let pairing = &lineage.pairing;
         let has_answered = |id: u32| survey.related().any(|peer| peer.id() == id);
-        let was_master = lineage.started.broker_id == me;
-        match lineage.pairing.slave_id {
-            _ if lineage.epochs.is_empty() => {
-                Some("this broker has nothing of its group's log, and another may".into())
-            }
-            _ if survey.mine.partial => Some("this broker has not finished copying its group's log".into()),
-            Some(slave) if slave == me && !lineage.pairing.alone => {
-                let is_informed = self.replication.has_followed.load(Ordering::Relaxed)
-                    || has_answered(lineage.started.broker_id);
-                (lineage.pairing.sync && !is_informed)
-                    .then(|| "the master may have run --alone while this slave was stopped".into())
-            }
-            Some(slave) if has_answered(slave) => None,
-            _ if was_master => {
-                self.may_lack_acknowledged().then(|| "this master may have lost what its slave holds".into())
-            }
-            _ if !lineage.pairing.sync || has_answered(lineage.started.broker_id) => None,
-            _ => Some("the master did not wait for this slave, which may lack acknowledged messages".into()),
+        if lineage.epochs.is_empty() {
+            return Some("this broker has nothing of its group's log, and another may");
         }
+        if survey.mine.partial {
+            return Some("this broker has not finished copying its group's log");
+        }
+        let has_paired_slave_answered = pairing.slave_id.is_some_and(has_answered);
+        if lineage.started.broker_id == self.config.id() {
+            let may_lack = !has_paired_slave_answered && self.may_lack_acknowledged();
+            return may_lack.then_some("this master may have lost what its slave holds");
+        }
+        if has_answered(lineage.started.broker_id) {
+            return None;
+        }
+        // The master is away, so it depends on how that ended.
+        if lineage.has_stopped && self.replication.is_informed() {
+            return None;
+        }
+        if !pairing.sync {
+            return Some("the master did not wait for its slave, so this one may lack acknowledged messages");
+        }
+        let is_paired_slave = pairing.slave_id == Some(self.config.id());
+        if pairing.alone || !is_paired_slave && !has_paired_slave_answered {
+            return Some("the master did not wait for this slave, which may lack acknowledged messages");
+        }
+        let may_have_run_alone = is_paired_slave && !self.replication.is_informed();
+        may_have_run_alone
+            .then_some("the master may have run --alone while this slave was stopped or cut off")
     }
 }

@@ -104,7 +104,7 @@ impl Core {
         let should_lead = survey.master().is_none() && self.is_designated(&survey);
         let role = if should_lead { Listed::Restoring } else { Listed::Slave };
         if self.replication.surveyed_role.lock().replace(role).unwrap_or(Listed::Slave) != role {
-            self.signals.catalog_version.send_modify(|_| ());
+            self.signals.announce_broker();
         }
         if let Some(master) = survey.master() {
             // Unless the master is about to give way, in which case it must not find a stand-in gone.
@@ -122,6 +122,10 @@ impl Core {
             }
             return self.catch_up_with(master, &survey.mine).await;
         }
+        if !self.cluster.has_nameserver() {
+            // This broker may be the one that is cut off, and would not hear of it if the master went on alone.
+            self.replication.has_followed.store(false, Ordering::Relaxed);
+        }
         if !should_lead {
             self.set_standing_in(self.should_stand_in(&survey));
             if let Some(stranger) = survey.peers.iter().find(|peer| survey.mine.plan(peer) == Plan::Refuse) {
@@ -135,7 +139,10 @@ impl Core {
         }
         let slave_id = self.store.state().lineage.pairing.slave_id;
         let has_answered = survey.peers.iter().any(|peer| slave_id.is_none_or(|id| id == peer.id()));
-        if survey.mine.headless || !has_answered && self.may_lack_acknowledged() {
+        // An empty store that went ahead would be a second store, which could never be joined with its slave's.
+        let has_lost_its_log =
+            survey.mine.epochs.is_empty() && !(self.peers().is_empty() && self.absent_peers().is_empty());
+        if survey.mine.headless || !has_answered && (has_lost_its_log || self.may_lack_acknowledged()) {
             return Err(Error::TryAgain(
                 "this master may lack acknowledged messages, and waits for its slave; if that is gone for good, \
                  run `mrmq cluster promote --force --alone`"

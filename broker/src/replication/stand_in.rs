@@ -68,7 +68,7 @@ impl Core {
             self.delivery.set_held(false);
         }
         if stand_in.takes_members.swap(is_standing_in, Ordering::SeqCst) != is_standing_in {
-            self.signals.catalog_version.send_modify(|_| ());
+            self.signals.announce_broker();
         }
     }
 

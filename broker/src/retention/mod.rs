@@ -78,8 +78,16 @@ impl Core {
     }
 
     async fn note_shortage(&self, is_refusing: bool) -> Result<()> {
-        let holder =
-            if is_refusing { Some(self.usage(&Principal::trusted()).await?.greatest_holder()) } else { None };
+        let mut holder = None;
+        if is_refusing {
+            let mut text = self.usage(&Principal::trusted()).await?.greatest_holder();
+            for group in self.unheard_groups() {
+                text.push_str(&format!(
+                    "; it trims no topic that it shares with {group} until that is back or retired"
+                ));
+            }
+            holder = Some(text);
+        }
         let explain = |holder: &str| {
             format!(
                 "the disk of {} is full, so it takes no sends; {holder}see `mrmq cluster usage`",
@@ -101,7 +109,7 @@ impl Core {
 
     /// Notes since when each named broadcast instance has been away.
     async fn take_attendance(&self) -> Result<()> {
-        let (groups, now_ms) = (self.store.state().catalog.groups.clone(), self.clock.wall_ms());
+        let (groups, now_ms) = (self.store.state().catalog.groups.clone(), self.clock.steady().0);
         let named = groups
             .iter()
             .filter(|(name, _)| GroupName(name).is_instance() && !GroupName(name).is_unnamed_instance());
@@ -174,7 +182,7 @@ impl Keeper {
                 .map(|segment| segment.end)
                 .find(|end| *end - start >= excess_bytes);
             let over_size = over_size.filter(|_| excess_bytes > 0);
-            let needs = Needs::survey(&surveyor, log, &state.catalog, lacking_bytes > 0, over_size)?;
+            let needs = Needs::survey(&surveyor, log, &state, lacking_bytes > 0, over_size)?;
             Ok((choice::choose(log, &state, &needs, &circumstances)?, needs, surveying.elapsed()))
         });
         let (choice, needs, cost) = look.await?;

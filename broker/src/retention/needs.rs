@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::time::Duration;
 
-use mrmq_store::{Offset, Position, QueueKey, Reader, TopicId, Trim};
+use mrmq_store::{Offset, Position, QueueKey, Reader, Trim};
 use rangemap::RangeSet;
 
+use crate::clock::SteadyMs;
 use crate::core::Core;
 use crate::error::Result;
 use crate::event::{Attendance, DeadLettersCleared, Event, stored_range};
-use crate::state::{Catalog, EVERY_OFFSET, Group, GroupName};
+use crate::state::{Catalog, EVERY_OFFSET, Group, GroupName, State, Topic};
 
 /// Where the times that matter fall in one queue.
 #[derive(Clone, Copy, Default)]
@@ -20,7 +21,18 @@ struct Cutoffs {
     /// What is from this on stays, even if nobody wants it.
     young: Offset,
     /// A broadcast instance that has been away since before this time holds nothing.
-    oldest_absence_ms: i64,
+    oldest_absence: SteadyMs,
+}
+
+/// How long the messages of one topic stay.
+struct Rule<'a> {
+    topic: Option<&'a Topic>,
+    kept_for: Duration,
+    max_age: Option<Duration>,
+    /// A message stays for `kept_for` even if nobody wants it.
+    keeps_young: bool,
+    /// The topic may have subscribers that this master has yet to hear of.
+    keeps_all: bool,
 }
 
 /// The part of the answer that takes reading the log. The rest is worked out from a catalog, so that it can be
@@ -51,41 +63,62 @@ impl Needs {
     pub(super) fn survey(
         core: &Core,
         log: &Reader,
-        catalog: &Catalog,
+        state: &State,
         is_short: bool,
         over_size: Option<Position>,
     ) -> Result<Self> {
-        let (config, now_ms) = (&core.config, core.clock.wall_ms());
-        let ago = |time: Duration| now_ms.saturating_sub_unsigned(time.as_millis() as u64);
-        let mut topics: HashMap<TopicId, (Duration, Option<Duration>, bool)> = HashMap::new();
+        let config = &core.config;
+        let catalog = &state.catalog;
+        let now = core.clock.steady();
+        let mut rules = HashMap::new();
         for topic in catalog.topics.values() {
-            let own = topic.layout.retention.unwrap_or_default();
-            let (kept_for, max_age) =
-                (own.keep_ms.map(Duration::from_millis), own.max_age_ms.map(Duration::from_millis));
-            topics.extend(
-                topic
-                    .id
-                    .map(|id| (id, (kept_for.unwrap_or(config.retention), max_age.or(config.max_age), true))),
+            let Some(id) = topic.id else { continue };
+            let own_ms = topic.layout.retention.and_then(|retention| retention.keep_ms);
+            let kept_for = own_ms.map_or(config.retention, Duration::from_millis);
+            let max_age = config.max_age_of(Some(&topic.layout));
+            rules.insert(
+                id,
+                Rule { topic: Some(topic), kept_for, max_age, keeps_young: true, keeps_all: false },
             );
         }
-        let lasting =
-            catalog.groups.iter().filter(|(name, _)| is_short && !GroupName(name).is_unnamed_instance());
-        for (id, _) in lasting
-            .flat_map(|(_, group)| group.subscriptions.keys())
-            .filter_map(|topic| catalog.readable(topic))
-        {
-            topics.entry(id).and_modify(|(.., keeps_young)| *keeps_young = false);
+        if is_short {
+            let lasting = catalog.groups.iter().filter(|(name, _)| !GroupName(name).is_unnamed_instance());
+            let read = lasting.flat_map(|(_, group)| group.subscriptions.keys());
+            for (id, _) in read.filter_map(|topic| catalog.readable(topic)) {
+                rules.entry(id).and_modify(|rule| rule.keeps_young = false);
+            }
         }
+        for id in core.unheard_by_topic(catalog).into_iter().filter_map(|(topic, _)| topic.id) {
+            rules.entry(id).and_modify(|rule| rule.keeps_all = true);
+        }
+        // Retries and dead letters are kept only for as long as they are wanted.
+        let of_groups = Rule {
+            topic: None,
+            kept_for: config.retention,
+            max_age: config.max_age,
+            keeps_young: false,
+            keeps_all: false,
+        };
 
         let mut cutoffs = BTreeMap::new();
         for (key, mut queue) in log.queue_keys().into_iter().filter_map(|key| Some((key, log.queue(key)?))) {
-            // Retries and dead letters are kept only for as long as they are wanted.
-            let (kept_for, max_age, keeps_young) =
-                topics.get(&key.topic).copied().unwrap_or((config.retention, config.max_age, false));
-            let too_old = max_age.map(|age| queue.offset_at_time(ago(age))).transpose()?;
-            let floor = too_old.max(over_size.map(|end| queue.offset_at_position(end))).unwrap_or_default();
-            let young = if keeps_young { queue.offset_at_time(ago(kept_for))? } else { queue.end_offset() };
-            cutoffs.insert(key, Cutoffs { floor, young, oldest_absence_ms: ago(kept_for) });
+            let rule = rules.get(&key.topic).unwrap_or(&of_groups);
+            let mut floor = rule.topic.map_or(Offset(0), |topic| topic.deleted_below(key.queue));
+            if rule.keeps_all {
+                cutoffs.insert(key, Cutoffs { floor, young: Offset(0), oldest_absence: SteadyMs(i64::MIN) });
+                continue;
+            }
+            if let Some(end) = over_size {
+                floor = floor.max(queue.offset_at_position(end));
+            }
+            let end = queue.end_offset();
+            let mut first_within =
+                |age| queue.offset_at_time(now.before(age).0, |message| state.timeline.steady_of(message).0);
+            if let Some(max_age) = rule.max_age {
+                floor = floor.max(first_within(max_age)?);
+            }
+            let young = if rule.keeps_young { first_within(rule.kept_for)? } else { end };
+            cutoffs.insert(key, Cutoffs { floor, young, oldest_absence: now.before(rule.kept_for) });
         }
         Ok(Self(cutoffs))
     }
@@ -100,7 +133,7 @@ impl Needs {
         for group in catalog.groups.values() {
             for (key, wanted) in wanted_by(log, catalog, group) {
                 let is_holding = |cutoffs: &Cutoffs| {
-                    group.attendance.away_since_ms.is_none_or(|since| since >= cutoffs.oldest_absence_ms)
+                    group.attendance.away_since_ms.is_none_or(|since| since >= cutoffs.oldest_absence.0)
                 };
                 kept.get_mut(&key)
                     .filter(|_| self.0.get(&key).is_some_and(is_holding))

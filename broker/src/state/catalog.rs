@@ -7,10 +7,11 @@ use std::sync::Arc;
 use imbl::OrdMap;
 use mrmq_proto::limits::MAX_TOPICS;
 use mrmq_proto::names::DEAD_LETTER_PREFIX;
-use mrmq_proto::v1;
+use mrmq_proto::{Invalid, names, v1};
 use mrmq_store::{Offset, QueueKey, Reader, TopicId};
 use rangemap::RangeSet;
 
+use super::entries::{ChangeLog, EntryName, Tombstones};
 use crate::clock::SteadyMs;
 use crate::event::{
     Attendance, Counters, CursorRef, DeadLettersCleared, Event, FailedInPlace, GroupSet, Progress,
@@ -25,7 +26,9 @@ pub(crate) struct Catalog {
     pub topics: OrdMap<String, Arc<Topic>>,
     pub groups: OrdMap<String, Arc<Group>>,
     /// Every broker group of the cluster that has ever been seen, up or not.
-    pub broker_groups: OrdMap<String, v1::Standing>,
+    pub broker_groups: OrdMap<String, v1::BrokerGroupEntry>,
+    pub(super) tombstones: Tombstones,
+    pub(super) changes: ChangeLog,
     /// Changes whenever the delivery engine or the name servers have something to learn from this.
     pub version: u64,
     pub live_topics: usize,
@@ -39,12 +42,36 @@ pub(crate) struct Topic {
     /// `None` for a tombstone.
     pub id: Option<TopicId>,
     pub readable_queues: u32,
+    pub last_deletion: Option<v1::Deletion>,
+    /// See [`TopicSet::deleted_below`].
+    deleted_below: Vec<u64>,
+    /// The catalog's version when this broker came to hold queues of the topic.
+    pub hosted_since: u64,
+}
+
+impl Topic {
+    /// The offset below which a queue's messages are deleted, though they may still be in the log.
+    pub(crate) fn deleted_below(&self, queue: u32) -> Offset {
+        Offset(self.deleted_below.get(queue as usize).copied().unwrap_or(0))
+    }
+
+    /// The event that stores the topic as it is.
+    pub(crate) fn event(&self) -> TopicSet {
+        TopicSet {
+            layout: self.layout.clone(),
+            id: self.id.map(|id| id.0),
+            readable_queues: self.readable_queues,
+            last_deletion: self.last_deletion.clone(),
+            deleted_below: self.deleted_below.clone(),
+        }
+    }
 }
 
 /// A consumer group, or one broadcast instance of it.
 #[derive(Clone)]
 pub(crate) struct Group {
     pub settings: v1::GroupSettings,
+    pub stamp: v1::Stamp,
     pub retry_topic: TopicId,
     pub dead_letter_topic: TopicId,
     pub cleared_dead_letters: Arc<RangeSet<Offset>>,
@@ -57,6 +84,8 @@ pub(crate) struct Subscription {
     pub terms: Subscribed,
     /// By queue; under `None`, the group's retries of the topic.
     pub cursors: OrdMap<Option<u32>, Arc<Cursor>>,
+    /// When its members last made progress on this broker.
+    pub progress_time_ms: i64,
 }
 
 #[derive(Clone, Default)]
@@ -96,6 +125,12 @@ impl<'a> GroupName<'a> {
     pub(crate) fn is_unnamed_instance(self) -> bool {
         self.0.contains("@~")
     }
+
+    /// Checks that it names a group, or a named instance of one.
+    pub(crate) fn check_lasting(self) -> Result<(), Invalid> {
+        names::check_group(self.base())?;
+        self.0.split_once('@').map_or(Ok(()), |(_, instance)| names::check_instance(instance))
+    }
 }
 
 /// One queue as one group reads it.
@@ -104,15 +139,20 @@ pub(crate) struct QueueView<'a> {
     pub queue: Option<u32>,
     pub key: QueueKey,
     pub cursor: Option<&'a Cursor>,
-    /// Dead letters that are no longer there for any reader.
-    gone: Option<&'a RangeSet<Offset>>,
+    deleted_below: Offset,
 }
 
 impl QueueView<'_> {
     /// With what has been removed from the log. It reads only memory.
     pub(crate) fn done(&self, log: &Reader) -> RangeSet<Offset> {
-        let done = self.cursor.map(|cursor| &cursor.done).into_iter().chain(self.gone);
-        done.flat_map(|ranges| ranges.iter().cloned()).chain(log.gone(self.key)).collect()
+        let done = self.cursor.into_iter().flat_map(|cursor| cursor.done.iter().cloned());
+        let deleted = Some(Offset(0)..self.deleted_below).filter(|offsets| !offsets.is_empty());
+        done.chain(log.gone(self.key)).chain(deleted).collect()
+    }
+
+    /// How many messages below `end` the group is not done with. It reads only memory.
+    pub(crate) fn unread_below(&self, log: &Reader, end: Offset) -> u64 {
+        self.done(log).gaps(&(Offset(0)..end)).map(|gap| gap.end - gap.start).sum()
     }
 }
 
@@ -121,16 +161,26 @@ impl Group {
         QueueKey { topic: self.dead_letter_topic, queue: 0 }
     }
 
+    /// How many dead letters have been neither resent nor purged. It reads only memory.
+    pub(crate) fn dead_letter_count(&self, log: &Reader) -> u64 {
+        let all = Offset(0)..log.end_offset(self.dead_letter_queue());
+        self.cleared_dead_letters.gaps(&all).map(|gap| gap.end - gap.start).sum()
+    }
+
+    /// The event that stores the group as it is.
+    pub(crate) fn event(&self, name: &str) -> GroupSet {
+        GroupSet {
+            group: name.into(),
+            retry_topic: self.retry_topic.0,
+            dead_letter_topic: self.dead_letter_topic.0,
+            settings: self.settings.clone(),
+            stamp: self.stamp.clone(),
+        }
+    }
+
     /// The retry topic has a queue for each topic that the group reads, numbered by that topic's id.
     pub(crate) fn retry_queue(&self, topic: TopicId) -> QueueKey {
         QueueKey { topic: self.retry_topic, queue: topic.0 }
-    }
-}
-
-impl Subscription {
-    pub(crate) fn cursor_ref(&self, queue: Option<u32>) -> CursorRef {
-        let Subscribed { group, topic, generation, .. } = &self.terms;
-        CursorRef { group: group.clone(), topic: topic.clone(), generation: *generation, queue }
     }
 }
 
@@ -143,7 +193,7 @@ impl Catalog {
         self.topics.iter().find(|(_, topic)| topic.id == Some(id)).map(|(name, _)| &**name)
     }
 
-    fn dead_letter_owner(&self, topic: &str) -> Option<&Group> {
+    pub(crate) fn dead_letter_owner(&self, topic: &str) -> Option<&Group> {
         Some(self.groups.get(topic.strip_prefix(DEAD_LETTER_PREFIX)?)?)
     }
 
@@ -160,19 +210,29 @@ impl Catalog {
         subscription: &'a Subscription,
     ) -> impl Iterator<Item = QueueView<'a>> {
         let topic = &subscription.terms.topic;
-        let gone = self.dead_letter_owner(topic).map(|owner| &*owner.cleared_dead_letters);
+        let found = self.topics.get(topic);
         self.readable(topic).into_iter().flat_map(move |(id, queues)| {
             (0..queues).map(Some).chain([None]).map(move |queue| QueueView {
                 queue,
                 key: queue.map_or(group.retry_queue(id), |queue| QueueKey { topic: id, queue }),
                 cursor: subscription.cursors.get(&queue).map(|cursor| &**cursor),
-                gone: gone.filter(|_| queue.is_some()),
+                deleted_below: found
+                    .zip(queue)
+                    .map_or(Offset(0), |(topic, queue)| topic.deleted_below(queue)),
             })
         })
     }
 
     pub(crate) fn subscription(&self, group: &str, topic: &str) -> Option<&Subscription> {
         Some(self.groups.get(group)?.subscriptions.get(topic)?)
+    }
+
+    /// Every subscription to a topic, with its group.
+    pub(crate) fn subscribers<'a>(
+        &'a self,
+        topic: &'a str,
+    ) -> impl Iterator<Item = (&'a Group, &'a Subscription)> {
+        self.groups.values().filter_map(move |group| Some((&**group, &**group.subscriptions.get(topic)?)))
     }
 
     /// The broadcast instances of a group.
@@ -202,18 +262,32 @@ impl Catalog {
     }
 
     pub(crate) fn standing_of(&self, broker: &str) -> v1::Standing {
-        self.broker_groups.get(broker).copied().unwrap_or_default()
+        self.broker_groups.get(broker).map(|group| group.standing()).unwrap_or_default()
     }
 
-    pub(super) fn set_broker_group(&mut self, group: v1::BrokerGroup) {
+    /// The broker groups that may hold messages of a topic: those in its layout, and those that have been drained.
+    /// Any broker group may hold dead letters.
+    pub(crate) fn hosts_of<'a>(&'a self, topic: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        let shards = self.live_topic(topic).map_or(&[][..], |(topic, _)| &topic.layout.shards);
+        let is_dead_letters = topic.starts_with(DEAD_LETTER_PREFIX);
+        let others = self.broker_groups.values().filter(move |group| {
+            let may_hold = is_dead_letters || group.standing() == v1::Standing::ReadOnly;
+            may_hold && !shards.iter().any(|shard| shard.broker == group.name)
+        });
+        let hosts = shards.iter().map(|shard| &*shard.broker).chain(others.map(|group| &*group.name));
+        hosts.filter(|host| self.standing_of(host) != v1::Standing::Retired)
+    }
+
+    pub(super) fn set_broker_group(&mut self, group: v1::BrokerGroupEntry) {
         self.version += 1;
-        self.broker_groups.insert(group.name.clone(), group.standing());
+        self.changes.note(EntryName::BrokerGroup(group.name.clone()));
+        self.broker_groups.insert(group.name.clone(), group);
     }
 
     pub(crate) fn listed_broker_groups(&self) -> impl Iterator<Item = v1::BrokerGroup> {
         self.broker_groups
-            .iter()
-            .map(|(name, standing)| v1::BrokerGroup { name: name.clone(), standing: (*standing).into() })
+            .values()
+            .map(|group| v1::BrokerGroup { name: group.name.clone(), standing: group.standing })
     }
 
     pub(super) fn set_counters(&mut self, counters: Counters) {
@@ -224,21 +298,48 @@ impl Catalog {
     pub(super) fn set_topic(&mut self, set: TopicSet) -> Option<impl Fn(QueueKey) -> bool + use<>> {
         self.version += 1;
         self.last.topic_id = self.last.topic_id.max(set.id.unwrap_or(0));
-        let (name, id) = (set.layout.topic.clone(), set.id.map(TopicId));
-        let old = self.topics.insert(
-            name.clone(),
-            Arc::new(Topic { layout: set.layout, id, readable_queues: set.readable_queues }),
-        );
-        let (old_id, old_queues) = old.map_or((None, 0), |old| (old.id, old.readable_queues));
+        let name = set.layout.topic.clone();
+        let id = set.id.map(TopicId);
+        let deletions = set.layout.deletions();
+        let old = self.topics.get(&name).cloned();
+        let old_id = old.as_ref().and_then(|old| old.id);
+        let old_queues = old.as_ref().map_or(0, |old| old.readable_queues);
+        let hosted_since = match &old {
+            Some(old) if old_id == id && old_queues > 0 => old.hosted_since,
+            _ => self.version,
+        };
+        let TopicSet { layout, readable_queues, last_deletion, deleted_below, .. } = set;
+        let topic = Topic { layout, id, readable_queues, last_deletion, deleted_below, hosted_since };
+        self.topics.insert(name.clone(), Arc::new(topic));
+        self.changes.note(EntryName::Topic(name.clone()));
         self.live_topics = self.live_topics + usize::from(id.is_some()) - usize::from(old_id.is_some());
-        self.readable_queues = self.readable_queues + u64::from(set.readable_queues) - u64::from(old_queues);
+        self.readable_queues = self.readable_queues + u64::from(readable_queues) - u64::from(old_queues);
         if self.topics.len() - self.live_topics > MAX_TOPICS {
-            let other_tombstone =
-                self.topics.iter().find(|(other, topic)| topic.id.is_none() && **other != name);
-            other_tombstone.map(|(other, _)| other.clone()).and_then(|other| self.topics.remove(&other));
+            self.forget_a_deleted_topic(&name);
         }
-        let deleted = old_id.filter(|_| old_id != id)?;
-        Some(self.forget_topic(&name, deleted))
+        if let Some(deleted) = old_id.filter(|_| old_id != id) {
+            return Some(self.forget_topic(&name, deleted));
+        }
+        if old.is_some_and(|old| old.layout.deletions() != deletions) {
+            self.note_subscribers_changed(&name);
+        }
+        None
+    }
+
+    fn forget_a_deleted_topic(&mut self, except: &str) {
+        let deleted = self.topics.iter().find(|(name, topic)| topic.id.is_none() && *name != except);
+        if let Some(name) = deleted.map(|(name, _)| name.clone()) {
+            self.topics.remove(&name);
+            self.changes.forget(&EntryName::Topic(name));
+        }
+    }
+
+    /// A subscription's entry says how often its topic has been deleted, so it changes when that does.
+    fn note_subscribers_changed(&mut self, topic: &str) {
+        let names: Vec<_> = self.subscribers(topic).map(|(_, found)| EntryName::of(&found.terms)).collect();
+        for name in names {
+            self.changes.note(name);
+        }
     }
 
     /// Ends every subscription to a topic, and returns a test for its queues and their retry queues.
@@ -247,10 +348,19 @@ impl Catalog {
         for (group_name, group) in &self.groups.clone() {
             retry_queues.insert(group.retry_queue(id));
             if group.subscriptions.contains_key(name) {
-                self.group_mut(group_name).map(|group| group.subscriptions.remove(name));
+                self.unsubscribe(group_name, name);
             }
         }
         move |queue| queue.topic == id || retry_queues.contains(&queue)
+    }
+
+    /// Returns the queue of the subscription's retries, if the topic exists.
+    pub(super) fn unsubscribe(&mut self, group: &str, topic: &str) -> Option<QueueKey> {
+        let removed = self.group_mut(group)?.subscriptions.remove(topic)?;
+        self.version += 1;
+        self.changes.forget(&EntryName::of(&removed.terms));
+        let (topic_id, _) = self.readable(topic)?;
+        Some(self.groups.get(group)?.retry_queue(topic_id))
     }
 
     fn group_mut(&mut self, name: &str) -> Option<&mut Group> {
@@ -260,9 +370,12 @@ impl Catalog {
     pub(super) fn set_group(&mut self, set: GroupSet) {
         self.version += 1;
         self.last.topic_id = self.last.topic_id.max(set.retry_topic).max(set.dead_letter_topic);
-        let group = self.groups.entry(set.group).or_insert_with(|| {
+        let name = set.group;
+        let had_deletions = self.groups.get(&name).map(|old| old.stamp.deletions);
+        let group = self.groups.entry(name.clone()).or_insert_with(|| {
             Arc::new(Group {
                 settings: v1::GroupSettings::default(),
+                stamp: v1::Stamp::default(),
                 retry_topic: TopicId(set.retry_topic),
                 dead_letter_topic: TopicId(set.dead_letter_topic),
                 cleared_dead_letters: Arc::default(),
@@ -270,13 +383,26 @@ impl Catalog {
                 attendance: Attendance::default(),
             })
         });
-        Arc::make_mut(group).settings = set.settings;
+        let group = Arc::make_mut(group);
+        group.settings = set.settings;
+        group.stamp = set.stamp;
+        if had_deletions.is_some_and(|had| had != group.stamp.deletions) {
+            for subscription in group.subscriptions.values() {
+                self.changes.note(EntryName::of(&subscription.terms));
+            }
+            self.note_subscribers_changed(&format!("{DEAD_LETTER_PREFIX}{name}"));
+        }
+        self.note_live(EntryName::Group(name));
     }
 
     /// Returns a test for the queues that go with the group.
     pub(super) fn delete_group(&mut self, name: &str) -> Option<impl Fn(QueueKey) -> bool + use<>> {
         let group = self.groups.remove(name)?;
         self.version += 1;
+        self.changes.forget(&EntryName::Group(name.into()));
+        for subscription in group.subscriptions.values() {
+            self.changes.forget(&EntryName::of(&subscription.terms));
+        }
         // An instance has no retries or dead letters, and they come and go often.
         (!GroupName(name).is_instance()).then(|| {
             let is_dead_letter_queue =
@@ -288,23 +414,40 @@ impl Catalog {
     pub(super) fn subscribe(&mut self, terms: Subscribed) {
         self.version += 1;
         self.last.generation = self.last.generation.max(terms.generation);
-        if let Some(group) = self.group_mut(&terms.group) {
-            let cursors =
-                group.subscriptions.get(&terms.topic).map(|old| old.cursors.clone()).unwrap_or_default();
-            group.subscriptions.insert(terms.topic.clone(), Arc::new(Subscription { terms, cursors }));
-        }
+        let Some(group) = self.group_mut(&terms.group) else { return };
+        let name = EntryName::of(&terms);
+        let subscription = match group.subscriptions.get(&terms.topic) {
+            Some(old) => Subscription { terms, ..Subscription::clone(old) },
+            None => Subscription { terms, cursors: OrdMap::new(), progress_time_ms: 0 },
+        };
+        group.subscriptions.insert(subscription.terms.topic.clone(), Arc::new(subscription));
+        self.note_live(name);
+    }
+
+    /// `None` if the subscription is no longer at the cursor's generation.
+    fn subscription_mut(&mut self, cursor: &CursorRef) -> Option<&mut Subscription> {
+        let subscription = self.group_mut(&cursor.group)?.subscriptions.get_mut(&cursor.topic)?;
+        (subscription.terms.generation == cursor.generation).then(|| Arc::make_mut(subscription))
     }
 
     fn cursor_mut(&mut self, cursor: &CursorRef) -> Option<&mut Cursor> {
-        let subscription = self.group_mut(&cursor.group)?.subscriptions.get_mut(&cursor.topic)?;
-        let subscription = Some(subscription).filter(|found| found.terms.generation == cursor.generation)?;
-        Some(Arc::make_mut(Arc::make_mut(subscription).cursors.entry(cursor.queue).or_default()))
+        Some(Arc::make_mut(self.subscription_mut(cursor)?.cursors.entry(cursor.queue).or_default()))
     }
 
     pub(super) fn note_progress(&mut self, progress: Progress) {
-        self.version += u64::from(progress.is_external);
+        self.version += u64::from(progress.is_external || progress.missed > 0);
         if let Some(group) = self.group_mut(&progress.cursor.group).filter(|_| !progress.is_external) {
-            (group.attendance.untold, group.attendance.away_since_ms) = (0, None);
+            let attendance = &mut group.attendance;
+            attendance.away_since_ms = None;
+            attendance.missed = attendance.missed.saturating_add(progress.missed);
+            // Members make progress only after they have been told of earlier losses.
+            attendance.untold = match progress.missed {
+                0 => 0,
+                missed => attendance.untold.saturating_add(missed),
+            };
+        }
+        if let Some(subscription) = self.subscription_mut(&progress.cursor) {
+            subscription.progress_time_ms = subscription.progress_time_ms.max(progress.time_ms);
         }
         let Some(cursor) = self.cursor_mut(&progress.cursor) else { return };
         let done = offset_ranges(progress.done);
@@ -337,52 +480,40 @@ impl Catalog {
     }
 
     pub(super) fn clear_dead_letters(&mut self, cleared: DeadLettersCleared) {
-        self.version += 1;
         if let Some(group) = self.group_mut(&cleared.group) {
             Arc::make_mut(&mut group.cleared_dead_letters).extend(offset_ranges(cleared.offsets));
         }
     }
 
     pub(crate) fn snapshot(&self) -> impl Iterator<Item = Event> {
-        let topics = self.topics.values().map(|topic| {
-            let id = topic.id.map(|id| id.0);
-            Event::TopicSet(TopicSet {
-                layout: topic.layout.clone(),
-                id,
-                readable_queues: topic.readable_queues,
-            })
-        });
+        let topics = self.topics.values().map(|topic| Event::TopicSet(topic.event()));
         let groups = self.groups.iter().flat_map(|(name, group)| snapshot_group(name, group));
         topics
             .chain(groups)
-            .chain(self.listed_broker_groups().map(Event::BrokerGroupSet))
+            .chain(self.tombstones.snapshot())
+            .chain(self.broker_groups.values().cloned().map(Event::BrokerGroupSet))
             .chain([Event::Counters(self.last)])
     }
 }
 
 fn snapshot_group(name: &str, group: &Group) -> Vec<Event> {
-    let (retry_topic, dead_letter_topic) = (group.retry_topic.0, group.dead_letter_topic.0);
     let cleared = group.cleared_dead_letters.iter().cloned().map(stored_range).collect();
     let mut events = vec![
-        Event::GroupSet(GroupSet {
-            group: name.into(),
-            retry_topic,
-            dead_letter_topic,
-            settings: group.settings.clone(),
-        }),
+        Event::GroupSet(group.event(name)),
         Event::DeadLettersCleared(DeadLettersCleared { group: name.into(), offsets: cleared }),
     ];
     for subscription in group.subscriptions.values() {
         events.push(Event::Subscribed(subscription.terms.clone()));
         for (queue, cursor) in &subscription.cursors {
-            let cursor_ref = subscription.cursor_ref(*queue);
+            let cursor_ref = subscription.terms.cursor_ref(*queue);
             if !cursor.passed_over.is_empty() {
                 events.push(Event::Progress(Progress::moving(
                     cursor_ref.clone(),
                     cursor.passed_over.iter().cloned(),
                 )));
             }
-            events.push(Event::Progress(Progress::new(cursor_ref.clone(), cursor.done.iter().cloned())));
+            let done = Progress::new(cursor_ref.clone(), cursor.done.iter().cloned());
+            events.push(Event::Progress(Progress { time_ms: subscription.progress_time_ms, ..done }));
             events.extend(
                 cursor.failing.iter().map(|(offset, failing)| failing.event(cursor_ref.clone(), *offset)),
             );

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mrmq_proto::v1::Epoch;
+use mrmq_proto::v1::{Epoch, ExpectedSlave};
 use mrmq_store::Position;
 
 use crate::event::{Event, Pairing, Started};
@@ -25,6 +25,13 @@ pub(crate) struct Lineage {
 impl Pairing {
     pub(crate) fn waits_for_slave(&self) -> bool {
         self.sync && !self.alone
+    }
+
+    /// Adds a slave to those that are expected, or notes its new address.
+    pub(crate) fn expect(&mut self, id: u32, address: String) {
+        self.expected.retain(|slave| slave.id != id);
+        self.expected.push(ExpectedSlave { id, address });
+        self.expected.sort_by_key(|slave| slave.id);
     }
 }
 

@@ -4,28 +4,33 @@
 //! everyone else reads the clone that was taken at the last confirmed batch, with no lock.
 
 mod catalog;
+mod entries;
 mod lineage;
 mod producers;
 mod runs;
+mod timeline;
 mod timers;
 mod transactions;
 
 use std::sync::Arc;
 
+use mrmq_proto::v1;
 use mrmq_store::{Indexer, Logged, Machine, Position, QueueKey};
 
-pub(crate) use catalog::{Catalog, EVERY_OFFSET, Failing, Group, GroupName, QueueView};
+pub(crate) use catalog::{Catalog, EVERY_OFFSET, Failing, Group, GroupName, QueueView, Subscription, Topic};
+pub(crate) use entries::{Entry, EntryName, next_change};
 pub(crate) use lineage::Lineage;
 pub(crate) use producers::FrameId;
+pub(crate) use timeline::Timeline;
 pub(crate) use timers::{Due, TimerId};
 pub(crate) use transactions::Half;
 
-use crate::event::Event;
+use crate::event::{Event, WaitingDropped};
 
 #[derive(Clone, Default)]
 pub(crate) struct State {
     pub lineage: Arc<Lineage>,
-    pub clock_skew_ms: i64,
+    pub timeline: Arc<Timeline>,
     pub catalog: Catalog,
     pub timers: timers::Timers,
     pub transactions: transactions::Transactions,
@@ -48,8 +53,34 @@ impl State {
     /// Drops some queues, and every message that was waiting to enter them.
     fn remove_queues(&mut self, queues: &mut Indexer, is_removed: impl Fn(QueueKey) -> bool) {
         queues.remove_queues(&is_removed);
-        self.timers.remove_for(&is_removed);
-        self.transactions.remove_for(&is_removed);
+        self.timers.remove_for(&is_removed, Position(u64::MAX));
+        self.transactions.remove_for(&is_removed, Position(u64::MAX));
+    }
+
+    fn drop_waiting(&mut self, dropped: WaitingDropped) {
+        self.timers.remove_for(|queue| dropped.covers(queue), Position(dropped.before));
+        self.transactions.remove_for(|queue| dropped.covers(queue), Position(dropped.before));
+    }
+
+    fn delete_group(&mut self, queues: &mut Indexer, group: &str) {
+        if let Some(is_removed) = self.catalog.delete_group(group) {
+            self.remove_queues(queues, is_removed);
+        }
+    }
+
+    fn delete_entry(&mut self, queues: &mut Indexer, tombstone: v1::Tombstone) {
+        let name = EntryName::from(tombstone.name.unwrap_or_default());
+        match &name {
+            EntryName::Group(group) => self.delete_group(queues, group),
+            EntryName::Subscription { group, topic } => {
+                // The retry queue itself stays, because a later subscription uses the same one.
+                if let Some(retry_queue) = self.catalog.unsubscribe(group, topic) {
+                    self.drop_waiting(WaitingDropped::of_queue(retry_queue));
+                }
+            }
+            EntryName::BrokerGroup(_) | EntryName::Topic(_) => return,
+        }
+        self.catalog.add_tombstone(name, tombstone.stamp.unwrap_or_default());
     }
 }
 
@@ -69,7 +100,11 @@ impl Machine for State {
                 self.catalog.version += 1;
             }
             Event::Attended(attendance) => self.catalog.note_attendance(attendance),
-            Event::ClockStepped(skew_ms) => self.clock_skew_ms = skew_ms,
+            Event::ClockStepped(skew_ms) => self.timeline.set_first_skew(skew_ms),
+            Event::ClockSet(period) => {
+                self.timeline.begin_period(period);
+                queues.restart_store_times();
+            }
             Event::Counters(counters) => self.catalog.set_counters(counters),
             Event::TopicSet(set) => {
                 if let Some(is_removed) = self.catalog.set_topic(set) {
@@ -77,11 +112,9 @@ impl Machine for State {
                 }
             }
             Event::GroupSet(set) => self.catalog.set_group(set),
-            Event::GroupDeleted(group) => {
-                if let Some(is_removed) = self.catalog.delete_group(&group) {
-                    self.remove_queues(queues, is_removed);
-                }
-            }
+            Event::GroupDeleted(group) => self.delete_group(queues, &group),
+            Event::EntryDeleted(tombstone) => self.delete_entry(queues, tombstone),
+            Event::WaitingDropped(dropped) => self.drop_waiting(dropped),
             Event::Subscribed(subscribed) => self.catalog.subscribe(subscribed),
             Event::Progress(progress) => self.catalog.note_progress(progress),
             Event::FailedInPlace(failed) => self.catalog.note_failure(failed),
@@ -106,7 +139,7 @@ impl Machine for State {
         let events = self
             .lineage
             .snapshot()
-            .chain([Event::ClockStepped(self.clock_skew_ms)])
+            .chain(self.timeline.snapshot())
             .chain(self.catalog.snapshot())
             .chain(self.timers.snapshot())
             .chain(self.transactions.snapshot())

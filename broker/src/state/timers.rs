@@ -1,7 +1,7 @@
 //! Delayed messages and retries, by when they fall due. The messages themselves stay in the log.
 
 use imbl::OrdMap;
-use mrmq_store::{Position, QueueKey};
+use mrmq_store::{Position, QueueKey, TopicId};
 
 use super::runs::RunMap;
 use crate::clock::SteadyMs;
@@ -22,9 +22,14 @@ impl Due {
     }
 
     /// The event that holds `envelope` back from `queue` until this time.
-    pub(crate) fn hold(self, queue: QueueKey, envelope: Envelope) -> Event {
+    pub(crate) fn hold(self, queue: QueueKey, envelope: Envelope, store_time_ms: Option<i64>) -> Event {
         let on_wall_clock = matches!(self, Self::WallMs(_));
-        Event::TimerSet(TimerSet { held: Held::new(queue, envelope), due_ms: self.ms(), on_wall_clock })
+        Event::TimerSet(TimerSet {
+            held: Held::new(queue, envelope),
+            due_ms: self.ms(),
+            on_wall_clock,
+            store_time_ms,
+        })
     }
 }
 
@@ -59,6 +64,12 @@ impl Timers {
 
     pub(crate) fn positions(&self) -> impl Iterator<Item = Position> {
         self.wall.iter().chain(self.steady.iter()).map(|(id, _)| id.position)
+    }
+
+    /// The positions of the messages that wait to enter a topic, in no order.
+    pub(crate) fn positions_for(&self, topic: TopicId) -> impl Iterator<Item = Position> {
+        let all = self.wall.iter().chain(self.steady.iter());
+        all.filter(move |(_, queue)| queue.topic == topic).map(|(id, _)| id.position)
     }
 
     /// The queue that a pending timer's message is for.
@@ -100,10 +111,11 @@ impl Timers {
         };
     }
 
-    pub(super) fn remove_for(&mut self, is_removed: impl Fn(QueueKey) -> bool) {
+    pub(super) fn remove_for(&mut self, is_removed: impl Fn(QueueKey) -> bool, before: Position) {
         if self.count_by_queue.keys().any(|queue| is_removed(*queue)) {
             let all = self.wall.iter().chain(self.steady.iter());
-            let removed: Vec<_> = all.filter(|(_, queue)| is_removed(*queue)).map(|(id, _)| id).collect();
+            let removed = all.filter(|(id, queue)| is_removed(*queue) && id.position < before);
+            let removed: Vec<_> = removed.map(|(id, _)| id).collect();
             removed.into_iter().for_each(|id| self.end(id));
         }
     }
@@ -115,6 +127,7 @@ impl Timers {
                     held: Held::stored_at(queue, id.position),
                     due_ms: id.due_ms,
                     on_wall_clock,
+                    store_time_ms: None,
                 })
             })
         })

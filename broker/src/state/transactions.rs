@@ -54,8 +54,9 @@ impl Transactions {
         }
     }
 
-    pub(super) fn remove_for(&mut self, is_removed: impl Fn(QueueKey) -> bool) {
-        for (position, _) in self.undecided.clone().iter().filter(|(_, half)| is_removed(half.queue)) {
+    pub(super) fn remove_for(&mut self, is_removed: impl Fn(QueueKey) -> bool, before: Position) {
+        for (position, _) in self.undecided.clone().range(..before).filter(|(_, half)| is_removed(half.queue))
+        {
             self.undecided.remove(position);
         }
     }

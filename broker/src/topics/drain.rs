@@ -55,9 +55,11 @@ impl Core {
                 .find(|master| master.name == broker)
                 .ok_or_else(|| Status::unavailable("it is down"))?;
             let mut peer = self.connect(&master.address)?.peer();
-            let drained =
-                timeout(DRAIN_TIMEOUT + PEER_TIMEOUT, peer.drain_topic(TopicRequest { topic: topic.into() }))
-                    .await;
+            let drained = timeout(
+                DRAIN_TIMEOUT + PEER_TIMEOUT,
+                peer.drain_topic(TopicRequest { topic: topic.into(), force: false }),
+            )
+            .await;
             drained.map_err(|_| Status::unavailable("it does not answer"))?.map(drop)
         };
         drain.await.map_err(|status| match status.code() {
@@ -116,8 +118,11 @@ impl Core {
 async fn release_on(core: &Core, master: &BrokerInfo, topic: &str) {
     if let Ok(connection) = core.connect(&master.address) {
         drop(
-            timeout(PEER_TIMEOUT, connection.peer().release_topic(TopicRequest { topic: topic.into() }))
-                .await,
+            timeout(
+                PEER_TIMEOUT,
+                connection.peer().release_topic(TopicRequest { topic: topic.into(), force: false }),
+            )
+            .await,
         );
     }
 }

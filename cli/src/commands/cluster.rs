@@ -1,21 +1,27 @@
 //! `mrmq cluster`
 
-use anyhow::Result;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
-use mrmq_client::Client;
 use mrmq_client::admin::{
     BrokerInfo, BrokerStatus, ByBroker, ClusterStatus, Promotion, Role, Standing, Usage,
 };
+use mrmq_client::{Client, ErrorKind};
 use serde_json::{Value, json};
 
+use super::partial;
 use crate::output::Output;
-use crate::values::safety;
+use crate::values::{self, safety};
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Look at the cluster, change a master, or take a broker group out
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
   mrmq cluster status -n 'ns1:9876;ns2:9876'
+  mrmq cluster check --wait 60s
   mrmq cluster promote broker-a --alone
   mrmq cluster drain broker-b")]
 pub(super) struct Cluster {
@@ -27,6 +33,12 @@ pub(super) struct Cluster {
 enum Action {
     /// Show the brokers, with their roles, terms and replication lag, and the name servers
     Status,
+    /// Succeed only if every known master is up and can take sends, and every known slave is up and in sync
+    Check {
+        /// Keep checking for up to this long
+        #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+        wait: Option<Duration>,
+    },
     /// Show how full each disk is, and the topics and groups that hold the space
     Usage,
     /// Make a slave the master of its broker group. The old master becomes its slave
@@ -66,7 +78,8 @@ impl Cluster {
         let admin = mq.admin();
         let (name, standing) = match self.action {
             Action::Status => return show_status(admin.cluster_status().await?, output),
-            Action::Usage => return show_usage(admin.usage().await?, output),
+            Action::Check { wait } => return check(&mq, wait.unwrap_or_default(), output).await,
+            Action::Usage => return partial::show(admin.usage().await, output, show_usage),
             Action::Promote { name, id, alone, force } => {
                 let BrokerInfo { id, term, address, .. } =
                     admin.promote_broker(&name, Promotion { id, alone, safety: safety(force) }).await?;
@@ -91,6 +104,32 @@ impl Cluster {
     }
 }
 
+async fn check(mq: &Client, wait: Duration, output: Output) -> Result<()> {
+    let started = Instant::now();
+    let problems = loop {
+        let checked = mq.admin().check_cluster().await;
+        let may_mend = match &checked {
+            Ok(problems) => !problems.is_empty(),
+            Err(error) => error.kind() == ErrorKind::Unavailable,
+        };
+        if !may_mend || started.elapsed() >= wait {
+            break checked?;
+        }
+        tokio::time::sleep(CHECK_INTERVAL).await;
+    };
+    if problems.is_empty() {
+        output.result(json!({"ok": true}), "every broker is up, and every slave is in sync")?;
+        return Ok(());
+    }
+    for found in &problems {
+        output.result(json!({"ok": false, "broker": found.broker, "slave_id": found.slave_id, "problem": found.problem}), found)?;
+    }
+    let mut groups: Vec<_> = problems.iter().map(|found| &*found.broker).collect();
+    groups.sort_unstable();
+    groups.dedup();
+    bail!("not all is well with {}; see `mrmq cluster status`", groups.join(" and "))
+}
+
 fn show_status(status: ClusterStatus, output: Output) -> Result<()> {
     let down = |name: &str, error: &mrmq_client::Error| json!({"broker": name, "state": "down", "error": error.to_string()});
     let mut rows = Vec::new();
@@ -101,6 +140,10 @@ fn show_status(status: ClusterStatus, output: Output) -> Result<()> {
                 .as_ref()
                 .map_or_else(|error| down(name, error), |slave| describe(slave, master.as_ref().ok()));
             row["id"] = info.id.into();
+            if slave.is_err() {
+                row["role"] = "slave".into();
+                row["address"] = info.address.clone().into();
+            }
             rows.push(row);
         }
     }
@@ -130,7 +173,7 @@ fn show_status(status: ClusterStatus, output: Output) -> Result<()> {
     Ok(())
 }
 
-fn show_usage(usages: ByBroker<Usage>, output: Output) -> Result<()> {
+fn show_usage(usages: &ByBroker<Usage>, output: Output) -> Result<()> {
     let disks = usages.iter().map(|(broker, usage)| {
         json!({
             "kind": "disk", "broker": broker, "log_bytes": usage.log_bytes, "available_bytes": usage.available_bytes,
@@ -194,6 +237,23 @@ fn describe(status: &BrokerStatus, master: Option<&BrokerStatus>) -> Value {
         "address": info.address, "flush": if status.sync_flush { "sync" } else { "async" }, "log_bytes": status.log_bytes,
         "lag_bytes": link.map(|link| link.lag_bytes), "confirming": link.map(|link| link.confirming), "topics": status.topics,
         "groups": status.groups, "timers": status.timers, "transactions": status.transactions, "uptime_ms": status.uptime_ms,
-        "version": status.version, "error": ([&status.failure, &status.problem].into_iter().find(|text| !text.is_empty())),
+        "version": status.version, "error": needs_attention(status), "unheard": status.unheard_groups,
+        "set_aside": status.set_aside.iter().map(|file| file.messages).sum::<u64>(),
     })
+}
+
+/// All that an operator should know is amiss with a broker that is up.
+fn needs_attention(status: &BrokerStatus) -> Option<String> {
+    let mut notes =
+        Vec::from_iter([&status.failure, &status.problem].into_iter().find(|text| !text.is_empty()).cloned());
+    for file in &status.set_aside {
+        notes.push(format!(
+            "{} messages are set aside in its data directory, and `mrmq store resend {}` sends them again",
+            file.messages, file.name
+        ));
+    }
+    for group in &status.unheard_groups {
+        notes.push(format!("it trims no topic that it shares with {group} until that is back or retired"));
+    }
+    (!notes.is_empty()).then(|| notes.join("; "))
 }

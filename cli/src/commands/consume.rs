@@ -3,16 +3,16 @@
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 use clap::Args;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use mrmq_client::{Client, ConsumerBuilder, Deliveries, Delivery, StartFrom, Subscription, Unsettled};
+use mrmq_client::{Client, ConsumerBuilder, Deliveries, Delivery, Unsettled};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio_util::sync::CancellationToken;
 
-use super::group::RetrySettings;
+use super::group::{RetrySettings, Terms};
 use super::{exec, stop_on_signal};
 use crate::output::{Output, is_stdout_closed, printable, progress, show_time, with_message};
 use crate::values;
@@ -34,21 +34,8 @@ pub(super) struct Consume {
     /// Share the messages with this group's other members, and resume where it stopped
     #[arg(long, short, value_name = "G")]
     group: Option<String>,
-    /// Only messages with one of these tags, as 'a || b'
-    #[arg(long, value_name = "TAGS", conflicts_with = "sql")]
-    tags: Option<String>,
-    /// Only messages whose properties make this SQL92 condition true
-    #[arg(long, value_name = "EXPR")]
-    sql: Option<String>,
-    /// Raise this to change the group's filter or mode while other members run
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    revision: u32,
-    /// Where a group that is new to the topic starts
-    #[arg(long, value_name = "first|last|TIME", default_value = "first", value_parser = values::position)]
-    from: StartFrom,
-    /// Take each queue's messages in order, and retry a failure before any behind it
-    #[arg(long)]
-    orderly: bool,
+    #[command(flatten)]
+    terms: Terms,
     /// Get every message, instead of sharing them with the group
     #[arg(long)]
     broadcast: bool,
@@ -78,6 +65,8 @@ struct Feed {
     remaining: u64,
     idle_exit: Option<Duration>,
     stop: CancellationToken,
+    /// It has ended because no message came.
+    has_idled: bool,
     /// Why it ended, if that was not as asked.
     failure: Option<anyhow::Error>,
 }
@@ -97,7 +86,7 @@ impl Feed {
             }
             batch = self.deliveries.recv_many(max) => batch,
             () = tokio::time::sleep(patience) => {
-                self.failure = (!self.deliveries.is_connected()).then(|| anyhow!("no broker can be reached, so there may be more messages"));
+                self.has_idled = true;
                 Vec::new()
             }
         };
@@ -108,20 +97,17 @@ impl Feed {
 
 impl Consume {
     fn builder(&self, mq: &Client) -> ConsumerBuilder {
-        let subscription = Subscription::new(&*self.topic).revision(self.revision);
-        let subscription =
-            self.tags.iter().fold(subscription, |subscription, tags| subscription.tags([tags]));
-        let subscription = self.sql.iter().fold(subscription, Subscription::sql);
+        let subscription = self.terms.subscription(&self.topic);
         // Commands are slow, so what is fetched ahead for them is better left to other members.
         let prefetch =
             if self.exec.is_some() { usize::from(self.concurrency) * 2 } else { PREFETCH_MESSAGES };
         let prefetch = self.count.unwrap_or(u64::MAX).clamp(1, prefetch as u64) as usize;
 
         let mut builder = mq
-            .consumer(self.group.as_deref().unwrap_or(mrmq_proto::names::CONSOLE_GROUP), self.from)
+            .consumer(self.group.as_deref().unwrap_or(mrmq_proto::names::CONSOLE_GROUP), self.terms.from)
             .subscribe(subscription)
             .prefetch_messages(prefetch);
-        if self.orderly {
+        if self.terms.orderly {
             builder = builder.orderly();
         }
         if self.broadcast || self.group.is_none() {
@@ -145,15 +131,30 @@ impl Consume {
             remaining: self.count.unwrap_or(u64::MAX),
             idle_exit: self.idle_exit,
             stop,
+            has_idled: false,
             failure: None,
         };
         let outcome = match &self.exec {
             Some(command) => run_commands(&mut feed, command, self.concurrency.into()).await,
             None => print_all(&mut feed, output, self.count).await,
         };
+        if feed.has_idled {
+            let reached = check_reach(&mq, &feed.deliveries, &self.topic).await;
+            feed.failure = reached.context("there may be more messages").err();
+        }
         let left = feed.deliveries.shutdown(Duration::ZERO).await;
         outcome.and(feed.failure.map_or(Ok(()), Err)).and(left.map_err(Into::into))
     }
+}
+
+/// That no message comes means that there is none only if every broker group of the topic is being consumed from.
+async fn check_reach(mq: &Client, deliveries: &Deliveries, topic: &str) -> Result<()> {
+    for broker in mq.admin().reachable_brokers(topic).await? {
+        if let Some(failure) = deliveries.failure_on(&broker) {
+            return Err(failure).with_context(|| format!("this does not cover {broker}"));
+        }
+    }
+    Ok(())
 }
 
 async fn stdout_closed() {

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
-use futures_util::TryStreamExt;
 use mrmq_client::{Client, admin};
 use serde_json::json;
 
+use super::partial;
 use crate::output::{Output, show_time, with_message};
 
 /// List, resend or purge a group's dead letters
@@ -45,42 +45,51 @@ impl Letters {
 impl Dlq {
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
         let admin = mq.admin();
-        let (cleared, Letters { group, id }, done) = match self.action {
+        let (cleared, letters, done) = match self.action {
             Action::List { group } => return list(&mq, &group, output).await,
             Action::Resend(letters) => {
-                (admin.resend_dead_letters(&letters.group, letters.which()).await?, letters, "resent")
+                (admin.resend_dead_letters(&letters.group, letters.which()).await, letters, "resent")
             }
             Action::Purge(letters) => {
-                (admin.purge_dead_letters(&letters.group, letters.which()).await?, letters, "purged")
+                (admin.purge_dead_letters(&letters.group, letters.which()).await, letters, "purged")
             }
         };
-        output.result(
-            json!({"group": group, done: cleared.messages}),
-            format!("{} dead letters of {group} are {done}", cleared.messages),
-        )?;
-        ensure!(
-            cleared.not_resent == 0,
-            "{} were left, because their topic has been deleted or they are damaged; `mrmq dlq purge` discards them",
-            cleared.not_resent
-        );
-        let distinct = id.iter().collect::<std::collections::BTreeSet<_>>().len() as u64;
-        ensure!(
-            cleared.messages >= distinct,
-            "not every id is among the dead letters of {group}; see `mrmq dlq list`"
-        );
-        Ok(())
+        partial::show(cleared, output, |cleared, output| show_cleared(cleared, &letters, done, output))
     }
 }
 
+fn show_cleared(
+    cleared: &admin::Cleared,
+    Letters { group, id }: &Letters,
+    done: &str,
+    output: Output,
+) -> Result<()> {
+    output.result(
+        json!({"group": group, done: cleared.messages}),
+        format!("{} dead letters of {group} are {done}", cleared.messages),
+    )?;
+    ensure!(
+        cleared.not_resent == 0,
+        "{} were left, because they are damaged or {group} no longer reads their topic; `mrmq dlq purge` discards them",
+        cleared.not_resent
+    );
+    let distinct = id.iter().collect::<std::collections::BTreeSet<_>>().len() as u64;
+    ensure!(
+        cleared.messages >= distinct,
+        "not every id is among the dead letters of {group}; see `mrmq dlq list`"
+    );
+    Ok(())
+}
+
 async fn list(mq: &Client, group: &str, output: Output) -> Result<()> {
-    let mut letters = mq.admin().list_dead_letters(group).await?;
-    let mut rows = output.rows(&["id", "topic", "tag", "attempt", "dead_since", "body", "error"]);
-    while let Some(letter) = letters.try_next().await? {
+    let letters = mq.admin().list_dead_letters(group).await?;
+    let rows = output.rows(&["id", "topic", "tag", "attempt", "dead_since", "body", "error"]);
+    let describe = |letter: admin::DeadLetter| {
         let object = json!({
             "id": letter.id(), "topic": letter.origin.topic, "broker": letter.broker, "queue": letter.origin.queue, "offset": letter.origin.offset,
             "attempt": letter.attempts, "dead_since": show_time(letter.dead_time), "error": letter.origin.error,
         });
-        rows.add(&with_message(object, &letter))?;
-    }
-    Ok(rows.finish("there are no dead letters")?)
+        with_message(object, &letter)
+    };
+    partial::show_list(letters, rows, describe, "there are no dead letters").await
 }

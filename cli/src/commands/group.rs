@@ -6,12 +6,14 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use mrmq_client::admin::{
-    ByBroker, Expression, GroupSettings, GroupStatus, GroupSummary, Move, ResetTo, RetryPolicy, Selection,
+    ByBroker, Expression, GroupSettings, GroupStatus, GroupSummary, Mode, Move, ResetOptions, ResetOutcome,
+    ResetTo, RetryPolicy, Selection,
 };
-use mrmq_client::{Client, StartFrom};
+use mrmq_client::{Client, StartFrom, Subscription};
 use serde_json::{Value, json};
 
-use crate::output::{Output, cell, print_line};
+use super::partial;
+use crate::output::{Output, cell, note, print_line};
 use crate::values;
 
 /// Look at and manage consumer groups
@@ -19,6 +21,7 @@ use crate::values;
 #[command(after_help = "\
 Examples:
   mrmq group describe billing
+  mrmq group subscribe billing --topic orders --from last
   mrmq group update billing --max-retries 5 --backoff 1s,10s,1m
   mrmq group reset billing --to '2h ago' --dry-run")]
 pub(super) struct Group {
@@ -28,7 +31,7 @@ pub(super) struct Group {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Create a group. It starts on a topic when a member first subscribes
+    /// Create a group. It starts on a topic when a member or `group subscribe` first subscribes it
     Create {
         group: String,
         #[command(flatten)]
@@ -44,6 +47,23 @@ enum Action {
         #[command(flatten)]
         settings: Settings,
     },
+    /// Place a group on a topic before its first member, so that its backlog is kept from now on
+    Subscribe {
+        group: String,
+        #[arg(long)]
+        topic: String,
+        #[command(flatten)]
+        terms: Terms,
+    },
+    /// Let go of a group's backlog, progress and retries on one topic, and keep the rest of the group
+    Unsubscribe {
+        group: String,
+        #[arg(long)]
+        topic: String,
+        /// Go ahead even if the group has unread messages or retries of the topic
+        #[arg(long)]
+        force: bool,
+    },
     /// Move a group back or forward, even while its members run
     Reset {
         group: String,
@@ -58,6 +78,12 @@ enum Action {
         /// Only show how it would move
         #[arg(long)]
         dry_run: bool,
+        /// Go ahead even if a time or an offset lies ahead of the group, and so skips unread messages
+        #[arg(long)]
+        force: bool,
+        /// Also discard the group's pending retries of the topics
+        #[arg(long, conflicts_with = "queue")]
+        drop_retries: bool,
     },
     /// Stop delivering to a group. Its members stay connected
     Pause { group: String },
@@ -70,7 +96,45 @@ enum Action {
         queues: Queues,
     },
     /// Delete a group, with its progress, retries and dead letters
-    Delete { group: String },
+    Delete {
+        group: String,
+        /// Go ahead even if it has unread messages, retries or dead letters
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+/// How a group reads a topic.
+#[derive(Args)]
+pub(super) struct Terms {
+    /// Only messages with one of these tags, as 'a || b'
+    #[arg(long, value_name = "TAGS")]
+    tags: Option<String>,
+    /// Only messages whose properties make this SQL92 condition true
+    #[arg(long, value_name = "EXPR")]
+    sql: Option<String>,
+    /// Take each queue's messages in order, and retry a failure before any behind it
+    #[arg(long)]
+    pub orderly: bool,
+    /// To change the filter or the mode that a group has, give a higher revision than it has
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    revision: u32,
+    /// Where a group that is new to the topic starts
+    #[arg(long, value_name = "first|last|TIME", default_value = "first", value_parser = values::position)]
+    pub from: StartFrom,
+}
+
+impl Terms {
+    pub(super) fn subscription(&self, topic: &str) -> Subscription {
+        let mut subscription = Subscription::new(topic).revision(self.revision).keep_stored_terms();
+        if let Some(tags) = &self.tags {
+            subscription = subscription.tags([tags]);
+        }
+        if let Some(sql) = &self.sql {
+            subscription = subscription.sql(sql);
+        }
+        subscription
+    }
 }
 
 #[derive(Args)]
@@ -144,42 +208,90 @@ impl Group {
             }
             Action::Pause { group } => admin.pause_group(&group).await.map(|()| (group, "paused"))?,
             Action::Resume { group } => admin.resume_group(&group).await.map(|()| (group, "resumed"))?,
-            Action::Delete { group } => admin.delete_group(&group).await.map(|()| (group, "deleted"))?,
+            Action::Delete { group, force } => {
+                admin.delete_group_with(&group, values::safety(force)).await.map(|()| (group, "deleted"))?
+            }
+            Action::Subscribe { group, topic, terms } => {
+                return subscribe(&mq, &group, &topic, &terms, output).await;
+            }
+            Action::Unsubscribe { group, topic, force } => {
+                admin.unsubscribe_group(&group, &topic, values::safety(force)).await?;
+                let object = json!({"group": group, "topic": topic, "unsubscribed": true});
+                return Ok(output.result(object, format!("{group} no longer reads {topic}"))?);
+            }
             Action::List => {
-                return Ok(output.table(
-                    &SUMMARY_COLUMNS,
-                    admin.list_groups().await?.iter().map(summary),
-                    "there are no groups",
-                )?);
+                return partial::show(admin.list_groups().await, output, |groups, output| {
+                    Ok(output.table(&SUMMARY_COLUMNS, groups.iter().map(summary), "there are no groups")?)
+                });
             }
             Action::Describe { group } => {
-                return show_status(output, &describe(admin.describe_group(&group).await?));
+                let brokers = admin.describe_group(&group).await;
+                return partial::show(brokers, output, |brokers, output| {
+                    show_status(output, &describe(brokers.clone()))
+                });
             }
-            Action::Reset { group, to, offset, queues, dry_run } => {
+            Action::Reset { group, to, offset, queues, dry_run, force, drop_retries } => {
                 let to = to.map_or(ResetTo::Offset(offset.unwrap_or(0)), ResetTo::Position);
-                let moves = match dry_run {
-                    true => admin.preview_reset(&group, queues.into(), to).await?,
-                    false => admin.reset_group(&group, queues.into(), to).await?,
-                };
-                return show_moves(
-                    output,
-                    &moves,
-                    !dry_run,
-                    "the group reads no such queue; see `mrmq group describe`",
-                );
+                let options = ResetOptions { safety: values::safety(force), drop_retries, dry_run };
+                let reset = admin.reset_group_with(&group, queues.into(), to, options).await;
+                return partial::show(reset, output, |reset, output| {
+                    show_reset(&group, reset, options, output)
+                });
             }
             Action::Skip { group, queues } => {
-                let moves = admin.skip_blocked(&group, queues.into()).await?;
-                return show_moves(
+                return partial::show(
+                    admin.skip_blocked(&group, queues.into()).await,
                     output,
-                    &moves,
-                    true,
-                    "no such queue is blocked; see `mrmq group describe`",
+                    |moves, output| {
+                        show_moves(output, moves, true, "no such queue is blocked; see `mrmq group describe`")
+                    },
                 );
             }
         };
         Ok(output.result(json!({"group": group, done: true}), format!("{group} is {done}"))?)
     }
+}
+
+async fn subscribe(mq: &Client, group: &str, topic: &str, terms: &Terms, output: Output) -> Result<()> {
+    let admin = mq.admin();
+    let mode = if terms.orderly { Mode::Orderly } else { Mode::Concurrent };
+    let is_new = admin.subscribe_group(group, terms.subscription(topic), terms.from, mode).await?;
+    let sentence = if is_new {
+        format!("{group} reads {topic}, and its backlog is kept")
+    } else {
+        format!("{group} already reads {topic}, and stays where it is; `mrmq group reset` moves it")
+    };
+    output.result(json!({"group": group, "topic": topic, "subscribed": true, "new": is_new}), sentence)?;
+    let exists = admin.list_topics().await?.iter().any(|layout| layout.topic == topic);
+    if !exists && !topic.starts_with(mrmq_proto::names::DEAD_LETTER_PREFIX) {
+        note(format_args!(
+            "there is no topic {topic} yet; if that is a mistake, run `mrmq group unsubscribe`"
+        ));
+    }
+    Ok(())
+}
+
+fn show_reset(group: &str, reset: &ResetOutcome, options: ResetOptions, output: Output) -> Result<()> {
+    show_moves(
+        output,
+        &reset.moves,
+        !options.dry_run,
+        "the group reads no such queue; see `mrmq group describe`",
+    )?;
+    let are = if options.dry_run { "would be" } else { "are" };
+    if reset.skipped() > 0 {
+        note(format_args!("{} unread messages of {group} {are} skipped", reset.skipped()));
+    }
+    match reset.retries {
+        0 => {}
+        retries if options.drop_retries => {
+            note(format_args!("{retries} pending retries of {group} {are} dropped"))
+        }
+        retries => {
+            note(format_args!("{retries} retries of {group} {are} still pending; --drop-retries drops them"))
+        }
+    }
+    Ok(())
 }
 
 const SUMMARY_COLUMNS: [&str; 8] =
@@ -319,11 +431,11 @@ fn show_moves(output: Output, moves: &ByBroker<Vec<Move>>, applied: bool, if_non
     let rows = moves.iter().flat_map(|(broker, moves)| moves.iter().map(move |moved| (broker, moved))).map(|(broker, moved)| {
         json!({
             "group": moved.group, "topic": moved.topic, "broker": broker, "queue": queue_name(moved.queue),
-            "from_offset": moved.from_offset, "to_offset": moved.to_offset, "applied": applied,
+            "from_offset": moved.from_offset, "to_offset": moved.to_offset, "skipped": moved.skipped, "applied": applied,
         })
     });
     Ok(output.table(
-        &["group", "topic", "broker", "queue", "from_offset", "to_offset", "applied"],
+        &["group", "topic", "broker", "queue", "from_offset", "to_offset", "skipped", "applied"],
         rows,
         "",
     )?)

@@ -4,10 +4,11 @@ use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
-use mrmq_client::admin::{Fate, FoundMessage, Search, Stage};
+use mrmq_client::admin::{Fate, Findings, FoundMessage, Search, Stage};
 use mrmq_client::{Client, Queue};
 use serde_json::{Value, json};
 
+use super::partial;
 use crate::output::{Output, note, show_time, with_message};
 use crate::values;
 
@@ -91,34 +92,26 @@ impl Message {
                 return Ok(output.result(json!({"handle": handle, "cancelled": true}), "it is cancelled")?);
             }
         };
-        let findings = mq.admin().find(search).await?;
-        ensure!(
-            !findings.messages.is_empty() || findings.unanswered.is_empty(),
-            "it is on no broker that is up, and may be on {}",
-            findings.unanswered.join(" or ")
-        );
-        ensure!(
-            !findings.messages.is_empty(),
-            "there is no such message: it was never stored, or it has been removed"
-        );
-        if output.json {
-            output.table(&[], findings.messages.iter().map(describe), "")?;
-        } else {
-            let columns = [
-                "id", "topic", "broker", "queue", "offset", "stored", "tag", "body", "group", "state",
-                "error",
-            ];
-            output.table(
-                &columns,
-                findings.messages.iter().map(describe).flat_map(row_for_each_group),
-                "",
-            )?;
-        }
-        if findings.has_more {
-            note("older messages match too; raise --limit, or give --until");
-        }
-        Ok(())
+        partial::show(mq.admin().find(search).await, output, show_findings)
     }
+}
+
+fn show_findings(findings: &Findings, output: Output) -> Result<()> {
+    ensure!(
+        !findings.messages.is_empty(),
+        "there is no such message: it was never stored, or it has been removed"
+    );
+    if output.json {
+        output.table(&[], findings.messages.iter().map(describe), "")?;
+    } else {
+        let columns =
+            ["id", "topic", "broker", "queue", "offset", "stored", "tag", "body", "group", "state", "error"];
+        output.table(&columns, findings.messages.iter().map(describe).flat_map(row_for_each_group), "")?;
+    }
+    if findings.has_more {
+        note("older messages match too; raise --limit, or give --until");
+    }
+    Ok(())
 }
 
 async fn only_broker(mq: &Client, topic: &str) -> Result<String> {

@@ -8,6 +8,7 @@ mod exec;
 mod group;
 mod health;
 mod message;
+mod partial;
 mod resend;
 mod send;
 mod serve;
@@ -99,7 +100,7 @@ struct WithClient<C: Args> {
 
 impl<C: Args> WithClient<C> {
     async fn run(self, run: impl AsyncFnOnce(C, Client, Output) -> Result<()>) -> Result<()> {
-        run(self.command, connect(self.nameserver.as_deref())?, Output { json: self.json }).await
+        run(self.command, connect(self.nameserver.as_deref())?, Output::new(self.json)).await
     }
 }
 

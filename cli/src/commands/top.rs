@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use clap::Args;
 use mrmq_client::Client;
-use mrmq_client::admin::{ByBroker, Usage};
+use mrmq_client::admin::{ByBroker, Partial, Usage};
 use serde_json::{Value, json};
 
 use super::stop_on_signal;
@@ -113,19 +113,26 @@ impl Top {
 
     async fn watch(&self, mq: Client, output: Output) -> Result<()> {
         let admin = mq.admin();
-        let (mut rows, mut sampled) = (update(Rows::new(), admin.usage().await?, None), Instant::now());
+        let mut rows = update(Rows::new(), Partial::split(admin.usage().await)?.answer, None);
+        let mut sampled = Instant::now();
+        let mut last_error = None;
         for _ in 0..self.count.unwrap_or(u64::MAX) {
+            // Each update clears the screen, so what was missing from it is said below it.
+            if let Some(error) = last_error.take() {
+                note(error);
+            }
             tokio::time::sleep(self.interval).await;
-            match admin.usage().await {
+            match Partial::split(admin.usage().await) {
                 Ok(usages) => {
-                    rows =
-                        update(rows, usages, Some(std::mem::replace(&mut sampled, Instant::now()).elapsed()));
-                    self.show(&rows, output)?;
+                    rows = update(rows, usages.answer.clone(), Some(sampled.elapsed()));
+                    sampled = Instant::now();
+                    self.show(&rows, Output { is_partial: !usages.missing.is_empty(), ..output })?;
+                    last_error = usages.into_result().err();
                 }
-                Err(error) => note(error),
+                Err(error) => last_error = Some(error),
             }
         }
-        Ok(())
+        last_error.map_or(Ok(()), |error| Err(error.into()))
     }
 
     fn show(&self, rows: &Rows, output: Output) -> io::Result<()> {

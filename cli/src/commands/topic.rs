@@ -3,9 +3,10 @@
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use mrmq_client::Client;
-use mrmq_client::admin::{Retention, TopicLayout};
+use mrmq_client::admin::{ByBroker, Retention, TopicLayout, TopicStatus};
 use serde_json::{Value, json};
 
+use super::partial;
 use crate::output::{Output, show_duration_ms, show_time_ms};
 use crate::values;
 
@@ -45,7 +46,12 @@ enum Action {
         keeping: Keeping,
     },
     /// Delete a topic, with its messages and all progress on it
-    Delete { topic: String },
+    Delete {
+        topic: String,
+        /// Go ahead even if some of its messages are unread
+        #[arg(long)]
+        force: bool,
+    },
 }
 
 #[derive(Args)]
@@ -53,7 +59,7 @@ struct Keeping {
     /// Keep messages for this long, such as 7d, and then until every group has had them; or "default"
     #[arg(long, value_name = "DURATION", value_parser = setting_ms)]
     retention: Option<u64>,
-    /// From this age on, let messages be removed even if a group has not had them; or "default"
+    /// From this age on, drop messages even if a group has not had them; or "default"
     #[arg(long, value_name = "DURATION", value_parser = setting_ms)]
     max_age: Option<u64>,
 }
@@ -108,22 +114,8 @@ impl Topic {
                 "there are no topics",
             )?,
             Action::Describe { topic } => {
-                let brokers = admin.describe_topic(&topic).await?;
-                let queues = brokers
-                    .iter()
-                    .flat_map(|(broker, status)| status.queues.iter().map(move |queue| (broker, queue)));
-                let rows = queues.map(|(broker, queue)| {
-                    json!({
-                        "topic": topic, "broker": broker, "queue": queue.queue, "first_offset": queue.first_offset,
-                        "end_offset": queue.end_offset, "delayed": queue.delayed,
-                        "last_stored": show_time_ms(queue.last_store_time_ms), "removed": queue.removed,
-                    })
-                });
-                output.table(
-                    &["broker", "queue", "first_offset", "end_offset", "delayed", "last_stored", "removed"],
-                    rows,
-                    "no broker that is up holds it",
-                )?;
+                let brokers = admin.describe_topic(&topic).await;
+                partial::show(brokers, output, |brokers, output| show_queues(&topic, brokers, output))?;
             }
             Action::Update { topic, queues, force, keeping } => {
                 let mut layout = TopicLayout::default();
@@ -135,13 +127,27 @@ impl Topic {
                 }
                 show(&layout)?;
             }
-            Action::Delete { topic } => {
-                admin.delete_topic(&topic).await?;
+            Action::Delete { topic, force } => {
+                admin.delete_topic_with(&topic, values::safety(force)).await?;
                 output.result(json!({"topic": topic, "deleted": true}), format!("{topic} is deleted"))?;
             }
         }
         Ok(())
     }
+}
+
+fn show_queues(topic: &str, brokers: &ByBroker<TopicStatus>, output: Output) -> Result<()> {
+    let queues =
+        brokers.iter().flat_map(|(broker, status)| status.queues.iter().map(move |queue| (broker, queue)));
+    let rows = queues.map(|(broker, queue)| {
+        json!({
+            "topic": topic, "broker": broker, "queue": queue.queue, "first_offset": queue.first_offset,
+            "end_offset": queue.end_offset, "delayed": queue.delayed,
+            "last_stored": show_time_ms(queue.last_store_time_ms), "removed": queue.removed,
+        })
+    });
+    let columns = ["broker", "queue", "first_offset", "end_offset", "delayed", "last_stored", "removed"];
+    Ok(output.table(&columns, rows, "no broker holds a queue of it")?)
 }
 
 fn describe(layout: &TopicLayout) -> Value {

@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum};
-use futures_util::TryStreamExt;
 use mrmq_client::Client;
+use mrmq_client::admin::Undecided;
 use serde_json::json;
 
+use super::partial;
 use crate::output::{Output, show_time, with_message};
 
 /// List and resolve transactions that have no decision
@@ -45,8 +46,8 @@ impl Transaction {
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
         match self.action {
             Action::List { group } => {
-                let mut transactions = mq.admin().list_transactions(group.as_deref()).await?;
-                let mut rows = output.rows(&[
+                let transactions = mq.admin().list_transactions(group.as_deref()).await?;
+                let rows = output.rows(&[
                     "handle",
                     "group",
                     "topic",
@@ -56,15 +57,15 @@ impl Transaction {
                     "checks_exhausted",
                     "body",
                 ]);
-                while let Some(undecided) = transactions.try_next().await? {
+                let describe = |undecided: Undecided| {
                     let half = &undecided.half;
                     let object = json!({
                         "handle": half.handle, "group": undecided.producer_group, "topic": half.topic, "id": half.id(),
                         "since": show_time(undecided.store_time), "checks": half.checks, "checks_exhausted": undecided.checks_exhausted,
                     });
-                    rows.add(&with_message(object, half))?;
-                }
-                Ok(rows.finish("every transaction is decided")?)
+                    with_message(object, half)
+                };
+                partial::show_list(transactions, rows, describe, "every transaction is decided").await
             }
             Action::Resolve { handle, decision } => {
                 let commit = decision == Decision::Commit;

@@ -8,7 +8,8 @@ use futures_util::future::join_all;
 use mrmq_proto::v1::{self, BrokerGroup, BrokerInfo, BrokerStatus, Role, Standing};
 use tokio::time::timeout;
 
-use super::{Admin, ByBroker, Safety, all_answered, patience};
+use super::asking::Scope;
+use super::{Admin, ByBroker, Safety, patience};
 use crate::routes::Broker;
 use crate::{Error, ErrorKind, Result};
 
@@ -25,7 +26,7 @@ pub struct ClusterStatus {
     pub nameservers: BTreeMap<String, Result<usize>>,
     /// By broker group: the status of its master, or why there is none. A retired group is here only while it is up.
     pub brokers: ByBroker<Result<BrokerStatus>>,
-    /// The other brokers that are listed, in order of name and id.
+    /// The other brokers that are listed, and the slaves that are expected and down, in order of name and id.
     pub slaves: Vec<(BrokerInfo, Result<BrokerStatus>)>,
 }
 
@@ -91,6 +92,12 @@ impl Admin {
                 slaves.push((broker.info.clone(), answer));
             }
         }
+        for absent in table.absent_slaves().filter(|absent| brokers.contains_key(&absent.name)) {
+            if !slaves.iter().any(|(slave, _)| (&slave.name, slave.id) == (&absent.name, absent.id)) {
+                let down = Error::unavailable(format!("the slave at {} is down", absent.address));
+                slaves.push((absent.clone(), Err(down)));
+            }
+        }
         slaves.sort_by(|(a, _), (b, _)| (&a.name, a.id).cmp(&(&b.name, b.id)));
         let count = |list: &Result<Vec<_>>| list.as_ref().map(Vec::len).map_err(Error::clone);
         Ok(ClusterStatus {
@@ -143,13 +150,11 @@ impl Admin {
         self.take_out(name, Standing::ReadOnly, safety).await
     }
 
-    /// Makes the cluster forget a broker group. Unless it is forced, it must be up, read-only and drained.
+    /// Makes the cluster forget a broker group. Unless it is forced, it must be up and read-only, and hold
+    /// nothing that is unread.
     pub async fn retire_broker(&self, name: &str, safety: Safety) -> Result<()> {
-        if let Some(left) = if safety == Safety::Forced { None } else { self.left_on(name).await? } {
-            return Err(Error::new(
-                ErrorKind::Conflict,
-                format!("{name} {left}, or pass --force to give up what it holds"),
-            ));
+        if safety == Safety::Checked {
+            self.check_retirement(name).await?;
         }
         self.take_out(name, Standing::Retired, safety).await
     }
@@ -159,28 +164,16 @@ impl Admin {
         self.set_standing(name, Standing::Active).await
     }
 
-    /// What keeps a broker group from being retired, and what to do about it.
-    async fn left_on(&self, name: &str) -> Result<Option<String>> {
-        let Ok(status) =
-            self.known_groups(name).await?.remove(name).unwrap_or_else(|| Err(Error::unavailable("")))
-        else {
-            return Ok(Some("is down; bring it back".into()));
-        };
-        if status.broker.is_none_or(|broker| broker.standing() == Standing::Active)
-            || self.cluster.table.borrow().holders().contains(name)
-        {
-            return Ok(Some("still takes sends; run `mrmq cluster drain` first".into()));
+    async fn check_retirement(&self, name: &str) -> Result<()> {
+        if !self.known_groups(name).await?.get(name).is_some_and(Result::is_ok) {
+            let why = format!("{name} is down; bring it back, or pass --force to give up what it holds");
+            return Err(Error::new(ErrorKind::Conflict, why));
         }
-        let broker = self.cluster.broker(name, patience()).await?;
-        let groups =
-            broker.answer(broker.connection.admin().list_groups(v1::ListGroupsRequest {})).await?.groups;
-        Ok(match groups.iter().find(|group| group.lag + group.retrying + group.dead > 0) {
-            Some(group) => {
-                Some(format!("has messages or dead letters of the group {}; let it finish", group.group))
-            }
-            None => (status.timers + status.transactions > 0)
-                .then(|| "has delayed messages or undecided transactions; wait for them".into()),
-        })
+        let master = self.cluster.broker(name, patience()).await?;
+        master
+            .answer(master.connection.admin().check_retirement(v1::CheckRetirementRequest {}))
+            .await
+            .map(drop)
     }
 
     /// Every broker group, provided that `name` is one.
@@ -214,14 +207,8 @@ impl Admin {
             ));
         }
         let request = BrokerGroup { name: name.into(), standing: standing.into() };
-        let tell = |broker: Arc<Broker>| {
-            let request = request.clone();
-            async move { broker.answer(broker.connection.admin().set_standing(request)).await }
-        };
-        let mut answers = self.ask_all(None, tell).await?;
-        // The group itself may well be down for good.
-        answers.remove(name);
-        all_answered(answers).map(drop)
+        // A master that is down hears of it when it is back.
+        self.ask(Scope::Cluster, call!(set_standing, request.clone())).await.map(drop)
     }
 
     async fn take_out(&self, name: &str, standing: Standing, safety: Safety) -> Result<()> {

@@ -7,7 +7,8 @@ use std::time::SystemTime;
 use futures_util::stream::BoxStream;
 use mrmq_proto::v1::{self, ClearDeadLettersRequest, Origin};
 
-use super::Admin;
+use super::asking::Scope;
+use super::{Admin, ByBroker};
 use crate::routes::Broker;
 use crate::time::time_from_ms;
 use crate::{Received, Result};
@@ -116,10 +117,12 @@ impl Admin {
             }
             Ok(pages)
         };
-        let pages = self.change(None, clear).await?.into_values().flatten();
-        Ok(pages.fold(Cleared::default(), |sum, page| Cleared {
-            messages: sum.messages + page.cleared,
-            not_resent: sum.not_resent + page.orphaned,
-        }))
+        let add_up = |pages: ByBroker<Vec<v1::ClearDeadLettersResponse>>| {
+            pages.into_values().flatten().fold(Cleared::default(), |sum, page| Cleared {
+                messages: sum.messages + page.cleared,
+                not_resent: sum.not_resent + page.orphaned,
+            })
+        };
+        self.ask(Scope::Cluster, clear).await?.map(add_up).into_result()
     }
 }

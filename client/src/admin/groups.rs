@@ -1,59 +1,41 @@
-//! Managing consumer groups.
+//! Managing consumer groups, and their subscriptions.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use mrmq_proto::v1::{self, GroupSettings, GroupStatus, GroupSummary, Move, reset_group_request::To};
+use mrmq_proto::v1::{self, GroupSettings, GroupStatus, GroupSummary};
 
-use super::{Admin, ByBroker};
+use super::asking::Scope;
+use super::{Admin, ByBroker, Safety, patience};
 use crate::routes::Broker;
-use crate::{Result, StartFrom};
+use crate::{Result, StartFrom, Subscription};
 
-/// Some of a group's queues. The default is all of them.
-#[derive(Clone, Debug, Default)]
-pub struct Selection {
-    /// Only this topic's.
-    pub topic: Option<String>,
-    /// Only this broker's.
-    pub broker: Option<String>,
-    /// Only the queue with this number.
-    pub queue: Option<u32>,
-}
-
-impl Selection {
-    /// On the wire, an empty name would select every topic.
-    fn checked(self) -> Result<Self> {
-        self.topic.as_deref().map(mrmq_proto::names::check_readable_topic).transpose()?;
-        Ok(self)
-    }
-}
-
-/// Where [`Admin::reset_group`] moves a group to.
-#[derive(Clone, Copy, Debug)]
-pub enum ResetTo {
-    /// The first message, the end, or a time.
-    Position(StartFrom),
-    /// An offset. One past a queue's end means its end.
-    Offset(u64),
+/// How the members of a group take a topic's messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// In any order.
+    #[default]
+    Concurrent,
+    /// As after [`ConsumerBuilder::orderly`](crate::ConsumerBuilder::orderly).
+    Orderly,
 }
 
 impl Admin {
     /// Creates a group if need be, and replaces the settings that are set in `settings`.
     pub async fn create_group(&self, group: &str, settings: GroupSettings) -> Result<()> {
-        let request = v1::PutGroupRequest { group: group.into(), settings: Some(settings), create: true };
-        self.change(None, call!(put_group, request.clone())).await.map(drop)
+        self.put_group(v1::PutGroupRequest { group: group.into(), settings: Some(settings), create: true })
+            .await
     }
 
     /// Replaces the settings that are set in `settings`. A member's own settings override these.
     pub async fn update_group(&self, group: &str, settings: GroupSettings) -> Result<()> {
-        // A broker that has not met the group yet needs the settings too.
-        self.describe_group(group).await?;
-        let request = v1::PutGroupRequest {
-            group: group.into(),
-            settings: Some(settings),
-            create: !group.contains('@'),
-        };
-        self.change(None, call!(put_group, request.clone())).await.map(drop)
+        self.put_group(v1::PutGroupRequest { group: group.into(), settings: Some(settings), create: false })
+            .await
+    }
+
+    /// One master would be enough for the change to spread. Each is told so that it holds when this returns.
+    async fn put_group(&self, request: v1::PutGroupRequest) -> Result<()> {
+        self.ask(Scope::Cluster, call!(put_group, request.clone())).await?.map(drop).into_result()
     }
 
     /// Stops leasing messages to a group. Its members stay connected.
@@ -68,76 +50,80 @@ impl Admin {
 
     /// Every group and named broadcast instance, in name order, summed over the brokers.
     pub async fn list_groups(&self) -> Result<Vec<GroupSummary>> {
-        let mut groups = BTreeMap::<String, GroupSummary>::new();
-        for part in self
-            .look(call!(list_groups, v1::ListGroupsRequest {}))
-            .await?
-            .into_values()
-            .flat_map(|list| list.groups)
-        {
-            groups.entry(part.group.clone()).or_default().add(part);
-        }
-        Ok(groups.into_values().collect())
+        let add_up = |lists: ByBroker<v1::GroupList>| {
+            let mut groups = BTreeMap::<String, GroupSummary>::new();
+            for part in lists.into_values().flat_map(|list| list.groups) {
+                groups.entry(part.group.clone()).or_default().add(part);
+            }
+            groups.into_values().collect()
+        };
+        let lists = self.ask(Scope::Cluster, call!(list_groups, v1::ListGroupsRequest {})).await?;
+        lists.map(add_up).into_result()
     }
 
     /// A group's members, subscriptions and progress. `group` may also be `group@instance`.
     pub async fn describe_group(&self, group: &str) -> Result<ByBroker<GroupStatus>> {
-        self.look(call!(describe_group, v1::GroupRequest { group: group.into() })).await
+        let request = v1::GroupRequest { group: group.into(), force: false };
+        self.ask(Scope::Cluster, call!(describe_group, request.clone())).await?.into_result()
     }
 
-    /// Moves a group back or forward, even while its members run.
-    pub async fn reset_group(
+    /// Places a group on a topic before its first member, so that every master keeps its backlog from `start` on.
+    /// The group is created if need be, and the topic need not exist yet.
+    ///
+    /// Returns `false` if the group was subscribed already, in which case it stays where it is. Another filter or
+    /// mode than it has is refused, unless the subscription's revision is higher.
+    ///
+    /// ```no_run
+    /// use mrmq_client::admin::Mode;
+    /// use mrmq_client::{StartFrom, Subscription};
+    ///
+    /// # async fn example(admin: mrmq_client::Admin) -> mrmq_client::Result<()> {
+    /// let paid_orders = Subscription::new("orders").tags(["paid"]);
+    /// admin.subscribe_group("billing", paid_orders, StartFrom::Last, Mode::Concurrent).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn subscribe_group(
         &self,
         group: &str,
-        selection: Selection,
-        to: ResetTo,
-    ) -> Result<ByBroker<Vec<Move>>> {
-        self.reset(v1::ResetGroupRequest { group: group.into(), ..Default::default() }, selection, to).await
+        subscription: impl Into<Subscription>,
+        start: StartFrom,
+        mode: Mode,
+    ) -> Result<bool> {
+        let request = v1::SubscribeGroupRequest {
+            group: group.into(),
+            subscription: Some(v1::Subscription {
+                start: Some(start.into()),
+                ..subscription.into().into_wire()
+            }),
+            orderly: mode == Mode::Orderly,
+        };
+        Ok(self.cluster.ask_any(patience(), call!(subscribe_group, request.clone())).await?.is_new)
     }
 
-    /// Says how [`Self::reset_group`] would move a group, and changes nothing.
-    pub async fn preview_reset(
-        &self,
-        group: &str,
-        selection: Selection,
-        to: ResetTo,
-    ) -> Result<ByBroker<Vec<Move>>> {
-        self.reset(
-            v1::ResetGroupRequest { group: group.into(), dry_run: true, ..Default::default() },
-            selection,
-            to,
-        )
-        .await
+    /// Lets go of a group's backlog, progress and retries on one topic, and keeps the rest of the group. No member may
+    /// be reading that topic. Unless it is forced, it fails if any of that is unread, and says how much.
+    ///
+    /// ```no_run
+    /// # use mrmq_client::admin::Safety;
+    /// # async fn example(admin: mrmq_client::Admin) -> mrmq_client::Result<()> {
+    /// admin.unsubscribe_group("billing", "odrers", Safety::Forced).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn unsubscribe_group(&self, group: &str, topic: &str, safety: Safety) -> Result<()> {
+        let force = safety == Safety::Forced;
+        let request = v1::UnsubscribeGroupRequest { group: group.into(), topic: topic.into(), force };
+        self.cluster.ask_any(patience(), call!(unsubscribe_group, request.clone())).await.map(drop)
     }
 
-    async fn reset(
-        &self,
-        request: v1::ResetGroupRequest,
-        selection: Selection,
-        to: ResetTo,
-    ) -> Result<ByBroker<Vec<Move>>> {
-        let to = Some(match to {
-            ResetTo::Position(start) => To::Position(start.into()),
-            ResetTo::Offset(offset) => To::Offset(offset),
-        });
-        let Selection { topic, broker, queue } = selection.checked()?;
-        let request = v1::ResetGroupRequest { topic: topic.unwrap_or_default(), queue, to, ..request };
-        self.change(broker.as_deref(), call!(reset_group, request.clone())).await.map(moves)
-    }
-
-    /// Dead-letters the message that blocks each selected queue, if one does.
-    pub async fn skip_blocked(&self, group: &str, selection: Selection) -> Result<ByBroker<Vec<Move>>> {
-        let Selection { topic, broker, queue } = selection.checked()?;
-        let request = v1::SkipBlockedRequest { group: group.into(), topic: topic.unwrap_or_default(), queue };
-        self.change(broker.as_deref(), call!(skip_blocked, request.clone())).await.map(moves)
-    }
-
-    /// Deletes a group with its progress, retries and dead letters. It must have no members.
+    /// Deletes a group with its progress. It must have no members. If it has unread messages, retries or dead
+    /// letters, this fails instead, and says how many.
     pub async fn delete_group(&self, group: &str) -> Result<()> {
-        self.change(None, call!(delete_group, v1::GroupRequest { group: group.into() })).await.map(drop)
+        self.delete_group_with(group, Safety::Checked).await
     }
-}
 
-fn moves(answers: ByBroker<v1::Moves>) -> ByBroker<Vec<Move>> {
-    answers.into_iter().map(|(broker, moves)| (broker, moves.moves)).collect()
+    /// Like [`Self::delete_group`], but it can be forced. A master that is down deletes its part when it is back.
+    pub async fn delete_group_with(&self, group: &str, safety: Safety) -> Result<()> {
+        let request = v1::GroupRequest { group: group.into(), force: safety == Safety::Forced };
+        self.cluster.ask_any(patience(), call!(delete_group, request.clone())).await.map(drop)
+    }
 }

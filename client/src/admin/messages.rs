@@ -7,7 +7,8 @@ use std::time::SystemTime;
 use mrmq_proto::v1::find_messages_request::Wanted;
 use mrmq_proto::v1::{self, GroupFate, Stage};
 
-use super::{Admin, all_answered, leave_out_the_down};
+use super::asking::Scope;
+use super::{Admin, Partial};
 use crate::routes::Broker;
 use crate::time::{time_from_ms, time_to_ms};
 use crate::{Queue, Received, Result};
@@ -85,7 +86,7 @@ pub struct Findings {
     pub messages: Vec<FoundMessage>,
     /// Older ones match too.
     pub has_more: bool,
-    /// The broker groups that are down, and so may hold more.
+    /// The broker groups that are down, and so may hold more. Findings that have any come only as a [`Partial`].
     pub unanswered: Vec<String>,
 }
 
@@ -136,9 +137,11 @@ impl FoundMessage {
 impl Admin {
     /// Looks on every broker group, or on the one that the search names.
     pub async fn find(&self, Search { request, broker }: Search) -> Result<Findings> {
-        let mut answers = self.ask_all(broker.as_deref(), call!(find_messages, request.clone())).await?;
-        let mut findings = Findings { unanswered: leave_out_the_down(&mut answers), ..Findings::default() };
-        for (broker, answer) in all_answered(answers)? {
+        let scope = broker.as_deref().map_or(Scope::Topic(&request.topic), Scope::BrokerGroup);
+        let Partial { answer: answers, missing } =
+            self.ask(scope, call!(find_messages, request.clone())).await?;
+        let mut findings = Findings { unanswered: missing.keys().cloned().collect(), ..Findings::default() };
+        for (broker, answer) in answers {
             findings.has_more |= answer.has_more;
             for found in answer.messages {
                 findings.messages.push(FoundMessage::decode(&broker, found)?);
@@ -147,6 +150,6 @@ impl Admin {
         findings.messages.sort_by_key(|message| message.store_time);
         let surplus = findings.messages.len().saturating_sub(request.limit.unwrap_or(DEFAULT_LIMIT) as usize);
         findings.has_more |= findings.messages.drain(..surplus).count() > 0;
-        Ok(findings)
+        Partial { answer: findings, missing }.into_result()
     }
 }

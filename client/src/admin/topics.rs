@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use mrmq_proto::v1::{self, Retention, TopicLayout, TopicStatus, Usage};
 
+use super::asking::Scope;
 use super::{Admin, ByBroker, Safety, patience};
 use crate::Result;
 use crate::routes::Broker;
@@ -49,12 +50,19 @@ impl Admin {
 
     /// What holds the space on each broker group's master.
     pub async fn usage(&self) -> Result<ByBroker<Usage>> {
-        self.look(call!(get_usage, v1::GetUsageRequest {})).await
+        self.ask(Scope::Cluster, call!(get_usage, v1::GetUsageRequest {})).await?.into_result()
     }
 
-    /// Deletes a topic with its messages, delayed messages, retries and all progress on it.
+    /// Deletes a topic with its messages, delayed messages, retries and all progress on it. If any of that is
+    /// unread, it fails instead, and says how many messages and whose.
     pub async fn delete_topic(&self, topic: &str) -> Result<()> {
-        self.change_topic(call!(delete_topic, v1::TopicRequest { topic: topic.into() })).await.map(drop)
+        self.delete_topic_with(topic, Safety::Checked).await
+    }
+
+    /// Like [`Self::delete_topic`], but it can be forced. A master that is down deletes its part when it is back.
+    pub async fn delete_topic_with(&self, topic: &str, safety: Safety) -> Result<()> {
+        let request = v1::TopicRequest { topic: topic.into(), force: safety == Safety::Forced };
+        self.change_topic(call!(delete_topic, request.clone())).await.map(drop)
     }
 
     /// Every topic, in name order.
@@ -68,6 +76,14 @@ impl Admin {
 
     /// A topic's queues.
     pub async fn describe_topic(&self, topic: &str) -> Result<ByBroker<TopicStatus>> {
-        self.look(call!(describe_topic, v1::TopicRequest { topic: topic.into() })).await
+        let request = v1::TopicRequest { topic: topic.into(), force: false };
+        self.ask(Scope::Topic(topic), call!(describe_topic, request.clone())).await?.into_result()
+    }
+
+    /// The broker groups that answer, provided that all of those which may hold a topic's messages do. The topic
+    /// need not exist.
+    pub async fn reachable_brokers(&self, topic: &str) -> Result<Vec<String>> {
+        let answers = self.ask(Scope::Topic(topic), call!(get_status, v1::GetStatusRequest {})).await?;
+        answers.map(|answers| answers.into_keys().collect()).into_result()
     }
 }

@@ -59,11 +59,17 @@ impl Admin {
 
     /// Commits a transaction in its producer's place. The first decision stands.
     pub async fn commit_transaction(&self, handle: &str) -> Result<()> {
-        end_transaction(&self.cluster, handle, v1::Decision::Commit, patience()).await
+        self.decide_transaction(handle, v1::Decision::Commit).await
     }
 
     /// Rolls one back, in the same way.
     pub async fn rollback_transaction(&self, handle: &str) -> Result<()> {
-        end_transaction(&self.cluster, handle, v1::Decision::Rollback, patience()).await
+        self.decide_transaction(handle, v1::Decision::Rollback).await
+    }
+
+    async fn decide_transaction(&self, handle: &str, decision: v1::Decision) -> Result<()> {
+        let request =
+            v1::EndTransactionRequest { handle: handle.into(), decision: decision.into(), by_operator: true };
+        end_transaction(&self.cluster, request, patience()).await
     }
 }

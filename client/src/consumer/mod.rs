@@ -158,6 +158,14 @@ impl Consumer {
             .any(|standing| standing.failure.is_none() && !standing.has_left)
     }
 
+    /// Why it is not consuming from a broker group at this moment, if it has tried and is not.
+    pub fn failure_on(&self, broker: &str) -> Option<Error> {
+        let roster = self.shared.roster.borrow();
+        let standing = roster.standings.get(broker)?;
+        let refusal = standing.answers.values().find_map(|(_, answer)| answer.as_ref().err());
+        standing.failure.as_ref().or(refusal).cloned()
+    }
+
     /// The name that `mrmq group describe` shows for this member.
     pub fn member_id(&self) -> &str {
         &self.shared.join.member_id

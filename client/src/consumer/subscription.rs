@@ -78,6 +78,18 @@ impl Subscription {
         self
     }
 
+    /// Has the subscription refused if the group has another filter or mode stored, even while no other member is
+    /// connected, unless its [`revision`](Self::revision) is higher. This is for tools, where a filter that was meant
+    /// for one look would discard the group's backlog.
+    ///
+    /// ```
+    /// let refunds = mrmq_client::Subscription::new("orders").tags(["refund"]).keep_stored_terms();
+    /// ```
+    pub fn keep_stored_terms(mut self) -> Self {
+        self.wire.keeps_stored_terms = true;
+        self
+    }
+
     pub(crate) fn into_wire(self) -> v1::Subscription {
         let expression = match (self.tags, self.sql) {
             (None, None) => return self.wire,

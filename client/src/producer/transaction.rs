@@ -134,14 +134,22 @@ impl Transaction {
     /// Publishes the message. The error is [`ErrorKind::Conflict`] if it has been rolled back already. After
     /// any other error, the checker settles it.
     pub async fn commit(self) -> Result<()> {
-        end_transaction(&self.shared.cluster, &self.handle, v1::Decision::Commit, self.shared.deadline())
-            .await
+        end_transaction(
+            &self.shared.cluster,
+            producers_decision(&self.handle, v1::Decision::Commit),
+            self.shared.deadline(),
+        )
+        .await
     }
 
     /// Discards the message. Its errors mirror those of [`commit`](Self::commit).
     pub async fn rollback(self) -> Result<()> {
-        end_transaction(&self.shared.cluster, &self.handle, v1::Decision::Rollback, self.shared.deadline())
-            .await
+        end_transaction(
+            &self.shared.cluster,
+            producers_decision(&self.handle, v1::Decision::Rollback),
+            self.shared.deadline(),
+        )
+        .await
     }
 }
 
@@ -157,26 +165,20 @@ impl std::fmt::Debug for Transaction {
     }
 }
 
+fn producers_decision(handle: &str, decision: v1::Decision) -> EndTransactionRequest {
+    EndTransactionRequest { handle: handle.into(), decision: decision.into(), by_operator: false }
+}
+
 /// A repeat is harmless, so this tries until `deadline`.
 pub(crate) async fn end_transaction(
     cluster: &Cluster,
-    handle: &str,
-    decision: v1::Decision,
+    request: EndTransactionRequest,
     deadline: Instant,
 ) -> Result<()> {
-    let (owner, mut backoff) = (handle.parse::<Handle>()?.broker, Backoff::default());
-    let decision = decision.into();
+    let (owner, mut backoff) = (request.handle.parse::<Handle>()?.broker, Backoff::default());
     loop {
         let broker = cluster.broker(&owner, deadline).await?;
-        match broker
-            .answer(
-                broker
-                    .connection
-                    .messaging()
-                    .end_transaction(EndTransactionRequest { handle: handle.into(), decision }),
-            )
-            .await
-        {
+        match broker.answer(broker.connection.messaging().end_transaction(request.clone())).await {
             Err(error) if error.kind() == ErrorKind::Unavailable && Instant::now() < deadline => {
                 sleep(backoff.next_pause()).await
             }
@@ -227,7 +229,9 @@ async fn answer(shared: &Shared, checker: &Checker, check: TransactionCheck) {
         Ok(Err(_)) => return tracing::warn!(handle, "the transaction checker panicked"),
         Err(_) => return tracing::warn!(handle, "the transaction checker took over {CHECK_TIMEOUT:?}"),
     };
-    if let Err(error) = end_transaction(&shared.cluster, &handle, decision, shared.deadline()).await {
+    if let Err(error) =
+        end_transaction(&shared.cluster, producers_decision(&handle, decision), shared.deadline()).await
+    {
         tracing::warn!(handle, "a transaction check was not answered: {error}");
     }
 }

@@ -217,10 +217,10 @@ async fn topics_and_groups_are_managed_from_the_shell() {
     json("group resume g").await;
     json("group reset g --to last --dry-run").await;
     assert_eq!(field(&json("group list").await, "lag"), json!([2]));
-    json("group reset g --offset 2").await;
+    json("group reset g --offset 2 --force").await;
     assert_eq!(run(&cluster, "consume t -g g --orderly --count 1", &[]).await.succeeded(), "2\n");
-    json("group delete g").await;
-    json("topic delete t").await;
+    json("group delete g --force").await;
+    json("topic delete t --force").await;
     let status = json("cluster status").await.remove(0);
     assert_eq!(
         json!([status["broker"], status["state"], status["topics"], status["groups"]]),

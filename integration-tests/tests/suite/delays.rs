@@ -1,7 +1,5 @@
 use crate::prelude::*;
 
-const DAY: Duration = Duration::from_secs(24 * 3600);
-
 /// Returns once the broker has fired every timer that is due.
 async fn let_timers_run(cluster: &TestCluster) {
     cluster.producer().send(Message::new("sentinel", "x").delay(ms(1))).await.unwrap();

@@ -261,7 +261,7 @@ async fn the_log_alone_rebuilds_the_same_state() {
         .await;
     cluster.send_all([Message::new("t", "later").delay(HOUR)]).await;
     drop(producer.begin(Message::new("t", "half")).await.unwrap());
-    admin.delete_topic("gone").await.unwrap();
+    admin.delete_topic_with("gone", Safety::Forced).await.unwrap();
     let mut deliveries = cluster
         .mq
         .consumer("g", StartFrom::First)

@@ -179,7 +179,7 @@ async fn a_broker_that_is_down_is_not_taken_to_lack_the_message() {
     cluster.mq.admin().create_topic("t", None).await.unwrap();
     cluster.nodes[1].stop().await;
     let words = ["message", "find", "t", "--key", "42"];
-    Process::run(&mut mrmq(&cluster.nameserver, &words)).await.failed_saying(&["may be on broker-b"]);
+    Process::run(&mut mrmq(&cluster.nameserver, &words)).await.failed_saying(&["does not cover broker-b"]);
 }
 
 #[tokio::test]

@@ -136,7 +136,7 @@ async fn a_deleted_group_leaves_nothing_to_its_namesake() {
     soon(deliveries.recv()).await.unwrap().fail(Failure::retry_after(HOUR, "later"));
     soon(deliveries.recv()).await.unwrap().fail(Failure::dead_letter("never"));
     assert_says(admin.delete_group("g").await.unwrap_err(), &["has members"]);
-    deliveries.shutdown(PATIENCE).await.and(admin.delete_group("g").await).unwrap();
+    deliveries.shutdown(PATIENCE).await.and(admin.delete_group_with("g", Safety::Forced).await).unwrap();
     cluster.restart().await;
 
     assert_eq!(admin.delete_group("g").await.unwrap_err().kind(), ErrorKind::NotFound);

@@ -4,18 +4,22 @@ mod apache;
 mod broadcast;
 mod broker_conf;
 mod broker_groups;
+mod clocks;
 mod command_line;
 mod consuming;
 mod crashes;
 mod delays;
+mod deletions;
 mod disk_faults;
 mod examples;
+mod expiry;
 mod filters;
 mod finding;
 mod frozen_store;
 mod groups;
 mod order_service;
 mod orderly;
+mod partial_answers;
 mod pipes;
 mod plain_grpc;
 mod polling;
@@ -32,8 +36,10 @@ mod sending;
 mod shapes;
 mod store_model;
 mod store_visibility;
+mod subscriptions;
 mod topics;
 mod transactions;
+mod unread;
 mod watching;
 mod wire_compatibility;
 
@@ -53,6 +59,8 @@ mod prelude {
     }
 
     pub const HOUR: Duration = Duration::from_secs(3600);
+    pub const DAY: Duration = Duration::from_secs(24 * 3600);
+    pub const SMALL_SEGMENTS: (&str, &str) = ("mappedFileSizeCommitLog", "131072");
 
     pub fn upto(end: u64) -> Vec<u64> {
         (0..end).collect()

@@ -11,63 +11,36 @@ use mrmq_store::{Disk, RealDisk};
 
 use crate::prelude::*;
 
-const SMALL_SEGMENTS: (&str, &str) = ("mappedFileSizeCommitLog", "131072");
-const DAY: Duration = Duration::from_secs(24 * 3600);
 /// About five small segments.
 const BULK: u64 = 600;
-
-async fn send_bulk(cluster: &TestCluster, topic: &str, numbers: std::ops::Range<u64>) {
-    let (producer, padding) = (cluster.producer(), "p".repeat(1000));
-    for chunk in Vec::from_iter(numbers).chunks(20) {
-        let send = |number: &u64| {
-            producer.send(Message::new(topic, number.to_string()).property("padding", &padding))
-        };
-        futures_util::future::try_join_all(chunk.iter().map(send)).await.unwrap();
-    }
-}
-
-async fn stored(cluster: &TestCluster, topic: &str) -> u64 {
-    let usages = cluster.mq.admin().usage().await.unwrap().into_values().flat_map(|usage| usage.topics);
-    usages.filter(|usage| usage.topic == topic).map(|usage| usage.messages).sum()
-}
-
-/// Has a group consume all that there is for it.
-async fn drain(cluster: &TestCluster, group: &str, topic: &str) -> Seen {
-    let seen = Seen::default();
-    let consumer = cluster.consumer(group, topic).start(seen.handler()).await.unwrap();
-    eventually!(cluster.summary(group).await.lag == 0);
-    consumer.shutdown(PATIENCE).await.unwrap();
-    seen
-}
 
 #[tokio::test]
 async fn messages_stay_for_72_hours_and_then_until_every_group_has_had_them() {
     let cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
-    send_bulk(&cluster, "junk", 0..BULK).await;
-    send_bulk(&cluster, "unread", 0..BULK).await;
-    drain(&cluster, "slow", "t").await;
-    send_bulk(&cluster, "t", 0..BULK).await;
-    drain(&cluster, "quick", "t").await;
+    cluster.send_bulk("junk", 0..BULK).await;
+    cluster.send_bulk("unread", 0..BULK).await;
+    cluster.drain("slow", "t").await;
+    cluster.send_bulk("t", 0..BULK).await;
+    cluster.drain("quick", "t").await;
     cluster.clock.advance(HOUR * 71);
     // When the segments of a deleted topic have gone, retention has had its look at the rest.
     let segments = cluster.nodes[0].segments();
-    cluster.mq.admin().delete_topic("junk").await.unwrap();
+    cluster.mq.admin().delete_topic_with("junk", Safety::Forced).await.unwrap();
     eventually!(cluster.nodes[0].segments() < segments);
-    assert_eq!(stored(&cluster, "unread").await, BULK);
+    assert_eq!(cluster.stored("unread").await, BULK);
 
     cluster.clock.advance(HOUR * 2);
-    eventually!(stored(&cluster, "unread").await < BULK / 4);
-    assert_eq!(drain(&cluster, "slow", "t").await.numbers(), upto(BULK));
+    eventually!(cluster.stored("unread").await < BULK / 4);
+    assert_eq!(cluster.drain("slow", "t").await.numbers(), upto(BULK));
     eventually!(
-        stored(&cluster, "t").await + stored(&cluster, "unread").await == 0
-            && cluster.nodes[0].segments() == 1
+        cluster.stored("t").await + cluster.stored("unread").await == 0 && cluster.nodes[0].segments() == 1
     );
 
     // Offsets go on from where they were, and a new group has nothing to catch up on.
     let receipt = cluster.producer().send(Message::new("t", "7")).await.unwrap();
     assert_eq!(receipt.offset(), Some(BULK / 4));
     assert_eq!(
-        (drain(&cluster, "new", "t").await.numbers(), cluster.summary("new").await.missed),
+        (cluster.drain("new", "t").await.numbers(), cluster.summary("new").await.missed),
         (vec![7], 0)
     );
 }
@@ -75,13 +48,13 @@ async fn messages_stay_for_72_hours_and_then_until_every_group_has_had_them() {
 #[tokio::test]
 async fn a_stall_of_the_disk_does_not_put_off_the_next_removal() {
     let (cluster, disk) = TestCluster::with_faulty_disk(&[SMALL_SEGMENTS]).await;
-    send_bulk(&cluster, "junk", 0..BULK).await;
+    cluster.send_bulk("junk", 0..BULK).await;
     // The stall lasts until this send gives up, which is long enough for retention to be caught in it.
     disk.set_stalled(true);
     let hasty = cluster.mq.producer().timeout(ms(2500)).build().unwrap();
     hasty.send(Message::new("junk", "x")).await.unwrap_err();
     disk.set_stalled(false);
-    cluster.mq.admin().delete_topic("junk").await.unwrap();
+    cluster.mq.admin().delete_topic_with("junk", Safety::Forced).await.unwrap();
     eventually!(cluster.nodes[0].segments() == 1);
 }
 
@@ -97,7 +70,7 @@ async fn leave_stragglers(cluster: &TestCluster) -> String {
     deliveries.shutdown(PATIENCE).await.unwrap();
     producer.send(Message::new("rare", "delayed").delay(DAY * 30)).await.unwrap();
     let half = producer.begin(Message::new("rare", "half")).await.unwrap();
-    send_bulk(cluster, "t", 0..BULK).await;
+    cluster.send_bulk("t", 0..BULK).await;
     half.handle().to_owned()
 }
 
@@ -123,9 +96,9 @@ async fn stragglers_pin_nothing_and_outlive_trims_restarts_and_the_loss_of_all_b
     let mut cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
     let half = leave_stragglers(&cluster).await;
     for round in 0..3 {
-        send_bulk(&cluster, "t", 0..BULK).await;
+        cluster.send_bulk("t", 0..BULK).await;
         cluster.clock.advance(DAY * 4);
-        eventually!(stored(&cluster, "t").await == 0 && cluster.nodes[0].segments() == 1);
+        eventually!(cluster.stored("t").await == 0 && cluster.nodes[0].segments() == 1);
         cluster.nodes[0].stop().await;
         if round > 0 {
             cluster.nodes[0].keep_only_the_log();
@@ -171,10 +144,10 @@ async fn a_hard_age_drops_a_backlog_and_its_group_is_told_how_much() {
     };
     run("topic create t --max-age 0s").await.failed_saying(&["above zero", "default"]);
     assert_eq!(run("topic create t --max-age 1h --json").await.json()[0]["max_age_ms"], 3_600_000);
-    drain(&cluster, "g", "t").await;
-    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.drain("g", "t").await;
+    cluster.send_bulk("t", 0..BULK).await;
     cluster.clock.advance(HOUR * 2);
-    eventually!(stored(&cluster, "t").await == 0);
+    eventually!(cluster.stored("t").await == 0);
     cluster.send_numbers("t", 0..1).await;
 
     assert_eq!(run("group list --json").await.json()[0]["missed"], BULK);
@@ -189,13 +162,13 @@ async fn a_hard_age_drops_a_backlog_and_its_group_is_told_how_much() {
 #[tokio::test]
 async fn a_hard_size_drops_the_oldest_messages_and_never_a_timer() {
     let cluster = TestCluster::with(&[SMALL_SEGMENTS, ("maxLogSize", "524288")]).await;
-    drain(&cluster, "g", "t").await;
+    cluster.drain("g", "t").await;
     cluster.send_all([Message::new("t", "99999").delay(HOUR)]).await;
-    send_bulk(&cluster, "t", 0..3 * BULK).await;
+    cluster.send_bulk("t", 0..3 * BULK).await;
     eventually!(cluster.nodes[0].segments() <= 4);
     cluster.clock.advance(HOUR);
     eventually!(cluster.stored_and_delayed("t").await.1 == 0);
-    let (numbers, missed) = (drain(&cluster, "g", "t").await.numbers(), cluster.summary("g").await.missed);
+    let (numbers, missed) = (cluster.drain("g", "t").await.numbers(), cluster.summary("g").await.missed);
     assert!(missed > 2 * BULK && numbers.ends_with(&[3 * BULK - 1, 99_999]), "{missed} {numbers:?}");
     assert_eq!(numbers.len() as u64 + missed, 3 * BULK + 1);
 }
@@ -204,28 +177,28 @@ async fn a_hard_size_drops_the_oldest_messages_and_never_a_timer() {
 async fn a_topic_can_be_kept_for_longer_or_shorter() {
     let cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
     cluster.send_numbers("long", 0..5).await;
-    send_bulk(&cluster, "short", 0..BULK).await;
-    send_bulk(&cluster, "usual", 0..BULK).await;
+    cluster.send_bulk("short", 0..BULK).await;
+    cluster.send_bulk("usual", 0..BULK).await;
     for (topic, time) in [("long", DAY * 30), ("short", HOUR)] {
         let retention = Retention { keep_ms: Some(time.as_millis() as u64), max_age_ms: None };
         cluster.mq.admin().set_retention(topic, retention).await.unwrap();
     }
     cluster.clock.advance(HOUR * 2);
-    eventually!(stored(&cluster, "short").await < BULK / 4);
-    assert_eq!(stored(&cluster, "usual").await, BULK);
+    eventually!(cluster.stored("short").await < BULK / 4);
+    assert_eq!(cluster.stored("usual").await, BULK);
     cluster.clock.advance(DAY * 4);
-    eventually!(stored(&cluster, "usual").await == 0);
-    assert_eq!(drain(&cluster, "g", "long").await.numbers(), upto(5));
+    eventually!(cluster.stored("usual").await == 0);
+    assert_eq!(cluster.drain("g", "long").await.numbers(), upto(5));
 }
 
 #[tokio::test]
 async fn a_broadcast_instance_that_stays_away_stops_holding_data() {
     let cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
     cluster.consumer("g", "t").broadcast_as("away").stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
-    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.send_bulk("t", 0..BULK).await;
     eventually!({
         cluster.clock.advance(HOUR);
-        stored(&cluster, "t").await == 0
+        cluster.stored("t").await == 0
     });
     // The count is written with the trim, and shows once that is flushed.
     eventually!(cluster.summary("g@away").await.missed == BULK);
@@ -239,12 +212,10 @@ async fn slaves_trim_too_and_one_that_is_new_or_fell_behind_gets_the_whole_state
     }
     let half = leave_stragglers(&cluster).await;
     cluster.nodes[2].stop().await;
-    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.send_bulk("t", 0..BULK).await;
     cluster.clock.advance(DAY * 4);
-    eventually!(
-        stored(&cluster, "t").await == 0 && cluster.nodes[..2].iter().all(|node| node.segments() == 1)
-    );
-    send_bulk(&cluster, "t", 0..BULK).await;
+    eventually!(cluster.stored("t").await == 0 && cluster.nodes[..2].iter().all(|node| node.segments() == 1));
+    cluster.send_bulk("t", 0..BULK).await;
 
     cluster.nodes[2].start().await;
     cluster.add("broker-a", &[("brokerId", "3")]).start().await;
@@ -252,7 +223,7 @@ async fn slaves_trim_too_and_one_that_is_new_or_fell_behind_gets_the_whole_state
         let promotion = Promotion { id: Some(id), ..Promotion::default() };
         eventually!(cluster.mq.admin().promote_broker("broker-a", promotion).await.is_ok());
         cluster.reconnected().await;
-        assert_eq!(drain(&cluster, &format!("on-{id}"), "t").await.numbers(), upto(BULK));
+        assert_eq!(cluster.drain(&format!("on-{id}"), "t").await.numbers(), upto(BULK));
         assert_eq!(
             cluster
                 .mq
@@ -295,7 +266,7 @@ async fn a_backup_of_a_stopped_slaves_log_restores_a_master() {
 #[tokio::test]
 async fn a_first_segment_that_no_trim_accounts_for_is_missed() {
     let mut cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
-    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.send_bulk("t", 0..BULK).await;
     cluster.nodes[0].stop().await;
     let dir = cluster.nodes[0].config.store.dir.clone();
     std::fs::remove_file(dir.join("commitlog").join("0".repeat(20))).unwrap();
@@ -306,8 +277,8 @@ async fn a_first_segment_that_no_trim_accounts_for_is_missed() {
 #[tokio::test]
 async fn on_a_full_disk_consumers_go_on_and_free_the_space() {
     let (mut cluster, disk) = TestCluster::with_faulty_disk(&[SMALL_SEGMENTS]).await;
-    drain(&cluster, "hoarder", "t").await;
-    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.drain("hoarder", "t").await;
+    cluster.send_bulk("t", 0..BULK).await;
     disk.set_full(true);
     let hasty = cluster.mq.producer().timeout(ms(500)).build().unwrap();
     let refusal = async || hasty.send(Message::new("t", noise(200_000))).await.unwrap_err();
@@ -320,7 +291,7 @@ async fn on_a_full_disk_consumers_go_on_and_free_the_space() {
     }
     cluster.restart().await;
     let before = cluster.nodes[0].segments();
-    assert_eq!(drain(&cluster, "hoarder", "t").await.numbers(), upto(BULK));
+    assert_eq!(cluster.drain("hoarder", "t").await.numbers(), upto(BULK));
     eventually!(cluster.nodes[0].segments() <= before / 2);
     disk.set_full(false);
     cluster.producer().send(Message::new("t", noise(200_000))).await.unwrap();
@@ -406,11 +377,11 @@ async fn a_frame_whose_results_are_trimmed_does_not_stop_its_producer() {
         replies.unwrap().into_inner().message().await
     };
     ask_after(1).await.unwrap();
-    send_bulk(&cluster, "junk", 0..BULK).await;
-    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.send_bulk("junk", 0..BULK).await;
+    cluster.send_bulk("t", 0..BULK).await;
     ask_after(2).await.unwrap();
     let segments = cluster.nodes[0].segments();
-    cluster.mq.admin().delete_topic("junk").await.unwrap();
+    cluster.mq.admin().delete_topic_with("junk", Safety::Forced).await.unwrap();
     eventually!(cluster.nodes[0].segments() < segments);
     assert_eq!(ask_after(1).await.unwrap().unwrap().results, []);
 }
@@ -418,10 +389,10 @@ async fn a_frame_whose_results_are_trimmed_does_not_stop_its_producer() {
 #[tokio::test]
 async fn a_repair_that_would_keep_nothing_says_so_and_its_messages_can_still_be_read() {
     let mut cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
-    send_bulk(&cluster, "junk", 0..BULK).await;
-    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.send_bulk("junk", 0..BULK).await;
+    cluster.send_bulk("t", 0..BULK).await;
     let (segments, dir) = (cluster.nodes[0].segments(), cluster.nodes[0].config.store.dir.clone());
-    cluster.mq.admin().delete_topic("junk").await.unwrap();
+    cluster.mq.admin().delete_topic_with("junk", Safety::Forced).await.unwrap();
     eventually!(cluster.nodes[0].segments() < segments);
     cluster.nodes[0].stop().await;
     let first =
@@ -443,15 +414,15 @@ async fn a_sync_master_does_not_trim_past_its_absent_slave() {
     let mut cluster = TestCluster::without_brokers().await;
     cluster.add("broker-a", &[("brokerId", "1")]).start().await;
     cluster.add("broker-a", &[SMALL_SEGMENTS, ("brokerRole", "SYNC_MASTER")]).start().await;
-    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.send_bulk("t", 0..BULK).await;
     cluster.nodes[0].stop().await;
     let segments = cluster.nodes[1].segments();
     while cluster.nodes[1].segments() < segments + 2 {
         cluster.mq.admin().create_group(&"g".repeat(120), Default::default()).await.unwrap();
     }
     cluster.clock.advance(DAY * 4);
-    eventually!(stored(&cluster, "t").await < BULK);
-    assert!(stored(&cluster, "t").await > 0);
+    eventually!(cluster.stored("t").await < BULK);
+    assert!(cluster.stored("t").await > 0);
 }
 
 #[tokio::test]
@@ -463,7 +434,7 @@ async fn a_slave_that_must_copy_afresh_keeps_its_old_log_until_the_new_one_is_wh
     eventually!(cluster.nodes[1].segments() >= 5 && !partial.exists());
     cluster.nodes[1].stop().await;
     cluster.clock.advance(DAY * 4);
-    eventually!(stored(&cluster, "t").await == 0 && cluster.nodes[0].segments() == 1);
+    eventually!(cluster.stored("t").await == 0 && cluster.nodes[0].segments() == 1);
 
     let old = cluster.nodes[1].config.store.dir.join("superseded");
     cluster.nodes[1].config.store.disk = Arc::new(NoWatermark);
@@ -511,7 +482,7 @@ async fn a_removal_that_cannot_be_made_durable_stops_the_store() {
     let mut cluster = TestCluster::without_brokers().await;
     cluster.add("broker-a", &[SMALL_SEGMENTS]).config.store.disk = Arc::new(NoRemoval);
     cluster.nodes[0].start().await;
-    send_bulk(&cluster, "t", 0..BULK).await;
+    cluster.send_bulk("t", 0..BULK).await;
     cluster.clock.advance(DAY * 4);
     let failure = async || {
         cluster.nodes[0].connect().admin().get_status(GetStatusRequest {}).await.unwrap().into_inner().failure

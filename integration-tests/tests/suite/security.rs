@@ -674,3 +674,32 @@ async fn a_flood_of_refused_keys_is_a_few_lines_and_a_count() {
     let periods = log_lines_with(&servers.nameserver, "left_out").len() as u64 + 1;
     assert!((20..=20 * periods).contains(&logged()), "{}", logged());
 }
+
+#[tokio::test]
+async fn an_undecided_message_is_found_only_by_a_key_that_administers_its_topic() {
+    let secured = Secured::start("ASYNC_MASTER").await;
+    let producer = secured.client("shop").producer().group("shop").timeout(PATIENCE).build().unwrap();
+    let transaction = producer.begin(Message::new("orders", "not yet").key("42")).await.unwrap();
+    let searches = [Search::key("orders", "42"), Search::id(transaction.id().as_str())];
+    let found_by = async |key: &str, search: &Search| {
+        secured.client(key).admin().find(search.clone()).await.unwrap().messages.len()
+    };
+    for search in &searches {
+        assert_eq!([found_by("billing", search).await, found_by("operator", search).await], [0, 1]);
+    }
+    transaction.commit().await.unwrap();
+    assert_eq!(found_by("billing", &searches[0]).await, 1);
+}
+
+#[tokio::test]
+async fn a_refused_deletion_counts_the_backlog_of_a_group_that_the_key_may_not_know_of() {
+    let secured = Secured::start("ASYNC_MASTER").await;
+    secured.cluster.send_numbers("elsewhere", 0..3).await;
+    let mode = mrmq_client::admin::Mode::Concurrent;
+    secured.cluster.mq.admin().subscribe_group("hidden", "elsewhere", StartFrom::First, mode).await.unwrap();
+    let refusal = secured.client("stranger").admin().delete_topic("elsewhere").await.unwrap_err().to_string();
+    assert!(
+        refusal.contains("3 unread messages of other groups") && !refusal.contains("hidden"),
+        "{refusal}"
+    );
+}

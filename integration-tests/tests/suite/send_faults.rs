@@ -19,7 +19,7 @@ async fn stored(cluster: &TestCluster) -> u64 {
     let status = cluster.nodes[0]
         .connect()
         .admin()
-        .describe_topic(mrmq_proto::v1::TopicRequest { topic: "t".into() })
+        .describe_topic(mrmq_proto::v1::TopicRequest { topic: "t".into(), force: false })
         .await;
     status.unwrap().into_inner().queues.iter().map(|queue| queue.end_offset).sum()
 }

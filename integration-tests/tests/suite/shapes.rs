@@ -26,13 +26,10 @@ async fn consume(cluster: &Deployment) -> (Consumer, Seen) {
     (cluster.mq.consumer("g", StartFrom::First).subscribe("t").start(seen.handler()).await.unwrap(), seen)
 }
 
+/// On the broker groups that are up.
 async fn lag(cluster: &Deployment) -> u64 {
-    cluster
-        .mq
-        .admin()
-        .list_groups()
-        .await
-        .map_or(u64::MAX, |groups| groups.iter().map(|group| group.lag).sum())
+    let groups = mrmq_client::admin::Partial::split(cluster.mq.admin().list_groups().await);
+    groups.map_or(u64::MAX, |groups| groups.answer.iter().map(|group| group.lag).sum())
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -64,7 +61,7 @@ async fn with_two_masters_sends_go_on_with_no_error_and_the_backlog_waits() {
     assert_eq!(cluster.run("topic create new --json").await.json()[0]["queues"], 8);
     cluster.server("a0").start().await;
     outcomes.assert_delivered(&seen).await;
-    eventually!(cluster.mq.admin().describe_topic("new").await.unwrap().len() == 2);
+    eventually!(cluster.mq.admin().describe_topic("new").await.is_ok_and(|brokers| brokers.len() == 2));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -207,7 +204,11 @@ async fn after_a_promotion_the_old_master_sets_its_diverged_tail_aside_and_follo
     cluster.run("send t unreplicated --delay 1h").await.succeeded();
     cluster.server("a0").kill().await;
     cluster.server("a1").start().await;
-    assert_eq!(cluster.run("cluster promote broker-a --json").await.json()[0]["term"], 1);
+    cluster
+        .run("cluster promote broker-a")
+        .await
+        .failed_saying(&["may lack acknowledged messages", "--force"]);
+    assert_eq!(cluster.run("cluster promote broker-a --force --json").await.json()[0]["term"], 1);
     load.gains(500).await;
 
     cluster.server("a0").start().await;

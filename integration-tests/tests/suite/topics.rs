@@ -79,7 +79,7 @@ async fn a_new_topic_inherits_nothing_from_a_deleted_one() {
     let half = producer.begin(Message::new("t", "half")).await.unwrap();
     eventually!(cluster.summary("g").await.retrying == 1);
 
-    cluster.mq.admin().delete_topic("t").await.unwrap();
+    cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.unwrap();
     assert_eq!(half.commit().await.unwrap_err().kind(), ErrorKind::NotFound);
     assert_eq!(producer.send(Message::new("t", "new").order_key("k")).await.unwrap().offset(), Some(0));
     seen.wait_for(2).await;
@@ -100,13 +100,13 @@ async fn a_master_that_was_away_learns_of_a_deletion() {
     let mut cluster = TestCluster::with_two_masters().await;
     cluster.send_numbers("t", 0..8).await;
     cluster.nodes[1].stop().await;
-    cluster.mq.admin().delete_topic("t").await.unwrap();
+    cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.unwrap();
     cluster.nodes[1].start().await;
     eventually!(
         cluster.nodes[1]
             .connect()
             .admin()
-            .describe_topic(mrmq_proto::v1::TopicRequest { topic: "t".into() })
+            .describe_topic(mrmq_proto::v1::TopicRequest { topic: "t".into(), force: false })
             .await
             .is_err()
     );

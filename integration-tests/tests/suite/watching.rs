@@ -2,12 +2,6 @@
 
 use crate::prelude::*;
 
-async fn figure(address: &str, series: &str) -> Option<f64> {
-    let (_, page) = http_get(address, "/metrics", "").await;
-    page.lines()
-        .find_map(|line| line.strip_prefix("mrmq_")?.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
-}
-
 #[tokio::test]
 async fn a_broker_reports_its_traffic_lag_and_latencies() {
     let address = steady_address();
@@ -66,7 +60,7 @@ async fn label_counts_are_bounded() {
 }
 
 #[tokio::test]
-async fn servers_that_are_well_log_nothing_after_their_start() {
+async fn servers_that_are_well_log_only_what_operators_change() {
     let (nameserver, for_metrics, data) = (steady_address(), steady_address(), tempfile::tempdir().unwrap());
     let routes = Process::serve(&mut mrmq(
         "",
@@ -91,7 +85,13 @@ async fn servers_that_are_well_log_nothing_after_their_start() {
 
     Process::run(&mut mrmq(&nameserver, &["bench", "consume", "--count", "1000"])).await.succeeded();
     eventually!(segment_count(&data.path().join("commitlog")) <= 2);
-    assert_eq!((routes.stderr().lines().count(), &*broker.stderr()), (1, ""));
+    assert_eq!(routes.stderr().lines().count(), 1);
+    // The benchmark has made a topic, and deleted that and its group.
+    let logged = broker.stderr();
+    assert!(
+        logged.lines().count() == 3 && logged.lines().all(|line| line.contains("an operator")),
+        "{logged}"
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]

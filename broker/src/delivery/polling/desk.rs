@@ -13,6 +13,7 @@ use super::lines::{DeskMessage, Lines};
 use super::{Batch, Poll, Polled, Verdict, stale};
 use crate::clock::SteadyMs;
 use crate::core::Core;
+use crate::delivery::expiry::Expiry;
 use crate::delivery::failure::{Cause, Fate, Setback};
 use crate::delivery::feed::Feed;
 use crate::delivery::lane::{Lane, SUSPICIOUS_LOSSES};
@@ -267,6 +268,7 @@ impl Desk<'_> {
             filter: Some(poll.filter.clone()),
             start: None,
             revision,
+            keeps_stored_terms: false,
         };
         membership
             .subscribe(vec![subscription])
@@ -329,15 +331,33 @@ impl Desk<'_> {
         for (poll, until, reply) in
             std::mem::take(&mut self.polls).into_iter().filter(|(.., reply)| !reply.is_closed())
         {
-            let taken = if is_paused {
-                Vec::new()
-            } else {
-                self.lines.take(poll.max_messages, PAGE_BYTES, is_ordered)
-            };
+            let taken =
+                if is_paused { Vec::new() } else { self.take_unexpired(poll.max_messages, is_ordered) };
             if taken.is_empty() && now < until {
                 self.polls.push_back((poll, until, reply));
             } else {
                 drop(reply.send(Ok(self.hand_out(poll, taken))));
+            }
+        }
+    }
+
+    /// A message can pass its maximum age while it waits here, behind its order key or for a poll.
+    fn take_unexpired(&mut self, max_messages: usize, is_ordered: bool) -> Vec<DeskMessage> {
+        let state = self.core.store.state();
+        let max_age =
+            self.core.config.max_age_of(state.catalog.live_topic(self.topic).map(|(topic, _)| &topic.layout));
+        loop {
+            let taken = self.lines.take(max_messages, PAGE_BYTES, is_ordered);
+            let Some(max_age) = max_age.filter(|_| !taken.is_empty()) else { return taken };
+            let expiry = Expiry::now(self.core, max_age);
+            let (expired, unexpired): (Vec<_>, Vec<_>) =
+                taken.into_iter().partition(|held| expiry.covers_store_time(held.stored.store_time_ms));
+            for held in expired {
+                self.in_lane(&held, |lane| lane.expire_leased(held.offset()));
+                self.lines.finish(&held);
+            }
+            if !unexpired.is_empty() {
+                return unexpired;
             }
         }
     }

@@ -179,7 +179,9 @@ impl Core {
             desks
                 .range((group.to_owned(), String::new())..)
                 .take_while(|((of, _), _)| of == group)
-                .filter(|((_, topic), _)| require_consumer(by, group, topic).is_ok())
+                .filter(|((_, topic), _)| {
+                    by.may(Right::Consume, Resource::Group(group)) && by.may_read(topic)
+                })
                 .map(|(_, desk)| desk.clone())
                 .collect()
         };

@@ -111,7 +111,7 @@ fn lane_from(logged: &State, members: &[Arc<Member>]) -> Lane {
     let subscription = group.subscriptions.values().next().unwrap();
     let view = logged.catalog.queues_of(group, subscription).next().unwrap();
     let terms = Arc::new(Terms::parse(subscription.terms.clone()).unwrap());
-    let mut lane = Lane::new(&view, subscription.cursor_ref(view.queue), terms);
+    let mut lane = Lane::new(&view, subscription.terms.cursor_ref(view.queue), terms);
     view.cursor.iter().flat_map(|cursor| cursor.done.iter()).for_each(|done| lane.adopt_done(done.clone()));
     // Both hold it, as in a hand-over, so only the lane keeps them apart.
     lane.holders = members.to_vec();

@@ -10,6 +10,7 @@ use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use hdrhistogram::Histogram;
 use mrmq_client::Client;
+use mrmq_client::admin::Safety;
 use serde_json::json;
 
 use super::stop_on_signal;
@@ -105,9 +106,9 @@ impl Bench {
         drop(mq.shutdown(Duration::from_secs(1)).await);
         if !bench.keep {
             // The run may not have got as far as making the group.
-            drop(admin.delete_group(&bench.name).await);
+            drop(admin.delete_group_with(&bench.name, Safety::Forced).await);
             admin
-                .delete_topic(&bench.name)
+                .delete_topic_with(&bench.name, Safety::Forced)
                 .await
                 .unwrap_or_else(|error| tracing::warn!("{} is left behind: {error}", bench.name));
         }

@@ -1,7 +1,7 @@
 //! Writes the frozen store. Once that is released it is never written again: a new format gets a new store.
 
 use mrmq_client::Decision;
-use mrmq_client::admin::GroupSettings;
+use mrmq_client::admin::{GroupSettings, Mode, ResetOptions, ResetTo};
 
 use super::*;
 
@@ -83,10 +83,26 @@ async fn write_groups(cluster: &TestCluster) {
     admin.delete_topic("deleted").await.unwrap();
 }
 
+/// Since format 2.
+async fn write_placed_group(cluster: &TestCluster) {
+    let admin = cluster.mq.admin();
+    for topic in ["handles", "payments"] {
+        admin.subscribe_group("placed", topic, StartFrom::First, Mode::Concurrent).await.unwrap();
+    }
+    admin.unsubscribe_group("placed", "payments", Safety::Forced).await.unwrap();
+    let mut placed = cluster.consumer("placed", "handles").stream().await.unwrap();
+    soon(placed.recv()).await.unwrap().fail(Failure::retry_after(DAY * 30, "later"));
+    placed.shutdown(PATIENCE).await.unwrap();
+    let options = ResetOptions { drop_retries: true, ..Default::default() };
+    let end = ResetTo::Position(StartFrom::Last);
+    assert_eq!(admin.reset_group_with("placed", Default::default(), end, options).await.unwrap().retries, 1);
+}
+
 #[tokio::test]
 #[ignore = "it writes into the source tree"]
 async fn write_the_frozen_store() {
-    assert!(!Path::new(FROZEN).exists(), "{FROZEN} is frozen");
+    let store = frozen(FORMAT_VERSION);
+    assert!(!store.exists(), "{} is frozen", store.display());
     let mut cluster = pair_on(day(0)).await;
     cluster.nodes[MASTER].config.set("brokerRole", "ASYNC_MASTER").unwrap();
     cluster.nodes[MASTER].start().await;
@@ -100,10 +116,11 @@ async fn write_the_frozen_store() {
     cluster.clock.step_ms(HOUR.as_millis() as i64);
     write_payments(&cluster).await;
     write_groups(&cluster).await;
+    write_placed_group(&cluster).await;
     // Nothing shows when retention has noted that the broadcast instance is away.
     tokio::time::sleep(Duration::from_secs(10)).await;
     cluster.nodes[MASTER].stop().await;
 
-    copy_dir(&cluster.nodes[MASTER].config.store.dir, FROZEN.as_ref());
-    fs::remove_file(Path::new(FROZEN).join("commitlog/spare.tmp")).unwrap();
+    copy_dir(&cluster.nodes[MASTER].config.store.dir, &store);
+    fs::remove_file(store.join("commitlog/spare.tmp")).unwrap();
 }

@@ -1,22 +1,26 @@
-//! A store that format 1's first version wrote, which every later version must read. `generator` says what is in it.
+//! For each format, a store that its first version wrote, which every later version must read. `generator` says what is
+//! in them.
 
 mod generator;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use futures_util::TryStreamExt;
 use mrmq_client::admin::{Expression, Search, Undecided};
+use mrmq_store::FORMAT_VERSION;
 
 use crate::prelude::*;
 
-const FROZEN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/frozen/format-1");
-const DAY: Duration = Duration::from_secs(24 * 3600);
 /// The log names its brokers' addresses and a master calls them as it starts, so they have to be the test's own.
 const ADDRESSES: [&str; 2] = ["127.0.0.1:11901", "127.0.0.1:11902"];
 const MASTER: usize = 0;
 const SLAVE: usize = 1;
+
+fn frozen(format: u32) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("frozen/format-{format}"))
+}
 
 /// The store's first message was sent on day 0, whatever the date is now.
 fn day(day: u32) -> SystemTime {
@@ -74,7 +78,7 @@ async fn consume(builder: mrmq_client::ConsumerBuilder, count: usize) -> Vec<(St
     BTreeSet::from_iter(seen.all().iter().map(describe)).into_iter().collect()
 }
 
-async fn check_catalog(cluster: &TestCluster) {
+async fn check_catalog(cluster: &TestCluster, format: u32) {
     let admin = cluster.mq.admin();
     let mut queues = Vec::new();
     for topic in ["ballast", "expired", "orders", "payments"] {
@@ -84,7 +88,15 @@ async fn check_catalog(cluster: &TestCluster) {
     assert_eq!(queues, [(0, 2, 0), (3, 3, 0), (3, 4, 2), (0, 4, 0)]);
     assert_eq!(admin.describe_topic("deleted").await.unwrap_err().kind(), ErrorKind::NotFound);
 
-    let groups = admin.list_groups().await.unwrap();
+    let mut groups = admin.list_groups().await.unwrap();
+    if format >= 2 {
+        // It has let go of one topic, and dropped its retry of the other.
+        let placed = groups.pop().unwrap();
+        assert_eq!(
+            (&*placed.group, placed.topics, placed.lag, placed.retrying),
+            ("placed", vec!["handles".into()], 0, 0)
+        );
+    }
     assert_eq!(
         Vec::from_iter(groups.iter().map(|it| (
             &*it.group,
@@ -167,15 +179,15 @@ async fn check_deliveries(cluster: &TestCluster) {
 }
 
 #[tokio::test]
-async fn the_frozen_store_opens_as_it_is_and_from_its_log_alone() {
-    for is_log_alone in [false, true] {
+async fn each_frozen_store_opens_as_it_is_and_from_its_log_alone() {
+    for (format, is_log_alone) in (1..=FORMAT_VERSION).flat_map(|format| [(format, false), (format, true)]) {
         let mut cluster = pair_on(day(5)).await;
-        copy_dir(FROZEN.as_ref(), &cluster.nodes[MASTER].config.store.dir);
+        copy_dir(&frozen(format), &cluster.nodes[MASTER].config.store.dir);
         if is_log_alone {
             cluster.nodes[MASTER].keep_only_the_log();
         }
         start_pair(&mut cluster).await;
-        check_catalog(&cluster).await;
+        check_catalog(&cluster, format).await;
         check_messages(&cluster).await;
         check_deliveries(&cluster).await;
         cluster.nodes[MASTER].stop().await;
@@ -185,10 +197,16 @@ async fn the_frozen_store_opens_as_it_is_and_from_its_log_alone() {
 
 /// It reads the bytes as `docs/storage-format.md` describes them. The broker's own tests see to the kinds of event.
 #[test]
-fn the_frozen_store_has_a_checkpoint_a_seal_and_every_kind_of_record() {
+fn each_frozen_store_has_a_checkpoint_a_seal_and_every_kind_of_record() {
+    for format in 1..=FORMAT_VERSION {
+        assert_has_every_kind_of_record(&frozen(format));
+    }
+}
+
+fn assert_has_every_kind_of_record(store: &Path) {
     let number = |bytes: &[u8], at: usize| u32::from_le_bytes(*bytes[at..].first_chunk().unwrap()) as usize;
     let (mut kinds, mut has_seal) = (BTreeSet::new(), false);
-    for entry in fs::read_dir(Path::new(FROZEN).join("commitlog")).unwrap() {
+    for entry in fs::read_dir(store.join("commitlog")).unwrap() {
         let segment = fs::read(entry.unwrap().path()).unwrap();
         let mut unit = &segment[48..];
         while unit.starts_with(b"unit") {
@@ -210,5 +228,5 @@ fn the_frozen_store_has_a_checkpoint_a_seal_and_every_kind_of_record() {
     }
     let items = (1..=6).map(|item| (4, Some(item)));
     assert_eq!(kinds, [(1, None), (2, None), (3, Some(1)), (3, Some(2))].into_iter().chain(items).collect());
-    assert!(has_seal && fs::read(Path::new(FROZEN).join("checkpoint")).unwrap().starts_with(b"mrmq-ckp"));
+    assert!(has_seal && fs::read(store.join("checkpoint")).unwrap().starts_with(b"mrmq-ckp"));
 }

@@ -1,4 +1,5 @@
 mod pairs;
+mod set_aside;
 mod succession;
 
 use mrmq_client::admin::{BrokerStatus, Promotion, Role};
@@ -10,8 +11,7 @@ const SLAVE: usize = 1;
 const ALONE: Promotion = Promotion { id: None, alone: true, safety: Safety::Checked };
 
 async fn status(cluster: &TestCluster, node: usize) -> BrokerStatus {
-    let answer = cluster.nodes[node].connect().admin().get_status(mrmq_proto::v1::GetStatusRequest {}).await;
-    answer.map(|status| status.into_inner()).unwrap_or_default()
+    cluster.nodes[node].status().await
 }
 
 async fn in_step(cluster: &TestCluster, master: usize, slaves: usize) {

@@ -202,7 +202,8 @@ async fn an_acknowledgement_from_beyond_a_fork_is_ignored() {
     cluster.nodes[MASTER].stop().await;
 
     cluster.nodes[SLAVE].start().await;
-    eventually!(cluster.mq.admin().promote_broker("broker-a", Promotion::default()).await.is_ok());
+    let forced = Promotion { safety: Safety::Forced, ..Promotion::default() };
+    eventually!(cluster.mq.admin().promote_broker("broker-a", forced).await.is_ok());
     cluster.mq.admin().pause_group("g").await.unwrap();
     // This takes the offset of the message that only the old master had.
     cluster.send_all(keyed(2..3)).await;

@@ -1,0 +1,33 @@
+//! Keeping a message that is past its maximum age from being delivered, however long it stays in the log.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use mrmq_store::MessageRecord;
+
+use crate::clock::SteadyMs;
+use crate::core::Core;
+use crate::state::Timeline;
+
+/// Tells which messages are past a maximum age, as of the moment at which it was made.
+pub(super) struct Expiry {
+    timeline: Arc<Timeline>,
+    /// A message that was stored before this has expired.
+    oldest: SteadyMs,
+}
+
+impl Expiry {
+    pub(super) fn now(core: &Core, max_age: Duration) -> Self {
+        let state = core.store.state();
+        Self { oldest: core.steady_in_log(&state).before(max_age), timeline: Arc::clone(&state.timeline) }
+    }
+
+    pub(super) fn covers(&self, message: &MessageRecord) -> bool {
+        self.timeline.steady_of(message) < self.oldest
+    }
+
+    /// For a message that has been read already, and whose position is no longer known.
+    pub(super) fn covers_store_time(&self, store_time_ms: i64) -> bool {
+        self.timeline.latest_steady_of(store_time_ms) < self.oldest
+    }
+}

@@ -1,0 +1,149 @@
+//! Asking every broker group, and telling a whole answer from a partial one.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::future::{join, join_all};
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use mrmq_proto::v1::{GetStatusRequest, Standing};
+
+use super::{Admin, ByBroker, Partial, patience};
+use crate::routes::Broker;
+use crate::{Error, ErrorKind, Result};
+
+/// The broker groups whose answers make a whole.
+#[derive(Clone, Copy)]
+pub(super) enum Scope<'a> {
+    Cluster,
+    BrokerGroup(&'a str),
+    /// All are asked, but only those that may hold the topic can be missing.
+    Topic(&'a str),
+}
+
+impl<'a> Scope<'a> {
+    pub(super) fn of_broker(broker: Option<&'a str>) -> Self {
+        broker.map_or(Self::Cluster, Self::BrokerGroup)
+    }
+
+    fn includes(self, broker: &str) -> bool {
+        match self {
+            Self::BrokerGroup(only) => only == broker,
+            Self::Cluster | Self::Topic(_) => true,
+        }
+    }
+}
+
+impl Admin {
+    /// Makes a call on one broker of each broker group. It is an error if none answers, or one refuses.
+    pub(super) async fn ask<T, F: Future<Output = Result<T>>>(
+        &self,
+        scope: Scope<'_>,
+        call: impl Fn(Arc<Broker>) -> F,
+    ) -> Result<Partial<ByBroker<T>>> {
+        let mut brokers = self.cluster.brokers(patience()).await?;
+        brokers.retain(|broker| scope.includes(&broker.info.name));
+        // Only a broker's status names the groups that are down and in no layout, and says if a slave is behind.
+        let call_with_status = async |broker: &Arc<Broker>| {
+            let mut client = broker.connection.admin();
+            join(call(Arc::clone(broker)), broker.answer(client.get_status(GetStatusRequest {}))).await
+        };
+        let replies = join_all(brokers.iter().map(call_with_status)).await;
+
+        let mut answers = ByBroker::new();
+        let mut missing = ByBroker::new();
+        let mut standings = BTreeMap::new();
+        for (broker, (answer, status)) in brokers.iter().zip(replies) {
+            let name = &broker.info.name;
+            let status = status.unwrap_or_default();
+            standings.extend(status.broker_groups.iter().map(|group| (group.name.clone(), group.standing())));
+            match answer {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    missing.insert(name.clone(), error);
+                }
+                answer => {
+                    if status.may_be_behind {
+                        let why = format!(
+                            "the master of {name} is away, and the broker that answered may be behind it"
+                        );
+                        missing.insert(name.clone(), Error::unavailable(why));
+                    }
+                    answers.insert(name.clone(), answer);
+                }
+            }
+        }
+        let table = self.cluster.table.borrow();
+        for name in table.holders().iter().chain(standings.keys()) {
+            if scope.includes(name) && !answers.contains_key(name) {
+                missing.entry(name.clone()).or_insert_with(|| Error::unavailable(format!("{name} is down")));
+            }
+        }
+        let layout = if let Scope::Topic(topic) = scope { table.layout(topic) } else { None };
+        if !answers.is_empty() {
+            missing.retain(|name, _| match standings.get(name).copied().unwrap_or_default() {
+                Standing::Retired => false,
+                Standing::ReadOnly => true,
+                Standing::Active => layout.is_none_or(|layout| layout.queues_on(name) > 0),
+            });
+        }
+        sum_up(scope, answers, missing)
+    }
+
+    /// Chains the pages of every broker. `fetch` gives a page's items, and where the next page starts. If a broker
+    /// group is missing, the last item is the error that says so.
+    pub(super) async fn paged<T, At, F>(
+        &self,
+        first: At,
+        fetch: impl Fn(Arc<Broker>, At) -> F + Clone + Send + Sync + 'static,
+    ) -> Result<BoxStream<'static, Result<T>>>
+    where
+        T: Send + 'static,
+        At: Clone + Send + Sync + 'static,
+        F: Future<Output = Result<(Vec<Result<T>>, Option<At>)>> + Send + 'static,
+    {
+        let first_pages = self.ask(Scope::Cluster, |broker| {
+            let page = fetch(Arc::clone(&broker), first.clone());
+            async move { Ok((broker, page.await?)) }
+        });
+        let Partial { answer: first_pages, missing } = first_pages.await?;
+        let all = stream::iter(first_pages.into_values()).flat_map(move |(broker, (items, next))| {
+            let fetch = fetch.clone();
+            let rest = stream::try_unfold(next, move |next| {
+                let page = next.map(|at| fetch(Arc::clone(&broker), at));
+                async move {
+                    let Some(page) = page else { return Ok(None) };
+                    page.await.map(|(items, next)| Some((stream::iter(items), next)))
+                }
+            });
+            stream::iter(items).chain(rest.try_flatten())
+        });
+        let incomplete = Partial { answer: (), missing }.into_result().err();
+        Ok(all.chain(stream::iter(incomplete.map(Err))).boxed())
+    }
+}
+
+/// A broker that has never heard of a thing is no error, unless none has. Even then, a missing one may have.
+fn sum_up<T>(
+    scope: Scope<'_>,
+    mut answers: ByBroker<Result<T>>,
+    mut missing: ByBroker<Error>,
+) -> Result<Partial<ByBroker<T>>> {
+    let is_not_found =
+        |answer: &Result<T>| answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+    if answers.values().all(is_not_found) {
+        if let Some((_, why)) = missing.pop_first() {
+            return Err(why);
+        }
+    } else {
+        answers.retain(|_, answer| !is_not_found(answer));
+    }
+    if let Scope::BrokerGroup(name) = scope
+        && answers.is_empty()
+    {
+        return Err(Error::new(
+            ErrorKind::NotFound,
+            format!("there is no broker {name:?}; see `mrmq cluster status`"),
+        ));
+    }
+    let answer = answers.into_iter().map(|(broker, answer)| Ok((broker, answer?))).collect::<Result<_>>()?;
+    Ok(Partial { answer, missing })
+}

@@ -1,0 +1,183 @@
+//! A deletion removes only what was stored before it, also on a master that hears of it late.
+
+use std::time::SystemTime;
+
+use futures_util::TryStreamExt;
+use mrmq_client::admin::{Mode, Search};
+
+use crate::prelude::*;
+
+const A: usize = 0;
+const B: usize = 1;
+
+/// Two masters, of which only broker-b has been sent anything: 0 to 9, in the topic "t".
+async fn with_old_messages_on_b() -> TestCluster {
+    let cluster = TestCluster::with_two_masters().await;
+    let on_b = |number: u64| {
+        Message::new("t", number.to_string()).key("old").select_queue(|queues| queues.len() - 1)
+    };
+    cluster.send_all((0..10).map(on_b)).await;
+    cluster
+}
+
+/// Stops one master and then starts the other, so that they never meet.
+async fn switch(cluster: &mut TestCluster, from: usize, to: usize) {
+    cluster.nodes[from].stop().await;
+    cluster.clock.advance(ms(1000));
+    cluster.nodes[to].start().await;
+    let name = &cluster.nodes[to].config.name;
+    eventually!(cluster.mq.admin().cluster_status().await.unwrap().brokers[name].is_ok());
+}
+
+async fn reunite(cluster: &mut TestCluster, absent: usize) {
+    cluster.nodes[absent].start().await;
+    cluster.whole().await;
+}
+
+async fn is_on_both(cluster: &TestCluster, group: &str) -> bool {
+    cluster.mq.admin().describe_group(group).await.is_ok_and(|brokers| brokers.len() == 2)
+}
+
+#[tokio::test]
+async fn what_a_master_took_after_a_deletion_arrives_and_what_it_had_before_does_not() {
+    for is_recreated in [true, false] {
+        let mut cluster = with_old_messages_on_b().await;
+        let admin = cluster.mq.admin();
+        cluster.nodes[B].stop().await;
+        admin.delete_topic_with("t", Safety::Forced).await.unwrap();
+        if is_recreated {
+            admin.create_topic("t", Some(2)).await.unwrap();
+        }
+        switch(&mut cluster, A, B).await;
+        // A new client, since the old one knows of the deletion.
+        cluster.mq = Client::new(&cluster.nameserver).unwrap();
+        cluster.send_numbers("t", 10..1010).await;
+
+        reunite(&mut cluster, A).await;
+        let admin = cluster.mq.admin();
+        let queues = if is_recreated { 4 } else { 8 };
+        eventually!(
+            admin.list_topics().await.unwrap().first().is_some_and(|layout| layout.queue_count() == queues)
+        );
+        assert_eq!(cluster.drain("g", "t").await.numbers(), Vec::from_iter(10..1010));
+        assert!(admin.find(Search::key("t", "old")).await.unwrap().messages.is_empty());
+
+        cluster.nodes[B].stop().await;
+        cluster.nodes[B].keep_only_the_log();
+        reunite(&mut cluster, B).await;
+        assert_eq!(cluster.drain("another", "t").await.numbers(), Vec::from_iter(10..1010));
+    }
+}
+
+#[tokio::test]
+async fn delayed_and_half_messages_from_after_a_deletion_stay() {
+    let mut cluster = TestCluster::with_two_masters().await;
+    cluster.mq.admin().create_topic("t", None).await.unwrap();
+    let send_waiting = async |cluster: &TestCluster, body: &'static str| {
+        let producer = cluster.patient().group("shop").build().unwrap();
+        producer.send(Message::new("t", body).delay(HOUR)).await.unwrap();
+        drop(producer.begin(Message::new("t", body)).await.unwrap());
+    };
+    cluster.nodes[A].stop().await;
+    send_waiting(&cluster, "before").await;
+    switch(&mut cluster, B, A).await;
+    cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.unwrap();
+    switch(&mut cluster, A, B).await;
+    cluster.mq = Client::new(&cluster.nameserver).unwrap();
+    send_waiting(&cluster, "after").await;
+
+    reunite(&mut cluster, A).await;
+    let halves: Vec<_> =
+        cluster.mq.admin().list_transactions(None).await.unwrap().try_collect().await.unwrap();
+    assert_eq!(Vec::from_iter(halves.iter().map(|undecided| undecided.half.text().unwrap())), ["after"]);
+    cluster.clock.advance(HOUR * 2);
+    eventually!(cluster.nodes[B].status().await.timers == 0);
+    assert_eq!(cluster.drain("g", "t").await.texts(), ["after"]);
+}
+
+#[tokio::test]
+async fn a_deleting_master_whose_clock_is_ahead_removes_nothing_later() {
+    let mut cluster = with_old_messages_on_b().await;
+    let fast_clock = Arc::new(TestClock::default());
+    fast_clock.step_ms(HOUR.as_millis() as i64);
+    cluster.nodes[A].config.time = fast_clock;
+    cluster.nodes[A].stop().await;
+    cluster.nodes[B].stop().await;
+    cluster.nodes[A].start().await;
+    eventually!(cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.is_ok());
+    cluster.nodes[A].stop().await;
+    cluster.nodes[B].start().await;
+    cluster.mq = Client::new(&cluster.nameserver).unwrap();
+    cluster.send_numbers("t", 10..20).await;
+    reunite(&mut cluster, A).await;
+    assert_eq!(cluster.drain("g", "t").await.numbers(), Vec::from_iter(10..20));
+}
+
+#[tokio::test]
+async fn a_deletion_that_was_not_forced_takes_nothing_unread_from_a_master_that_was_away() {
+    let mut cluster = with_old_messages_on_b().await;
+    cluster.nodes[B].stop().await;
+    cluster.mq.admin().delete_topic("t").await.unwrap();
+    reunite(&mut cluster, B).await;
+    assert_eq!(cluster.drain("g", "t").await.numbers(), upto(10));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_topic_that_is_deleted_under_load_stays_deleted() {
+    let cluster = TestCluster::with_masters(
+        &["broker-a", "broker-b", "broker-c"],
+        &[("autoCreateTopicEnable", "false")],
+    )
+    .await;
+    let admin = cluster.mq.admin();
+    admin.create_topic("t", None).await.unwrap();
+    let load = Load::start(cluster.mq.producer().timeout(ms(500)).build().unwrap());
+    load.gains(1000).await;
+    admin.delete_topic_with("t", Safety::Forced).await.unwrap();
+    for node in &cluster.nodes {
+        assert_eq!(node.status().await.topics, 0);
+    }
+    load.finish().await;
+}
+
+#[tokio::test]
+async fn a_master_that_was_away_does_not_bring_back_a_group_or_a_subscription() {
+    let mut cluster = with_old_messages_on_b().await;
+    let admin = cluster.mq.admin();
+    admin.create_topic("gone", None).await.unwrap();
+    for (group, topic) in [("deleted", "t"), ("kept", "t"), ("kept", "other"), ("kept", "gone")] {
+        admin.subscribe_group(group, topic, StartFrom::First, Mode::Concurrent).await.unwrap();
+    }
+    cluster.nodes[B].stop().await;
+    cluster.clock.advance(ms(1000));
+    assert_says(admin.delete_group("deleted").await.unwrap_err(), &["unread on broker-b", "--force"]);
+    admin.delete_group_with("deleted", Safety::Forced).await.unwrap();
+    admin.unsubscribe_group("kept", "t", Safety::Forced).await.unwrap();
+    admin.delete_topic_with("gone", Safety::Forced).await.unwrap();
+    cluster.nodes[A].restart().await;
+
+    reunite(&mut cluster, B).await;
+    let groups = admin.list_groups().await.unwrap();
+    assert_eq!(
+        Vec::from_iter(groups.iter().map(|it| (&*it.group, it.topics.join(",")))),
+        [("kept", "other".into())]
+    );
+}
+
+#[tokio::test]
+async fn a_group_that_was_used_after_its_deletion_keeps_its_dead_letters() {
+    let mut cluster = with_old_messages_on_b().await;
+    let admin = cluster.mq.admin();
+    admin.subscribe_group("g", "t", StartFrom::Time(SystemTime::UNIX_EPOCH), Mode::Concurrent).await.unwrap();
+    cluster.nodes[B].stop().await;
+    admin.delete_group_with("g", Safety::Forced).await.unwrap();
+    switch(&mut cluster, A, B).await;
+    let mut deliveries = cluster.consumer("g", "t").stream().await.unwrap();
+    soon(deliveries.recv()).await.unwrap().fail(Failure::dead_letter("never"));
+    deliveries.shutdown(PATIENCE).await.unwrap();
+
+    reunite(&mut cluster, A).await;
+    eventually!(is_on_both(&cluster, "g").await);
+    let summary = cluster.summary("g").await;
+    assert_eq!((summary.dead, summary.lag), (1, 9));
+}
