@@ -204,6 +204,9 @@ pub(crate) struct TopicSet {
     /// By queue, if the topic has outlived a deletion: the offset below which its messages are deleted.
     #[prost(uint64, repeated, tag = 5)]
     pub deleted_below: Vec<u64>,
+    /// The groups whose subscriptions have not outlived that deletion.
+    #[prost(string, repeated, tag = 6)]
+    pub ended_subscriptions: Vec<String>,
 }
 
 #[derive(Clone, Message)]

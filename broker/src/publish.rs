@@ -218,6 +218,7 @@ impl Publisher {
     ) -> Result<Publishing> {
         let (core, arrived) = (Arc::clone(&self.core), Instant::now());
         core.require_master()?;
+        core.catch_up_after_start().await;
         if core.config.auto_create_topics {
             let state = core.store.state();
             let topics = sends.iter().flatten().map(|send| &send.topic);

@@ -19,8 +19,7 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 
 impl Core {
     pub(crate) async fn run_timers(self: Arc<Self>) {
-        // A timer that fired into a topic which was deleted in this broker's absence would keep that topic alive.
-        self.catch_up().await;
+        self.catch_up_after_start().await;
         let mut earliest = self.signals.earliest_timers.subscribe();
         // Timers whose records are damaged. They stay in the log, and must not hold up the rest.
         let mut unreadable = Vec::new();

@@ -10,7 +10,7 @@ use mrmq_proto::v1::{
 use mrmq_store::{Offset, QueueKey};
 
 use crate::core::Core;
-use crate::delivery::{Lane, LiveGroup, Terms, Wanted, check_retry_policy, ensure_group, overlay_settings};
+use crate::delivery::{Lane, LiveGroup, Terms, Wanted, check_retry_policy, ensure_group};
 use crate::error::{Error, Result};
 use crate::event::{Event, Subscribed};
 use crate::spread::Safety;
@@ -56,8 +56,9 @@ impl Core {
             }
             let change = |name: &str, settings: &GroupSettings| {
                 let mut set = ensure_group(catalog, name)?;
-                set.settings = overlay_settings(&set.settings, settings);
-                set.stamp.change = next_change(set.stamp.change, now_ms);
+                let change = next_change(set.stamp.change, now_ms);
+                set.stamp.change = change;
+                set.merge_settings(settings, |_| change);
                 Ok::<_, Error>(Event::GroupSet(set))
             };
             let mut events = vec![change(&name, &settings)?];

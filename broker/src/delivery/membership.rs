@@ -78,6 +78,7 @@ impl Membership {
         })?;
 
         core.require_serving(join.orderly)?;
+        core.catch_up_after_start().await;
         core.create_group_on_join(&name).await?;
         let membership = core.delivery.membership.lock().await;
         core.require_serving(join.orderly)?;

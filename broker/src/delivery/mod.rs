@@ -36,7 +36,7 @@ pub(crate) use lane::Lane;
 #[cfg(feature = "fuzzing")]
 pub use member::reencode_receipt;
 pub(crate) use membership::ensure_group;
-pub(crate) use policy::{Policy, check_retry_policy, overlay_settings};
+pub(crate) use policy::{Policy, check_retry_policy};
 pub(crate) use polling::{Batch, Poll, Polled, Verdict, require_consumer};
 pub(crate) use session::Session;
 pub(crate) use subscribe::{Terms, Wanted, offsets_at_time};

@@ -1,10 +1,14 @@
 //! How often, and how soon, a failed message is tried again.
 
+use std::collections::BTreeMap;
+
 use mrmq_proto::limits::MAX_DELAY;
 use mrmq_proto::v1::{GroupSettings, RetryPolicy};
 use mrmq_proto::{Invalid, require};
+use prost::Message;
 
 use crate::config::Config;
+use crate::event::GroupSet;
 use crate::limits::MAX_BACKOFF_STEPS;
 
 pub(super) const MAX_DELAY_MS: u64 = MAX_DELAY.as_millis() as u64;
@@ -27,13 +31,46 @@ pub(crate) fn check_retry_policy(policy: &RetryPolicy) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// A group's settings, with those that are set in `newer` in place of the older ones.
-pub(crate) fn overlay_settings(older: &GroupSettings, newer: &GroupSettings) -> GroupSettings {
-    let retry = match (&older.retry, &newer.retry) {
-        (Some(older), Some(newer)) => Some(Policy(older.clone()).overridden_by(newer).0),
-        (older, newer) => newer.clone().or(older.clone()),
+/// Each setting that is set, by name, as settings that have only that one.
+fn single_settings(settings: &GroupSettings) -> impl Iterator<Item = (&'static str, GroupSettings)> + use<> {
+    let RetryPolicy { max_retries, backoff_ms, consume_timeout_ms } =
+        settings.retry.clone().unwrap_or_default();
+    let of_retry = |retry: RetryPolicy| GroupSettings {
+        retry: Some(retry).filter(|retry| *retry != RetryPolicy::default()),
+        ..GroupSettings::default()
     };
-    GroupSettings { retry, paused: newer.paused.or(older.paused), ordered: newer.ordered.or(older.ordered) }
+    let singles = [
+        ("max_retries", of_retry(RetryPolicy { max_retries, ..RetryPolicy::default() })),
+        ("backoff_ms", of_retry(RetryPolicy { backoff_ms, ..RetryPolicy::default() })),
+        ("consume_timeout_ms", of_retry(RetryPolicy { consume_timeout_ms, ..RetryPolicy::default() })),
+        ("paused", GroupSettings { paused: settings.paused, ..GroupSettings::default() }),
+        ("ordered", GroupSettings { ordered: settings.ordered, ..GroupSettings::default() }),
+    ];
+    singles.into_iter().filter(|(_, single)| *single != GroupSettings::default())
+}
+
+impl GroupSet {
+    /// Takes each of `settings` that was set later than the group's own. `changes` says when each was set.
+    pub(crate) fn merge_settings(&mut self, settings: &GroupSettings, changes: impl Fn(&str) -> i64) {
+        let own: BTreeMap<_, _> = single_settings(&self.settings).collect();
+        for (name, offered) in single_settings(settings) {
+            let own_change = self.stamp.setting_changes.get(name).copied().unwrap_or(0);
+            // Of two that were set at the same moment, every master must choose the same.
+            let is_newer = own.get(name).is_none_or(|own| {
+                (changes(name), offered.encode_to_vec()) > (own_change, own.encode_to_vec())
+            });
+            if !is_newer {
+                continue;
+            }
+            if let Some(retry) = &offered.retry {
+                self.settings.retry =
+                    Some(Policy(self.settings.retry.take().unwrap_or_default()).overridden_by(retry).0);
+            }
+            self.settings.paused = offered.paused.or(self.settings.paused);
+            self.settings.ordered = offered.ordered.or(self.settings.ordered);
+            self.stamp.setting_changes.insert(name.into(), changes(name));
+        }
+    }
 }
 
 /// Settings in which each field that is not set takes its default.

@@ -119,7 +119,10 @@ impl Core {
                 EntryName::Topic(topic) => {
                     Entry::Topic { layout: TopicLayout::tombstone(&topic, deletions), last_deletion }
                 }
-                name => Entry::Tombstone { name, stamp: Stamp { deletions, change: now_ms, last_deletion } },
+                name => Entry::Tombstone {
+                    name,
+                    stamp: Stamp { deletions, change: now_ms, last_deletion, ..Stamp::default() },
+                },
             }
         };
         // An unnamed broadcast instance that is not connected is about to be forgotten anyway.

@@ -1,6 +1,8 @@
 //! Merging entries into this broker's log. What takes reading the log is surveyed first, and the writer then follows
 //! the `plan` for each entry.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use mrmq_store::{Offset, Position, QueueKey, Reader};
 
 use super::Adopt;
@@ -68,18 +70,18 @@ impl Core {
     }
 
     async fn survey_entries(&self, entries: Vec<Entry>) -> Result<Vec<(Entry, Survey)>> {
-        let have_members: Vec<_> = entries.iter().map(|entry| self.has_members(&entry.name())).collect();
+        let members: Vec<_> = entries.iter().map(|entry| self.members_of(entry)).collect();
         let log_end = self.store.written_end();
         let state = self.state();
         self.read(move |log| {
             let mut surveyed = Vec::new();
-            for (entry, has_members) in entries.into_iter().zip(have_members) {
-                let mut survey = Survey { has_members, ..Survey::default() };
+            for (entry, with_members) in entries.into_iter().zip(members) {
+                let mut survey = Survey { with_members, ..Survey::default() };
                 match &entry {
-                    Entry::Subscription { terms, .. } => {
+                    Entry::Subscription { terms, start_here_ms, .. } => {
                         let offsets_at = |time_ms| start_offsets(log, &state, &terms.topic, time_ms);
                         let held = state.catalog.subscription(&terms.group, &terms.topic);
-                        survey.start = offsets_at(terms.start_time_ms);
+                        survey.start = offsets_at(*start_here_ms);
                         survey.held_start = offsets_at(held.and_then(|held| held.terms.start_time_ms));
                     }
                     Entry::Topic { .. } => survey.cut = find_cut(log, &state, &entry, log_end),
@@ -90,6 +92,23 @@ impl Core {
             Ok(surveyed)
         })
         .await
+    }
+
+    /// Of the entry, or of the subscriptions to a topic that it deletes: those that have members connected.
+    fn members_of(&self, entry: &Entry) -> BTreeSet<EntryName> {
+        let catalog = &self.state().catalog;
+        let name = entry.name();
+        let mut names = BTreeSet::new();
+        if let EntryName::Topic(topic) = &name
+            && entry.deletions() > catalog.deletions_of(&name)
+        {
+            names.extend(
+                catalog.subscribers(topic).map(|(_, subscription)| EntryName::of(&subscription.terms)),
+            );
+        }
+        names.insert(name);
+        names.retain(|name| self.has_members(name));
+        names
     }
 
     /// Whether members of a group are connected, or of a subscription, members that read its topic.
@@ -145,9 +164,24 @@ fn find_cut(log: &Reader, state: &State, entry: &Entry, log_end: Position) -> Op
     let first_later_half = halves.find(|(position, half)| {
         half.queue.topic == id && wall_time(**position, half.store_time_ms) >= time_ms
     });
-    let later = timers.get(earlier_timers).into_iter().chain(first_later_half.map(|(position, _)| position));
-    Some(Cut {
-        offsets: start_offsets(log, state, &layout.topic, Some(time_ms)),
-        position: later.copied().fold(log_end, Position::min),
-    })
+    let mut position = log_end;
+    for later in timers.get(earlier_timers).into_iter().chain(first_later_half.map(|(position, _)| position))
+    {
+        position = position.min(*later);
+    }
+    let mut offsets = BTreeMap::from_iter(start_offsets(log, state, &layout.topic, Some(time_ms)));
+    for queue in 0..held.readable_queues {
+        let key = QueueKey { topic: id, queue };
+        let first_later = offsets.get(&key).copied().unwrap_or_default();
+        if let Some(mut reader) = log.queue(key).filter(|reader| first_later < reader.end_offset()) {
+            position =
+                position.min(reader.message(first_later).map_or(Position(0), |message| message.position));
+        }
+    }
+    // A retry that was stored before the first later message can only be of an earlier one.
+    for (group, _) in state.catalog.subscribers(&layout.topic) {
+        let retries = group.retry_queue(id);
+        offsets.insert(retries, log.offset_at_position(retries, position));
+    }
+    Some(Cut { offsets, position })
 }

@@ -7,7 +7,7 @@
 //! the group or the subscription. What has been used since *outlives* the deletion: it stays, as if it had been made
 //! anew at that moment, and spreads back to the other masters.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use mrmq_proto::limits::MAX_TOPICS;
 use mrmq_proto::v1::{self, Deletion, Stamp, TopicLayout};
@@ -18,7 +18,7 @@ use rangemap::RangeSet;
 use super::unread::{has_losses, unread_of};
 use super::{Adopt, PendingDeletions};
 use crate::core::Writer;
-use crate::delivery::{ensure_group, overlay_settings};
+use crate::delivery::ensure_group;
 use crate::error::{Error, Result};
 use crate::event::{Event, GroupSet, Progress, Subscribed, TopicSet, WaitingDropped};
 use crate::limits::{MAX_BROKER_GROUPS, MAX_BROKER_QUEUES, MAX_SUBSCRIPTIONS_PER_GROUP};
@@ -27,7 +27,8 @@ use crate::state::{Catalog, Entry, EntryName, State, Subscription, Topic};
 /// What the plan for one entry needs to know beyond the state.
 #[derive(Default)]
 pub(super) struct Survey {
-    pub has_members: bool,
+    /// The groups and subscriptions that the entry bears on, and that have members connected.
+    pub with_members: BTreeSet<EntryName>,
     /// Of a subscription: where the entry's start falls in each queue, and where that of the one held here does.
     pub start: Vec<(QueueKey, Offset)>,
     pub held_start: Vec<(QueueKey, Offset)>,
@@ -38,9 +39,9 @@ pub(super) struct Survey {
 /// The moment of a topic's deletion, in this log. The default comes before everything.
 #[derive(Clone, Default)]
 pub(super) struct Cut {
-    /// The first message after it in each queue.
-    pub offsets: Vec<(QueueKey, Offset)>,
-    /// The delayed and half messages before this position came before it.
+    /// The first message after it in each of the topic's queues, and in each queue of its retries.
+    pub offsets: BTreeMap<QueueKey, Offset>,
+    /// The delayed messages, half messages and retries before this position came before it.
     pub position: Position,
 }
 
@@ -88,10 +89,10 @@ impl Planner {
             return Vec::new();
         }
         let reach = self.reach(state, &held, entry.last_deletion());
-        let stamp = |change| Stamp {
+        let after_deletion = |stamp: &Stamp| Stamp {
             deletions: entry.deletions(),
-            change,
             last_deletion: entry.last_deletion().cloned(),
+            ..stamp.clone()
         };
         let (used_at_ms, renewed) = match &name {
             EntryName::BrokerGroup(_) => return Vec::new(),
@@ -102,19 +103,20 @@ impl Planner {
             EntryName::Group(name) => {
                 let Some(group) = catalog.groups.get(name) else { return Vec::new() };
                 let uses_ms = group.subscriptions.values().map(|subscription| last_use_ms(subscription));
-                let renewed = GroupSet { stamp: stamp(group.stamp.change), ..group.event(name) };
+                let renewed = GroupSet { stamp: after_deletion(&group.stamp), ..group.event(name) };
                 (uses_ms.fold(group.stamp.change, i64::max), Event::GroupSet(renewed))
             }
             EntryName::Subscription { group, topic } => {
                 let Some(subscription) = catalog.subscription(group, topic) else { return Vec::new() };
                 let terms = subscription.terms.clone();
-                let renewed = Subscribed { stamp: stamp(terms.stamp.change), ..terms };
+                let renewed = Subscribed { stamp: after_deletion(&terms.stamp), ..terms };
                 (last_use_ms(subscription), Event::Subscribed(renewed))
             }
         };
-        if reach.covers(used_at_ms) && !survey.has_members {
+        if reach.covers(used_at_ms) && !survey.with_members.contains(&name) {
             let time_ms = entry.last_deletion().and_then(|deletion| deletion.time_ms);
-            return vec![Event::deleting(name, stamp(time_ms.unwrap_or(0)))];
+            let stamp = Stamp { change: time_ms.unwrap_or(0), ..Stamp::default() };
+            return vec![Event::deleting(name, after_deletion(&stamp))];
         }
         tracing::warn!(
             "{name} was deleted on other brokers, but it is still in use on this one, so it stays"
@@ -152,13 +154,12 @@ impl Planner {
             Reach::Nothing => Some(Cut::default()),
         };
         if let Some(cut) = cut {
-            let offsets: BTreeMap<_, _> = cut.offsets.into_iter().collect();
             let mut deleted_below = Vec::new();
             let mut later_messages = count_waiting_from(writer.state(), id, cut.position);
             for queue in 0..topic.readable_queues {
                 let key = QueueKey { topic: id, queue };
                 let first_kept =
-                    topic.deleted_below(queue).max(offsets.get(&key).copied().unwrap_or_default());
+                    topic.deleted_below(queue).max(cut.offsets.get(&key).copied().unwrap_or_default());
                 deleted_below.push(first_kept.0);
                 later_messages += writer.end_offset(key) - first_kept;
             }
@@ -171,14 +172,11 @@ impl Planner {
                 let incarnation = entry.deletions().saturating_add(1);
                 let layout = TopicLayout::new(name, incarnation, 0, topic.layout.shards.clone());
                 let layout = TopicLayout { retention: topic.layout.retention, ..layout };
-                return vec![
-                    Event::TopicSet(TopicSet { layout, last_deletion, deleted_below, ..topic.event() }),
-                    Event::WaitingDropped(WaitingDropped {
-                        topic: id.0,
-                        queue: None,
-                        before: cut.position.0,
-                    }),
-                ];
+                let set = TopicSet { layout, last_deletion, deleted_below, ..topic.event() };
+                return outliving_topic(catalog, set, id, &cut, |subscription| {
+                    reach.covers(last_use_ms(subscription))
+                        && !survey.with_members.contains(&EntryName::of(&subscription.terms))
+                });
             }
         }
         let layout = TopicLayout::tombstone(name, entry.deletions());
@@ -290,7 +288,7 @@ impl Planner {
             (terms.revision, terms.stamp.change, terms.orderly, terms.polled, terms.filter.encode_to_vec())
         };
         // Members that are connected here would silently get another filter. Only a higher revision displaces them.
-        let is_relied_on = survey.has_members
+        let is_relied_on = survey.with_members.contains(&EntryName::of(offered))
             && offered.revision == held.terms.revision
             && (offered.orderly, &offered.filter) != (held.terms.orderly, &held.terms.filter);
         let newer = if rank(offered) > rank(&held.terms) && !is_relied_on { offered } else { &held.terms };
@@ -343,6 +341,34 @@ impl Planner {
     }
 }
 
+/// The events that keep a topic without what came before its deletion. The subscriptions that `has_ended` is true of
+/// go, and the others lose their earlier retries.
+fn outliving_topic(
+    catalog: &Catalog,
+    mut set: TopicSet,
+    id: TopicId,
+    cut: &Cut,
+    has_ended: impl Fn(&Subscription) -> bool,
+) -> Vec<Event> {
+    let mut events =
+        vec![Event::WaitingDropped(WaitingDropped { topic: id.0, queue: None, before: cut.position.0 })];
+    for (group, subscription) in catalog.subscribers(&set.layout.topic) {
+        let retries = group.retry_queue(id);
+        let mut dropped = WaitingDropped::of_queue(retries);
+        if has_ended(subscription) {
+            set.ended_subscriptions.push(subscription.terms.group.clone());
+        } else {
+            dropped.before = cut.position.0;
+            let earlier = Offset(0)..cut.offsets.get(&retries).copied().unwrap_or_default();
+            let progress = Progress::new(subscription.terms.cursor_ref(None), [earlier]);
+            events.push(Event::Progress(Progress { is_external: true, ..progress }));
+        }
+        events.push(Event::WaitingDropped(dropped));
+    }
+    events.push(Event::TopicSet(set));
+    events
+}
+
 /// How many delayed and half messages from a position on wait to enter a topic.
 fn count_waiting_from(state: &State, topic: TopicId, from: Position) -> u64 {
     let timers = state.timers.positions_for(topic).filter(|position| *position >= from);
@@ -360,7 +386,7 @@ fn update_broker_group(catalog: &Catalog, offered: &v1::BrokerGroupEntry) -> Res
     }
 }
 
-/// Each setting is that of the newer change which has it, so a change made while apart undoes no other setting.
+/// Settings are merged one by one, so a change that was made while two masters were apart undoes no other setting.
 fn update_group(
     catalog: &Catalog,
     name: &str,
@@ -372,16 +398,9 @@ fn update_group(
             GroupSet { settings: settings.clone(), stamp: stamp.clone(), ..ensure_group(catalog, name)? };
         return Ok(vec![Event::GroupSet(set)]);
     };
-    let rank = |stamp: &Stamp, settings: &v1::GroupSettings| {
-        (stamp.change, settings.encoded_len(), settings.encode_to_vec())
-    };
     let mut set = held.event(name);
     set.stamp.change = stamp.change.max(held.stamp.change);
-    set.settings = if rank(stamp, settings) > rank(&held.stamp, &held.settings) {
-        overlay_settings(&held.settings, settings)
-    } else {
-        overlay_settings(settings, &held.settings)
-    };
+    set.merge_settings(settings, |setting| stamp.setting_changes.get(setting).copied().unwrap_or(0));
     let is_same = set.stamp == held.stamp && set.settings == held.settings;
     Ok(if is_same { Vec::new() } else { vec![Event::GroupSet(set)] })
 }

@@ -13,7 +13,7 @@ use mrmq_proto::require;
 use mrmq_proto::transport::Backoff;
 use mrmq_proto::v1::{BrokerInfo, CatalogUpdate, Role, Standing, WatchCatalogRequest};
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{OnceCell, mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::StreamMap;
 use tonic::Streaming;
@@ -37,6 +37,7 @@ pub(crate) struct Hearing {
     /// By broker group.
     links: watch::Sender<BTreeMap<String, Link>>,
     heard: Mutex<Heard>,
+    first_catch_up: OnceCell<()>,
 }
 
 struct Heard {
@@ -69,7 +70,7 @@ enum LinkState {
 impl Default for Hearing {
     fn default() -> Self {
         let heard = Heard { versions: BTreeMap::new(), last_contact: Instant::now() };
-        Self { links: watch::Sender::default(), heard: Mutex::new(heard) }
+        Self { links: watch::Sender::default(), heard: Mutex::new(heard), first_catch_up: OnceCell::new() }
     }
 }
 
@@ -155,6 +156,12 @@ impl Core {
         if self.is_master {
             drop(timeout(PEER_TIMEOUT, self.hearing.links.subscribe().wait_for(is_settled)).await);
         }
+    }
+
+    /// Like [`Self::catch_up`], but only once in the master's run. Sends, members and timers wait for this, since
+    /// anything that they did to a topic or a group that was deleted in this master's absence would keep it alive.
+    pub(crate) async fn catch_up_after_start(&self) {
+        self.hearing.first_catch_up.get_or_init(|| self.catch_up()).await;
     }
 
     /// On a master: keeps a watch on each other broker group, through its master or the slave that stands in.

@@ -23,7 +23,7 @@ fn encode(entry: Entry) -> Wire {
         Entry::Group { name, stamp, settings } => {
             Wire::Group(v1::GroupEntry { name, stamp: Some(stamp), settings: Some(settings) })
         }
-        Entry::Subscription { terms, group_deletions, topic_deletions } => {
+        Entry::Subscription { terms, group_deletions, topic_deletions, .. } => {
             Wire::Subscription(v1::SubscriptionEntry {
                 terms: Some(terms.status()),
                 polled: terms.polled,
@@ -38,7 +38,7 @@ fn encode(entry: Entry) -> Wire {
     }
 }
 
-/// Checks each entry, and puts the times of deletions in terms of this broker's clock. An entry of a kind that this
+/// Checks each entry, and puts the times of deletions and starts in terms of this broker's clock. An entry of a kind that this
 /// version does not know is left out.
 pub(crate) fn decode_entries(entries: CatalogEntries, now_ms: i64) -> Result<Vec<Entry>> {
     let clocks = Clocks { sender_ms: entries.sent_at_ms, own_ms: now_ms };
@@ -69,7 +69,8 @@ fn decode(entry: Wire, clocks: Clocks) -> Result<Entry, Invalid> {
             let stamp = clocks.correct_stamp(stamp);
             let terms =
                 Terms::parse(Subscribed { polled, stamp, ..terms.unwrap_or_default().into() })?.stored;
-            Entry::Subscription { terms, group_deletions, topic_deletions }
+            let start_here_ms = clocks.correct_time(terms.start_time_ms);
+            Entry::Subscription { terms, start_here_ms, group_deletions, topic_deletions }
         }
         Wire::Tombstone(v1::Tombstone { name, stamp }) => {
             let name = EntryName::from(name.unwrap_or_default());
@@ -101,16 +102,20 @@ struct Clocks {
 }
 
 impl Clocks {
-    /// A deletion whose time is too late would remove what came after it, so every doubt is settled the other way.
-    /// The time is moved back if the sender's clock is ahead of this one. It is not moved forward if that clock
+    /// A deletion or a start whose time is too late would lose what came after it, so every doubt is settled the other
+    /// way. The time is moved back if the sender's clock is ahead of this one. It is not moved forward if that clock
     /// seems behind, since the entries may only have been long on their way.
-    fn correct(self, deletion: Option<Deletion>) -> Option<Deletion> {
-        let mut deletion = deletion?;
+    fn correct_time(self, time_ms: Option<i64>) -> Option<i64> {
         let ahead_ms = self.sender_ms.saturating_sub(self.own_ms).max(0);
-        // A time in the sender's own future was read from a clock that has since been set back.
-        let credible_ms = deletion.time_ms.filter(|time_ms| *time_ms <= self.sender_ms);
-        deletion.time_ms = credible_ms.map(|time_ms| time_ms.saturating_sub(ahead_ms));
-        Some(deletion)
+        // A time in the sender's own future was read from a clock that has since been set back, and says nothing. Only
+        // a start at `last` is rightly ahead, by a millisecond.
+        let credible_ms = time_ms.filter(|time_ms| *time_ms <= self.sender_ms.saturating_add(1))?;
+        Some(credible_ms.saturating_sub(ahead_ms))
+    }
+
+    fn correct(self, deletion: Option<Deletion>) -> Option<Deletion> {
+        let deletion = deletion?;
+        Some(Deletion { time_ms: self.correct_time(deletion.time_ms), ..deletion })
     }
 
     fn correct_stamp(self, stamp: Option<Stamp>) -> Stamp {

@@ -63,6 +63,7 @@ impl Topic {
             readable_queues: self.readable_queues,
             last_deletion: self.last_deletion.clone(),
             deleted_below: self.deleted_below.clone(),
+            ended_subscriptions: Vec::new(),
         }
     }
 }
@@ -299,6 +300,9 @@ impl Catalog {
         self.version += 1;
         self.last.topic_id = self.last.topic_id.max(set.id.unwrap_or(0));
         let name = set.layout.topic.clone();
+        for group in &set.ended_subscriptions {
+            self.unsubscribe(group, &name);
+        }
         let id = set.id.map(TopicId);
         let deletions = set.layout.deletions();
         let old = self.topics.get(&name).cloned();
@@ -320,7 +324,7 @@ impl Catalog {
         if let Some(deleted) = old_id.filter(|_| old_id != id) {
             return Some(self.forget_topic(&name, deleted));
         }
-        if old.is_some_and(|old| old.layout.deletions() != deletions) {
+        if old.map_or(0, |old| old.layout.deletions()) != deletions {
             self.note_subscribers_changed(&name);
         }
         None
@@ -335,7 +339,7 @@ impl Catalog {
     }
 
     /// A subscription's entry says how often its topic has been deleted, so it changes when that does.
-    fn note_subscribers_changed(&mut self, topic: &str) {
+    pub(super) fn note_subscribers_changed(&mut self, topic: &str) {
         let names: Vec<_> = self.subscribers(topic).map(|(_, found)| EntryName::of(&found.terms)).collect();
         for name in names {
             self.changes.note(name);
@@ -371,7 +375,7 @@ impl Catalog {
         self.version += 1;
         self.last.topic_id = self.last.topic_id.max(set.retry_topic).max(set.dead_letter_topic);
         let name = set.group;
-        let had_deletions = self.groups.get(&name).map(|old| old.stamp.deletions);
+        let had_deletions = self.deletions_of(&EntryName::Group(name.clone()));
         let group = self.groups.entry(name.clone()).or_insert_with(|| {
             Arc::new(Group {
                 settings: v1::GroupSettings::default(),
@@ -386,7 +390,7 @@ impl Catalog {
         let group = Arc::make_mut(group);
         group.settings = set.settings;
         group.stamp = set.stamp;
-        if had_deletions.is_some_and(|had| had != group.stamp.deletions) {
+        if had_deletions != group.stamp.deletions {
             for subscription in group.subscriptions.values() {
                 self.changes.note(EntryName::of(&subscription.terms));
             }
@@ -489,8 +493,8 @@ impl Catalog {
         let topics = self.topics.values().map(|topic| Event::TopicSet(topic.event()));
         let groups = self.groups.iter().flat_map(|(name, group)| snapshot_group(name, group));
         topics
-            .chain(groups)
             .chain(self.tombstones.snapshot())
+            .chain(groups)
             .chain(self.broker_groups.values().cloned().map(Event::BrokerGroupSet))
             .chain([Event::Counters(self.last)])
     }

@@ -40,6 +40,8 @@ pub(crate) enum Entry {
     /// The generation in `terms` is 0, since each broker has its own.
     Subscription {
         terms: Subscribed,
+        /// The start in `terms`, corrected for how the clock of the broker that sent it differs from this one's.
+        start_here_ms: Option<i64>,
         group_deletions: u64,
         topic_deletions: u64,
     },
@@ -214,6 +216,9 @@ impl Event {
 impl Catalog {
     pub(super) fn add_tombstone(&mut self, name: EntryName, stamp: Stamp) {
         self.version += 1;
+        if let EntryName::Group(group) = &name {
+            self.note_subscribers_changed(&format!("{DEAD_LETTER_PREFIX}{group}"));
+        }
         self.tombstones.remove(&name);
         self.tombstones.by_age.insert((stamp.change, name.clone()), ());
         self.tombstones.stamps.insert(name.clone(), stamp);
@@ -262,6 +267,7 @@ impl Catalog {
     /// The entry of a subscription to the group and the topic as they are now.
     pub(crate) fn subscription_entry(&self, terms: Subscribed) -> Entry {
         Entry::Subscription {
+            start_here_ms: terms.start_time_ms,
             group_deletions: self.deletions_of(&EntryName::Group(terms.group.clone())),
             topic_deletions: self.deletions_of(&EntryName::of_readable(&terms.topic)),
             terms: Subscribed { generation: 0, ..terms },
@@ -270,7 +276,7 @@ impl Catalog {
 
     /// Whether an entry is a subscription whose group or topic has been deleted since.
     pub(crate) fn has_ended(&self, entry: &Entry) -> bool {
-        let Entry::Subscription { terms, group_deletions, topic_deletions } = entry else { return false };
+        let Entry::Subscription { terms, group_deletions, topic_deletions, .. } = entry else { return false };
         *group_deletions < self.deletions_of(&EntryName::Group(terms.group.clone()))
             || *topic_deletions < self.deletions_of(&EntryName::of_readable(&terms.topic))
     }

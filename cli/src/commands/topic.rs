@@ -3,11 +3,11 @@
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use mrmq_client::Client;
-use mrmq_client::admin::{ByBroker, Retention, TopicLayout, TopicStatus};
+use mrmq_client::admin::{ByBroker, Partial, Retention, TopicLayout, TopicStatus};
 use serde_json::{Value, json};
 
 use super::partial;
-use crate::output::{Output, show_duration_ms, show_time_ms};
+use crate::output::{Output, note, show_duration_ms, show_time_ms};
 use crate::values;
 
 /// Create, list, describe, update or delete topics
@@ -130,6 +130,12 @@ impl Topic {
             Action::Delete { topic, force } => {
                 admin.delete_topic_with(&topic, values::safety(force)).await?;
                 output.result(json!({"topic": topic, "deleted": true}), format!("{topic} is deleted"))?;
+                let absent =
+                    Partial::split(admin.reachable_brokers(&topic).await).map(|reached| reached.missing);
+                for broker in absent.unwrap_or_default().keys() {
+                    let unless = if force { "" } else { ", unless it has unread messages of it" };
+                    note(format_args!("{broker} is down, and deletes its part when it is back{unless}"));
+                }
             }
         }
         Ok(())

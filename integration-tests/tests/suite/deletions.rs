@@ -117,7 +117,7 @@ async fn a_deleting_master_whose_clock_is_ahead_removes_nothing_later() {
 async fn a_deletion_that_was_not_forced_takes_nothing_unread_from_a_master_that_was_away() {
     let mut cluster = with_old_messages_on_b().await;
     cluster.nodes[B].stop().await;
-    cluster.mq.admin().delete_topic("t").await.unwrap();
+    assert_says(cluster.run("topic delete t").await.stderr, &["broker-b is down", "unless it has unread"]);
     reunite(&mut cluster, B).await;
     assert_eq!(cluster.drain("g", "t").await.numbers(), upto(10));
 }
@@ -180,4 +180,43 @@ async fn a_group_that_was_used_after_its_deletion_keeps_its_dead_letters() {
     eventually!(is_on_both(&cluster, "g").await);
     let summary = cluster.summary("g").await;
     assert_eq!((summary.dead, summary.lag), (1, 9));
+}
+
+#[tokio::test]
+async fn a_running_consumer_does_not_bring_back_the_backlog_of_a_deleted_group() {
+    let mut cluster = with_old_messages_on_b().await;
+    let admin = cluster.mq.admin();
+    admin.subscribe_group("g", "t", StartFrom::First, Mode::Concurrent).await.unwrap();
+    cluster.nodes[B].stop().await;
+    admin.delete_group_with("g", Safety::Forced).await.unwrap();
+    let seen = Seen::default();
+    let _consumer =
+        cluster.mq.consumer("g", StartFrom::Last).subscribe("t").start(seen.handler()).await.unwrap();
+    reunite(&mut cluster, B).await;
+    cluster.send_numbers("t", 10..26).await;
+    seen.wait_for(16).await;
+    cluster.settled("g").await;
+    assert_eq!(seen.numbers(), Vec::from_iter(10..26));
+}
+
+#[tokio::test]
+async fn a_topic_that_outlives_its_deletion_has_neither_the_old_retries_nor_the_idle_subscribers() {
+    let mut cluster = with_old_messages_on_b().await;
+    cluster.run("group subscribe idle --topic t").await.succeeded();
+    cluster.run("consume t -g busy --exec false --backoff 1h --count 10").await.succeeded();
+    cluster.nodes[B].stop().await;
+    cluster.clock.advance(ms(1000));
+    cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.unwrap();
+    switch(&mut cluster, A, B).await;
+    cluster.mq = Client::new(&cluster.nameserver).unwrap();
+    cluster.send_numbers("t", 10..13).await;
+    cluster.run("consume t -g busy --exec false --backoff 1h --count 1").await.succeeded();
+
+    reunite(&mut cluster, A).await;
+    assert_eq!(cluster.summary("idle").await.topics, Vec::<String>::new());
+    cluster.clock.advance(HOUR * 2);
+    let seen = Seen::default();
+    let _consumer = cluster.consumer("busy", "t").start(seen.handler()).await.unwrap();
+    cluster.settled("busy").await;
+    assert_eq!(seen.numbers(), [10, 11, 12]);
 }

@@ -163,8 +163,10 @@ async fn settings_that_were_changed_apart_are_both_kept() {
     let mut cluster = TestCluster::with_two_masters().await;
     let admin = cluster.mq.admin();
     subscribe(&cluster, "g", "t", StartFrom::First).await;
+    let retry = |max_retries| Some(RetryPolicy { max_retries, ..Default::default() });
+    admin.update_group("g", GroupSettings { retry: retry(Some(9)), ..Default::default() }).await.unwrap();
     cluster.nodes[B].stop().await;
-    let retry = Some(RetryPolicy { max_retries: Some(3), ..Default::default() });
+    let retry = retry(Some(3));
     let changed = admin.update_group("g", GroupSettings { retry: retry.clone(), ..Default::default() }).await;
     assert_eq!(Vec::from_iter(Partial::split(changed).unwrap().missing.into_keys()), ["broker-b"]);
     cluster.nodes[A].stop().await;
@@ -258,4 +260,45 @@ async fn a_subscription_that_is_made_again_has_none_of_the_old_retries() {
     cluster.restart().await;
     let summary = cluster.summary("g").await;
     assert_eq!((summary.lag, summary.retrying, cluster.nodes[A].status().await.timers), (0, 0, 0));
+}
+
+#[tokio::test]
+async fn a_subscription_to_a_topic_that_its_master_had_never_heard_of_spreads() {
+    let mut cluster = TestCluster::with_two_masters().await;
+    let admin = cluster.mq.admin();
+    cluster.nodes[B].stop().await;
+    admin.create_topic("t", None).await.unwrap();
+    admin.delete_topic("t").await.unwrap();
+    admin.create_topic("t", None).await.unwrap();
+    cluster.nodes[A].stop().await;
+    cluster.nodes[B].start().await;
+    eventually!(admin.subscribe_group("g", "t", StartFrom::First, Mode::Concurrent).await.is_ok());
+    cluster.nodes[A].start().await;
+    cluster.whole().await;
+    cluster.send_numbers("t", 0..80).await;
+    eventually!(cluster.summary("g").await.lag == 80);
+}
+
+#[tokio::test]
+async fn a_start_that_was_read_from_a_clock_ahead_skips_nothing_on_a_master_that_was_away() {
+    for is_corrected in [true, false] {
+        let mut cluster = TestCluster::with_two_masters().await;
+        let admin = cluster.mq.admin();
+        admin.create_topic("t", None).await.unwrap();
+        let clock_of_a = Arc::new(TestClock::default());
+        cluster.nodes[A].config.time = clock_of_a.clone();
+        cluster.nodes[B].stop().await;
+        cluster.nodes[A].restart().await;
+        clock_of_a.step_ms(DAY.as_millis() as i64);
+        eventually!(admin.subscribe_group("g", "t", StartFrom::Last, Mode::Concurrent).await.is_ok());
+        if is_corrected {
+            clock_of_a.step_ms(-(DAY.as_millis() as i64));
+        }
+        cluster.nodes[A].stop().await;
+        cluster.nodes[B].start().await;
+        cluster.send_numbers("t", 0..40).await;
+        cluster.nodes[A].start().await;
+        cluster.whole().await;
+        assert_eq!(cluster.drain("g", "t").await.numbers(), upto(40));
+    }
 }
