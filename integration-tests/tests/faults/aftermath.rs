@@ -14,7 +14,7 @@ use crate::child::Order;
 use crate::cluster::{Broker, Cluster};
 use crate::history::{What, now};
 use crate::run::within;
-use crate::workload::{Group, Serial, TOPICS};
+use crate::workload::{Group, RUNNING_GROUPS, Serial, TOPICS};
 
 /// Longer than a send with all its timeouts takes to show a sign of life.
 const QUIET: Duration = Duration::from_secs(1);
@@ -34,7 +34,7 @@ pub fn segments(data_dir: &Path) -> BTreeMap<u64, PathBuf> {
 
 /// Reads the tails that have been set aside, and removes them.
 pub fn take_set_aside(cluster: &Cluster) -> Result<Vec<Serial>> {
-    let (mut serials, all) = (Vec::new(), cluster.brokers.iter().flat_map(|broker| files(&broker.data_dir)));
+    let (mut serials, all) = (Vec::new(), cluster.brokers().flat_map(|broker| files(&broker.data_dir)));
     for path in all.filter(|path| path.extension().is_some_and(|extension| extension == "log")) {
         // One that a kill cut short is followed by a whole one.
         drop(mrmq_broker::dump(&path, |record| {
@@ -52,14 +52,15 @@ pub async fn is_drained(cluster: &Cluster) -> Result<(), String> {
     if let Some(entry) = last_send.filter(|entry| entry.time + QUIET > now()) {
         return Err(format!("there is still traffic: {entry:?}"));
     }
-    for broker in &cluster.brokers {
+    for broker in cluster.brokers() {
         let status = broker.status().await;
         if status.as_ref().is_none_or(|status| status.timers + status.transactions > 0) {
             return Err(format!("{} has timers or transactions: {status:?}", broker.child.name));
         }
     }
     let groups = cluster.mq.admin().list_groups().await.map_err(|error| error.to_string())?;
-    match groups.iter().find(|group| group.lag + group.retrying > 0) {
+    let is_running = |name: &str| RUNNING_GROUPS.iter().any(|group| name.starts_with(group.name()));
+    match groups.iter().find(|group| is_running(&group.group) && group.lag + group.retrying > 0) {
         Some(group) => Err(format!("{:?}", cluster.mq.admin().describe_group(&group.group).await)),
         None => Ok(()),
     }
@@ -149,7 +150,7 @@ pub async fn check_logs(cluster: &Cluster) -> Result<()> {
         }
         brokers[1..].iter().try_for_each(|slave| check_same_log(brokers[0], slave))?;
     }
-    for broker in &cluster.brokers {
+    for broker in cluster.brokers() {
         for path in files(&broker.data_dir).filter(|path| !path.ends_with("commitlog")) {
             std::fs::remove_dir_all(&path).or_else(|_| std::fs::remove_file(&path))?;
         }
@@ -161,7 +162,7 @@ pub async fn check_logs(cluster: &Cluster) -> Result<()> {
         "the state that was rebuilt from the log:\n{rebuilt}\ndiffers from the live one:\n{live}"
     );
     for child in cluster.children() {
-        ensure!(!std::fs::read_to_string(&child.log)?.contains("panicked"), "{} has panicked", child.name);
+        child.check_no_panic()?;
     }
     Ok(())
 }

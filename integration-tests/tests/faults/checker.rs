@@ -7,14 +7,21 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use crate::cluster::RETENTION;
-use crate::history::{Entry, Time, What};
+use crate::history::{Entry, Operations, Time, What};
 use crate::inject::LARGEST_CLOCK_STEP;
-use crate::plan::Allowance;
-use crate::workload::{GROUPS, Group, Serial, Sort};
+use crate::plan::{Allowance, MAX_GROUPS};
+use crate::workload::{GROUPS, Group, RUNNING_GROUPS, STOPPED_GROUPS, Serial, Sort};
 
 /// How far before a round its lost tail may reach: the 500 ms between flushes, and as long again for a busy machine.
 const TAIL: Duration = Duration::from_secs(1);
 const EXAMPLES_SHOWN: usize = 4;
+
+const KEPT_BY_ADDED: &str = "kept for a stopped group by an added master";
+const READ_BEFORE_RETIREMENT: &str = "read by a stopped group before a retirement";
+const KEPT_THROUGH_MERGE: &str = "kept by a master that had missed a deletion";
+const DELETED: &str = "gone with its topic";
+/// Each of these counts messages that show that an operation was put to the test.
+pub const OPERATION_COUNTS: [&str; 4] = [KEPT_BY_ADDED, READ_BEFORE_RETIREMENT, KEPT_THROUGH_MERGE, DELETED];
 
 pub type Counts = BTreeMap<&'static str, u64>;
 
@@ -29,9 +36,20 @@ pub struct Spell {
 
 pub struct Evidence {
     pub history: Vec<Entry>,
+    pub operations: Operations,
+    /// How many broker groups there were at the start.
+    pub first_groups: usize,
     pub spells: Vec<Spell>,
     pub dead_letters: BTreeSet<(Group, Serial)>,
     pub set_aside: BTreeSet<Serial>,
+}
+
+/// A message that was acknowledged.
+struct Sent<'a> {
+    /// All that happened to the message, in order.
+    story: &'a [Entry],
+    sending: &'a Entry,
+    acknowledged: &'a Entry,
 }
 
 #[derive(Default)]
@@ -93,8 +111,14 @@ impl Evidence {
 
     /// Whether what a broker did, between these times, may have been undone since.
     fn may_be_undone(&self, group: usize, time: Range<Time>) -> bool {
-        self.allows(group, time.start..time.end + TAIL, |allowed| {
-            allowed.loses_tail || allowed.sets_tail_aside
+        self.allows(group, time.start..time.end + TAIL, Allowance::undoes_tail)
+    }
+
+    /// Whether the recreated topic may have begun anew on some master between these times, with its offsets at 0.
+    fn may_span_a_deletion(&self, time: Range<Time>) -> bool {
+        self.operations.deletions.iter().any(|deletion| {
+            let next_reading = self.operations.newcomers.iter().find(|next| next.start > deletion.call.end);
+            deletion.call.start <= time.end && next_reading.is_none_or(|next| time.start <= next.start)
         })
     }
 
@@ -125,7 +149,9 @@ impl Evidence {
         // A send that took this long may have outlasted the broker's memory of it.
         let sent = sending.time..acknowledged.map_or(story[story.len() - 1].time, |entry| entry.time);
         let may_be_resent = |group| {
-            serial.roams() && self.spells.iter().any(|spell| spell.group != group)
+            let has_other_groups =
+                self.spells.iter().any(|spell| spell.group != group) || !self.operations.retired.is_empty();
+            serial.roams() && has_other_groups
                 || sent.end - sent.start >= RETENTION
                 || self.allows(group, sent.clone(), |allowed| allowed.forgets_sends)
         };
@@ -166,20 +192,63 @@ impl Evidence {
         if serial.is_rolled_back() || find(What::Cancelling).is_some() {
             return;
         }
-        let is_dead = |group| self.dead_letters.contains(&(group, serial));
+        let is_dead = |group| {
+            self.dead_letters.contains(&(group, serial)) || self.operations.purged.contains(&(group, serial))
+        };
         verdict.count("dead letters", GROUPS.into_iter().filter(|group| is_dead(*group)).count());
-        if GROUPS.into_iter().any(|group| group.wants(serial) && handlings(group) == 0 && !is_dead(group)) {
-            let (broker, time) = (acknowledged.place.broker, sending.time..acknowledged.time + TAIL);
-            let is_in_lost_tail = |Spell { group, tail, allowance, .. }: &Spell| {
-                *group == broker && allowance.loses_tail && time.start <= tail.end && tail.start <= time.end
+        let sent = Sent { story, sending, acknowledged };
+        let is_missed = |group: Group| group.wants(serial) && handlings(group) == 0 && !is_dead(group);
+        if RUNNING_GROUPS.into_iter().any(is_missed) {
+            self.judge_loss(&sent, "an acknowledged message was lost", verdict);
+        } else if STOPPED_GROUPS.into_iter().any(is_missed) {
+            self.judge_loss(&sent, "a stopped group never got an acknowledged message", verdict);
+        } else if serial.sort() == Sort::Scratch {
+            self.check_against_deletions(&sent, verdict);
+        } else if serial.sort() == Sort::Archived && acknowledged.place.broker >= self.first_groups {
+            verdict.count(KEPT_BY_ADDED, 1);
+        } else if serial.sort() == Sort::Report && acknowledged.place.broker >= MAX_GROUPS {
+            verdict.count(READ_BEFORE_RETIREMENT, 1);
+        }
+    }
+
+    /// A message that did not reach a group breaks the promise `broken`, unless it was in a tail that could go.
+    fn judge_loss(&self, sent: &Sent<'_>, broken: &'static str, verdict: &mut Verdict) {
+        let broker = sent.acknowledged.place.broker;
+        let time = sent.sending.time..sent.acknowledged.time + TAIL;
+        let is_in_lost_tail = |Spell { group, tail, allowance, .. }: &Spell| {
+            *group == broker && allowance.loses_tail && time.start <= tail.end && tail.start <= time.end
+        };
+        let is_set_aside =
+            self.set_aside.contains(&sent.sending.serial) && self.may_be_undone(broker, time.clone());
+        verdict.require(is_set_aside || self.spells.iter().any(is_in_lost_tail), broken, sent.story);
+        verdict.count(if is_set_aside { "set aside, as allowed" } else { "lost, as allowed" }, 1);
+    }
+
+    /// Each new group gets all that was sent after the last deletion returned, and nothing that was acknowledged
+    /// before that deletion was asked for. A send that overlaps the deletion may go either way.
+    fn check_against_deletions(&self, sent: &Sent<'_>, verdict: &mut Verdict) {
+        let acknowledged_at = sent.acknowledged.time;
+        for reading in self.operations.newcomers.iter().filter(|reading| acknowledged_at < reading.start) {
+            let has_arrived = sent
+                .story
+                .iter()
+                .any(|entry| entry.what == What::Handled(Group::Newcomer) && reading.contains(&entry.time));
+            let deletion =
+                self.operations.deletions.iter().rfind(|deletion| deletion.call.end < reading.start);
+            let Some(deletion) = deletion else {
+                if !has_arrived {
+                    self.judge_loss(sent, "an acknowledged message was lost", verdict);
+                }
+                continue;
             };
-            let is_set_aside = self.set_aside.contains(&serial) && self.may_be_undone(broker, time.clone());
-            verdict.require(
-                is_set_aside || self.spells.iter().any(is_in_lost_tail),
-                "an acknowledged message was lost",
-                story,
-            );
-            verdict.count(if is_set_aside { "set aside, as allowed" } else { "lost, as allowed" }, 1);
+            if acknowledged_at < deletion.call.start {
+                verdict.require(!has_arrived, "a message outlived the deletion of its topic", sent.story);
+                verdict.count(DELETED, 1);
+            } else if sent.sending.time > deletion.call.end && !has_arrived {
+                self.judge_loss(sent, "a deletion took a message that was sent after it", verdict);
+            } else if deletion.unknown_during.as_ref().is_some_and(|time| time.contains(&acknowledged_at)) {
+                verdict.count(KEPT_THROUGH_MERGE, 1);
+            }
         }
     }
 
@@ -194,8 +263,9 @@ impl Evidence {
             let first: &Entry = firsts
                 .entry((entry.serial.topic(), place.broker, place.queue, place.offset))
                 .or_insert(entry);
-            let holds =
-                first.serial == entry.serial || self.may_be_undone(place.broker, first.time..first.time);
+            let holds = first.serial == entry.serial
+                || self.may_be_undone(place.broker, first.time..first.time)
+                || entry.serial.sort() == Sort::Scratch && self.may_span_a_deletion(first.time..entry.time);
             verdict.require(holds, "an offset named two messages", &[*first, *entry]);
         }
     }

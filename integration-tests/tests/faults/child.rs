@@ -81,6 +81,12 @@ impl Child {
         self.process.lock().as_mut().is_some_and(|process| process.try_wait().unwrap().is_none())
     }
 
+    pub fn check_no_panic(&self) -> anyhow::Result<()> {
+        let log = std::fs::read_to_string(&self.log)?;
+        anyhow::ensure!(!log.contains("panicked"), "{} has panicked", self.name);
+        Ok(())
+    }
+
     /// Returns whether it ended in that time.
     pub async fn ends_within(&self, time: Duration) -> bool {
         let ending = async {

@@ -21,6 +21,8 @@ use crate::workload::{Group, SORTS, Serial, Sort};
 const TURNS_PER_SEC: u32 = 25;
 /// Of each sort. With a broker down, this many turns wait for it, and then that sort pauses.
 const TURNS_IN_FLIGHT: usize = 25;
+/// For the sorts that stay in the log throughout. Each trim copies them, and a trim that would copy much waits.
+const KEPT_TURNS_PER_SEC: u32 = 4;
 const RESENDS: usize = 4;
 const BACKOFF: [Duration; 1] = [Duration::from_millis(20)];
 
@@ -105,6 +107,17 @@ async fn send(producer: Producer, serials: Vec<Serial>, queue: Queue) -> impl Fu
     }
 }
 
+/// Successive turns go to different broker groups, of those that the topic has at the time.
+async fn queue_for_turn(producer: &Producer, topic: &str, turn: u64) -> Queue {
+    loop {
+        if let Ok(mut queues) = producer.queues(topic).await {
+            queues.sort_by_key(|queue| queue.id);
+            return queues.swap_remove(turn as usize % queues.len());
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+}
+
 pub async fn produce(nameservers: &str, serial: u16, rate: u32) -> Result<()> {
     let stop = CancellationToken::new();
     let stopping = stop.clone();
@@ -117,27 +130,23 @@ pub async fn produce(nameservers: &str, serial: u16, rate: u32) -> Result<()> {
         })
     });
     let producer = producer.build()?;
-    let queues = loop {
-        match producer.queues("plain").await {
-            Ok(queues) => break queues,
-            Err(_) => sleep(Duration::from_millis(100)).await,
-        }
-    };
     let keep_sending = async |sort: Sort| {
         let (per_turn, turns_per_sec) = match sort {
             Sort::Roaming | Sort::Pinned | Sort::Batched | Sort::Keyed => {
                 (rate.div_ceil(4 * TURNS_PER_SEC), TURNS_PER_SEC)
             }
+            Sort::Archived | Sort::Report | Sort::Scratch => (1, KEPT_TURNS_PER_SEC),
             _ => (1, TURNS_PER_SEC / 2),
         };
         let (mut turns, room) =
             (interval(Duration::from_secs(1) / turns_per_sec), Arc::new(Semaphore::new(TURNS_IN_FLIGHT)));
         turns.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        for (turn, queue) in (0..).zip(queues.iter().cycle()) {
+        for turn in 0.. {
             let (_, permit) = tokio::join!(turns.tick(), Arc::clone(&room).acquire_owned());
+            let queue = queue_for_turn(&producer, sort.topic(), turn).await;
             let numbers = turn * u64::from(per_turn)..(turn + 1) * u64::from(per_turn);
             let serials = numbers.map(|number| Serial::new(serial, sort, number)).collect();
-            let rest = send(producer.clone(), serials, queue.clone()).await;
+            let rest = send(producer.clone(), serials, queue).await;
             tokio::spawn(async move { (rest.await, permit) });
         }
     };
@@ -146,7 +155,7 @@ pub async fn produce(nameservers: &str, serial: u16, rate: u32) -> Result<()> {
     std::future::pending().await
 }
 
-fn judge(group: Group, delivery: &Delivery) -> (What, Serial, Place) {
+pub fn judge(group: Group, delivery: &Delivery) -> (What, Serial, Place) {
     let place = Place::new(delivery.broker(), delivery.queue().id, Some(delivery.offset()));
     let fails = |serial: Serial| {
         matches!(group, Group::Retrying | Group::Orderly) && delivery.attempt() <= serial.failures()
@@ -181,6 +190,9 @@ async fn join(mq: &Client, group: Group, member: u8) -> Result<()> {
         Group::Orderly => builder.orderly(),
         Group::FirstListener | Group::SecondListener => builder.broadcast_as(format!("{group:?}")),
         Group::Tagged => builder,
+        Group::Dormant | Group::Occasional | Group::Newcomer => {
+            unreachable!("the runner reads for {group:?}")
+        }
         Group::Sql => {
             let mut deliveries = builder.stream().await?;
             while let Some(delivery) = deliveries.recv().await {

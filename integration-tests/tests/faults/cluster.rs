@@ -2,24 +2,25 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicI64, AtomicU16, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI64, AtomicU16, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use mrmq_client::Client;
 use mrmq_client::admin::BrokerStatus;
 use mrmq_integration_tests::{Proxy, steady_address};
 use mrmq_proto::transport::Connection;
-use mrmq_proto::v1::{GetStatusRequest, Role};
+use mrmq_proto::v1::{GetStatusRequest, Role, Standing};
 
 use crate::child::{Child, Order};
 use crate::history::History;
-use crate::plan::{Flush, Mode, Shape};
-use crate::workload::BROKER_GROUPS;
+use crate::plan::{Flush, MAX_GROUPS, Mode, Shape};
+use crate::workload::broker_group_name;
 
 pub const RETENTION: Duration = Duration::from_secs(6);
 
-/// Two name servers, and then the brokers.
-static ADDRESSES: LazyLock<[String; 6]> = LazyLock::new(|| std::array::from_fn(|_| steady_address()));
+/// Two name servers, and then two for each broker group. The groups that come and go share the last two.
+static ADDRESSES: LazyLock<[String; 2 + 2 * (MAX_GROUPS + 1)]> =
+    LazyLock::new(|| std::array::from_fn(|_| steady_address()));
 
 pub struct Broker {
     pub child: Child,
@@ -37,8 +38,11 @@ pub struct Broker {
 
 pub struct Cluster {
     pub mode: Mode,
-    /// Each group's are together.
-    pub brokers: Vec<Broker>,
+    /// By group, including the groups that have yet to be added.
+    brokers: Vec<Vec<Broker>>,
+    /// How many of those groups are in the cluster.
+    group_count: AtomicUsize,
+    dir: PathBuf,
     pub nameservers: [Child; 2],
     pub producers: [Child; 2],
     pub consumers: [Child; 2],
@@ -51,7 +55,8 @@ pub struct Cluster {
 
 impl Broker {
     async fn new(dir: &Path, Mode { shape, flush }: Mode, group: usize, id: usize) -> Self {
-        let (name, address) = (format!("{}{id}", BROKER_GROUPS[group]), &ADDRESSES[2 + 2 * group + id]);
+        let name = format!("{}-{id}", broker_group_name(group));
+        let address = &ADDRESSES[2 + 2 * group.min(MAX_GROUPS) + id];
         let proxy = async |target: &String| Proxy::start("127.0.0.1:0", target.clone()).await;
         let (from_clients, from_brokers) = (proxy(address).await, proxy(address).await);
         let to_nameservers = [proxy(&ADDRESSES[0]).await, proxy(&ADDRESSES[1]).await];
@@ -66,7 +71,7 @@ impl Broker {
         let data_dir = dir.join(&name);
         std::fs::create_dir(&data_dir).unwrap();
         let settings = vec![
-            format!("brokerName={}", BROKER_GROUPS[group]),
+            format!("brokerName={}", broker_group_name(group)),
             format!("brokerRole={role}"),
             format!("flushDiskType={}", if flush == Flush::Sync { "SYNC_FLUSH" } else { "ASYNC_FLUSH" }),
             format!("storePathRootDir={}", data_dir.display()),
@@ -107,13 +112,41 @@ impl Broker {
     }
 }
 
+async fn new_group(dir: &Path, mode: Mode, group: usize) -> Vec<Broker> {
+    let mut brokers = Vec::new();
+    for id in 0..mode.shape.copies() {
+        brokers.push(Broker::new(dir, mode, group, id).await);
+    }
+    brokers
+}
+
+/// The place of a group's master and its status, if the group is well and its slave has all that the master had
+/// when asked.
+pub async fn well_master(brokers: &[Broker]) -> Result<(usize, BrokerStatus), String> {
+    let mut statuses = Vec::new();
+    for broker in brokers {
+        statuses.push(broker.status().await.ok_or(format!("{} does not answer", broker.child.name))?);
+    }
+    let is_master =
+        |status: &BrokerStatus| status.broker.as_ref().is_some_and(|broker| broker.role() == Role::Master);
+    let is_well =
+        |status: &BrokerStatus| status.problem.is_empty() && status.failure.is_empty() && !status.alone;
+    if let Some(place) = statuses.iter().position(is_master)
+        && statuses.iter().all(is_well)
+        && statuses[place].slaves.len() + 1 == statuses.len()
+        && statuses[place].slaves.iter().all(|slave| slave.lag_bytes < 64 << 10)
+    {
+        return Ok((place, statuses.swap_remove(place)));
+    }
+    Err(format!("the group of {} is not well: {statuses:?}", brokers[0].child.name))
+}
+
 impl Cluster {
     /// Starts the servers, and no client.
     pub async fn start(dir: &Path, mode: Mode, rate: u32) -> Self {
         let mut brokers = Vec::new();
-        for index in 0..mode.shape.groups() * mode.shape.copies() {
-            brokers
-                .push(Broker::new(dir, mode, index / mode.shape.copies(), index % mode.shape.copies()).await);
+        for group in 0..MAX_GROUPS {
+            brokers.push(new_group(dir, mode, group).await);
         }
         let two = |name: &str| [0, 1].map(|index| Child::new(dir, format!("{name}{index}")));
         let cluster = Self {
@@ -125,10 +158,12 @@ impl Cluster {
             mq: Client::new(&ADDRESSES[..2].join(";")).unwrap(),
             mode,
             brokers,
+            group_count: mode.shape.groups().into(),
+            dir: dir.into(),
             rate,
         };
         (0..2).for_each(|index| cluster.start_nameserver(index));
-        cluster.brokers.iter().for_each(|broker| broker.start(&[]));
+        cluster.brokers().for_each(|broker| broker.start(&[]));
         cluster
     }
 
@@ -152,36 +187,43 @@ impl Cluster {
     }
 
     pub fn children(&self) -> impl Iterator<Item = &Child> {
-        let brokers = self.brokers.iter().map(|broker| &broker.child);
+        let brokers = self.brokers().map(|broker| &broker.child);
         brokers.chain(&self.nameservers).chain(&self.producers).chain(&self.consumers)
     }
 
-    pub fn group(&self, group: usize) -> &[Broker] {
-        self.brokers.chunks(self.mode.shape.copies()).nth(group).unwrap()
+    /// The brokers of every group that is in the cluster to stay.
+    pub fn brokers(&self) -> impl Iterator<Item = &Broker> {
+        self.brokers[..self.group_count()].iter().flatten()
     }
 
-    /// Each group's master, by its place in the group, if it is well and its slave has all that it had when asked.
+    pub fn group(&self, group: usize) -> &[Broker] {
+        &self.brokers[group]
+    }
+
+    pub fn group_count(&self) -> usize {
+        self.group_count.load(SeqCst)
+    }
+
+    /// The next group is now in the cluster, and so within reach of faults.
+    pub fn count_added_group(&self) {
+        self.group_count.fetch_add(1, SeqCst);
+    }
+
+    /// The brokers of a group that is not to stay. They are not started, and they die when they are dropped.
+    pub async fn passing_group(&self, group: usize) -> Vec<Broker> {
+        new_group(&self.dir, self.mode, group).await
+    }
+
+    /// Each group's master, by its place in the group, if every group is well and knows of just the others.
     pub async fn masters(&self) -> Result<Vec<usize>, String> {
         let mut masters = Vec::new();
-        for group in 0..self.mode.shape.groups() {
-            let mut statuses = Vec::new();
-            for broker in self.group(group) {
-                statuses.push(broker.status().await.ok_or(format!("{} does not answer", broker.child.name))?);
+        for group in 0..self.group_count() {
+            let (place, status) = well_master(self.group(group)).await?;
+            let known = status.broker_groups.iter().filter(|known| known.standing() != Standing::Retired);
+            if known.count() != self.group_count() {
+                return Err(format!("{} knows of {:?}", broker_group_name(group), status.broker_groups));
             }
-            let is_master = |status: &BrokerStatus| {
-                status.broker.as_ref().is_some_and(|broker| broker.role() == Role::Master)
-            };
-            let is_well = |status: &BrokerStatus| {
-                status.problem.is_empty() && status.failure.is_empty() && !status.alone
-            };
-            let master = statuses.iter().position(is_master).filter(|index| {
-                let master = &statuses[*index];
-                statuses.iter().all(is_well)
-                    && master.broker_groups.len() == self.mode.shape.groups()
-                    && master.slaves.len() + 1 == statuses.len()
-                    && master.slaves.iter().all(|slave| slave.lag_bytes < 64 << 10)
-            });
-            masters.push(master.ok_or(format!("{} is not well: {statuses:?}", BROKER_GROUPS[group]))?);
+            masters.push(place);
         }
         Ok(masters)
     }

@@ -1,7 +1,9 @@
 //! Each call that a client makes, and its outcome. A client writes it to a pipe before it goes on, so a kill loses
 //! none.
 
+use std::collections::BTreeSet;
 use std::io::{BufReader, Read, Write};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +11,8 @@ use bytes::{Buf, BufMut};
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::workload::{BROKER_GROUPS, GROUPS, Group, Serial};
+use crate::run::{OPERATION_TIMEOUT, within};
+use crate::workload::{GROUPS, Group, Serial, Sort, broker_group_name, broker_group_number};
 
 const ENTRY_BYTES: usize = 28;
 
@@ -36,7 +39,7 @@ pub enum What {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Place {
-    /// An index into [`BROKER_GROUPS`].
+    /// The broker group's number.
     pub broker: usize,
     pub queue: u32,
     /// A delayed or half message has none when it is acknowledged.
@@ -45,7 +48,7 @@ pub struct Place {
 
 impl Place {
     pub fn new(broker: &str, queue: u32, offset: Option<u64>) -> Self {
-        Self { broker: BROKER_GROUPS.iter().position(|name| *name == broker).unwrap(), queue, offset }
+        Self { broker: broker_group_number(broker), queue, offset }
     }
 }
 
@@ -95,9 +98,32 @@ fn decode(mut bytes: &[u8]) -> Entry {
     Entry { what, serial, place, time: Duration::from_micros(bytes.get_u64()) }
 }
 
+/// One deletion of the recreated topic.
+#[derive(Debug)]
+pub struct Deletion {
+    /// From the start of the first attempt to the return of the one that succeeded.
+    pub call: Range<Time>,
+    /// The time in which the only master that was up had missed the deletion.
+    pub unknown_during: Option<Range<Time>>,
+}
+
+/// What the runner itself has done to the cluster, as its operator.
+#[derive(Default)]
+pub struct Operations {
+    /// In order.
+    pub deletions: Vec<Deletion>,
+    /// When each new group read the recreated topic. No deletion overlaps these.
+    pub newcomers: Vec<Range<Time>>,
+    /// The broker groups that came and went, by number.
+    pub retired: Vec<usize>,
+    /// The dead letters that were read and purged, so that a broker group could be retired.
+    pub purged: BTreeSet<(Group, Serial)>,
+}
+
 #[derive(Clone, Default)]
 pub struct History {
     pub entries: Arc<Mutex<Vec<Entry>>>,
+    pub operations: Arc<Mutex<Operations>>,
     readers: Arc<Mutex<Vec<std::thread::JoinHandle<()>>>>,
 }
 
@@ -110,6 +136,22 @@ impl History {
                 entries.lock().push(decode(&bytes));
             }
         }));
+    }
+
+    /// Waits until a broker group has acknowledged a message of this sort, after `since`.
+    pub async fn await_acknowledgement(&self, sort: Sort, group: usize, since: Time) -> anyhow::Result<()> {
+        let is_wanted = |entry: &Entry| {
+            entry.what == What::Acknowledged
+                && entry.serial.sort() == sort
+                && entry.place.broker == group
+                && entry.time > since
+        };
+        let complaint = format!("{} has acknowledged no {sort:?} message", broker_group_name(group));
+        within(OPERATION_TIMEOUT, async || {
+            let is_found = self.entries.lock().iter().rev().any(is_wanted);
+            Ok(if is_found { Ok(()) } else { Err(complaint.clone()) })
+        })
+        .await
     }
 
     /// Every client must have ended.

@@ -17,8 +17,9 @@ use tokio::time::{sleep, timeout};
 use crate::child::{Child, Moment, Order};
 use crate::cluster::{Broker, Cluster};
 use crate::history::{Time, now};
-use crate::plan::{Fault, Kind, Shape, runs_alone};
-use crate::workload::BROKER_GROUPS;
+use crate::plan::{Fault, Kind, allowance, runs_alone};
+use crate::workload::broker_group_name;
+use crate::{recreation, resizing};
 
 pub const LARGEST_CLOCK_STEP: Duration = Duration::from_secs(3);
 /// How long a broker has to reach the moment at which it is to die.
@@ -51,9 +52,6 @@ impl Round<'_> {
             self.faults.iter().partition(|fault| fault.kind == Kind::Wipe);
         join_all(wipes.iter().map(|fault| wipe(self.target(fault)))).await;
         *self.last_loss.lock() = now();
-        let is_wiped = |broker: &Broker| wipes.iter().any(|fault| std::ptr::eq(self.target(fault), broker));
-        // An empty async master that cannot hear of its slave would begin a store of its own.
-        let waits = self.cluster.mode.shape == Shape::AsyncPairs;
         let replace = async |fault: &&Fault| {
             let _turn = self.target(fault).child.turn.lock().await;
             sleep(fault.lasts).await;
@@ -61,42 +59,33 @@ impl Round<'_> {
         };
         let inject = async |fault: &Fault| {
             sleep(fault.after).await;
-            let is_spared = |broker: &Broker| waits && is_wiped(broker);
-            let took_effect = !is_spared(self.target(fault)) && self.inject(fault, is_spared).await?;
+            let took_effect = self.inject(fault).await?;
             anyhow::Ok(took_effect.then_some(fault.kind))
         };
-        let (_, kinds) = tokio::join!(
-            join_all(wipes.iter().filter(|_| !waits).map(replace)),
-            try_join_all(others.into_iter().map(inject))
-        );
-        for fault in wipes.iter().filter(|_| waits) {
-            self.await_listing(fault.group).await;
-            self.target(fault).start(&[]);
+        let (_, kinds) =
+            tokio::join!(join_all(wipes.iter().map(replace)), try_join_all(others.into_iter().map(inject)));
+        let kinds: Vec<_> =
+            kinds?.into_iter().flatten().chain(wipes.iter().map(|fault| fault.kind)).collect();
+        if kinds.contains(&Kind::AddGroup) {
+            self.cluster.count_added_group();
         }
-        Ok(kinds?.into_iter().flatten().chain(wipes.iter().map(|fault| fault.kind)).collect())
+        if kinds.contains(&Kind::RetireGroup) && self.may_undo_a_tail() {
+            resizing::repeat_retirement(self.cluster).await?;
+        }
+        Ok(kinds)
     }
 
-    /// As an operator looks at `mrmq cluster status`.
-    async fn await_listing(&self, group: usize) {
-        let is_listed = async || {
-            let status = self.cluster.mq.admin().cluster_status().await.ok()?;
-            let is_slave_up = status
-                .slaves
-                .iter()
-                .any(|(info, status)| info.name == BROKER_GROUPS[group] && status.is_ok());
-            Some(is_slave_up || status.brokers.get(BROKER_GROUPS[group])?.is_ok())
-        };
-        mrmq_integration_tests::eventually!(is_listed().await == Some(true));
+    fn may_undo_a_tail(&self) -> bool {
+        (0..self.masters.len()).any(|group| allowance(self.cluster.mode, self.faults, group).undoes_tail())
     }
 
-    async fn inject(&self, fault: &Fault, is_spared: impl Fn(&Broker) -> bool) -> Result<bool> {
+    async fn inject(&self, fault: &Fault) -> Result<bool> {
         let (cluster, broker, lasts) = (self.cluster, self.target(fault), fault.lasts);
         let mut random = Rng::with_seed(fault.seed);
         let index = random.usize(..2);
         match fault.kind {
             Kind::Blackout => {
-                let brokers = cluster.brokers.iter().filter(|broker| !is_spared(broker));
-                let cuts = brokers.map(|broker| {
+                let cuts = cluster.brokers().map(|broker| {
                     (broker, Fault { kind: Kind::PowerCut, lasts: lasts.mul_f64(random.f64()), ..*fault })
                 });
                 try_join_all(cuts.map(async |(broker, cut)| self.harm(broker, &cut).await)).await?;
@@ -162,6 +151,9 @@ impl Round<'_> {
                 let _turn = cluster.consumers[index].turn.lock().await;
                 freeze(&cluster.consumers[index], lasts).await;
             }
+            Kind::AddGroup => resizing::add_group(cluster).await?,
+            Kind::RetireGroup => resizing::add_and_retire_group(cluster, lasts).await?,
+            Kind::RecreateTopic => recreation::recreate_topic(cluster, fault).await?,
             _ => return self.harm(broker, fault).await,
         }
         Ok(true)
@@ -173,7 +165,8 @@ impl Round<'_> {
         let promotion = Promotion { id, alone: runs_alone(self.faults, fault.group), ..Promotion::default() };
         let admin = self.cluster.mq.admin();
         matches!(
-            timeout(PROMOTION_PATIENCE, admin.promote_broker(BROKER_GROUPS[fault.group], promotion)).await,
+            timeout(PROMOTION_PATIENCE, admin.promote_broker(&broker_group_name(fault.group), promotion))
+                .await,
             Ok(Ok(_))
         )
     }

@@ -4,6 +4,9 @@
 //! A `run` is a row of rounds. In each, the `plan` picks some faults, `inject` brings them about and heals them, and
 //! traffic must resume. The `clients` send the `workload` and report a `history`, which the `checker` judges. Every
 //! server and client is this program again, as a `child` with another subcommand.
+//!
+//! The runner is also the cluster's operator. `resizing` adds and retires broker groups, `recreation` deletes a topic and
+//! creates it again, and `readers` runs the consumer groups that are otherwise stopped.
 
 mod aftermath;
 mod checker;
@@ -13,6 +16,9 @@ mod cluster;
 mod history;
 mod inject;
 mod plan;
+mod readers;
+mod recreation;
+mod resizing;
 mod run;
 mod servers;
 mod workload;
@@ -21,7 +27,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand, ValueEnum};
 
-use crate::plan::{Flush, Kind, Mode, Shape};
+use crate::plan::{Flush, Kind, Mode, OPERATIONS, Shape};
 use crate::run::{Run, Totals};
 
 #[global_allocator]
@@ -116,5 +122,19 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     let cuts_power = or_all(&only).iter().any(|kind| matches!(kind, Kind::PowerCut | Kind::Blackout));
     anyhow::ensure!(totals.dropped_pages > 0 || !cuts_power, "no power cut dropped a page");
+    if shape.is_empty() && flush.is_empty() && only.is_empty() && rounds > 1 {
+        require_every_operation(&totals)?;
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+/// A run of every mode must have put each check of an operation to the test.
+fn require_every_operation(totals: &Totals) -> anyhow::Result<()> {
+    for kind in OPERATIONS {
+        anyhow::ensure!(totals.faults.contains_key(&kind), "{kind:?} never took effect");
+    }
+    for what in checker::OPERATION_COUNTS {
+        anyhow::ensure!(totals.counts.contains_key(what), "no message was {what}");
+    }
+    Ok(())
 }

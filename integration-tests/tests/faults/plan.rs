@@ -25,7 +25,13 @@ pub struct Mode {
     pub flush: Flush,
 }
 
+/// How many broker groups a run can have, besides one that is about to be retired.
+pub const MAX_GROUPS: usize = 3;
+/// What an operator does in the ordinary course of work. A round has at most one of these.
+pub const OPERATIONS: [Kind; 3] = [Kind::AddGroup, Kind::RetireGroup, Kind::RecreateTopic];
+
 impl Shape {
+    /// Broker groups at the start.
     pub fn groups(self) -> usize {
         if self == Self::OneMaster { 1 } else { 2 }
     }
@@ -65,6 +71,12 @@ pub enum Kind {
     KillProducer,
     KillConsumer,
     FreezeConsumer,
+    /// A broker group joins for good, and every topic is extended to it.
+    AddGroup,
+    /// A broker group joins, takes sends, and is drained, retired and thrown away.
+    RetireGroup,
+    /// A topic is deleted and created again, while one broker group is away if there are several.
+    RecreateTopic,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -93,6 +105,13 @@ pub struct Allowance {
     pub restarts: bool,
 }
 
+impl Allowance {
+    /// Whether what the group did lately may be undone.
+    pub fn undoes_tail(self) -> bool {
+        self.loses_tail || self.sets_tail_aside
+    }
+}
+
 impl Kind {
     pub fn needs_slave(self) -> bool {
         matches!(self, Self::KillInCatchUp | Self::Wipe | Self::Promotion | Self::Failover)
@@ -100,6 +119,24 @@ impl Kind {
 
     pub fn drops_pages(self) -> bool {
         matches!(self, Self::PowerCut | Self::PowerCutMidway | Self::Blackout | Self::FailedSync)
+    }
+
+    fn hits_every_group(self) -> bool {
+        matches!(self, Self::Blackout | Self::RecreateTopic)
+    }
+
+    /// Whether a call that has failed may still take effect later, or on a master that has been replaced.
+    fn strands_calls(self) -> bool {
+        self.promotes() || matches!(self, Self::CutLink | Self::ResetLink)
+    }
+
+    /// The checker must know by when a deletion has taken effect, so no call is stranded in its round.
+    fn can_share_a_round(self, other: Self) -> bool {
+        match (self, other) {
+            _ if OPERATIONS.contains(&self) && OPERATIONS.contains(&other) => false,
+            (Self::RecreateTopic, kind) | (kind, Self::RecreateTopic) => !kind.strands_calls(),
+            _ => true,
+        }
     }
 
     fn promotes(self) -> bool {
@@ -120,11 +157,14 @@ impl Kind {
         is_kill
             || self.drops_pages()
             || matches!(self, Self::Wipe | Self::FullDisk | Self::FailedWrite | Self::FlippedBit)
+            || self == Self::RecreateTopic
     }
 }
 
 pub struct Planner {
     mode: Mode,
+    /// Broker groups, as the next round begins.
+    groups: usize,
     kinds: Vec<Kind>,
     /// Dealt like cards, so that a short run has as many kinds as it can.
     deck: Vec<Kind>,
@@ -135,9 +175,13 @@ impl Planner {
     pub fn new(mode: Mode, kinds: &[Kind], seed: u64) -> Self {
         let kinds: Vec<_> =
             kinds.iter().copied().filter(|kind| mode.shape.copies() > 1 || !kind.needs_slave()).collect();
-        let deck = kinds.iter().copied().filter(|kind| *kind == Kind::PowerCut).collect();
+        // The first two cards are fixed, so that any three modes in a row have every operation.
+        let mode_number = 2 * mode.shape as usize + mode.flush as usize;
+        let operation = OPERATIONS[(seed as usize % OPERATIONS.len() + mode_number) % OPERATIONS.len()];
+        let deck = [operation, Kind::PowerCut].into_iter().filter(|kind| kinds.contains(kind)).collect();
         Self {
             mode,
+            groups: mode.shape.groups(),
             kinds,
             deck,
             random: Rng::with_seed(seed << 8 | (mode.shape as u64) << 1 | mode.flush as u64),
@@ -147,7 +191,7 @@ impl Planner {
     pub fn next_round(&mut self) -> Vec<Fault> {
         let (random, mut faults) = (&mut self.random, Vec::<Fault>::new());
         // Most often they meet in one group.
-        let target = random.usize(..self.mode.shape.groups());
+        let target = random.usize(..self.groups);
         // Long enough, now and then, for everyone to give up on a silent peer.
         let longest_ms = if random.u8(..12) == 0 { 14_000 } else { 2000 };
         for _ in 0..random.usize(1..=6) {
@@ -156,12 +200,18 @@ impl Planner {
                 random.shuffle(&mut self.deck);
             }
             let Some(kind) = self.deck.pop() else { break };
-            let group = if random.u8(..4) == 0 { random.usize(..self.mode.shape.groups()) } else { target };
+            let group = if random.u8(..4) == 0 { random.usize(..self.groups) } else { target };
             // No promise covers the loss of both disks, and an operator promotes once.
             let is_alike = |other: &Fault| {
                 other.kind == kind && kind == Kind::Wipe || other.kind.promotes() && kind.promotes()
             };
             if faults.iter().any(|other| other.group == group && is_alike(other)) {
+                continue;
+            }
+            if faults.iter().any(|other| !kind.can_share_a_round(other.kind)) {
+                continue;
+            }
+            if kind == Kind::AddGroup && self.groups == MAX_GROUPS {
                 continue;
             }
             let hits_master = match kind {
@@ -172,6 +222,9 @@ impl Planner {
             let [after, lasts] =
                 [0..1000, 100..longest_ms].map(|range| Duration::from_millis(random.u64(range)));
             faults.push(Fault { kind, group, hits_master, after, lasts, seed: random.u64(..) });
+        }
+        if faults.iter().any(|fault| fault.kind == Kind::AddGroup) {
+            self.groups += 1;
         }
         faults
     }
@@ -186,7 +239,7 @@ pub fn runs_alone(faults: &[Fault], group: usize) -> bool {
 
 pub fn allowance(Mode { shape, flush }: Mode, faults: &[Fault], group: usize) -> Allowance {
     let here: Vec<_> =
-        faults.iter().filter(|fault| fault.group == group || fault.kind == Kind::Blackout).collect();
+        faults.iter().filter(|fault| fault.group == group || fault.kind.hits_every_group()).collect();
     let any = |is_it: &dyn Fn(Kind) -> bool| here.iter().any(|fault| is_it(fault.kind));
     let promotes = any(&Kind::promotes);
     // Whether the broker that was the master, or the other, has lost something that it had confirmed.

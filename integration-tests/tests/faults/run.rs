@@ -7,21 +7,24 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use futures_util::future::try_join_all;
 use mrmq_client::admin::Retention;
 
-use crate::aftermath;
 use crate::checker::{Counts, Evidence, Spell};
 use crate::child::Order;
 use crate::cluster::Cluster;
 use crate::history::{Time, What, now};
 use crate::inject::Round;
-use crate::plan::{self, Fault, Kind, Mode, Planner};
-use crate::workload::{GROUPS, QUEUES, TOPICS};
+use crate::plan::{self, Allowance, Fault, Kind, Mode, Planner};
+use crate::workload::{QUEUES, RUNNING_GROUPS, STOPPED_GROUPS, TOPICS};
+use crate::{aftermath, readers, recreation, resizing};
 
 /// The promise: this long after the last fault has healed, every client is served by every broker group.
 const RESUMES_WITHIN: Duration = Duration::from_secs(20);
 /// For the backlog, the timers and the transactions that are left at the end.
 const DRAINS_WITHIN: Duration = Duration::from_secs(90);
+/// For one step of an operator's, which may have to outlast every other fault of its round.
+pub const OPERATION_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub struct Run<'a> {
     pub mode: Mode,
@@ -36,7 +39,7 @@ pub struct Totals {
     pub faults: BTreeMap<Kind, u64>,
     pub dropped_pages: usize,
     slowest_resumption: Duration,
-    counts: Counts,
+    pub counts: Counts,
 }
 
 /// Asks until the answer is no complaint.
@@ -54,14 +57,18 @@ pub async fn within<T>(
     }
 }
 
+/// Repeats an operator's command until it succeeds.
+pub async fn insist<T>(mut command: impl AsyncFnMut() -> mrmq_client::Result<T>) -> Result<T> {
+    within(OPERATION_TIMEOUT, async || Ok(command().await.map_err(|error| error.to_string()))).await
+}
+
 /// Waits until each group is well, has acknowledged a send of each producer, and has delivered to each consumer group.
 /// Returns the masters.
 async fn resumed(cluster: &Cluster, since: Time) -> Result<Vec<usize>> {
     let producers = cluster.producer_serials.each_ref().map(|serial| Ok(serial.load(SeqCst)));
-    let clients = producers.into_iter().chain(GROUPS.map(Err));
-    let mut unserved: BTreeSet<_> = clients
-        .flat_map(|client| (0..cluster.mode.shape.groups()).map(move |group| (client, group)))
-        .collect();
+    let clients = producers.into_iter().chain(RUNNING_GROUPS.map(Err));
+    let mut unserved: BTreeSet<_> =
+        clients.flat_map(|client| (0..cluster.group_count()).map(move |group| (client, group))).collect();
     let mut read = cluster.history.entries.lock().len();
     within(RESUMES_WITHIN, async || {
         if let Some(child) = cluster.children().find(|child| !child.is_running()) {
@@ -99,6 +106,8 @@ impl Run<'_> {
             .admin()
             .set_retention("news", Retention { keep_ms: Some(60_000), max_age_ms: None })
             .await?;
+        recreation::keep_messages(&cluster).await?;
+        readers::subscribe_stopped_groups(&cluster).await?;
         (0..2).for_each(|index| (cluster.start_producer(index), cluster.start_consumer(index)).0);
         let mut masters = resumed(&cluster, now()).await?;
         // Under ASYNC_FLUSH, the topics and the groups must outlast the first fault.
@@ -107,7 +116,12 @@ impl Run<'_> {
         let (mut planner, mut totals) = (Planner::new(self.mode, self.kinds, self.seed), Totals::default());
         let (dropped_pages, mut spells, mut set_aside) = (AtomicUsize::new(0), Vec::new(), BTreeSet::new());
         for number in 1..=self.rounds {
-            let (faults, start) = (planner.next_round(), now());
+            let faults = planner.next_round();
+            if faults.iter().any(|fault| fault.kind == Kind::RecreateTopic) {
+                readers::read_as_newcomer(&cluster).await?;
+            }
+            let start = now();
+            let groups_before = cluster.group_count();
             let describe = || format!("in round {number}, at {start:?}, of {faults:#?}");
             let round = Round {
                 cluster: &cluster,
@@ -125,24 +139,35 @@ impl Run<'_> {
             println!("  round {number} at {start:.1?}: {kinds:?}; resumed in {:.1?}", end - healed);
             kinds.into_iter().for_each(|kind| *totals.faults.entry(kind).or_default() += 1);
             totals.slowest_resumption = totals.slowest_resumption.max(end - healed);
-            let spell = |group| Spell {
-                group,
-                time: start..end,
-                tail: first_fault..last_loss,
-                allowance: plan::allowance(self.mode, &faults, group),
-            };
-            spells.extend((0..self.mode.shape.groups()).map(spell));
+            for group in 0..cluster.group_count() {
+                // No fault hits a group in the round that adds it.
+                let is_new = group >= groups_before;
+                let allowance =
+                    if is_new { Allowance::default() } else { plan::allowance(self.mode, &faults, group) };
+                spells.push(Spell { group, time: start..end, tail: first_fault..last_loss, allowance });
+            }
             // A later round may wipe the disk.
             set_aside.extend(aftermath::take_set_aside(&cluster)?);
         }
         totals.dropped_pages = dropped_pages.into_inner();
+        resizing::await_trims_on_added_groups(&cluster).await?;
         cluster.producers.iter().for_each(|producer| producer.order(Order::Stop));
         within(DRAINS_WITHIN, async || Ok(aftermath::is_drained(&cluster).await))
             .await
             .context("the cluster did not drain")?;
+        let backlogs = try_join_all(STOPPED_GROUPS.map(|group| readers::read_backlog(&cluster, group)));
+        tokio::try_join!(backlogs, readers::read_as_newcomer(&cluster))?;
         cluster.producers.iter().chain(&cluster.consumers).for_each(|client| _ = client.kill());
         let dead_letters = aftermath::dead_letters(&cluster).await?;
-        let evidence = Evidence { history: cluster.history.finish(), spells, dead_letters, set_aside };
+        let operations = std::mem::take(&mut *cluster.history.operations.lock());
+        let evidence = Evidence {
+            history: cluster.history.finish(),
+            operations,
+            first_groups: self.mode.shape.groups(),
+            spells,
+            dead_letters,
+            set_aside,
+        };
         totals.counts = evidence.check()?;
         aftermath::check_logs(&cluster).await?;
         println!("  {totals}");

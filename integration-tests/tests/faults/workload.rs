@@ -4,10 +4,17 @@ use std::time::{Duration, SystemTime};
 
 use mrmq_client::{Message, Queue, Received, Subscription};
 
-pub const BROKER_GROUPS: [&str; 2] = ["broker-a", "broker-b"];
 pub const QUEUES: u32 = 2;
-pub const TOPICS: [&str; 4] = ["plain", "keyed", "held", "news"];
-const KEYS_PER_PRODUCER: u64 = 8;
+/// Only [`Group::Dormant`] reads this topic.
+pub const DORMANT_TOPIC: &str = "archive";
+/// Only [`Group::Occasional`] reads this topic.
+pub const OCCASIONAL_TOPIC: &str = "reports";
+/// The topic that is deleted and created again. Only [`Group::Newcomer`] reads it.
+pub const RECREATED_TOPIC: &str = "scratch";
+pub const TOPICS: [&str; 7] =
+    [DORMANT_TOPIC, OCCASIONAL_TOPIC, RECREATED_TOPIC, "plain", "keyed", "held", "news"];
+/// Enough that each of three broker groups has some key.
+const KEYS_PER_PRODUCER: u64 = 16;
 /// A key's messages come in runs, so that even with no backlog, some are ready to overtake one that has failed.
 const MESSAGES_PER_KEY_RUN: u64 = 5;
 
@@ -29,13 +36,17 @@ pub enum Sort {
     CommittedLate,
     RolledBackLate,
     News,
+    /// For the groups that are stopped, and for the topic that is recreated.
+    Archived,
+    Report,
+    Scratch,
 }
 
 #[rustfmt::skip]
-pub const SORTS: [Sort; 13] = {
+pub const SORTS: [Sort; 16] = {
     use Sort::*;
     [Roaming, Oneway, Pinned, Batched, Keyed, Delayed, Scheduled, Cancelled, Committed, RolledBack, CommittedLate,
-     RolledBackLate, News]
+     RolledBackLate, News, Archived, Report, Scratch]
 };
 
 /// The producer, the sort, and a number that rises.
@@ -52,10 +63,46 @@ pub enum Group {
     /// Two broadcast instances.
     FirstListener,
     SecondListener,
+    /// Subscribes before the first send, and stays stopped until the last.
+    Dormant,
+    /// The same, but it also runs whenever its backlog keeps a broker group from being retired.
+    Occasional,
+    /// A new group each time, which reads what the recreated topic holds.
+    Newcomer,
 }
 
-pub const GROUPS: [Group; 6] =
+#[rustfmt::skip]
+pub const GROUPS: [Group; 9] = {
+    use Group::*;
+    [Retrying, Tagged, Sql, Orderly, FirstListener, SecondListener, Dormant, Occasional, Newcomer]
+};
+/// The groups whose members are in the consumer processes.
+pub const RUNNING_GROUPS: [Group; 6] =
     [Group::Retrying, Group::Tagged, Group::Sql, Group::Orderly, Group::FirstListener, Group::SecondListener];
+pub const STOPPED_GROUPS: [Group; 2] = [Group::Dormant, Group::Occasional];
+
+/// Broker groups go by number.
+pub fn broker_group_name(group: usize) -> String {
+    format!("broker-{group}")
+}
+
+pub fn broker_group_number(name: &str) -> usize {
+    name.strip_prefix("broker-").unwrap().parse().unwrap()
+}
+
+impl Sort {
+    pub fn topic(self) -> &'static str {
+        match self {
+            Self::Roaming | Self::Oneway | Self::Pinned | Self::Batched => "plain",
+            Self::Keyed => "keyed",
+            Self::News => "news",
+            Self::Archived => DORMANT_TOPIC,
+            Self::Report => OCCASIONAL_TOPIC,
+            Self::Scratch => RECREATED_TOPIC,
+            _ => "held",
+        }
+    }
+}
 
 impl Serial {
     pub fn new(producer: u16, sort: Sort, number: u64) -> Self {
@@ -75,12 +122,7 @@ impl Serial {
     }
 
     pub fn topic(self) -> &'static str {
-        match self.sort() {
-            Sort::Roaming | Sort::Oneway | Sort::Pinned | Sort::Batched => "plain",
-            Sort::Keyed => "keyed",
-            Sort::News => "news",
-            _ => "held",
-        }
+        self.sort().topic()
     }
 
     pub fn order_key(self) -> (u16, u64) {
@@ -151,7 +193,16 @@ impl std::fmt::Debug for Serial {
 
 impl Group {
     pub fn name(self) -> &'static str {
-        ["retrying", "tagged", "sql", "orderly", "listeners", "listeners"][self as usize]
+        match self {
+            Self::Retrying => "retrying",
+            Self::Tagged => "tagged",
+            Self::Sql => "sql",
+            Self::Orderly => "orderly",
+            Self::FirstListener | Self::SecondListener => "listeners",
+            Self::Dormant => "dormant",
+            Self::Occasional => "occasional",
+            Self::Newcomer => "newcomer",
+        }
     }
 
     pub fn subscriptions(self) -> Vec<Subscription> {
@@ -161,6 +212,9 @@ impl Group {
             Self::Sql => vec![Subscription::new("held").sql("size >= 30 AND TAGS = 'common'")],
             Self::Orderly => vec!["keyed".into()],
             Self::FirstListener | Self::SecondListener => vec!["news".into()],
+            Self::Dormant => vec![DORMANT_TOPIC.into()],
+            Self::Occasional => vec![OCCASIONAL_TOPIC.into()],
+            Self::Newcomer => vec![RECREATED_TOPIC.into()],
         }
     }
 
@@ -168,6 +222,8 @@ impl Group {
         match (self, serial.topic()) {
             (Self::Retrying, "plain" | "held") | (Self::Orderly, "keyed") => true,
             (Self::FirstListener | Self::SecondListener, "news") => true,
+            (Self::Dormant, DORMANT_TOPIC) | (Self::Occasional, OCCASIONAL_TOPIC) => true,
+            (Self::Newcomer, RECREATED_TOPIC) => true,
             (Self::Tagged, "plain") => serial.tag() == "rare",
             (Self::Sql, "held") => serial.number() % 100 >= 30 && serial.tag() == "common",
             _ => false,
