@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use futures_util::future::{join_all, try_join_all};
-use mrmq_client::admin::Promotion;
+use mrmq_client::admin::{Promotion, Safety};
 use mrmq_integration_tests::{Flow, Platter, Proxy};
 use parking_lot::Mutex;
 use rustix::process::Signal;
@@ -159,10 +159,13 @@ impl Round<'_> {
         Ok(true)
     }
 
-    /// It is never forced, so it may be refused.
+    /// A promotion is forced only where the round may set a tail aside, and no disk is lost. Any may be refused.
     async fn promote(&self, fault: &Fault) -> bool {
         let id = Some(self.masters[fault.group] as u32 ^ 1);
-        let promotion = Promotion { id, alone: runs_alone(self.faults, fault.group), ..Promotion::default() };
+        let has_wipe = self.faults.iter().any(|other| other.group == fault.group && other.kind == Kind::Wipe);
+        let is_forced = allowance(self.cluster.mode, self.faults, fault.group).sets_tail_aside && !has_wipe;
+        let safety = if is_forced { Safety::Forced } else { Safety::Checked };
+        let promotion = Promotion { id, alone: runs_alone(self.faults, fault.group), safety };
         let admin = self.cluster.mq.admin();
         matches!(
             timeout(PROMOTION_PATIENCE, admin.promote_broker(&broker_group_name(fault.group), promotion))

@@ -168,6 +168,8 @@ pub struct Planner {
     kinds: Vec<Kind>,
     /// Dealt like cards, so that a short run has as many kinds as it can.
     deck: Vec<Kind>,
+    /// Operations take long, so the first full deck has none, beyond the one that is dealt before it.
+    is_first_shuffle: bool,
     random: Rng,
 }
 
@@ -184,22 +186,33 @@ impl Planner {
             groups: mode.shape.groups(),
             kinds,
             deck,
+            is_first_shuffle: true,
             random: Rng::with_seed(seed << 8 | (mode.shape as u64) << 1 | mode.flush as u64),
         }
     }
 
+    fn deal(&mut self) -> Option<Kind> {
+        if self.deck.is_empty() && self.is_first_shuffle {
+            self.is_first_shuffle = false;
+            self.deck = self.kinds.iter().copied().filter(|kind| !OPERATIONS.contains(kind)).collect();
+            self.random.shuffle(&mut self.deck);
+        }
+        if self.deck.is_empty() {
+            self.deck = self.kinds.clone();
+            self.random.shuffle(&mut self.deck);
+        }
+        self.deck.pop()
+    }
+
     pub fn next_round(&mut self) -> Vec<Fault> {
-        let (random, mut faults) = (&mut self.random, Vec::<Fault>::new());
+        let mut random = self.random.fork();
+        let mut faults = Vec::<Fault>::new();
         // Most often they meet in one group.
         let target = random.usize(..self.groups);
         // Long enough, now and then, for everyone to give up on a silent peer.
         let longest_ms = if random.u8(..12) == 0 { 14_000 } else { 2000 };
         for _ in 0..random.usize(1..=6) {
-            if self.deck.is_empty() {
-                self.deck = self.kinds.clone();
-                random.shuffle(&mut self.deck);
-            }
-            let Some(kind) = self.deck.pop() else { break };
+            let Some(kind) = self.deal() else { break };
             let group = if random.u8(..4) == 0 { random.usize(..self.groups) } else { target };
             // No promise covers the loss of both disks, and an operator promotes once.
             let is_alike = |other: &Fault| {

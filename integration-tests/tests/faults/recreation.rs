@@ -101,8 +101,11 @@ pub async fn recreate_topic(cluster: &Cluster, fault: &Fault) -> Result<()> {
     if cluster.group_count() > 1 {
         away.extend(cluster.group(fault.group));
     }
-    let absence = match Rng::with_seed(fault.seed).u8(..4) {
+    let is_first = cluster.history.operations.lock().deletions.is_empty();
+    let absence = match Rng::with_seed(fault.seed).u8(..3) {
         _ if away.is_empty() => Absence::Killed,
+        // A short run has only one deletion, so that one is of the hardest kind.
+        _ if is_first => Absence::KilledAndBackFirst,
         0 => Absence::Killed,
         1 => Absence::CutOff,
         _ => Absence::KilledAndBackFirst,
