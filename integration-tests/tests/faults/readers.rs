@@ -3,6 +3,7 @@
 use std::future::ready;
 
 use anyhow::{Context, Result};
+use mrmq_client::admin::Mode;
 use mrmq_client::{Consumer, StartFrom};
 use mrmq_integration_tests::PATIENCE;
 
@@ -10,7 +11,7 @@ use crate::clients::judge;
 use crate::cluster::Cluster;
 use crate::history::{Entry, now};
 use crate::run::{OPERATION_TIMEOUT, insist, within};
-use crate::workload::{Group, RECREATED_TOPIC, STOPPED_GROUPS, broker_group_name};
+use crate::workload::{DORMANT_TOPIC, Group, RECREATED_TOPIC, broker_group_name};
 
 async fn join(cluster: &Cluster, group: Group, name: &str) -> mrmq_client::Result<Consumer> {
     let mut builder = cluster.mq.consumer(name, StartFrom::First);
@@ -48,12 +49,11 @@ async fn read(cluster: &Cluster, group: Group, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Comes before the first send.
+/// Comes before the first send. The operator places one group, and a member that comes and goes places the other.
 pub async fn subscribe_stopped_groups(cluster: &Cluster) -> Result<()> {
-    for group in STOPPED_GROUPS {
-        read_backlog(cluster, group).await?;
-    }
-    Ok(())
+    let admin = cluster.mq.admin();
+    admin.subscribe_group(Group::Dormant.name(), DORMANT_TOPIC, StartFrom::First, Mode::Concurrent).await?;
+    read_backlog(cluster, Group::Occasional).await
 }
 
 pub async fn read_backlog(cluster: &Cluster, group: Group) -> Result<()> {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use futures_util::future::join_all;
 use mrmq_client::ErrorKind;
-use mrmq_client::admin::Retention;
+use mrmq_client::admin::{Retention, Safety};
 use mrmq_integration_tests::Flow;
 use tokio::time::sleep;
 
@@ -43,7 +43,7 @@ pub async fn keep_messages(cluster: &Cluster) -> Result<()> {
 async fn delete_and_create(cluster: &Cluster) -> Result<Range<Time>> {
     let admin = cluster.mq.admin();
     let start = now();
-    let delete = async || match admin.delete_topic(RECREATED_TOPIC).await {
+    let delete = async || match admin.delete_topic_with(RECREATED_TOPIC, Safety::Forced).await {
         // An earlier attempt has succeeded after all.
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         outcome => outcome,
