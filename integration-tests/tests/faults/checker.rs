@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use crate::cluster::RETENTION;
-use crate::history::{Entry, Operations, Time, What};
+use crate::history::{Deletion, Entry, Operations, Time, What};
 use crate::inject::LARGEST_CLOCK_STEP;
 use crate::plan::{Allowance, MAX_GROUPS};
 use crate::workload::{GROUPS, Group, RUNNING_GROUPS, STOPPED_GROUPS, Serial, Sort};
@@ -120,6 +120,12 @@ impl Evidence {
             let next_reading = self.operations.newcomers.iter().find(|next| next.start > deletion.call.end);
             deletion.call.start <= time.end && next_reading.is_none_or(|next| time.start <= next.start)
         })
+    }
+
+    /// Whether some clock was wrong around a deletion. A master that was away then keeps what it cannot place.
+    fn has_doubtful_time(&self, deletion: &Deletion) -> bool {
+        let time = deletion.call.start - 2 * LARGEST_CLOCK_STEP..deletion.call.end;
+        (0..MAX_GROUPS).any(|group| self.allows(group, time.clone(), |allowed| allowed.has_wrong_clock))
     }
 
     /// `story` is all that happened to one message, in order.
@@ -242,11 +248,14 @@ impl Evidence {
                 continue;
             };
             if acknowledged_at < deletion.call.start {
-                verdict.require(!has_arrived, "a message outlived the deletion of its topic", sent.story);
-                verdict.count(DELETED, 1);
+                let holds = !has_arrived || self.has_doubtful_time(deletion);
+                verdict.require(holds, "a message outlived the deletion of its topic", sent.story);
+                verdict.count(if has_arrived { "outlived a deletion, as allowed" } else { DELETED }, 1);
             } else if sent.sending.time > deletion.call.end && !has_arrived {
                 self.judge_loss(sent, "a deletion took a message that was sent after it", verdict);
-            } else if deletion.unknown_during.as_ref().is_some_and(|time| time.contains(&acknowledged_at)) {
+            } else if has_arrived
+                && deletion.unknown_during.as_ref().is_some_and(|time| time.contains(&acknowledged_at))
+            {
                 verdict.count(KEPT_THROUGH_MERGE, 1);
             }
         }
