@@ -207,6 +207,8 @@ impl Planner {
     pub fn next_round(&mut self) -> Vec<Fault> {
         let mut random = self.random.fork();
         let mut faults = Vec::<Fault>::new();
+        // The cards that do not go with this round's others are the first of the next round.
+        let mut put_off = Vec::new();
         // Most often they meet in one group.
         let target = random.usize(..self.groups);
         // Long enough, now and then, for everyone to give up on a silent peer.
@@ -221,7 +223,10 @@ impl Planner {
             if faults.iter().any(|other| other.group == group && is_alike(other)) {
                 continue;
             }
-            if faults.iter().any(|other| !kind.can_share_a_round(other.kind)) {
+            if let Some(other) = faults.iter().find(|other| !kind.can_share_a_round(other.kind)) {
+                if other.kind != kind && !put_off.contains(&kind) {
+                    put_off.push(kind);
+                }
                 continue;
             }
             if kind == Kind::AddGroup && self.groups == MAX_GROUPS {
@@ -236,6 +241,7 @@ impl Planner {
                 [0..1000, 100..longest_ms].map(|range| Duration::from_millis(random.u64(range)));
             faults.push(Fault { kind, group, hits_master, after, lasts, seed: random.u64(..) });
         }
+        self.deck.extend(put_off.into_iter().rev());
         if faults.iter().any(|fault| fault.kind == Kind::AddGroup) {
             self.groups += 1;
         }
