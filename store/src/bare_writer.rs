@@ -2,9 +2,15 @@
 
 use std::sync::Arc;
 
-use crate::confirm::Confirmer;
+use crate::error::Result;
+use crate::format::Logged;
+use crate::ids::Position;
+use crate::index::indexer::Indexer;
+use crate::options::Options;
 use crate::recovery::recover;
-use crate::{Indexer, Logged, Machine, Options, Position, Result, Writer};
+use crate::snapshot::replay::Machine;
+use crate::write::confirm::Confirmer;
+use crate::write::writer::Writer;
 
 #[derive(Clone, Default)]
 pub(crate) struct Stateless;

@@ -1,8 +1,11 @@
+//! What can go wrong in the store. An error that a job's caller can get says whether the job's writes are stored.
+
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::{FORMAT_VERSION, Position};
+use crate::format::FORMAT_VERSION;
+use crate::ids::Position;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -58,9 +61,7 @@ pub enum Error {
     FlushTimeout(Duration),
 
     /// The job was run, and wrote nothing.
-    #[error(
-        "SLAVE_NOT_AVAILABLE: this sync master's slave is away; bring it back, or run `mrmq cluster promote --alone`"
-    )]
+    #[error("SLAVE_NOT_AVAILABLE: this sync master's slave is away")]
     ReplicaAway,
 
     /// The job's writes are confirmed if the replica comes back.

@@ -8,7 +8,7 @@
 //! kind 1, a message:        topic u32, queue u32, offset u64, store time i64, tag hash u32, its own payload
 //! kind 2, an event:         its own payload
 //! kind 3, a moved record:   the position where it was first written u64, that record
-//! kind 4, a part of a trim: one item of an image (see `image.rs`)
+//! kind 4, a part of a trim: one item of a snapshot (see the `snapshot` module)
 //! ```
 //!
 //! A unit is kept or lost as a whole. Its checksum covers its position and its records' checksums.
@@ -17,7 +17,7 @@
 use bytes::{Buf, BufMut};
 use uuid::Uuid;
 
-use crate::{Offset, Position, QueueKey, TopicId};
+use crate::ids::{Offset, Position, QueueKey, TopicId};
 
 /// Rises when an older version could no longer read what this one writes.
 pub const FORMAT_VERSION: u32 = 2;
@@ -60,6 +60,7 @@ pub(crate) struct SegmentHeader {
     pub len_bytes: u64,
 }
 
+/// Why a segment's header cannot be used.
 pub(crate) enum BadSegment {
     NewerFormat(u32),
     Damaged,
@@ -104,7 +105,7 @@ impl SegmentHeader {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct UnitHeader {
-    /// Ends its segment. The log goes on in the next.
+    /// A seal has no records and ends its segment. The log goes on in the next segment.
     pub is_seal: bool,
     pub records_bytes: u32,
     pub records_checksum: u32,
@@ -113,7 +114,7 @@ pub(crate) struct UnitHeader {
 }
 
 impl UnitHeader {
-    /// With the header and the padding.
+    /// The length of the whole unit, with its header and padding.
     pub(crate) fn unit_bytes(&self) -> usize {
         (UNIT_HEADER_BYTES + self.records_bytes as usize).next_multiple_of(UNIT_ALIGNMENT)
     }
@@ -139,7 +140,8 @@ impl UnitHeader {
             SEAL_MAGIC => true,
             _ => return None,
         };
-        let (records_bytes, records_checksum) = (rest.get_u32_le(), rest.get_u32_le());
+        let records_bytes = rest.get_u32_le();
+        let records_checksum = rest.get_u32_le();
         let header = Self { is_seal, records_bytes, records_checksum, flushed: Position(rest.get_u64_le()) };
         (header.encode(salt, position) == *bytes).then_some(header)
     }
@@ -147,9 +149,12 @@ impl UnitHeader {
     /// Like [`Self::decode`], but `None` unless the whole unit is intact.
     pub(crate) fn decode_whole(salt: Salt, position: Position, bytes: &[u8]) -> Option<Self> {
         let header = Self::decode(salt, position, bytes)?;
-        let (mut checksums, mut seen_bytes) = (crc32fast::Hasher::new(), 0);
+        let mut checksums = crc32fast::Hasher::new();
+        let mut seen_bytes = 0;
         for record in header.records(position, bytes.get(..header.unit_bytes())?) {
-            record.is_intact(salt).then_some(())?;
+            if !record.is_intact(salt) {
+                return None;
+            }
             checksums.update(&record.bytes[..4]);
             seen_bytes += record.bytes.len();
         }
@@ -178,38 +183,41 @@ impl UnitHeader {
 
 /// Where a message belongs, and what its index needs.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Slot {
+pub(crate) struct MessageHeader {
     pub queue: QueueKey,
     pub offset: Offset,
     pub store_time_ms: i64,
     pub tag_hash: u32,
 }
 
+/// A record's payload, decoded by its kind.
 pub(crate) enum Contents<'a> {
-    Message(Slot, &'a [u8]),
+    Message(MessageHeader, &'a [u8]),
     Event(&'a [u8]),
     Moved(Record<'a>),
     Trim(&'a [u8]),
 }
 
+/// The kind of a record that is being written.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
-    Message(Slot),
+    Message(MessageHeader),
     Event,
     Moved,
     Trim,
 }
 
-/// What a record holds for its writer.
+/// A record as the store's user wrote it: a message or an event.
 pub enum Logged<'a> {
     Message { queue: QueueKey, offset: Offset, store_time_ms: i64, payload: &'a [u8] },
     Event(&'a [u8]),
 }
 
+/// A record in the log, whose checksum may not have been checked yet.
 #[derive(Clone, Copy)]
 pub(crate) struct Record<'a> {
     pub position: Position,
-    /// The header included.
+    /// The whole record, its header included.
     pub bytes: &'a [u8],
 }
 
@@ -233,7 +241,7 @@ impl<'a> Record<'a> {
             MOVED_KIND => Record::at(Position(rest.try_get_u64_le().ok()?), rest).map(Contents::Moved),
             TRIM_KIND => Some(Contents::Trim(rest)),
             MESSAGE_KIND => {
-                let slot = Slot {
+                let message = MessageHeader {
                     queue: QueueKey {
                         topic: TopicId(rest.try_get_u32_le().ok()?),
                         queue: rest.try_get_u32_le().ok()?,
@@ -242,7 +250,7 @@ impl<'a> Record<'a> {
                     store_time_ms: rest.try_get_i64_le().ok()?,
                     tag_hash: rest.try_get_u32_le().ok()?,
                 };
-                Some(Contents::Message(slot, rest))
+                Some(Contents::Message(message, rest))
             }
             _ => None,
         }
@@ -253,10 +261,10 @@ impl<'a> Record<'a> {
         if let Some(Contents::Moved(record)) = self.contents() { record } else { self }
     }
 
-    /// Its message or event, and where that was first written.
+    /// The record's message or event, and where that was first written. `None` for part of a trim.
     pub(crate) fn logged(self) -> Option<(Position, Logged<'a>)> {
         match self.contents()? {
-            Contents::Message(Slot { queue, offset, store_time_ms, .. }, payload) => {
+            Contents::Message(MessageHeader { queue, offset, store_time_ms, .. }, payload) => {
                 Some((self.position, Logged::Message { queue, offset, store_time_ms, payload }))
             }
             Contents::Event(payload) => Some((self.position, Logged::Event(payload))),
@@ -283,12 +291,12 @@ impl<'a> Record<'a> {
             Kind::Moved => MOVED_KIND,
             Kind::Trim => TRIM_KIND,
         });
-        if let Kind::Message(slot) = kind {
-            log.put_u32_le(slot.queue.topic.0);
-            log.put_u32_le(slot.queue.queue);
-            log.put_u64_le(slot.offset.0);
-            log.put_i64_le(slot.store_time_ms);
-            log.put_u32_le(slot.tag_hash);
+        if let Kind::Message(message) = kind {
+            log.put_u32_le(message.queue.topic.0);
+            log.put_u32_le(message.queue.queue);
+            log.put_u64_le(message.offset.0);
+            log.put_i64_le(message.store_time_ms);
+            log.put_u32_le(message.tag_hash);
         }
         write_payload(log);
         let record = &mut log[start..];

@@ -17,7 +17,8 @@ macro_rules! counter {
             }
         }
 
-        /// The distance up from `other`; 0 if that is the greater.
+        /// The distance up from `other`, or 0 if `other` is the greater. It saturates, as addition does, because
+        /// these numbers also come from files, replicas and clients.
         impl Sub for $name {
             type Output = u64;
 
@@ -48,8 +49,19 @@ counter! {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicId(pub u32);
 
+/// One queue of one topic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct QueueKey {
     pub topic: TopicId,
     pub queue: u32,
+}
+
+impl Position {
+    /// The distance up from `earlier`, where the store's own logic rules out that `earlier` is the greater. It panics
+    /// if that is broken, so use `-` for a position that came from outside.
+    #[track_caller]
+    pub(crate) fn distance_from(self, earlier: Self) -> u64 {
+        assert!(earlier <= self, "position {self} is before {earlier}");
+        self.0 - earlier.0
+    }
 }

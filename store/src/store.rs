@@ -1,7 +1,8 @@
 //! The handle through which a running store is used.
 
 use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
+use std::thread;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -9,12 +10,19 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, timeout_at};
 use uuid::Uuid;
 
-use crate::confirm::{Batch, Completion, Confirmer};
-use crate::error::while_trying;
-use crate::keys::KeyIndex;
+use crate::disk::DiskSpace;
+use crate::error::{Error, Result, while_trying};
+use crate::ids::{Position, QueueKey};
+use crate::index::keys::KeyIndex;
+use crate::log::partial;
+use crate::options::Options;
+use crate::read::Reader;
 use crate::recovery::recover;
-use crate::writer::Command;
-use crate::{Error, Machine, Options, Position, QueueKey, Reader, Replica, Result, Writer};
+use crate::snapshot::checkpoint::checkpoint_path;
+use crate::snapshot::replay::Machine;
+use crate::write::confirm::{Completion, Confirmer, Replica, WriteBatch};
+use crate::write::trim::{SurvivorPage, Trim};
+use crate::write::writer::{Command, Writer};
 
 /// The most that can be queued or waiting for confirmation.
 const QUEUE_BYTES: usize = 32 << 20;
@@ -26,7 +34,7 @@ pub struct Store<M> {
     room: Arc<Semaphore>,
     confirmer: Arc<Confirmer<M>>,
     reader: Reader,
-    pub(crate) options: Options,
+    options: Options,
     writer: Mutex<Option<JoinHandle<Result<()>>>>,
 }
 
@@ -69,6 +77,38 @@ impl<M: Machine> Store<M> {
 
     pub fn id(&self) -> Uuid {
         self.reader.log.store_id
+    }
+
+    /// Whether the log is an unfinished copy of another. See [`Writer::set_partial`].
+    pub fn is_partial(&self) -> bool {
+        partial::is_marked(&self.options)
+    }
+
+    pub fn disk_space(&self) -> Result<DiskSpace> {
+        self.options.disk_space()
+    }
+
+    /// About how much a trim appends besides its survivors: the size of the last checkpoint.
+    pub fn image_bytes(&self) -> u64 {
+        self.options.disk.len_or_zero(&checkpoint_path(&self.options.dir))
+    }
+
+    /// Appends a trim's survivors, a unit at a time, so that other writes go on meanwhile.
+    pub async fn copy_survivors(&self, trim: &mut Trim) -> Result<()> {
+        while !trim.uncopied.is_empty() {
+            let mut uncopied = std::mem::take(&mut trim.uncopied);
+            let reader = self.reader.clone();
+            let read = move || SurvivorPage::read(&reader, &mut uncopied).map(|page| (page, uncopied));
+            let read = tokio::task::spawn_blocking(read).await;
+            let (page, uncopied) = read.map_err(|error| Error::Stopped(error.to_string()))??;
+            trim.uncopied = uncopied;
+
+            let bytes = page.bytes;
+            let append = move |writer: &mut Writer<M>| writer.append(0, |unit, _| page.write_to(unit));
+            let moved = self.submit(bytes, append).await?.wait().await??;
+            trim.head.moved.extend(moved);
+        }
+        Ok(())
     }
 
     pub fn reader(&self) -> &Reader {
@@ -118,7 +158,7 @@ impl<M: Machine> Store<M> {
             queue_ends.extend((visible < end).then_some((queue, end)));
         }
         let end = self.written_end();
-        self.confirmer.add(Batch { end, queue_ends, completions: Vec::new() }, self.state());
+        self.confirmer.add(WriteBatch { end, queue_ends, completions: Vec::new() }, self.state());
     }
 
     /// Why the store has stopped taking writes, if it has.

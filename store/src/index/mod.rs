@@ -1,0 +1,5 @@
+//! The indexes, which can all be rebuilt from the log: a ConsumeQueue for each queue, and the key index.
+
+pub(crate) mod indexer;
+pub(crate) mod keys;
+pub(crate) mod queue;

@@ -1,0 +1,262 @@
+//! ConsumeQueues: for each queue, where in the log the message at each offset is.
+//!
+//! A queue is a series of files, each of up to [`FILE_ENTRIES`] entries. The last starts small and doubles as it
+//! fills. Entries are written through maps that hold no descriptor. What a trim leaves of the offsets before those
+//! files is in the queue's [`QueueHead`].
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use dashmap::DashMap;
+use parking_lot::RwLock;
+
+use crate::disk::mapping::WordMap;
+use crate::disk::{Disk, OpenMode};
+use crate::error::{Result, while_trying};
+use crate::ids::{Offset, Position, QueueKey};
+
+pub(crate) const FILE_ENTRIES: u64 = 1 << 18;
+const FIRST_ENTRIES: u64 = 128;
+const ENTRY_WORDS: usize = 3;
+pub(crate) const ENTRY_BYTES: u64 = 8 * ENTRY_WORDS as u64;
+
+/// What a ConsumeQueue holds for one message.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Entry {
+    /// Where the message was first written. A trim that moves the message does not change this.
+    pub position: Position,
+    pub tag_hash: u32,
+    pub record_bytes: u32,
+    /// A running total over the entries before it, so that the size of any range is one subtraction.
+    pub bytes_before: u64,
+}
+
+impl Entry {
+    /// The running total with this entry included.
+    pub(crate) fn bytes_through(&self) -> u64 {
+        self.bytes_before.wrapping_add(self.record_bytes.into())
+    }
+}
+
+/// One file of a queue, as it was mapped.
+#[derive(Clone)]
+pub(crate) struct QueueFile {
+    first: Offset,
+    map: Arc<WordMap>,
+}
+
+impl QueueFile {
+    fn end(&self) -> Offset {
+        self.first + (self.map.words().len() / ENTRY_WORDS) as u64
+    }
+
+    pub(crate) fn covers(&self, offsets: &Range<Offset>) -> bool {
+        self.first <= offsets.start && offsets.end <= self.end()
+    }
+
+    fn words(&self, offset: Offset) -> Option<&[AtomicU64; ENTRY_WORDS]> {
+        let index = usize::try_from(offset.0.checked_sub(self.first.0)?).ok()?;
+        self.map.words().as_chunks().0.get(index)
+    }
+
+    /// `None` if this file does not reach that far, or the entry has been wiped: no record is at position 0.
+    pub(crate) fn get(&self, offset: Offset) -> Option<Entry> {
+        let [position, tag_and_len, bytes_before] =
+            self.words(offset)?.each_ref().map(|word| u64::from_le(word.load(Ordering::Relaxed)));
+        let tag_hash = tag_and_len as u32;
+        let record_bytes = (tag_and_len >> 32) as u32;
+        (position != 0).then_some(Entry {
+            position: Position(position),
+            tag_hash,
+            record_bytes,
+            bytes_before,
+        })
+    }
+
+    /// Writes an entry. Returns false, having written nothing, if this file does not reach that far.
+    pub(crate) fn set(&self, offset: Offset, entry: Entry) -> bool {
+        let Some(words) = self.words(offset) else { return false };
+        let tag_and_len = u64::from(entry.record_bytes) << 32 | u64::from(entry.tag_hash);
+        for (word, value) in words.iter().zip([entry.position.0, tag_and_len, entry.bytes_before]) {
+            word.store(value.to_le(), Ordering::Relaxed);
+        }
+        true
+    }
+}
+
+/// Where a queue begins.
+#[derive(Clone, Default)]
+pub(crate) struct QueueHead {
+    /// Every message from here on is in the files.
+    pub first: Offset,
+    /// The messages before `first` that a trim has kept, in order.
+    survivors: Vec<(Offset, Entry)>,
+    /// The survivors' offsets, with neighbours joined into ranges.
+    runs: Vec<Range<Offset>>,
+}
+
+impl QueueHead {
+    pub(crate) fn at(first: Offset) -> Self {
+        Self { first, ..Self::default() }
+    }
+
+    pub(crate) fn add_survivor(&mut self, offset: Offset, entry: Entry) {
+        let bytes_before = self.survivors.last().map_or(0, |(_, last)| last.bytes_through());
+        self.survivors.push((offset, Entry { bytes_before, ..entry }));
+        match self.runs.last_mut() {
+            Some(run) if run.end == offset => run.end = offset + 1,
+            _ => self.runs.push(offset..offset + 1),
+        }
+    }
+
+    pub(crate) fn survivors(&self) -> &[(Offset, Entry)] {
+        &self.survivors
+    }
+
+    pub(crate) fn survivors_in(&self, offsets: &Range<Offset>) -> &[(Offset, Entry)] {
+        let index = |offset| self.survivors.partition_point(|(kept, _)| *kept < offset);
+        self.survivors.get(index(offsets.start)..index(offsets.end)).unwrap_or(&[])
+    }
+
+    /// The offsets whose messages a trim has removed: all below `first` but the survivors'.
+    pub(crate) fn gone(&self) -> Vec<Range<Offset>> {
+        let starts = [Offset(0)].into_iter().chain(self.runs.iter().map(|run| run.end));
+        let ends = self.runs.iter().map(|run| run.start).chain([self.first]);
+        starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
+    }
+}
+
+/// The index of one queue, shared by the writer and readers.
+pub(crate) struct ConsumeQueue {
+    pub key: QueueKey,
+    dir: Arc<Path>,
+    head: RwLock<Arc<QueueHead>>,
+    /// By their number in the series.
+    files: RwLock<BTreeMap<u64, QueueFile>>,
+    /// Readers stop here. Storing it publishes the entries below it.
+    confirmed_end: AtomicU64,
+    /// The entries below this are filled in, whether or not they are confirmed.
+    indexed_end: AtomicU64,
+    /// The entries below this are on the disk, or will be once the checkpoint under way is.
+    synced_end: AtomicU64,
+}
+
+/// The queues that readers can find.
+pub(crate) type QueueTable = DashMap<QueueKey, Arc<ConsumeQueue>>;
+
+/// A file that a checkpoint must sync.
+pub(crate) struct UnsyncedFile {
+    path: PathBuf,
+    file: QueueFile,
+}
+
+impl UnsyncedFile {
+    pub(crate) fn sync(&self, disk: &dyn Disk) -> Result<()> {
+        let sync = || {
+            self.file.map.prepare_sync()?;
+            let handle = disk.open(&self.path, OpenMode::Read)?;
+            disk.sync(&self.path, &handle)
+        };
+        sync().map_err(while_trying("sync", &self.path))
+    }
+}
+
+impl ConsumeQueue {
+    pub(crate) fn new(key: QueueKey, dir: &Arc<Path>) -> Self {
+        Self {
+            key,
+            dir: Arc::clone(dir),
+            head: RwLock::default(),
+            files: RwLock::default(),
+            confirmed_end: AtomicU64::new(0),
+            indexed_end: AtomicU64::new(0),
+            synced_end: AtomicU64::new(0),
+        }
+    }
+
+    pub(crate) fn path_of(&self, offset: Offset) -> PathBuf {
+        self.dir.join(format!("{}-{}-{}", self.key.topic.0, self.key.queue, offset.0 / FILE_ENTRIES))
+    }
+
+    pub(crate) fn file_of(&self, offset: Offset) -> Option<QueueFile> {
+        self.files.read().get(&(offset.0 / FILE_ENTRIES)).cloned()
+    }
+
+    pub(crate) fn head(&self) -> Arc<QueueHead> {
+        Arc::clone(&self.head.read())
+    }
+
+    /// Replaces the head after a trim. Returns the files that are no longer needed.
+    pub(crate) fn set_head(&self, head: Arc<QueueHead>) -> Vec<PathBuf> {
+        let first_needed = head.first.0 / FILE_ENTRIES;
+        *self.head.write() = head;
+        let mut files = self.files.write();
+        files.extract_if(..first_needed, |_, _| true).map(|(_, file)| self.path_of(file.first)).collect()
+    }
+
+    pub(crate) fn confirmed_end(&self) -> Offset {
+        Offset(self.confirmed_end.load(Ordering::Acquire))
+    }
+
+    pub(crate) fn confirm(&self, end: Offset) {
+        self.confirmed_end.store(end.0, Ordering::Release);
+    }
+
+    pub(crate) fn indexed_end(&self) -> Offset {
+        Offset(self.indexed_end.load(Ordering::Acquire))
+    }
+
+    pub(crate) fn set_indexed_end(&self, end: Offset) {
+        self.indexed_end.store(end.0, Ordering::Release);
+    }
+
+    /// Makes room for the entries at some offsets. It allocates blocks before it maps them, so that a full disk is an
+    /// error here and never a SIGBUS later.
+    pub(crate) fn grow(&self, disk: &dyn Disk, offsets: Range<Offset>) -> Result<()> {
+        for (first, entries) in files_for(offsets) {
+            let number = first.0 / FILE_ENTRIES;
+            let is_long_enough =
+                self.files.read().get(&number).is_some_and(|file| file.end() >= first + entries);
+            if is_long_enough {
+                continue;
+            }
+            let path = self.path_of(first);
+            let needed_bytes = entries.next_power_of_two().max(FIRST_ENTRIES) * ENTRY_BYTES;
+            let map = || {
+                let handle = disk.open(&path, OpenMode::CreateOrKeep)?;
+                // A file left by an earlier run may be longer, and all of it will be mapped.
+                let len_bytes = disk.metadata(&path)?.len().max(needed_bytes);
+                disk.allocate(&path, &handle, len_bytes)?;
+                disk.map_writable(&path, &handle)
+            };
+            let raw = map().map_err(while_trying("extend", &path))?;
+            self.files.write().insert(number, QueueFile { first, map: Arc::new(WordMap::new(raw)) });
+        }
+        Ok(())
+    }
+
+    /// The files that hold the entries from the last call's `end` up to this call's.
+    pub(crate) fn take_unsynced(&self, end: Offset) -> Vec<UnsyncedFile> {
+        let synced_end = Offset(self.synced_end.swap(end.0, Ordering::Relaxed));
+        let start = synced_end.max(self.head().first);
+        let unsynced =
+            |(first, _)| Some(UnsyncedFile { path: self.path_of(first), file: self.file_of(first)? });
+        files_for(start..end).filter_map(unsynced).collect()
+    }
+
+    pub(crate) fn paths(&self) -> Vec<PathBuf> {
+        self.files.read().values().map(|file| self.path_of(file.first)).collect()
+    }
+}
+
+/// For each file that some offsets fall in: its first offset, and how many entries it needs to hold them.
+pub(crate) fn files_for(offsets: Range<Offset>) -> impl Iterator<Item = (Offset, u64)> {
+    let Range { start, end } = offsets;
+    let covered = if start < end { start.0 / FILE_ENTRIES * FILE_ENTRIES..end.0 } else { 0..0 };
+    covered
+        .step_by(FILE_ENTRIES as usize)
+        .map(move |first| (Offset(first), (end.0 - first).min(FILE_ENTRIES)))
+}

@@ -1,0 +1,60 @@
+//! The `flushed` file: how far this store's own disk holds the log, for when the log cannot say.
+//!
+//! A unit notes how far its *writer* had flushed. That means nothing for a copy, nor for a tail that is being
+//! cut off, and recovery would take a torn tail there for damage. While this file exists, recovery believes
+//! the file instead. The file is updated after a sync and never synced itself, so it may be behind but is never ahead.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::disk::durable::remove_durably;
+use crate::disk::{Disk, OpenMode};
+use crate::error::{Result, while_trying};
+use crate::ids::Position;
+
+pub(crate) struct Watermark {
+    path: PathBuf,
+    file: File,
+}
+
+fn path_in(data_dir: &Path) -> PathBuf {
+    data_dir.join("flushed")
+}
+
+fn encode(position: Position) -> Vec<u8> {
+    let bytes = position.0.to_le_bytes();
+    [&bytes[..], &crc32fast::hash(&bytes).to_le_bytes()].concat()
+}
+
+impl Watermark {
+    pub(crate) fn create(disk: &dyn Disk, data_dir: &Path, flushed: Position) -> Result<Self> {
+        let path = path_in(data_dir);
+        let create = || -> io::Result<File> {
+            let file = disk.open(&path, OpenMode::CreateOrKeep)?;
+            disk.write_at(&path, &file, &encode(flushed), 0)?;
+            disk.sync(&path, &file)?;
+            disk.sync_dir(data_dir)?;
+            Ok(file)
+        };
+        let file = create().map_err(while_trying("write", &path))?;
+        Ok(Self { path, file })
+    }
+
+    pub(crate) fn raise(&self, disk: &dyn Disk, flushed: Position) {
+        // If this fails, the mark is only further behind.
+        let _ = disk.write_at(&self.path, &self.file, &encode(flushed), 0);
+    }
+
+    /// `None` if there is no watermark. A damaged one gives position 0, and so vouches for nothing.
+    pub(crate) fn read(disk: &dyn Disk, data_dir: &Path) -> Option<Position> {
+        let bytes = disk.read(&path_in(data_dir)).ok()?;
+        let position = bytes.first_chunk().map(|first| Position(u64::from_le_bytes(*first)));
+        Some(position.filter(|position| encode(*position) == bytes).unwrap_or_default())
+    }
+
+    /// Removes the watermark. The whole log must be durable first.
+    pub(crate) fn remove(disk: &dyn Disk, data_dir: &Path) -> Result<()> {
+        remove_durably(disk, data_dir, &path_in(data_dir))
+    }
+}

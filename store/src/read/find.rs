@@ -1,0 +1,66 @@
+//! Finding records by the hash of an id or a key.
+
+use std::ops::ControlFlow;
+
+use bytes::Bytes;
+
+use crate::error::Result;
+use crate::format::{Contents, Record};
+use crate::ids::{Position, QueueKey};
+use crate::log::cursor::LogCursor;
+use crate::read::{MessageRecord, Reader};
+
+/// A record that has one of the hashes searched for. Another key may have the same hash, so the caller must check it.
+pub enum Found {
+    Message(QueueKey, MessageRecord),
+    /// An event's payload, after the position where the event was first written.
+    Event(Position, Bytes),
+}
+
+impl Reader {
+    /// Brings the key index a step nearer to the end of the log. Returns whether there is more to do.
+    pub fn index_keys(&self) -> Result<bool> {
+        self.keys.advance(&self.log)
+    }
+
+    /// Visits the records that have any of some hashes, from the end of the log back. A record that a trim has moved
+    /// may come twice. An event may be one that no longer matters.
+    pub fn find(&self, hashes: &[u32], mut visit: impl FnMut(Found) -> ControlFlow<()>) -> Result<()> {
+        loop {
+            match self.index_keys() {
+                Ok(true) => {}
+                // The search scans whatever could not be indexed, so an error costs only time.
+                Ok(false) | Err(_) => break,
+            }
+        }
+        let mut hashes = hashes.to_vec();
+        hashes.sort_unstable();
+        hashes.dedup();
+        let mut cursor = LogCursor::new(&self.log);
+        for positions in self.keys.search(&self.log, &hashes) {
+            for position in positions? {
+                let Some(found) = self.found_at(&mut cursor, position)? else { continue };
+                match visit(found) {
+                    ControlFlow::Continue(()) => {}
+                    ControlFlow::Break(()) => return Ok(()),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The record at `position`. `None` for a message that is not confirmed, or is no longer in its queue.
+    fn found_at(&self, cursor: &mut LogCursor, position: Position) -> Result<Option<Found>> {
+        let Some(bytes) = cursor.read_in_place(position)? else { return Ok(None) };
+        let record = Record { position, bytes: &bytes }.unwrapped();
+        Ok(match record.contents() {
+            Some(Contents::Event(payload)) => Some(Found::Event(record.position, bytes.slice_ref(payload))),
+            Some(Contents::Message(header, _)) => {
+                let message =
+                    self.queue(header.queue).and_then(|mut queue| queue.message(header.offset).ok());
+                message.map(|message| Found::Message(header.queue, message))
+            }
+            _ => None,
+        })
+    }
+}

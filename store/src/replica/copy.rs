@@ -1,0 +1,187 @@
+//! Copying one store's log to another, byte for byte.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use crate::error::{Error, Result};
+use crate::format::{Contents, SEGMENT_HEADER_BYTES, Salt, UnitHeader};
+use crate::ids::{Offset, Position, QueueKey};
+use crate::log::partial;
+use crate::log::segment::Blocks;
+use crate::log::tail::SEGMENT_GRAIN_BYTES;
+use crate::log::watermark::Watermark;
+use crate::read::Reader;
+use crate::replica::superseded;
+use crate::snapshot::replay::Machine;
+use crate::write::writer::Writer;
+
+/// No setting makes a segment larger.
+pub(crate) const MAX_SEGMENT_BYTES: u64 = 4 << 30;
+
+/// A run of whole units from one segment: what a master sends to its slave at a time.
+#[derive(Clone, Debug, Default)]
+pub struct Piece {
+    pub start: Position,
+    pub bytes: Bytes,
+    /// If the last unit is the segment's seal: the size of the next segment.
+    pub next_segment_bytes: Option<u64>,
+}
+
+impl Reader {
+    /// The units from `start` on, up to `end` and to about `max_bytes`, and where the next chunk starts.
+    /// `end` must have been written.
+    pub fn piece(&self, start: Position, end: Position, max_bytes: usize) -> Result<(Piece, Position)> {
+        let segment = self.log.segment_at(start);
+        if start < segment.file.header.base {
+            return Err(Error::Trimmed);
+        }
+        let filled = segment.map.filled();
+        let from = start.distance_from(segment.file.header.base) as usize;
+        let mut len = 0;
+        let mut next = start;
+        let mut next_segment_bytes = None;
+        while next < end && len < max_bytes {
+            let rest = filled.get(from + len..).unwrap_or(&[]);
+            let header = UnitHeader::decode(self.log.salt, next, rest)
+                .filter(|header| header.unit_bytes() <= rest.len())
+                .ok_or_else(|| segment.file.damage(next, "a unit's header fails its checksum"))?;
+            len += header.unit_bytes();
+            next = next + header.unit_bytes() as u64;
+            if header.is_seal {
+                let following = self.log.segment_at(segment.file.header.end()).file.header;
+                next = following.first_unit();
+                next_segment_bytes = Some(following.len_bytes);
+                break;
+            }
+        }
+        let bytes = if len == 0 { Bytes::new() } else { filled.slice(from..from + len) };
+        Ok((Piece { start, bytes, next_segment_bytes }, next))
+    }
+
+    /// Whether this log is a copy that begins after a trim, and has yet to reach that trim's snapshot. Until it does, the
+    /// store has no state.
+    pub fn is_headless(&self) -> bool {
+        self.log.head().start < self.log.segment_at(Position(0)).file.header.base
+    }
+}
+
+/// Where the first unit of a segment begins.
+pub fn first_unit(base: Position) -> Position {
+    base + SEGMENT_HEADER_BYTES as u64
+}
+
+/// Refuses a size of segment, as another store has stated it, that no store would make.
+pub(crate) fn check_segment_bytes(bytes: u64) -> Result<u64> {
+    let is_possible = (1..=MAX_SEGMENT_BYTES).contains(&bytes) && bytes.is_multiple_of(SEGMENT_GRAIN_BYTES);
+    if is_possible { Ok(bytes) } else { Err(Error::BadCopy("a segment's size is impossible")) }
+}
+
+impl<M: Machine> Writer<M> {
+    /// Appends and applies a chunk of a log of which this one is a prefix. The whole chunk is checked first.
+    pub fn append_copy(&mut self, chunk: &Piece) -> Result<()> {
+        let outcome = self.append_chunk(chunk);
+        if outcome.as_ref().is_err_and(Error::is_disk_full) {
+            superseded::discard(&self.options);
+        }
+        outcome
+    }
+
+    fn append_chunk(&mut self, chunk: &Piece) -> Result<()> {
+        if chunk.start != self.tail.end || chunk.bytes.len() as u64 > self.tail.segment_end() - self.tail.end
+        {
+            return Err(Error::BadCopy("it does not go on from the end of this log"));
+        }
+        let checked = check_chunk(chunk, self.tail.log.salt)?;
+
+        // All that needs room on the disk comes first, so that a full disk leaves the log and the state as they were.
+        if self.tail.log.watermark.get().is_none() {
+            let watermark =
+                Watermark::create(&*self.options.disk, &self.options.dir, self.confirmer.flushed())?;
+            self.tail.log.watermark.get_or_init(|| watermark);
+        }
+        for (queue, offsets) in checked.offsets {
+            self.derived.indexer.reserve(queue, offsets)?;
+        }
+        let next_segment = match chunk.next_segment_bytes {
+            Some(bytes) => Some(self.tail.make_next(check_segment_bytes(bytes)?, Blocks::Fresh)?),
+            None => None,
+        };
+
+        let apply_and_append = || {
+            for (header, position, bytes) in checked.units {
+                self.derived.apply(header, position, bytes)?;
+            }
+            self.tail.append(&chunk.bytes)
+        };
+        // After an error here the state may be half changed, so nothing more can be built on it.
+        apply_and_append().inspect_err(|error| self.confirmer.fail(error))?;
+        if let Some(next_segment) = next_segment {
+            self.tail.move_to(next_segment);
+        }
+        Ok(())
+    }
+
+    /// Marks the log as an unfinished copy, or as whole. The change is durable when this returns.
+    pub fn set_partial(&mut self, is_partial: bool) -> Result<()> {
+        if partial::is_marked(&self.options) == is_partial {
+            return Ok(());
+        }
+        if is_partial {
+            return partial::mark(&self.options);
+        }
+        // The copy must be on the disk before anything says that it is whole.
+        self.confirmer.flush()?;
+        partial::unmark(&self.options)?;
+        superseded::discard(&self.options);
+        Ok(())
+    }
+}
+
+/// The contents of a chunk that has passed [`check_chunk`].
+struct CheckedChunk<'a> {
+    /// Each unit but the seal: its header, its position, and the chunk's bytes from there on.
+    units: Vec<(UnitHeader, Position, &'a [u8])>,
+    /// The offsets that the chunk adds to each queue.
+    offsets: BTreeMap<QueueKey, Range<Offset>>,
+}
+
+/// Checks every checksum and bound in a chunk, whose bytes came from another process and may be anything.
+fn check_chunk(chunk: &Piece, salt: Salt) -> Result<CheckedChunk<'_>> {
+    let mut units = Vec::new();
+    let mut offsets = BTreeMap::new();
+    let mut at = 0;
+    let mut is_sealed = false;
+    while at < chunk.bytes.len() && !is_sealed {
+        let rest = &chunk.bytes[at..];
+        let position = chunk.start + at as u64;
+        let header = UnitHeader::decode_whole(salt, position, rest)
+            .ok_or(Error::BadCopy("a unit fails its checksum"))?;
+        for record in header.records(position, rest) {
+            // A record of an unknown kind stops the store when it is applied.
+            let Some(contents) = record.contents() else { continue };
+            if !contents.is_within(record.position) {
+                return Err(Error::BadCopy("a record points beyond the log"));
+            }
+            if let Contents::Message(message, _) = contents {
+                let range = offsets.entry(message.queue).or_insert(message.offset..message.offset);
+                range.end = message.offset + 1;
+            }
+        }
+        if header.is_seal {
+            is_sealed = true;
+        } else {
+            units.push((header, position, rest));
+        }
+        at += header.unit_bytes();
+    }
+    if at != chunk.bytes.len() || is_sealed != chunk.next_segment_bytes.is_some() {
+        return Err(Error::BadCopy("its seal is out of place"));
+    }
+    // A chunk cannot hold more messages than bytes. Reserving a wider range of an index could fill the disk.
+    if offsets.values().any(|offsets| offsets.end - offsets.start > at as u64) {
+        return Err(Error::BadCopy("it skips some of a queue's offsets"));
+    }
+    Ok(CheckedChunk { units, offsets })
+}

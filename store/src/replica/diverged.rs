@@ -1,0 +1,115 @@
+//! Giving up the part of a stopped store's log that has diverged from the log that it is to copy. What is cut is first
+//! saved in a set-aside file, which `recovery::dump` reads.
+
+use std::io::{BufWriter, Write};
+use std::ops::Range;
+use std::path::PathBuf;
+
+use uuid::Uuid;
+
+use crate::disk::{FileWriter, OpenMode};
+use crate::error::{Result, while_trying};
+use crate::format::SegmentHeader;
+use crate::ids::Position;
+use crate::log::partial;
+use crate::log::scan::{LogEnd, cut, salvage, segment_index};
+use crate::log::segment::{Blocks, LogDir, SegmentFile};
+use crate::log::watermark::Watermark;
+use crate::options::Options;
+use crate::recovery::dump::encode_preface;
+use crate::replica::copy::check_segment_bytes;
+use crate::replica::superseded;
+use crate::snapshot::checkpoint::remove_checkpoint;
+
+/// Cuts the log at `from`, where a unit must begin, after saving what follows in a new file. The file begins with
+/// the events of `preface`, which should say what is needed to understand the rest. Returns its path, unless
+/// there was nothing to save.
+pub fn set_aside(options: &Options, from: Position, preface: &[Vec<u8>]) -> Result<Option<PathBuf>> {
+    let dir = LogDir::lock(&options.dir, &options.disk)?;
+    let segments = dir.segments()?;
+    let from = segments.first().map_or(from, |first| from.max(first.header.first_unit()));
+    let saved = save_tail(options, &segments, from, preface)?;
+    truncate_log(options, &dir, &segments, from)?;
+    Ok(saved)
+}
+
+/// Empties the log, and starts one that can take a copy of another from its first segment on. What the log held is
+/// set aside, or, if it was an older part of the same store, is kept until the copy is whole.
+pub fn adopt(
+    options: &Options,
+    store_id: Uuid,
+    first_segment: Range<Position>,
+    preface: &[Vec<u8>],
+) -> Result<Option<PathBuf>> {
+    let dir = LogDir::lock(&options.dir, &options.disk)?;
+    let segments = dir.segments()?;
+    let len_bytes = check_segment_bytes(first_segment.end - first_segment.start)?;
+    let mut saved = None;
+    if let Some(first) = segments.first().map(|first| first.header) {
+        if first.store_id != store_id {
+            saved = save_tail(options, &segments, first.first_unit(), preface)?;
+        } else if !partial::is_marked(options) {
+            superseded::keep(options, &segments)?;
+        }
+        truncate_log(options, &dir, &segments, first.first_unit())?;
+        Watermark::remove(&*options.disk, &options.dir)?;
+        dir.remove(first.base)?;
+    }
+    dir.create(SegmentHeader { store_id, base: first_segment.start, len_bytes }, Blocks::Fresh)?;
+    Ok(saved)
+}
+
+/// Cuts the log at `from`, to make way for a copy of another.
+///
+/// The order makes a crash at any point safe. The log is marked as partial before it loses anything. The watermark and
+/// the removal of the checkpoint then stop recovery from taking a half-cleared tail for damage.
+fn truncate_log(options: &Options, dir: &LogDir, segments: &[SegmentFile], from: Position) -> Result<()> {
+    let disk = &*options.disk;
+    partial::mark(options)?;
+    Watermark::create(disk, &options.dir, from)?;
+    remove_checkpoint(disk, &options.dir)?;
+    let end = LogEnd {
+        segment: segment_index(segments, from),
+        position: from,
+        flushed: from,
+        is_dangling_seal: false,
+    };
+    if segments.is_empty() { Ok(()) } else { cut(dir, segments, end) }
+}
+
+/// Writes the intact records from `from` on to a new set-aside file, durably. Returns its path, unless there were none.
+fn save_tail(
+    options: &Options,
+    segments: &[SegmentFile],
+    from: Position,
+    preface: &[Vec<u8>],
+) -> Result<Option<PathBuf>> {
+    let Some(first) = segments.first() else { return Ok(None) };
+    let disk = &*options.disk;
+    let path = options.dir.join(format!("set-aside-{}.log", Uuid::now_v7().simple()));
+    let file = disk.open(&path, OpenMode::CreateOrEmpty).map_err(while_trying("create", &path))?;
+    let mut out = BufWriter::new(FileWriter { disk, path: &path, file: &file });
+    out.write_all(&encode_preface(first.header.store_id, preface)).map_err(while_trying("write", &path))?;
+
+    let mut write_records = || -> Result<u64> {
+        let mut records = 0;
+        for segment in &segments[segment_index(segments, from)..] {
+            salvage(segment, from, |record| {
+                records += 1;
+                out.write_all(&record.position.0.to_le_bytes()).map_err(while_trying("write", &path))?;
+                out.write_all(record.bytes).map_err(while_trying("write", &path))
+            })?;
+        }
+        out.flush().map_err(while_trying("write", &path))?;
+        disk.sync(&path, &file).map_err(while_trying("write", &path))?;
+        disk.sync_dir(&options.dir).map_err(while_trying("write", &path))?;
+        Ok(records)
+    };
+    match write_records() {
+        Ok(1..) => Ok(Some(path.clone())),
+        empty_or_failed => {
+            let _ = disk.remove_file(&path);
+            empty_or_failed.map(|_| None)
+        }
+    }
+}

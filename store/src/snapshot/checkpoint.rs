@@ -1,0 +1,160 @@
+//! The checkpoint: derived state as of one unit, so that start-up replays only what came after.
+//! Losing it costs time and nothing else.
+//!
+//! ```text
+//! magic, format version u32, store id, last unit u64, (length u32, item of a snapshot)..., CRC-32 of all before
+//! ```
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut};
+use memmap2::Mmap;
+use uuid::Uuid;
+
+use crate::disk::Disk;
+use crate::disk::durable::{remove_durably, replace_durably};
+use crate::error::{Result, while_trying};
+use crate::format::FORMAT_VERSION;
+use crate::ids::Position;
+use crate::index::queue::UnsyncedFile;
+use crate::snapshot::replay::{DerivedState, Machine};
+use crate::snapshot::{Item, Snapshot};
+
+const MAGIC: &[u8; 8] = b"mrmq-ckp";
+const WRITE_BYTES: usize = 256 << 10;
+
+pub(crate) fn checkpoint_path(data_dir: &Path) -> PathBuf {
+    data_dir.join("checkpoint")
+}
+
+fn prefix(version: u32, store_id: Uuid) -> Vec<u8> {
+    [&MAGIC[..], &version.to_le_bytes(), store_id.as_bytes()].concat()
+}
+
+/// What a checkpoint will say, taken on the writer's thread and saved on another.
+pub(crate) struct PendingCheckpoint<M> {
+    pub snapshot: Snapshot<M>,
+    last_unit: Position,
+    index_dir: Arc<Path>,
+    unsynced: Vec<UnsyncedFile>,
+    pub obsolete_files: Vec<PathBuf>,
+}
+
+impl<M: Machine> PendingCheckpoint<M> {
+    /// Captures the state as of the last unit. `None` if there is no unit yet, or no whole state. The caller must go on
+    /// to [`Self::sync_indexes`]: later checkpoints count on these files having been synced, and do not sync them again.
+    pub(crate) fn take(derived: &mut DerivedState<M>) -> Option<Self> {
+        Some(Self {
+            last_unit: derived.last_unit?,
+            snapshot: derived.snapshot()?,
+            index_dir: Arc::clone(&derived.indexer.dir),
+            unsynced: derived.indexer.take_unsynced(),
+            obsolete_files: std::mem::take(&mut derived.indexer.obsolete_files),
+        })
+    }
+
+    pub(crate) fn sync_indexes(&self, disk: &dyn Disk) -> Result<()> {
+        for file in &self.unsynced {
+            file.sync(disk)?;
+        }
+        disk.sync_dir(&self.index_dir).map_err(while_trying("sync", &self.index_dir))
+    }
+
+    /// Replaces the checkpoint. The log and the indexes must be durable as far as this snapshot.
+    pub(crate) fn publish(&self, disk: &dyn Disk, data_dir: &Path, store_id: Uuid) -> Result<()> {
+        let path = checkpoint_path(data_dir);
+        let write = |scratch: &Path, file: &File| {
+            self.write(store_id, |bytes, at| disk.write_at(scratch, file, bytes, at))
+        };
+        replace_durably(disk, &path, write).map_err(while_trying("write", &path))
+    }
+
+    /// Encodes the file, and hands it to `write_at` about [`WRITE_BYTES`] at a time.
+    fn write(&self, store_id: Uuid, write_at: impl Fn(&[u8], u64) -> io::Result<()>) -> io::Result<()> {
+        let mut buffer = prefix(FORMAT_VERSION, store_id);
+        buffer.put_u64_le(self.last_unit.0);
+        let mut checksum = crc32fast::Hasher::new();
+        let mut written_bytes = 0;
+        // `emit` cannot be stopped, so the first error is kept and later writes are skipped.
+        let mut result = Ok(());
+        self.snapshot.emit(&mut |item| {
+            let start = buffer.len() + size_of::<u32>();
+            buffer.put_u32_le(0);
+            item.encode(&mut buffer);
+            let len = (buffer.len() - start) as u32;
+            buffer[start - size_of::<u32>()..start].copy_from_slice(&len.to_le_bytes());
+            if buffer.len() >= WRITE_BYTES {
+                checksum.update(&buffer);
+                if result.is_ok() {
+                    result = write_at(&buffer, written_bytes);
+                }
+                written_bytes += buffer.len() as u64;
+                buffer.clear();
+            }
+        });
+        result?;
+        checksum.update(&buffer);
+        buffer.put_u32_le(checksum.finalize());
+        write_at(&buffer, written_bytes)
+    }
+}
+
+/// A checkpoint file that is intact and is this store's.
+pub(crate) struct Checkpoint {
+    map: Mmap,
+    /// Where in the file the items are.
+    body: Range<usize>,
+    /// The log was durable to the end of the unit that begins here.
+    pub last_unit: Position,
+}
+
+impl Checkpoint {
+    pub(crate) fn open(disk: &dyn Disk, data_dir: &Path, store_id: Uuid) -> io::Result<Self> {
+        let map = disk.open_mapped(&checkpoint_path(data_dir))?;
+        let intact = map
+            .split_last_chunk()
+            .filter(|(covered, checksum)| crc32fast::hash(covered).to_le_bytes() == **checksum);
+        let (covered, _) = intact.ok_or_else(|| io::Error::other("it fails its checksum"))?;
+        let ours = (1..=FORMAT_VERSION).find_map(|version| covered.strip_prefix(&*prefix(version, store_id)));
+        let mut rest = ours.ok_or_else(|| io::Error::other("it is of another store or format"))?;
+        let last_unit = Position(rest.try_get_u64_le()?);
+        Ok(Self { body: covered.len() - rest.len()..covered.len(), map, last_unit })
+    }
+
+    /// Loads the checkpoint into `derived`, which must be new. `end` is where the checkpoint's last unit ends.
+    pub(crate) fn restore<M: Machine>(
+        &self,
+        mut derived: DerivedState<M>,
+        end: Position,
+    ) -> io::Result<DerivedState<M>> {
+        assert!(derived.last_unit.is_none(), "a checkpoint is being restored over other state");
+        let mut snapshot = Snapshot::<M>::default();
+        let mut rest = &self.map[self.body.clone()];
+        while !rest.is_empty() {
+            let len = rest.try_get_u32_le()? as usize;
+            let bytes = rest.split_off(..len).ok_or(io::ErrorKind::UnexpectedEof)?;
+            match Item::decode(bytes)? {
+                Item::Event(event) => {
+                    derived.state.apply(Position(0), event, &mut derived.indexer).map_err(io::Error::other)?
+                }
+                item if item.is_within(end) => snapshot.add(item),
+                _ => return Err(io::Error::other("it points beyond the log")),
+            }
+        }
+        for queue in snapshot.queues {
+            derived.indexer.restore(queue)?;
+        }
+        derived.last_unit = Some(self.last_unit);
+        derived.indexer.last_store_time_ms = snapshot.last_store_time_ms;
+        *derived.head.write() = snapshot.head;
+        Ok(derived)
+    }
+}
+
+pub(crate) fn remove_checkpoint(disk: &dyn Disk, data_dir: &Path) -> Result<()> {
+    remove_durably(disk, data_dir, &checkpoint_path(data_dir))
+}

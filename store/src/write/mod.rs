@@ -1,0 +1,7 @@
+//! The write path: the writer thread appends units, the flusher confirms them, and checkpoints are saved behind both.
+
+pub(crate) mod confirm;
+pub(crate) mod space;
+pub(crate) mod trim;
+pub(crate) mod unit;
+pub(crate) mod writer;

@@ -1,0 +1,166 @@
+//! Removing the oldest segments, and keeping the few records in them that are still needed.
+//!
+//! | Step | If the broker stops after it |
+//! |---|---|
+//! | 1. Each survivor is appended again, wrapped in a record that changes nothing. | The copies are waste. |
+//! | 2. A snapshot of the state is appended, which says where the log now starts and where the survivors are. | Unless it is whole, it is passed over. |
+//! | 3. Once that is durable, the segments are deleted, oldest first. | The next start deletes the rest. |
+//!
+//! A replica applies the same records, and so takes the same steps.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::{BufMut, Bytes};
+
+use crate::error::{Error, Result};
+use crate::format::Kind;
+use crate::ids::{Offset, Position, QueueKey};
+use crate::index::queue::QueueHead;
+use crate::log::commitlog::LogHead;
+use crate::log::cursor::LogCursor;
+use crate::read::Reader;
+use crate::snapshot::replay::Machine;
+use crate::snapshot::{Item, Snapshot};
+use crate::write::unit::Unit;
+use crate::write::writer::Writer;
+
+/// Survivors and snapshots are appended in units of about this size.
+const UNIT_BYTES: usize = 256 << 10;
+
+/// A trim that is being prepared. Dropping it changes nothing.
+pub struct Trim {
+    pub(crate) head: LogHead,
+    queues: BTreeMap<QueueKey, Arc<QueueHead>>,
+    /// The first positions of the survivors that are yet to be copied.
+    pub(crate) uncopied: Vec<Position>,
+}
+
+impl Trim {
+    /// The offsets of a queue that will have no message afterwards.
+    pub fn gone(&self, queue: QueueKey) -> Vec<Range<Offset>> {
+        self.queues.get(&queue).map(|head| head.gone()).unwrap_or_default()
+    }
+}
+
+impl Reader {
+    /// Where each segment begins and ends, from the log's start on. It reads only memory.
+    pub fn segments(&self) -> Vec<Range<Position>> {
+        let start = self.log.head().start;
+        let spans = self
+            .log
+            .segments()
+            .into_iter()
+            .map(|segment| segment.file.header.base..segment.file.header.end());
+        spans.filter(|span| span.start >= start).collect()
+    }
+
+    /// Plans to make `start`, which must be where a segment begins, the start of the log. Of what was written before
+    /// it, only some events stay, and the messages that `kept` names in each queue, in order.
+    pub fn plan_trim(
+        &self,
+        start: Position,
+        events: Vec<Position>,
+        kept: impl Fn(QueueKey) -> Vec<Range<Offset>>,
+    ) -> Result<Trim> {
+        let (mut queues, mut survivors) = (BTreeMap::new(), events);
+        for (key, mut queue) in
+            self.queue_keys().into_iter().filter_map(|key| Some((key, self.queue_with_unconfirmed(key)?)))
+        {
+            let first = queue.offset_at_position(start).max(queue.head.first);
+            let mut head = QueueHead::at(first);
+            for offset in
+                kept(key).into_iter().flat_map(|range| range.start.0..range.end.min(first).0).map(Offset)
+            {
+                let entry = queue.entry(offset)?;
+                head.add_survivor(offset, entry);
+                survivors.push(entry.position);
+            }
+            queues.insert(key, Arc::new(head));
+        }
+        let (old, mut head, mut uncopied) =
+            (self.log.head(), LogHead { start, moved: Vec::new() }, Vec::new());
+        survivors.retain(|first| *first < start);
+        survivors.sort_unstable_by(|a, b| b.cmp(a));
+        for first in survivors {
+            match old.moved_to(first).filter(|now| *now >= start) {
+                Some(now) => head.moved.push((first, now)),
+                None => uncopied.push(first),
+            }
+        }
+        Ok(Trim { head, queues, uncopied })
+    }
+}
+
+impl<M: Machine> Writer<M> {
+    /// Ends the present segment, so that it can be trimmed.
+    pub fn roll(&mut self) -> Result<()> {
+        self.roll_for(0)
+    }
+
+    /// Carries out a trim whose survivors have been copied. `finish` adds to its last unit.
+    pub fn trim(&mut self, trim: Trim, finish: impl Fn(&mut Unit<'_>)) -> Result<()> {
+        let Trim { mut head, mut queues, uncopied } = trim;
+        assert!(uncopied.is_empty(), "a trim would lose its survivors");
+        let mut snapshot = self.derived.snapshot().ok_or(Error::Busy)?;
+        head.moved.sort_unstable();
+        for queue in &mut snapshot.queues {
+            queues.remove(&queue.key).into_iter().for_each(|head| queue.head = head);
+        }
+        let (mut items, mut bytes, mut outcome) = (Vec::<Vec<u8>>::new(), 0, Ok(()));
+        Snapshot { head: Arc::new(head), ..snapshot }.emit(&mut |item| {
+            let mut encoded = Vec::new();
+            item.encode(&mut encoded);
+            bytes += encoded.len();
+            items.push(encoded);
+            let is_last = matches!(item, Item::End);
+            if bytes >= UNIT_BYTES || is_last {
+                let build = |unit: &mut Unit<'_>, _: &M| {
+                    items.iter().for_each(|item| _ = unit.record(Kind::Trim, |log| log.extend(item)));
+                    is_last.then(|| finish(unit));
+                };
+                if outcome.is_ok() {
+                    outcome = self.append(0, build);
+                }
+                (items, bytes) = (Vec::new(), 0);
+            }
+        });
+        outcome
+    }
+}
+
+/// Records that a trim keeps, as many as go into one unit.
+pub(crate) struct SurvivorPage {
+    /// Each with the position where it was first written.
+    records: Vec<(Position, Bytes)>,
+    pub bytes: usize,
+}
+
+impl SurvivorPage {
+    /// Reads the records at the positions that it takes from the end of `uncopied`. It blocks.
+    pub(crate) fn read(reader: &Reader, uncopied: &mut Vec<Position>) -> Result<Self> {
+        let mut cursor = LogCursor::new(&reader.log);
+        let mut page = Self { records: Vec::new(), bytes: 0 };
+        while page.bytes < UNIT_BYTES {
+            let Some(first) = uncopied.pop() else { break };
+            let record = cursor.read(first)?;
+            page.bytes += record.len();
+            page.records.push((first, record));
+        }
+        Ok(page)
+    }
+
+    /// Adds the records to a unit. Returns where each was first written, and where it is now.
+    pub(crate) fn write_to(&self, unit: &mut Unit<'_>) -> Vec<(Position, Position)> {
+        let mut moved = Vec::with_capacity(self.records.len());
+        for (first, record) in &self.records {
+            let now = unit.record(Kind::Moved, |log| {
+                log.put_u64_le(first.0);
+                log.put_slice(record);
+            });
+            moved.push((*first, now));
+        }
+        moved
+    }
+}
