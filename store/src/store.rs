@@ -1,5 +1,6 @@
 //! The handle through which a running store is used.
 
+use std::sync::mpsc::Receiver;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::thread::JoinHandle;
@@ -29,13 +30,16 @@ const QUEUE_BYTES: usize = 32 << 20;
 /// What a job counts for at least, so that small ones are bounded in number too.
 const JOB_OVERHEAD_BYTES: usize = 512;
 
+/// A running store. It has a writer thread and a flusher thread, and a third while a checkpoint is being saved.
 pub struct Store<M> {
     commands: mpsc::Sender<Command<M>>,
-    room: Arc<Semaphore>,
+    /// The bytes that are free in the job queue, out of [`QUEUE_BYTES`].
+    capacity: Arc<Semaphore>,
     confirmer: Arc<Confirmer<M>>,
     reader: Reader,
     options: Options,
-    writer: Mutex<Option<JoinHandle<Result<()>>>>,
+    /// `None` once the store has been closed.
+    writer_thread: Mutex<Option<JoinHandle<Result<()>>>>,
 }
 
 impl<M: Machine> Store<M> {
@@ -49,30 +53,34 @@ impl<M: Machine> Store<M> {
     ) -> Result<Self> {
         let (tail, mut derived) = recover::<M>(&options)?;
         tail.advise();
-        derived.indexer.take_touched().iter().for_each(|(queue, end)| queue.confirm(*end));
+        // All that recovery has kept is durable, and so is visible from the start.
+        for (queue, end) in derived.indexer.take_touched() {
+            queue.confirm(end);
+        }
         let confirmer =
             Arc::new(Confirmer::new(options.flush, tail.end, derived.state.clone(), Box::new(on_confirm)));
-        let flusher = Arc::clone(&confirmer);
-        let flush = Box::new(move || flusher.flush().map(|()| flusher.flushed()));
-        let keys = Arc::new(KeyIndex::open(&options.dir, &tail.log, tail.end, M::keys, flush)?);
-        let reader = Reader { log: Arc::clone(&tail.log), queues: Arc::clone(&derived.indexer.table), keys };
-        let (commands, inbox) = mpsc::channel();
 
-        let (log, flusher) = (Arc::clone(&tail.log), Arc::clone(&confirmer));
-        let for_flusher = options.clone();
-        let writer = Writer::new(options.clone(), tail, derived, Arc::clone(&confirmer));
-        let run = move || {
-            thread::scope(|scope| {
-                let flush = || flusher.run_flusher(&log, &for_flusher);
-                let spawned = thread::Builder::new().name("mrmq-flusher".into()).spawn_scoped(scope, flush);
-                let _guard = StopFlusher(&flusher);
-                spawned.map_err(while_trying("start a flusher for", "the store".as_ref()))?;
-                writer.run(&inbox)
-            })
+        let flush_log = {
+            let confirmer = Arc::clone(&confirmer);
+            move || confirmer.flush().map(|()| confirmer.flushed())
         };
-        let writer = thread::Builder::new().name("mrmq-writer".into()).spawn(run);
-        let writer = Mutex::new(Some(writer.map_err(while_trying("start a writer for", &options.dir))?));
-        Ok(Self { commands, room: Arc::new(Semaphore::new(QUEUE_BYTES)), confirmer, reader, options, writer })
+        let keys = Arc::new(KeyIndex::open(&options.dir, &tail.log, tail.end, M::keys, Box::new(flush_log))?);
+        let reader = Reader { log: Arc::clone(&tail.log), queues: Arc::clone(&derived.indexer.table), keys };
+
+        let (commands, receiver) = mpsc::channel();
+        let writer = Writer::new(options.clone(), tail, derived, Arc::clone(&confirmer));
+        let writer_thread = thread::Builder::new()
+            .name("mrmq-writer".into())
+            .spawn(move || run_writer_and_flusher(writer, receiver))
+            .map_err(while_trying("start a writer for", &options.dir))?;
+        Ok(Self {
+            commands,
+            capacity: Arc::new(Semaphore::new(QUEUE_BYTES)),
+            confirmer,
+            reader,
+            options,
+            writer_thread: Mutex::new(Some(writer_thread)),
+        })
     }
 
     pub fn id(&self) -> Uuid {
@@ -98,7 +106,12 @@ impl<M: Machine> Store<M> {
         while !trim.uncopied.is_empty() {
             let mut uncopied = std::mem::take(&mut trim.uncopied);
             let reader = self.reader.clone();
-            let read = move || SurvivorPage::read(&reader, &mut uncopied).map(|page| (page, uncopied));
+            let confirmer = Arc::clone(&self.confirmer);
+            let read = move || -> Result<_> {
+                let page =
+                    confirmer.fail_on_panic("trim", || SurvivorPage::read(&reader, &mut uncopied))??;
+                Ok((page, uncopied))
+            };
             let read = tokio::task::spawn_blocking(read).await;
             let (page, uncopied) = read.map_err(|error| Error::Stopped(error.to_string()))??;
             trim.uncopied = uncopied;
@@ -115,7 +128,7 @@ impl<M: Machine> Store<M> {
         &self.reader
     }
 
-    /// The state as of the last batch that is safe here, whether or not a replica has it.
+    /// The state as of the last batch that is stored here, whether or not a replica has that batch.
     pub fn state(&self) -> Arc<M> {
         Arc::clone(&self.confirmer.state.lock())
     }
@@ -132,10 +145,10 @@ impl<M: Machine> Store<M> {
 
     /// Waits until [`Self::copyable_end`] is beyond a position.
     pub async fn copyable_beyond(&self, position: Position) {
-        drop(self.confirmer.copyable.subscribe().wait_for(|end| *end > position).await);
+        let _ = self.confirmer.copyable.subscribe().wait_for(|end| *end > position).await;
     }
 
-    /// Every message below this position is visible. It moves only when messages become so.
+    /// Every message below this position is visible. The position moves only when messages become visible.
     pub fn revealed(&self) -> Position {
         self.confirmer.revealed()
     }
@@ -148,17 +161,24 @@ impl<M: Machine> Store<M> {
         self.confirmer.set_replica(replica);
     }
 
-    /// Hides the messages from `held` on, until the replica has them. Call it before the store is used. It blocks.
-    pub fn await_replica_from(&self, held: Position) {
-        self.set_replica(Replica::Away(held));
+    /// Hides the messages from `replicated_end` on, until the replica has them. Recovery makes the whole log visible,
+    /// so a master whose replica may lack the tail calls this before the store is used. It blocks.
+    pub fn await_replica_from(&self, replicated_end: Position) {
+        self.set_replica(Replica::Away(replicated_end));
+        // Collected first, so that the table is not locked while the queues are searched.
+        let queues: Vec<_> = self.reader.queues.iter().map(|queue| Arc::clone(&queue)).collect();
         let mut queue_ends = Vec::new();
-        for queue in self.reader.queues.iter().map(|queue| Arc::clone(&queue)).collect::<Vec<_>>() {
-            let (visible, end) = (self.reader.offset_at_position(queue.key, held), queue.confirmed_end());
-            queue.confirm(visible);
-            queue_ends.extend((visible < end).then_some((queue, end)));
+        for queue in queues {
+            let first_hidden = self.reader.offset_at_position(queue.key, replicated_end);
+            let end = queue.confirmed_end();
+            queue.confirm(first_hidden);
+            if first_hidden < end {
+                queue_ends.push((queue, end));
+            }
         }
-        let end = self.written_end();
-        self.confirmer.add(WriteBatch { end, queue_ends, completions: Vec::new() }, self.state());
+        // The hidden messages wait for the replica as one batch, like any that is written later.
+        let batch = WriteBatch { end: self.written_end(), queue_ends, completions: Vec::new() };
+        self.confirmer.add(batch, self.state());
     }
 
     /// Why the store has stopped taking writes, if it has.
@@ -168,7 +188,19 @@ impl<M: Machine> Store<M> {
 
     /// Waits for [`Self::failure`].
     pub async fn failed(&self) {
-        drop(self.confirmer.failure.subscribe().wait_for(Option::is_some).await);
+        let _ = self.confirmer.failure.subscribe().wait_for(Option::is_some).await;
+    }
+
+    /// Whether one of the store's threads has panicked. That is a bug, not a fault of the disk, and the process should
+    /// stop. A panic is also a [`Self::failure`], unless an earlier failure is reported there already.
+    pub fn has_panicked(&self) -> bool {
+        *self.confirmer.has_panicked.borrow()
+    }
+
+    /// Waits for [`Self::has_panicked`], and for the [`Self::failure`] that goes with it.
+    pub async fn panicked(&self) {
+        let _ = self.confirmer.has_panicked.subscribe().wait_for(|has_panicked| *has_panicked).await;
+        self.failed().await;
     }
 
     /// Queues a job that holds about `bytes` of memory, waiting for room if need be. Jobs run in the
@@ -178,57 +210,77 @@ impl<M: Machine> Store<M> {
         bytes: usize,
         job: impl FnOnce(&mut Writer<M>) -> T + Send + 'static,
     ) -> Result<Confirmation<T>> {
-        let closed = || Error::Stopped("it is shutting down".into());
-        let wanted =
-            Arc::clone(&self.room).acquire_many_owned((bytes + JOB_OVERHEAD_BYTES).min(QUEUE_BYTES) as u32);
-        let room = tokio::time::timeout(self.options.flush_timeout, wanted)
+        let share_bytes = (bytes + JOB_OVERHEAD_BYTES).min(QUEUE_BYTES) as u32;
+        let acquire = Arc::clone(&self.capacity).acquire_many_owned(share_bytes);
+        let share = tokio::time::timeout(self.options.flush_timeout, acquire)
             .await
             .map_err(|_| Error::Busy)?
-            .map_err(|_| closed())?;
+            .map_err(|_| self.stopped())?;
+        // Sending on `reply` fails only if the caller has stopped waiting.
         let (reply, answer) = oneshot::channel();
         let run = move |writer: Result<&mut Writer<M>>| match writer {
             Ok(writer) => {
                 let output = job(writer);
+                let requires_replica = std::mem::take(&mut writer.requires_replica);
                 let answer = move |confirmed: Result<()>| {
-                    drop(room);
-                    drop(reply.send(confirmed.map(|()| output)));
+                    // The job keeps its share of the queue until now, which bounds what waits for confirmation too.
+                    drop(share);
+                    let _ = reply.send(confirmed.map(|()| output));
                 };
-                Some(Completion {
-                    answer: Box::new(answer),
-                    requires_replica: std::mem::take(&mut writer.requires_replica),
-                })
+                Some(Completion { answer: Box::new(answer), requires_replica })
             }
             Err(error) => {
-                drop(reply.send(Err(error)));
+                let _ = reply.send(Err(error));
                 None
             }
         };
-        self.commands.send(Command::Run(Box::new(run))).map_err(|_| closed())?;
+        self.commands.send(Command::Run(Box::new(run))).map_err(|_| self.stopped())?;
         Ok(Confirmation { answer, timeout: self.options.flush_timeout, queued_at: Instant::now() })
+    }
+
+    /// The error for a job that finds no writer to run it.
+    fn stopped(&self) -> Error {
+        match self.failure() {
+            Some(failure) if self.has_panicked() => Error::Stopped(failure),
+            _ => Error::Stopped("it is shutting down".into()),
+        }
     }
 
     /// Finishes the jobs that are queued, flushes, writes a checkpoint and unlocks the directory. It
     /// blocks while it does.
     pub fn close(&self) -> Result<()> {
-        self.room.close();
-        drop(self.commands.send(Command::Close));
-        let writer = self.writer.lock().take();
-        writer.map_or(Ok(()), |writer| {
-            writer.join().unwrap_or_else(|_| Err(Error::Unconfirmed(WRITER_GONE.into())))
-        })
+        self.capacity.close();
+        // This fails only if the writer has ended already.
+        let _ = self.commands.send(Command::Close);
+        let Some(thread) = self.writer_thread.lock().take() else { return Ok(()) };
+        thread.join().unwrap_or_else(|_| Err(Error::Unconfirmed(WRITER_GONE.into())))
     }
 }
 
 const WRITER_GONE: &str = "the store's writer has stopped";
+
+/// Runs the writer on this thread, and the flusher on another for as long as the writer runs.
+fn run_writer_and_flusher<M: Machine>(writer: Writer<M>, commands: Receiver<Command<M>>) -> Result<()> {
+    let confirmer = Arc::clone(&writer.confirmer);
+    let log = Arc::clone(&writer.tail.log);
+    let options = writer.options.clone();
+    thread::scope(|scope| {
+        let _stop_flusher = StopFlusher(&confirmer);
+        let flush = || confirmer.fail_on_panic("flusher", || confirmer.run_flusher(&log, &options));
+        thread::Builder::new()
+            .name("mrmq-flusher".into())
+            .spawn_scoped(scope, flush)
+            .map_err(while_trying("start a flusher for", "the store".as_ref()))
+            .inspect_err(|error| confirmer.fail(error))?;
+        writer.run(commands)
+    })
+}
 
 /// Ends the flusher when the writer ends, however that comes about.
 struct StopFlusher<'a, M>(&'a Confirmer<M>);
 
 impl<M> Drop for StopFlusher<'_, M> {
     fn drop(&mut self) {
-        if thread::panicking() {
-            self.0.fail(&WRITER_GONE);
-        }
         self.0.close();
     }
 }
@@ -247,5 +299,115 @@ impl<T> Confirmation<T> {
             Ok(answer) => answer.unwrap_or_else(|_| Err(Error::Unconfirmed(WRITER_GONE.into()))),
             Err(_) => Err(Error::FlushTimeout(self.timeout)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::io;
+    use std::path::Path;
+
+    use super::*;
+    use crate::bare_writer::Stateless;
+    use crate::disk::{Disk, RealDisk};
+    use crate::ids::Offset;
+
+    /// Far longer than any of these tests needs, and shorter than the store's own timeout in them.
+    const HANG: Duration = Duration::from_secs(20);
+
+    /// Panics or fails at each write and sync that the thread of a given name makes.
+    #[derive(Debug, Default)]
+    struct FaultyDisk {
+        panics_on: &'static str,
+        fails_on: &'static str,
+    }
+
+    impl FaultyDisk {
+        fn inject(&self) -> io::Result<()> {
+            match thread::current().name() {
+                Some(name) if name == self.panics_on => panic!("on purpose"),
+                Some(name) if name == self.fails_on => Err(io::Error::other("injected")),
+                _ => Ok(()),
+            }
+        }
+    }
+
+    impl Disk for FaultyDisk {
+        fn write_at(&self, path: &Path, file: &File, bytes: &[u8], at_byte: u64) -> io::Result<()> {
+            self.inject()?;
+            RealDisk.write_at(path, file, bytes, at_byte)
+        }
+
+        fn sync(&self, path: &Path, file: &File) -> io::Result<()> {
+            self.inject()?;
+            RealDisk.sync(path, file)
+        }
+    }
+
+    /// A store that starts a checkpoint after its first write.
+    fn open(dir: &Path, disk: FaultyDisk) -> Arc<Store<Stateless>> {
+        let options = Options {
+            segment_bytes: 64 << 10,
+            checkpoint_bytes: 64,
+            flush_timeout: HANG * 2,
+            disk: Arc::new(disk),
+            ..Options::new(dir)
+        };
+        Arc::new(Store::open(options, |_, _| ()).unwrap())
+    }
+
+    async fn in_time<T>(future: impl Future<Output = T>) -> T {
+        tokio::time::timeout(HANG, future).await.expect("the store hangs")
+    }
+
+    async fn write(store: &Store<Stateless>) -> Result<Offset> {
+        let job = |writer: &mut Writer<Stateless>| {
+            writer.append(0, |unit, _| unit.message(QueueKey::default(), 0, |log| log.push(1)))
+        };
+        in_time(store.submit(0, job).await?.wait()).await?
+    }
+
+    async fn close(store: Arc<Store<Stateless>>) -> Result<()> {
+        let (reply, closed) = oneshot::channel();
+        thread::spawn(move || reply.send(store.close()));
+        in_time(closed).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_panic_in_any_thread_fails_the_store_and_hangs_nothing() {
+        for (thread_name, role) in
+            [("mrmq-writer", "writer"), ("mrmq-flusher", "flusher"), ("mrmq-checkpoint", "checkpoint")]
+        {
+            let dir = tempfile::tempdir().unwrap();
+            let store = open(dir.path(), FaultyDisk { panics_on: thread_name, ..FaultyDisk::default() });
+            let first = write(&store).await;
+            // A checkpoint comes after the write, which may be confirmed by then.
+            assert!(matches!(first, Err(Error::Unconfirmed(_))) || role == "checkpoint", "{role}: {first:?}");
+
+            in_time(store.failed()).await;
+            assert!(store.has_panicked(), "{role}");
+            in_time(store.panicked()).await;
+            let failure = store.failure().unwrap();
+            assert!(failure.contains(&format!("{role} thread panicked: on purpose")), "{failure}");
+            assert!(write(&store).await.is_err(), "{role}");
+            assert!(close(store).await.is_err(), "{role}");
+
+            // The directory is unlocked, and holds whatever was confirmed.
+            let store = open(dir.path(), FaultyDisk::default());
+            assert!(first.is_err() || store.reader().end_offset(QueueKey::default()) == Offset(1));
+            write(&store).await.unwrap();
+            close(store).await.unwrap();
+        }
+    }
+
+    #[tokio::test]
+    async fn a_disk_error_is_a_failure_but_no_panic() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = open(dir.path(), FaultyDisk { fails_on: "mrmq-flusher", ..FaultyDisk::default() });
+        assert!(matches!(write(&store).await, Err(Error::Unconfirmed(_))));
+        assert!(store.failure().unwrap().contains("Check the disk"));
+        assert!(!store.has_panicked());
+        assert!(close(store).await.is_err());
     }
 }

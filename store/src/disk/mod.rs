@@ -103,8 +103,8 @@ pub trait Disk: Debug + Send + Sync + 'static {
         File::open(path)?.sync_all()
     }
 
-    /// Makes a file or a directory durable, with all its metadata. This is for the backups that are made before a log is
-    /// cut, which are no part of the running store.
+    /// Makes a file or a directory durable, with all its metadata. This is for the backups that are made before a log
+    /// is cut, which are no part of the running store.
     fn sync_backup(&self, path: &Path) -> io::Result<()> {
         File::open(path)?.sync_all()
     }

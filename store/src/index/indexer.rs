@@ -111,7 +111,8 @@ impl Indexer {
         }
     }
 
-    /// Writes a message's entry to the file that its queue's last entry went to. Returns false if it does not fit there.
+    /// Writes a message's entry to the file that its queue's last entry went to. Returns false if it does not fit
+    /// there.
     fn write_entry(&mut self, message: MessageHeader, record: Record<'_>) -> bool {
         let Some(tail) = self.tails.get_mut(&message.queue) else { return false };
         let Some(file) = &tail.file else { return false };

@@ -89,8 +89,8 @@ impl CommitLog {
         self.segments.read().clone()
     }
 
-    /// Deletes the segments before `start`. The trim that moved the log's start there must be durable. A segment that is
-    /// being read stays mapped until the read ends.
+    /// Deletes the segments before `start`. The trim that moved the log's start there must be durable. A segment that
+    /// is being read stays mapped until the read ends.
     pub(crate) fn remove_before(&self, dir: &LogDir, start: Position) -> Result<()> {
         for segment in self.segments().into_iter().take_while(|segment| segment.file.header.end() <= start) {
             dir.remove(segment.file.header.base)?;
@@ -137,7 +137,8 @@ impl CommitLog {
 pub(crate) struct LogHead {
     /// The base of the log's first segment. Earlier segments are deleted, or about to be.
     pub start: Position,
-    /// The records from before `start` that a trim has kept, in order: where each was first written, and where it is now.
+    /// The records from before `start` that a trim has kept, in order: where each was first written, and where it is
+    /// now.
     pub moved: Vec<(Position, Position)>,
 }
 

@@ -55,8 +55,9 @@ pub(crate) fn walk(
             visit(header, end.position, rest)?;
             end.position = end.position + header.unit_bytes() as u64;
         } else if let Some(next) = segments.get(end.segment + 1) {
-            (end.segment, end.position, bytes) =
-                (end.segment + 1, next.header.first_unit(), map_segment(next)?);
+            bytes = map_segment(next)?;
+            end.segment += 1;
+            end.position = next.header.first_unit();
         } else {
             return Ok(LogEnd { is_dangling_seal: true, ..end });
         }

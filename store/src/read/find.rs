@@ -26,12 +26,10 @@ impl Reader {
     /// Visits the records that have any of some hashes, from the end of the log back. A record that a trim has moved
     /// may come twice. An event may be one that no longer matters.
     pub fn find(&self, hashes: &[u32], mut visit: impl FnMut(Found) -> ControlFlow<()>) -> Result<()> {
-        loop {
-            match self.index_keys() {
-                Ok(true) => {}
-                // The search scans whatever could not be indexed, so an error costs only time.
-                Ok(false) | Err(_) => break,
-            }
+        let mut is_behind = true;
+        while is_behind {
+            // The search scans whatever could not be indexed, so an error costs only time.
+            is_behind = self.index_keys().unwrap_or(false);
         }
         let mut hashes = hashes.to_vec();
         hashes.sort_unstable();

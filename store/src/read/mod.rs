@@ -137,7 +137,8 @@ impl QueueReader {
         Ok(self.entry(offset)?.tag_hash)
     }
 
-    /// Reads a message, and checks that it is the one that the index promised. `offset` must be below [`Self::end_offset`].
+    /// Reads a message, and checks that it is the one that the index promised. `offset` must be below
+    /// [`Self::end_offset`].
     pub fn message(&mut self, offset: Offset) -> Result<MessageRecord> {
         let position = self.entry(offset)?.position;
         let mut record = self.cursor.read(position)?;
@@ -169,7 +170,7 @@ impl QueueReader {
             let first = self.entry(start).ok();
             let last = self.entry(Offset(end.0 - 1)).ok();
             if let Some((first, last)) = first.zip(last) {
-                extent.bytes += between(first, last);
+                extent.bytes = extent.bytes.saturating_add(between(first, last));
             }
         }
         extent
@@ -244,7 +245,7 @@ pub struct Extent {
 impl std::ops::AddAssign for Extent {
     fn add_assign(&mut self, other: Self) {
         self.messages += other.messages;
-        self.bytes += other.bytes;
+        self.bytes = self.bytes.saturating_add(other.bytes);
     }
 }
 

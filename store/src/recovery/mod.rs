@@ -124,8 +124,8 @@ fn starting_point<M: Machine>(
     Ok((empty()?, segments[0].header.first_unit()))
 }
 
-/// Tells a torn tail from damage. It succeeds if nothing says that the log was ever flushed beyond `end`, where the intact
-/// units stop: not the checkpoint, and not the watermark or, without one, any later unit's header.
+/// Tells a torn tail from damage. It succeeds if nothing says that the log was ever flushed beyond `end`, where the
+/// intact units stop: not the checkpoint, and not the watermark or, without one, any later unit's header.
 pub(crate) fn check_end(
     dir: &LogDir,
     segments: &[SegmentFile],

@@ -60,8 +60,8 @@ impl Reader {
         Ok((Piece { start, bytes, next_segment_bytes }, next))
     }
 
-    /// Whether this log is a copy that begins after a trim, and has yet to reach that trim's snapshot. Until it does, the
-    /// store has no state.
+    /// Whether this log is a copy that begins after a trim, and has yet to reach that trim's snapshot. Until it does,
+    /// the store has no state.
     pub fn is_headless(&self) -> bool {
         self.log.head().start < self.log.segment_at(Position(0)).file.header.base
     }

@@ -46,7 +46,8 @@ pub(crate) struct PendingCheckpoint<M> {
 
 impl<M: Machine> PendingCheckpoint<M> {
     /// Captures the state as of the last unit. `None` if there is no unit yet, or no whole state. The caller must go on
-    /// to [`Self::sync_indexes`]: later checkpoints count on these files having been synced, and do not sync them again.
+    /// to [`Self::sync_indexes`]: later checkpoints count on these files having been synced, and do not sync them
+    /// again.
     pub(crate) fn take(derived: &mut DerivedState<M>) -> Option<Self> {
         Some(Self {
             last_unit: derived.last_unit?,

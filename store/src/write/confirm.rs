@@ -1,7 +1,10 @@
 //! The way from written to confirmed, and the flusher thread that drives it.
 //!
-//! A batch passes two gates. Once it is safe here, its state is published. Once the replica has it too, if
-//! one is needed, its messages become visible and its jobs are answered.
+//! A batch passes two gates:
+//!
+//! 1. It is *stored*: synced with [`FlushMode::Sync`], and merely written otherwise. Its state is then published.
+//! 2. It is *confirmed*: the replica has it too, if one is needed. Its messages then become visible, and its jobs are
+//!    answered.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -28,65 +31,80 @@ pub enum Replica {
 /// Gives a job's caller its answer.
 pub(crate) struct Completion {
     pub answer: Box<dyn FnOnce(Result<()>) + Send>,
+    /// Whether the job fails if the replica is away.
     pub requires_replica: bool,
 }
 
-/// Told of each step: the newest state, and the queues that have grown.
+/// Is called whenever batches may have moved on, with the newest state and the queues that have grown.
 pub(crate) type Listener<M> = Box<dyn FnMut(&M, &mut dyn Iterator<Item = QueueKey>) + Send>;
 
 /// All that the writer did in one turn.
 pub(crate) struct WriteBatch {
     pub end: Position,
+    /// The queues that the batch added to, and their new ends.
     pub queue_ends: Vec<(Arc<ConsumeQueue>, Offset)>,
     pub completions: Vec<Completion>,
 }
 
+/// How far the log has come through each stage, and the batches that are on their way.
 struct Progress<M> {
     written: Position,
     /// The flusher syncs at once while this is ahead of `flushed`.
     wanted: Position,
     flushed: Position,
     /// Every message below this is visible.
-    revealed: Position,
+    visible_end: Position,
     replica: Replica,
-    /// Both are bounded by the store's queue, whose room a job keeps until it is answered.
+    /// The batches that wait to be stored, each with the state after it. This list and the next are bounded by the
+    /// store's job queue, in which a job keeps its share until it is answered.
     unflushed: VecDeque<(WriteBatch, Arc<M>)>,
+    /// The batches that are stored, and wait for the replica.
     unreplicated: VecDeque<WriteBatch>,
     listener: Listener<M>,
     closed: bool,
 }
 
+/// Takes batches from the writer, and confirms them as the flusher and the replica catch up. It also holds the store's
+/// failure, since a failure is what ends confirming.
 pub(crate) struct Confirmer<M> {
     mode: FlushMode,
     progress: Mutex<Progress<M>>,
     flush_wanted: Condvar,
     flush_done: Condvar,
+    /// The state after the last batch that is stored.
     pub state: Mutex<Arc<M>>,
-
     /// How far a replica may be sent the log.
     pub copyable: watch::Sender<Position>,
     /// Why the store has stopped taking writes. It is set once, for good.
     pub failure: watch::Sender<Option<String>>,
+    /// Whether one of the store's threads has panicked, before or after any other failure.
+    pub has_panicked: watch::Sender<bool>,
 }
 
 impl<M> Confirmer<M> {
     /// The log must be durable up to `end`.
     pub(crate) fn new(mode: FlushMode, end: Position, state: M, listener: Listener<M>) -> Self {
-        let (unflushed, unreplicated, flush_wanted, flush_done, failure) = Default::default();
-        let (revealed, replica) = (Position(0), Replica::Unneeded);
         let progress = Progress {
             written: end,
             wanted: end,
             flushed: end,
-            revealed,
-            replica,
-            unflushed,
-            unreplicated,
+            visible_end: Position(0),
+            replica: Replica::Unneeded,
+            unflushed: VecDeque::new(),
+            unreplicated: VecDeque::new(),
             listener,
             closed: false,
         };
-        let (state, copyable) = (Mutex::new(Arc::new(state)), watch::Sender::new(end));
-        Self { mode, progress: Mutex::new(progress), flush_wanted, flush_done, state, copyable, failure }
+        Self {
+            mode,
+            progress: Mutex::new(progress),
+            flush_wanted: Condvar::new(),
+            flush_done: Condvar::new(),
+            state: Mutex::new(Arc::new(state)),
+            copyable: watch::Sender::new(end),
+            failure: watch::Sender::new(None),
+            has_panicked: watch::Sender::new(false),
+        }
     }
 
     pub(crate) fn written(&self) -> Position {
@@ -98,7 +116,7 @@ impl<M> Confirmer<M> {
     }
 
     pub(crate) fn revealed(&self) -> Position {
-        self.progress.lock().revealed
+        self.progress.lock().visible_end
     }
 
     pub(crate) fn replica(&self) -> Replica {
@@ -115,8 +133,10 @@ impl<M> Confirmer<M> {
         self.advance(&mut progress);
     }
 
+    /// Takes a batch that the writer has finished, and the state after it.
     pub(crate) fn add(&self, batch: WriteBatch, state: Arc<M>) {
-        let (mut progress, end) = (self.progress.lock(), batch.end);
+        let end = batch.end;
+        let mut progress = self.progress.lock();
         let was_clean = progress.written == progress.flushed;
         progress.written = end;
         if self.mode == FlushMode::Sync {
@@ -130,60 +150,106 @@ impl<M> Confirmer<M> {
         }
     }
 
-    /// Answers every batch that can be answered, in order.
+    /// Moves each batch through the gates that it can now pass, in order, and answers the jobs that are done. It runs
+    /// after every change to `progress`, on whichever thread made that change.
     fn advance(&self, progress: &mut Progress<M>) {
         if let Some(failure) = self.failure() {
-            let batches =
-                progress.unreplicated.drain(..).chain(progress.unflushed.drain(..).map(|(batch, _)| batch));
-            return batches
-                .flat_map(|batch| batch.completions)
-                .for_each(|job| (job.answer)(Err(Error::Unconfirmed(failure.clone()))));
+            let unflushed = progress.unflushed.drain(..).map(|(batch, _)| batch);
+            let batches = progress.unreplicated.drain(..).chain(unflushed);
+            for job in batches.flat_map(|batch| batch.completions) {
+                (job.answer)(Err(Error::Unconfirmed(failure.clone())));
+            }
+            return;
         }
-        // Held until the queues have grown, so that whoever sees a timer gone sees the message that it became,
-        // unless that has yet to reach the replica.
+
+        // The first gate. The state stays locked until the queues have grown too. So a reader who finds a timer gone
+        // from the state also finds the message that the timer became, unless that message has yet to reach the
+        // replica.
         let mut published = self.state.lock();
-        let safe = if self.mode == FlushMode::Sync { progress.flushed } else { progress.written };
-        while let Some((batch, state)) = progress.unflushed.pop_front_if(|(batch, _)| batch.end <= safe) {
+        let stored_end = match self.mode {
+            FlushMode::Sync => progress.flushed,
+            FlushMode::Async => progress.written,
+        };
+        while let Some((batch, state)) = progress.unflushed.pop_front_if(|(batch, _)| batch.end <= stored_end)
+        {
             *published = state;
             progress.unreplicated.push_back(batch);
         }
-        let held = match progress.replica {
-            Replica::Unneeded => safe,
-            Replica::Present(held) | Replica::Away(held) => held,
+
+        // The second gate.
+        let replicated_end = match progress.replica {
+            Replica::Unneeded => stored_end,
+            Replica::Present(end) | Replica::Away(end) => end,
         };
-        let confirmed = progress.unreplicated.partition_point(|batch| batch.end <= held);
+        let confirmed = progress.unreplicated.partition_point(|batch| batch.end <= replicated_end);
         for batch in progress.unreplicated.range(..confirmed).filter(|batch| !batch.queue_ends.is_empty()) {
-            batch.queue_ends.iter().for_each(|(queue, end)| queue.confirm(*end));
-            progress.revealed = batch.end;
+            for (queue, end) in &batch.queue_ends {
+                queue.confirm(*end);
+            }
+            progress.visible_end = batch.end;
         }
         let state = Arc::clone(&published);
         drop(published);
-        // A replica may come to serve what it has. Unless nothing is confirmed without it, this store could lose that
-        // meanwhile, and give the same offsets to other messages.
-        let copyable = if progress.replica == Replica::Unneeded { safe } else { progress.written };
-        self.copyable.send_if_modified(|known| std::mem::replace(known, copyable.max(*known)) < copyable);
-        let mut grown = progress
-            .unreplicated
-            .range(..confirmed)
-            .flat_map(|batch| &batch.queue_ends)
-            .map(|(queue, _)| queue.key);
+
+        // A replica that confirmation does not wait for is sent only what is stored here. Otherwise this store could
+        // lose messages in a crash and give their offsets to others, while the replica serves the lost ones. A replica
+        // that is waited for is sent the log at once, so that its sync overlaps this store's.
+        self.raise_copyable(if progress.replica == Replica::Unneeded {
+            stored_end
+        } else {
+            progress.written
+        });
+
+        let queue_ends = progress.unreplicated.range(..confirmed).flat_map(|batch| &batch.queue_ends);
+        let mut grown = queue_ends.map(|(queue, _)| queue.key);
         (progress.listener)(&state, &mut grown);
-        progress
-            .unreplicated
-            .drain(..confirmed)
-            .flat_map(|batch| batch.completions)
-            .for_each(|job| (job.answer)(Ok(())));
+        for job in progress.unreplicated.drain(..confirmed).flat_map(|batch| batch.completions) {
+            (job.answer)(Ok(()));
+        }
         if matches!(progress.replica, Replica::Away(_)) {
-            progress.unreplicated =
-                answer_without_replica(progress.unreplicated.drain(..)).into_iter().collect();
+            let hidden = answer_without_replica(progress.unreplicated.drain(..));
+            progress.unreplicated = hidden.into_iter().collect();
         }
     }
 
-    /// Stops the store from confirming anything, ever again.
-    pub(crate) fn fail(&self, cause: &dyn std::fmt::Display) {
+    /// Moves `copyable` up to `end`, and never down.
+    fn raise_copyable(&self, end: Position) {
+        self.copyable.send_if_modified(|copyable| {
+            let is_further = end > *copyable;
+            if is_further {
+                *copyable = end;
+            }
+            is_further
+        });
+    }
+
+    /// Stops the store from confirming anything, ever again, because of an error from the disk or in the log.
+    pub(crate) fn fail(&self, cause: &Error) {
+        self.stop(format!("{cause}. Check the disk, then restart the broker"));
+    }
+
+    /// Runs the body of one of the store's threads. If that panics, the store fails, so that nothing is left waiting
+    /// for the thread.
+    pub(crate) fn fail_on_panic<T>(&self, thread_name: &str, body: impl FnOnce() -> T) -> Result<T> {
+        // Whatever the body leaves half changed is never built on, since a failed store runs no job and saves no
+        // checkpoint.
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).map_err(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+            let failure = format!(
+                "the store's {thread_name} thread panicked: {text}. This is a bug; restart the broker"
+            );
+            // This comes first, so that whoever is woken by the failure can tell that it was a panic.
+            self.has_panicked.send_replace(true);
+            self.stop(failure.clone());
+            Error::Unconfirmed(failure)
+        })
+    }
+
+    /// Records the first failure, fails every job that waits, and wakes every caller of [`Self::flush`].
+    fn stop(&self, failure: String) {
         let mut progress = self.progress.lock();
         if self.failure().is_none() {
-            let failure = format!("{cause}. Check the disk, then restart the broker");
             tracing::error!("the store has stopped taking writes: {failure}");
             self.failure.send_replace(Some(failure));
         }
@@ -208,7 +274,7 @@ impl<M> Confirmer<M> {
         self.flush_wanted.notify_one();
     }
 
-    /// Syncs whatever has been written: at once if it is wanted, and otherwise at its interval.
+    /// Syncs whatever has been written: at once if someone waits for it, and otherwise at the flush interval.
     pub(crate) fn run_flusher(&self, log: &CommitLog, options: &Options) {
         let mut last_sync = Instant::now();
         loop {
@@ -230,7 +296,9 @@ impl<M> Confirmer<M> {
                 // The kernel may have dropped the pages, so a second sync could succeed without them.
                 return self.fail(&error);
             }
-            options.observer.iter().for_each(|observer| observer.on_flush(last_sync.elapsed()));
+            if let Some(observer) = &options.observer {
+                observer.on_flush(last_sync.elapsed());
+            }
             let mut progress = self.progress.lock();
             progress.flushed = end;
             self.advance(&mut progress);
@@ -239,7 +307,8 @@ impl<M> Confirmer<M> {
     }
 }
 
-/// Answers the batches' jobs, and returns their hidden messages as one batch, however long the wait lasts.
+/// Answers the jobs of batches that the replica lacks. Their messages stay hidden until the replica is back, and are
+/// returned as one merged batch, so that memory does not grow however long that takes.
 fn answer_without_replica(batches: impl Iterator<Item = WriteBatch>) -> Option<WriteBatch> {
     let mut hidden: Option<WriteBatch> = None;
     for mut batch in batches {
@@ -248,6 +317,7 @@ fn answer_without_replica(batches: impl Iterator<Item = WriteBatch>) -> Option<W
         }
         if !batch.queue_ends.is_empty() {
             if let Some(earlier) = hidden {
+                // The sort is stable, so the end that is kept for each queue is the later batch's.
                 batch.queue_ends.extend(earlier.queue_ends);
                 batch.queue_ends.sort_by_key(|(queue, _)| queue.key);
                 batch.queue_ends.dedup_by_key(|(queue, _)| queue.key);

@@ -1,7 +1,8 @@
 //! The write path: the writer thread appends units, the flusher confirms them, and checkpoints are saved behind both.
 
+mod checkpointer;
 pub(crate) mod confirm;
-pub(crate) mod space;
+mod space;
 pub(crate) mod trim;
 pub(crate) mod unit;
 pub(crate) mod writer;

@@ -22,11 +22,14 @@ const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// Whether there is room for new data.
 #[derive(Clone, Copy, Default)]
 pub(crate) enum FreeSpace {
-    /// There may be no spare.
+    /// The spare has yet to be made, or making it failed for a reason other than a full disk.
     #[default]
     Unchecked,
     Enough,
-    ShortSince(Instant),
+    /// The disk was full when it was last checked, at this time.
+    Short {
+        checked_at: Instant,
+    },
 }
 
 impl Options {
@@ -54,51 +57,62 @@ impl<M: Machine> Writer<M> {
     /// Makes this job one that adds data: it is refused while space is short, and never takes the spare.
     pub fn require_room(&mut self) -> Result<()> {
         self.adds_data = true;
-        if self.is_short()? { Err(self.options.disk_full()) } else { Ok(()) }
+        let is_short = self.is_short()?;
+        if is_short { Err(self.options.disk_full()) } else { Ok(()) }
     }
 
-    /// Whether new data is being refused. If there is room again, this ends that.
+    /// Whether new data is being refused for lack of space. While it is, a call looks for room again, at most every
+    /// 100 ms, and ends the refusal if there is some.
     pub fn is_short(&mut self) -> Result<bool> {
-        let room = match self.room {
+        let checked = match self.free_space {
             FreeSpace::Enough => return Ok(false),
-            FreeSpace::ShortSince(checked) if checked.elapsed() < RECHECK_INTERVAL => return Ok(true),
-            FreeSpace::ShortSince(_) => {
+            FreeSpace::Short { checked_at } if checked_at.elapsed() < RECHECK_INTERVAL => return Ok(true),
+            FreeSpace::Short { .. } => {
                 self.make_spare().and_then(|()| self.options.check_room_for(self.options.segment_bytes))
             }
             FreeSpace::Unchecked => self.make_spare(),
         };
-        self.room = FreeSpace::Enough;
-        match self.note_shortage(room) {
+        match self.note_shortage(checked) {
+            Ok(()) => {
+                self.free_space = FreeSpace::Enough;
+                Ok(false)
+            }
             Err(Error::DiskFull { .. }) => Ok(true),
-            other => other.map(|()| false).inspect_err(|_| self.room = FreeSpace::Unchecked),
+            Err(error) => {
+                self.free_space = FreeSpace::Unchecked;
+                Err(error)
+            }
         }
     }
 
     /// About how much can still be appended by writes that add no data, the spare included.
     pub fn room_bytes(&self) -> Result<u64> {
         let segments = self.options.disk_space()?.available_bytes / self.options.segment_bytes;
-        let made = (self.tail.segment_end() - self.tail.end) + self.tail.dir.spare_bytes();
-        Ok(made + segments * self.options.segment_bytes)
+        let allocated_bytes = (self.tail.segment_end() - self.tail.end) + self.tail.dir.spare_bytes();
+        Ok(allocated_bytes + segments * self.options.segment_bytes)
     }
 
     fn make_spare(&self) -> Result<()> {
         self.tail.dir.make_spare(self.options.spare_bytes())
     }
 
-    /// Passes an outcome on, having noted if it shows that the disk is full.
+    /// Passes an outcome on. If it shows that the disk is full, new data is refused from now on, and the error becomes
+    /// [`Error::DiskFull`].
     pub(crate) fn note_shortage<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| {
-            if !error.is_disk_full() {
-                return error;
+        match outcome {
+            Err(error) if error.is_disk_full() => {
+                self.free_space = FreeSpace::Short { checked_at: Instant::now() };
+                Err(self.options.disk_full())
             }
-            self.room = FreeSpace::ShortSince(Instant::now());
-            self.options.disk_full()
-        })
+            other => other,
+        }
     }
 
-    /// Makes the segment that will follow the present one, with room for a unit.
+    /// Makes the segment that will follow the present one, with room for a unit. On a full disk, a job that adds no
+    /// data falls back on the spare.
     pub(crate) fn make_next_for(&mut self, unit_bytes: usize) -> Result<OpenSegment> {
-        let (len_bytes, spare_bytes) = (self.tail.segment_bytes_for(unit_bytes), self.options.spare_bytes());
+        let len_bytes = self.tail.segment_bytes_for(unit_bytes);
+        let spare_bytes = self.options.spare_bytes();
         let room = if self.adds_data { self.options.check_room_for(len_bytes) } else { Ok(()) };
         let made = room.and_then(|()| self.tail.make_next(len_bytes, Blocks::Fresh));
         match self.note_shortage(made) {

@@ -1,10 +1,10 @@
-//! Removing the oldest segments, and keeping the few records in them that are still needed.
+//! A trim removes the oldest segments, and keeps the few records in them that are still needed: its *survivors*.
 //!
 //! | Step | If the broker stops after it |
 //! |---|---|
 //! | 1. Each survivor is appended again, wrapped in a record that changes nothing. | The copies are waste. |
-//! | 2. A snapshot of the state is appended, which says where the log now starts and where the survivors are. | Unless it is whole, it is passed over. |
-//! | 3. Once that is durable, the segments are deleted, oldest first. | The next start deletes the rest. |
+//! | 2. A snapshot of the state is appended, which says where the log now starts and where the survivors are. | A snapshot that is not whole is ignored. |
+//! | 3. Once the snapshot is durable, the segments are deleted, oldest first. | The next start deletes the rest. |
 //!
 //! A replica applies the same records, and so takes the same steps.
 
@@ -21,8 +21,8 @@ use crate::index::queue::QueueHead;
 use crate::log::commitlog::LogHead;
 use crate::log::cursor::LogCursor;
 use crate::read::Reader;
+use crate::snapshot::Item;
 use crate::snapshot::replay::Machine;
-use crate::snapshot::{Item, Snapshot};
 use crate::write::unit::Unit;
 use crate::write::writer::Writer;
 
@@ -57,36 +57,41 @@ impl Reader {
     }
 
     /// Plans to make `start`, which must be where a segment begins, the start of the log. Of what was written before
-    /// it, only some events stay, and the messages that `kept` names in each queue, in order.
+    /// `start`, only two things survive: the events at the positions in `events`, and the messages at the offsets that
+    /// `kept` gives for each queue, in order.
     pub fn plan_trim(
         &self,
         start: Position,
         events: Vec<Position>,
         kept: impl Fn(QueueKey) -> Vec<Range<Offset>>,
     ) -> Result<Trim> {
-        let (mut queues, mut survivors) = (BTreeMap::new(), events);
-        for (key, mut queue) in
-            self.queue_keys().into_iter().filter_map(|key| Some((key, self.queue_with_unconfirmed(key)?)))
-        {
+        let mut queues = BTreeMap::new();
+        let mut survivors = events;
+        for key in self.queue_keys() {
+            let Some(mut queue) = self.queue_with_unconfirmed(key) else { continue };
             let first = queue.offset_at_position(start).max(queue.head.first);
             let mut head = QueueHead::at(first);
-            for offset in
-                kept(key).into_iter().flat_map(|range| range.start.0..range.end.min(first).0).map(Offset)
-            {
-                let entry = queue.entry(offset)?;
-                head.add_survivor(offset, entry);
-                survivors.push(entry.position);
+            for range in kept(key) {
+                for offset in (range.start.0..range.end.min(first).0).map(Offset) {
+                    let entry = queue.entry(offset)?;
+                    head.add_survivor(offset, entry);
+                    survivors.push(entry.position);
+                }
             }
             queues.insert(key, Arc::new(head));
         }
-        let (old, mut head, mut uncopied) =
-            (self.log.head(), LogHead { start, moved: Vec::new() }, Vec::new());
+
         survivors.retain(|first| *first < start);
+        // Highest first, since survivors are copied from the end of the list.
         survivors.sort_unstable_by(|a, b| b.cmp(a));
+        let old_head = self.log.head();
+        let mut head = LogHead { start, moved: Vec::new() };
+        let mut uncopied = Vec::new();
         for first in survivors {
-            match old.moved_to(first).filter(|now| *now >= start) {
-                Some(now) => head.moved.push((first, now)),
-                None => uncopied.push(first),
+            match old_head.moved_to(first) {
+                // An earlier trim has already copied the record to a segment that stays.
+                Some(now) if now >= start => head.moved.push((first, now)),
+                _ => uncopied.push(first),
             }
         }
         Ok(Trim { head, queues, uncopied })
@@ -103,28 +108,43 @@ impl<M: Machine> Writer<M> {
     pub fn trim(&mut self, trim: Trim, finish: impl Fn(&mut Unit<'_>)) -> Result<()> {
         let Trim { mut head, mut queues, uncopied } = trim;
         assert!(uncopied.is_empty(), "a trim would lose its survivors");
+
+        // The snapshot is of the present state, but with the heads that the log and the queues will have.
         let mut snapshot = self.derived.snapshot().ok_or(Error::Busy)?;
         head.moved.sort_unstable();
+        snapshot.head = Arc::new(head);
         for queue in &mut snapshot.queues {
-            queues.remove(&queue.key).into_iter().for_each(|head| queue.head = head);
+            if let Some(head) = queues.remove(&queue.key) {
+                queue.head = head;
+            }
         }
-        let (mut items, mut bytes, mut outcome) = (Vec::<Vec<u8>>::new(), 0, Ok(()));
-        Snapshot { head: Arc::new(head), ..snapshot }.emit(&mut |item| {
+
+        // Items are gathered until they fill a unit. Applying the last unit is what carries the trim out.
+        let mut items: Vec<Vec<u8>> = Vec::new();
+        let mut bytes = 0;
+        // `emit` cannot be stopped, so the first error is kept and later units are skipped.
+        let mut outcome = Ok(());
+        snapshot.emit(&mut |item| {
             let mut encoded = Vec::new();
             item.encode(&mut encoded);
             bytes += encoded.len();
             items.push(encoded);
             let is_last = matches!(item, Item::End);
-            if bytes >= UNIT_BYTES || is_last {
-                let build = |unit: &mut Unit<'_>, _: &M| {
-                    items.iter().for_each(|item| _ = unit.record(Kind::Trim, |log| log.extend(item)));
-                    is_last.then(|| finish(unit));
-                };
-                if outcome.is_ok() {
-                    outcome = self.append(0, build);
-                }
-                (items, bytes) = (Vec::new(), 0);
+            if bytes < UNIT_BYTES && !is_last {
+                return;
             }
+            if outcome.is_ok() {
+                outcome = self.append(0, |unit, _| {
+                    for item in &items {
+                        unit.record(Kind::Trim, |log| log.extend(item));
+                    }
+                    if is_last {
+                        finish(unit);
+                    }
+                });
+            }
+            items.clear();
+            bytes = 0;
         });
         outcome
     }

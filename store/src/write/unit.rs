@@ -26,6 +26,7 @@ pub(crate) struct BuiltUnit {
 }
 
 impl<'a> Unit<'a> {
+    /// Starts a unit in `bytes`, for the present end of the log.
     pub(crate) fn begin(
         bytes: &'a mut Vec<u8>,
         tail: &Tail,
@@ -45,7 +46,7 @@ impl<'a> Unit<'a> {
         }
     }
 
-    /// Adds an event for the machine, and returns where it can be read back.
+    /// Adds an event for the state machine, and returns where the event can be read back.
     pub fn event(&mut self, write_payload: impl FnOnce(&mut Vec<u8>)) -> Position {
         self.record(Kind::Event, write_payload)
     }
@@ -58,7 +59,8 @@ impl<'a> Unit<'a> {
         write_payload: impl FnOnce(&mut Vec<u8>),
     ) -> Offset {
         let end = self.queue_ends.entry(queue).or_insert_with(|| self.indexer.end_offset(queue));
-        let offset = std::mem::replace(end, *end + 1);
+        let offset = *end;
+        *end = offset + 1;
         self.record(
             Kind::Message(MessageHeader { queue, offset, store_time_ms: self.store_time_ms, tag_hash }),
             write_payload,
@@ -68,10 +70,12 @@ impl<'a> Unit<'a> {
 
     pub(crate) fn record(&mut self, kind: Kind, write_payload: impl FnOnce(&mut Vec<u8>)) -> Position {
         let position = self.position + self.bytes.len() as u64;
-        self.checksums.update(&Record::write(self.bytes, self.salt, position, kind, write_payload));
+        let checksum = Record::write(self.bytes, self.salt, position, kind, write_payload);
+        self.checksums.update(&checksum);
         position
     }
 
+    /// Fills in the header and the padding. `flushed` is how far the log is known to be on the disk.
     pub(crate) fn finish(self, flushed: Position) -> BuiltUnit {
         let records_bytes =
             u32::try_from(self.bytes.len() - UNIT_HEADER_BYTES).expect("callers bound their units");

@@ -1,17 +1,16 @@
 //! The writer: the one thread that decides, appends and applies.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::thread;
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::error::{Error, Result, while_trying};
+use crate::error::{Error, Result};
 use crate::ids::{Offset, Position, QueueKey};
 use crate::log::tail::Tail;
 use crate::options::Options;
-use crate::snapshot::checkpoint::PendingCheckpoint;
 use crate::snapshot::replay::{DerivedState, Machine};
+use crate::write::checkpointer::Checkpointer;
 use crate::write::confirm::{Completion, Confirmer, Replica, WriteBatch};
 use crate::write::space::FreeSpace;
 use crate::write::unit::Unit;
@@ -20,11 +19,10 @@ use crate::write::unit::Unit;
 const BATCH_BYTES: u64 = 1 << 20;
 /// The unit buffer shrinks back to this after a large unit.
 const KEPT_BUFFER_BYTES: usize = 2 << 20;
-/// A checkpoint syncs a file for each queue, so it waits for this much more log for each beyond the first 1,024.
-const CHECKPOINT_BYTES_PER_QUEUE: u64 = 128 << 10;
+/// How often a writer that has no jobs looks for other work.
 const IDLE_TICK: Duration = Duration::from_secs(1);
 
-/// Runs on the writer, or learns why it cannot. It returns its completion if it ran.
+/// A job is given the writer, or else the reason why the store takes no writes. It returns its completion if it ran.
 pub(crate) type Job<M> = Box<dyn FnOnce(Result<&mut Writer<M>>) -> Option<Completion> + Send>;
 
 pub(crate) enum Command<M> {
@@ -38,17 +36,16 @@ pub struct Writer<M> {
     pub(crate) tail: Tail,
     pub(crate) derived: DerivedState<M>,
     pub(crate) confirmer: Arc<Confirmer<M>>,
-    /// Of the job that is running.
+    /// Whether the running job has called [`Self::require_replica`] with success.
     pub(crate) requires_replica: bool,
-    pub(crate) adds_data: bool,
-    pub(crate) room: FreeSpace,
+    /// Whether the running job has called [`Self::require_room`].
+    pub(super) adds_data: bool,
+    pub(super) free_space: FreeSpace,
+    /// Units are built here.
     buffer: Vec<u8>,
     /// The end of the last unit with records, until a later unit has noted that it was flushed.
     unnoted_end: Option<Position>,
-    checkpointed: (Position, Instant),
-    /// The start of the log at the last checkpoint, which also removes the segments before it.
-    checkpointed_start: Position,
-    checkpointing: Option<JoinHandle<()>>,
+    checkpointer: Checkpointer,
 }
 
 impl<M: Machine> Writer<M> {
@@ -58,21 +55,17 @@ impl<M: Machine> Writer<M> {
         derived: DerivedState<M>,
         confirmer: Arc<Confirmer<M>>,
     ) -> Self {
-        let checkpointed = (Position(0), Instant::now());
-        let checkpointed_start = tail.log.segment_at(Position(0)).file.header.base;
         Self {
+            checkpointer: Checkpointer::new(&tail.log),
             options,
             tail,
             derived,
             confirmer,
             requires_replica: false,
             adds_data: false,
-            room: FreeSpace::default(),
-            checkpointed_start,
+            free_space: FreeSpace::default(),
             buffer: Vec::new(),
             unnoted_end: None,
-            checkpointed,
-            checkpointing: None,
         }
     }
 
@@ -96,7 +89,7 @@ impl<M: Machine> Writer<M> {
         self.derived.indexer.end_offset(queue)
     }
 
-    /// That of the last message, or 0 if there has been none since store times were restarted.
+    /// The store time of the last message, or 0 if there has been none since store times were restarted.
     pub fn last_store_time_ms(&self) -> i64 {
         self.derived.indexer.last_store_time_ms
     }
@@ -107,7 +100,7 @@ impl<M: Machine> Writer<M> {
     pub fn append<T>(&mut self, now_ms: i64, mut build: impl FnMut(&mut Unit<'_>, &M) -> T) -> Result<T> {
         let flushed = self.confirmer.flushed();
         let (unit, output) = loop {
-            // Store times fall only where the machine has restarted them, so a queue can be searched by time.
+            // Store times fall only where the state machine has restarted them, so a queue can be searched by time.
             let store_time_ms = now_ms.max(self.derived.indexer.last_store_time_ms);
             let mut unit = Unit::begin(&mut self.buffer, &self.tail, &self.derived.indexer, store_time_ms);
             let output = build(&mut unit, &self.derived.state);
@@ -117,12 +110,13 @@ impl<M: Machine> Writer<M> {
             }
             self.roll_for(self.buffer.len())?;
         };
+        // Room in the indexes comes first, so that a full disk leaves the log and the state as they were.
         for (queue, end) in unit.queue_ends {
             let reserved = self.derived.indexer.reserve(queue, self.end_offset(queue)..end);
             self.note_shortage(reserved)?;
         }
         let applied = self.derived.apply(unit.header, self.tail.end, &self.buffer);
-        // The state may be half changed, so nothing more can be built on it.
+        // After an error here the state may be half changed, so nothing more can be built on it.
         applied
             .and_then(|()| self.tail.append(&self.buffer))
             .inspect_err(|error| self.confirmer.fail(error))?;
@@ -140,40 +134,54 @@ impl<M: Machine> Writer<M> {
         Ok(())
     }
 
-    pub(crate) fn run(mut self, commands: &Receiver<Command<M>>) -> Result<()> {
+    /// The body of the writer thread. It runs jobs until it is told to close, or the store is dropped.
+    pub(crate) fn run(mut self, commands: Receiver<Command<M>>) -> Result<()> {
+        let confirmer = Arc::clone(&self.confirmer);
+        let outcome = confirmer.fail_on_panic("writer", || {
+            self.run_until_closed(&commands);
+            self.close()
+        });
+        // After a panic, jobs may still be queued and a checkpoint under way. Dropping the jobs tells their callers,
+        // and the checkpoint's thread must end before the directory is unlocked.
+        drop(commands);
+        self.checkpointer.wait();
+        outcome?
+    }
+
+    fn run_until_closed(&mut self, commands: &Receiver<Command<M>>) {
         loop {
-            match commands.recv_timeout(IDLE_TICK) {
-                Ok(first) => {
-                    if !self.run_batch(std::iter::once(first).chain(commands.try_iter())) {
-                        break;
-                    }
+            let flow = match commands.recv_timeout(IDLE_TICK) {
+                Ok(first) => self.run_batch(std::iter::once(first).chain(commands.try_iter())),
+                Err(RecvTimeoutError::Timeout) => {
+                    self.note_flush();
+                    ControlFlow::Continue(())
                 }
-                Err(RecvTimeoutError::Timeout) => self.note_flush(),
-                Err(RecvTimeoutError::Disconnected) => break,
+                Err(RecvTimeoutError::Disconnected) => ControlFlow::Break(()),
+            };
+            if flow.is_break() {
+                return;
             }
-            let (position, time) = self.checkpointed;
-            let new_bytes = self.tail.end - position;
-            let for_queues =
-                self.derived.indexer.queue_count().saturating_sub(1024) as u64 * CHECKPOINT_BYTES_PER_QUEUE;
-            if new_bytes >= self.options.checkpoint_bytes + for_queues
-                || self.tail.log.head().start > self.checkpointed_start
-                || new_bytes > 0 && time.elapsed() >= self.options.checkpoint_interval
-            {
+            if self.checkpointer.is_due(&self.options, &self.tail, self.derived.indexer.queue_count()) {
                 self.start_checkpoint();
             }
         }
-        self.close()
     }
 
-    /// Returns whether to go on.
-    fn run_batch(&mut self, commands: impl Iterator<Item = Command<M>>) -> bool {
-        let (start, mut completions, mut go_on) = (self.tail.end, Vec::new(), true);
+    /// Runs jobs until none is waiting or [`BATCH_BYTES`] are written. It breaks if it meets [`Command::Close`].
+    fn run_batch(&mut self, commands: impl Iterator<Item = Command<M>>) -> ControlFlow<()> {
+        let start = self.tail.end;
+        let mut completions = Vec::new();
+        let mut flow = ControlFlow::Continue(());
         for command in commands {
             let Command::Run(job) = command else {
-                go_on = false;
+                flow = ControlFlow::Break(());
                 break;
             };
-            completions.extend(job(self.confirmer.failure().map(Error::Stopped).map_or(Ok(self), Err)));
+            let completion = match self.confirmer.failure() {
+                None => job(Ok(self)),
+                Some(failure) => job(Err(Error::Stopped(failure))),
+            };
+            completions.extend(completion);
             self.adds_data = false;
             if self.tail.end - start >= BATCH_BYTES {
                 break;
@@ -182,66 +190,46 @@ impl<M: Machine> Writer<M> {
         let flush_bytes = self.tail.end - self.confirmer.flushed();
         self.end_batch(completions);
         if self.confirmer.failure().is_none() {
-            self.tail.write_ahead(flush_bytes).unwrap_or_else(|error| self.confirmer.fail(&error));
+            let zeroed = self.tail.write_ahead(flush_bytes);
+            if let Err(error) = zeroed {
+                self.confirmer.fail(&error);
+            }
         }
-        go_on
+        flow
     }
 
+    /// Hands all that was written since the last call to the confirmer.
     fn end_batch(&mut self, completions: Vec<Completion>) {
-        let (state, queue_ends) = (Arc::new(self.derived.state.clone()), self.derived.indexer.take_touched());
+        let state = Arc::new(self.derived.state.clone());
+        let queue_ends = self.derived.indexer.take_touched();
         self.confirmer.add(WriteBatch { end: self.tail.end, queue_ends, completions }, state);
     }
 
-    /// Adds an empty unit after the last real one, once that is flushed. Without it, damage to that
-    /// unit would pass for a torn tail.
+    /// Adds an empty unit after the last real one, once that one is flushed. The empty unit's header records the flush.
+    /// Without it, damage to the last real unit would pass for a torn tail.
     fn note_flush(&mut self) {
         let is_due = self.unnoted_end.is_some_and(|end| end <= self.confirmer.flushed());
-        if is_due && self.confirmer.failure().is_none() && self.append(0, |_, _| ()).is_ok() {
+        if !is_due || self.confirmer.failure().is_some() {
+            return;
+        }
+        // If there is no room for the unit, the next idle tick tries again.
+        let appended = self.append(0, |_, _| ());
+        if appended.is_ok() {
             self.end_batch(Vec::new());
         }
     }
 
     fn start_checkpoint(&mut self) {
-        if self.checkpointing.as_ref().is_some_and(|thread| !thread.is_finished())
-            || self.confirmer.failure().is_some()
-        {
-            return;
-        }
-        self.checkpointed = (self.tail.end, Instant::now());
-        let Some(snapshot) = PendingCheckpoint::take(&mut self.derived) else { return };
-        self.checkpointed_start = snapshot.snapshot.head.start;
-        let (data_dir, log, dir) =
-            (self.options.dir.clone(), Arc::clone(&self.tail.log), Arc::clone(&self.tail.dir));
-        let confirmer = Arc::clone(&self.confirmer);
-        let save = move || {
-            if let Err(error) = confirmer.flush().and_then(|()| snapshot.sync_indexes(&*log.disk)) {
-                return confirmer.fail(&error);
-            }
-            // First, since that may be what makes room for the checkpoint.
-            if let Err(error) = log.remove_before(&dir, snapshot.snapshot.head.start) {
-                return confirmer.fail(&error);
-            }
-            if let Err(error) = snapshot.publish(&*log.disk, &data_dir, log.store_id) {
-                tracing::warn!("no checkpoint was written, so the next start will take longer: {error}");
-            }
-            snapshot.obsolete_files.iter().for_each(|path| drop(log.disk.remove_file(path)));
-        };
-        match thread::Builder::new().name("mrmq-checkpoint".into()).spawn(save) {
-            Ok(thread) => self.checkpointing = Some(thread),
-            Err(cause) => self.confirmer.fail(&while_trying("checkpoint", &self.options.dir)(cause)),
-        }
+        self.checkpointer.start(&self.options.dir, &self.tail, &mut self.derived, &self.confirmer);
     }
 
-    fn finish_checkpoint(&mut self) {
-        drop(self.checkpointing.take().map(JoinHandle::join));
-    }
-
-    fn close(mut self) -> Result<()> {
-        self.finish_checkpoint();
+    /// Leaves the log durable, with a checkpoint at its end, so that the next start replays nothing.
+    fn close(&mut self) -> Result<()> {
+        self.checkpointer.wait();
         self.confirmer.flush()?;
         self.note_flush();
         self.start_checkpoint();
-        self.finish_checkpoint();
+        self.checkpointer.wait();
         self.confirmer.flush()
     }
 }
