@@ -1,4 +1,4 @@
-use mrmq_proto::transport::Dialer;
+use mrmq_transport::Dialer;
 
 use crate::{Credentials, Error, Result, Trust};
 

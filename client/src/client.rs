@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE, parse_addresses};
+use mrmq_transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE, parse_addresses};
 use tokio::time::Instant;
 
 use crate::cluster::Cluster;

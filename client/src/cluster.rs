@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mrmq_proto::transport::{Backoff, Dialer};
 use mrmq_proto::v1::{CreateTopicRequest, Role, TopicLayout, WatchRoutesRequest};
+use mrmq_transport::{Backoff, Dialer};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout, timeout_at};

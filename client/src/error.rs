@@ -2,8 +2,8 @@ use std::any::Any;
 use std::sync::Arc;
 
 use mrmq_proto::Invalid;
-use mrmq_proto::transport::describe;
 use mrmq_proto::v1::Refusal;
+use mrmq_transport::describe;
 use tonic::{Code, Status};
 
 use crate::Undelivered;

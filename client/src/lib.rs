@@ -48,7 +48,7 @@ pub use consumer::{
 };
 pub use error::{Error, ErrorKind, Result};
 pub use mrmq_proto::Invalid;
-pub use mrmq_proto::transport::{Credentials, Trust};
+pub use mrmq_transport::{Credentials, Trust};
 pub use producer::{
     Decision, HalfMessage, Message, MessageId, PendingSend, Producer, ProducerBuilder, ProducerStats, Queue,
     Receipt, SendError, Transaction, Undelivered, UndeliveredMessage, WhenFull,

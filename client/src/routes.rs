@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use mrmq_proto::transport::{Connection, Dialer};
 use mrmq_proto::v1::{BrokerInfo, Role, Routes, TopicLayout};
+use mrmq_transport::{Connection, Dialer};
 
 use crate::{Error, ErrorKind, Result};
 

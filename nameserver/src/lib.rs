@@ -10,8 +10,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
-use mrmq_proto::server::{GrpcServer, SecuritySettings, monitor};
 use mrmq_proto::v1::name_server_server::{NameServerServer, SERVICE_NAME};
+use mrmq_transport::server::{GrpcServer, SecuritySettings, monitor};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;

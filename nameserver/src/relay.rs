@@ -1,19 +1,15 @@
 //! Apache's SDKs are given one address to start from. When that is a name server, it passes their calls on to a
 //! broker as they are.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt, select_ok};
-use mrmq_proto::Invalid;
 use mrmq_proto::apache::messaging_service_server::SERVICE_NAME;
-use mrmq_proto::server::{DialledLoopback, Peer, RELAYED_FOR_HEADER, RELAYED_HEADER};
-use mrmq_proto::transport::{Connection, Dialer, is_plaintext_refusal};
 use mrmq_proto::v1::{GetStatusRequest, Role};
-use parking_lot::Mutex;
+use mrmq_transport::server::{DialledLoopback, Peer, RELAYED_FOR_HEADER, RELAYED_HEADER};
+use mrmq_transport::{Dialer, Pool, is_plaintext_refusal};
 use tonic::Status;
 use tonic::body::Body;
 use tonic::codegen::http::{HeaderValue, Request, Response};
@@ -27,32 +23,35 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub(crate) struct Relay {
     service: Service,
-    dialer: Dialer,
-    /// By address, for the brokers that were listed at the last call.
-    connections: Arc<Mutex<HashMap<String, Connection>>>,
+    /// Holds connections to the brokers that were listed at the last call.
+    pool: Pool,
 }
 
 impl Relay {
     pub(crate) fn new(service: Service, dialer: Dialer) -> Self {
-        Self { service, dialer, connections: Arc::default() }
+        Self { service, pool: Pool::new(dialer) }
     }
 
-    /// A master if one answers, and otherwise a slave. A call cannot be made twice, and a frozen broker stays
-    /// listed for minutes, so each is tried first.
+    /// The address of a broker to pass a call to: the first master that answers a probe, or else the first
+    /// slave.
+    ///
+    /// The probe comes first because a frozen broker stays listed for minutes, and a call that has been
+    /// passed on cannot be repeated on another broker.
     async fn pick_broker(&self) -> Result<String, Status> {
         let brokers = self.service.change(|table| table.brokers());
-        self.connections.lock().retain(|address, _| brokers.iter().any(|broker| broker.address == *address));
+        self.pool.retain(|address| brokers.iter().any(|broker| broker.address == address));
         let mut failure = Status::unavailable("no broker is up; see `mrmq cluster status`");
         for role in [Role::Master, Role::Slave] {
-            let probe = |address: &String| {
-                let (address, connection) = (address.clone(), self.connection(address).ok()?);
-                Some(
-                    async move { connection.admin().get_status(GetStatusRequest {}).await.map(|_| address) }
-                        .boxed(),
-                )
-            };
-            let in_role = brokers.iter().filter(|broker| broker.role() == role);
-            let probes: Vec<_> = in_role.filter_map(|broker| probe(&broker.address)).collect();
+            let mut probes = Vec::new();
+            for broker in brokers.iter().filter(|broker| broker.role() == role) {
+                let Ok(connection) = self.pool.connection(&broker.address) else { continue };
+                let address = broker.address.clone();
+                let probe = async move {
+                    connection.admin().get_status(GetStatusRequest {}).await?;
+                    Ok::<_, Status>(address)
+                };
+                probes.push(probe.boxed());
+            }
             if probes.is_empty() {
                 continue;
             }
@@ -67,16 +66,6 @@ impl Relay {
         Err(failure)
     }
 
-    fn connection(&self, address: &str) -> Result<Connection, Invalid> {
-        let mut connections = self.connections.lock();
-        if let Some(connection) = connections.get(address) {
-            return Ok(connection.clone());
-        }
-        let connection = self.dialer.connect(address)?;
-        connections.insert(address.into(), connection.clone());
-        Ok(connection)
-    }
-
     async fn relay(self, mut request: Request<Body>) -> Result<Response<Body>, Status> {
         let dialled =
             if request.extensions().get::<DialledLoopback>().is_some() { "loopback" } else { "other" };
@@ -89,7 +78,11 @@ impl Relay {
         // A stream that lasts gets its own connection, or enough of them would fill the shared one.
         let is_lasting = request.uri().path().ends_with("/Telemetry");
         let address = self.pick_broker().await?;
-        let broker = if is_lasting { self.dialer.connect(&address)? } else { self.connection(&address)? };
+        let broker = if is_lasting {
+            self.pool.dialer().connect(&address)?
+        } else {
+            self.pool.connection(&address)?
+        };
         broker
             .oneshot(request)
             .await

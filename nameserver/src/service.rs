@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use mrmq_proto::access::Principal;
-use mrmq_proto::server::{DialledLoopback, Monitored, Scrape};
 use mrmq_proto::v1::name_server_server::NameServer;
 use mrmq_proto::v1::{GetRoutesRequest, Registration, Role, Routes, WatchRoutesRequest};
+use mrmq_transport::access::Principal;
+use mrmq_transport::server::{DialledLoopback, Monitored, Scrape};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use mrmq_proto::limits::{MAX_BROKERS, MAX_SLAVES, MAX_TOPICS};
+use mrmq_proto::names;
 use mrmq_proto::v1::{BrokerInfo, Registration, Role, Routes, TopicLayout};
-use mrmq_proto::{names, transport};
+use mrmq_transport::check_address;
 use tokio::time::Instant;
 use tonic::Status;
 
@@ -203,5 +204,6 @@ fn check_info(info: &BrokerInfo) -> Result<(), mrmq_proto::Invalid> {
     let mut addresses =
         info.slaves.iter().map(|slave| &slave.address).chain([&info.address, &info.published_address]);
     mrmq_proto::require!(addresses.all(|address| address.len() <= 300), "the address is too long");
-    transport::check_address(&info.address).map(drop)
+    check_address(&info.address)?;
+    Ok(())
 }

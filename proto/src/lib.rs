@@ -1,17 +1,12 @@
 //! The gRPC protocol of mini-RocketMQ, and the rules that clients and servers must apply alike.
 
-#[cfg(feature = "server")]
-pub mod access;
 pub mod codec;
 mod handle;
 mod layout;
 pub mod limits;
 mod message;
 pub mod names;
-#[cfg(feature = "server")]
-pub mod server;
 mod summary;
-pub mod transport;
 
 pub use handle::Handle;
 pub use message::{
@@ -31,6 +26,10 @@ pub mod v1 {
 pub mod apache {
     include!(concat!(env!("OUT_DIR"), "/apache.rocketmq.v2.rs"));
 }
+
+/// Every `.proto` file, as an encoded `FileDescriptorSet`.
+#[cfg(feature = "server")]
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 /// Input that breaks a rule or a limit. The text names the cause and the next step.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
-use mrmq_proto::transport::{Connection, DEFAULT_NAMESERVER, describe};
+use mrmq_transport::{Connection, DEFAULT_NAMESERVER, describe};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 

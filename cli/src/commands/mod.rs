@@ -23,7 +23,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use mrmq_client::{Access, Client};
-use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE};
+use mrmq_transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;

@@ -13,7 +13,7 @@ use mrmq_broker::{LeftOut, LostKind, LostMessage, SetAside};
 use mrmq_client::{Client, Error, ErrorKind, Producer, ProducerBuilder};
 use mrmq_proto::MessageView;
 use mrmq_proto::limits::MAX_BODY_BYTES;
-use mrmq_proto::transport::NAMESERVER_VARIABLE;
+use mrmq_transport::NAMESERVER_VARIABLE;
 use serde_json::{Map, Value, json};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, ValueEnum};
 use mrmq_broker::Config;
-use mrmq_proto::server::SecuritySettings;
-use mrmq_proto::transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE};
 use mrmq_store::FlushMode;
+use mrmq_transport::server::SecuritySettings;
+use mrmq_transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, Stream, StreamExt};
-use mrmq_proto::transport::Backoff;
 use mrmq_proto::v1::{ConsumeRequest, ConsumeResponse, GetStatusRequest, Role};
+use mrmq_transport::Backoff;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, sleep, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;

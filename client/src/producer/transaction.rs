@@ -8,9 +8,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryStreamExt};
-use mrmq_proto::transport::{Backoff, describe};
 use mrmq_proto::v1::{self, EndTransactionRequest, TransactionCheck, WatchTransactionsRequest};
 use mrmq_proto::{Handle, require};
+use mrmq_transport::{Backoff, describe};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::outgoing::Outgoing;

@@ -11,7 +11,7 @@ use mrmq_integration_tests::{Process, noise, steady_address};
 use mrmq_proto::apache::messaging_service_client::MessagingServiceClient;
 use mrmq_proto::apache::receive_message_response::Content;
 use mrmq_proto::apache::{self as wire, Code, Resource, SendMessageRequest, SendMessageResponse};
-use mrmq_proto::transport::Connection;
+use mrmq_transport::Connection;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tower::service_fn;

@@ -7,8 +7,8 @@ use anyhow::{Result, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use mrmq_client::{Message, StartFrom};
 use mrmq_integration_tests::PATIENCE;
-use mrmq_proto::transport::Connection;
 use mrmq_proto::v1::{ConsumeRequest, Join, WatchTransactionsRequest};
+use mrmq_transport::Connection;
 
 use crate::report::Report;
 use crate::servers::{LONE_MASTER, Servers};

@@ -4,7 +4,7 @@ use std::io::{BufReader, Write};
 use std::time::{Duration, Instant};
 
 use mrmq_integration_tests::{Deployment, mrmq};
-use mrmq_proto::transport::Connection;
+use mrmq_transport::Connection;
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 use mrmq_client::Client;
 use mrmq_client::admin::BrokerStatus;
 use mrmq_integration_tests::{Proxy, steady_address};
-use mrmq_proto::transport::Connection;
 use mrmq_proto::v1::{GetStatusRequest, Role, Standing};
+use mrmq_transport::Connection;
 
 use crate::child::{Child, Order};
 use crate::history::History;

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use mrmq_client::{Access, Client, Credentials, Error, ErrorKind, Message, StartFrom, blocking};
 use mrmq_integration_tests::{Node, PATIENCE, Process, TestCluster, eventually, mrmq, soon};
 use mrmq_proto::apache::messaging_service_client::MessagingServiceClient;
-use mrmq_proto::server::SecuritySettings;
-use mrmq_proto::transport::Connection;
 use mrmq_proto::{apache, v1};
+use mrmq_transport::Connection;
+use mrmq_transport::server::SecuritySettings;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpListener;
 

@@ -247,7 +247,7 @@ async fn both_servers_answer_health_and_reflection() {
         ServerReflectionRequest, server_reflection_client, server_reflection_request::MessageRequest,
     };
     let cluster = TestCluster::start().await;
-    let nameserver = mrmq_proto::transport::Connection::to(&cluster.nameserver).unwrap();
+    let nameserver = mrmq_transport::Connection::to(&cluster.nameserver).unwrap();
     for (connection, service) in
         [(nameserver, "mrmq.v1.NameServer"), (cluster.nodes[0].connect(), "mrmq.v1.Messaging")]
     {

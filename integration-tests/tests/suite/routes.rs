@@ -1,7 +1,7 @@
 //! Name servers, and how clients and brokers get along with and without them.
 
-use mrmq_proto::transport::Connection;
 use mrmq_proto::v1::{GetRoutesRequest, WatchRoutesRequest};
+use mrmq_transport::Connection;
 use tokio::net::TcpListener;
 use tokio_util::sync::{CancellationToken, DropGuard};
 

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use futures_util::{TryStreamExt, stream};
 use mrmq_client::admin::Search;
 use mrmq_client::{Access, Credentials, Trust};
-use mrmq_proto::server::SecuritySettings;
-use mrmq_proto::transport::{Connection, Dialer};
 use mrmq_proto::{apache, v1};
+use mrmq_transport::server::SecuritySettings;
+use mrmq_transport::{Connection, Dialer};
 use prost::Message as _;
 use prost_types::{FileDescriptorSet, MethodDescriptorProto};
 use tonic::Code;
@@ -126,7 +126,7 @@ struct Protocol(FileDescriptorSet);
 
 impl Protocol {
     fn new() -> Self {
-        let [ours, health] = [mrmq_proto::server::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET];
+        let [ours, health] = [mrmq_transport::server::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET];
         Self(
             FileDescriptorSet::decode(
                 &[ours, health, tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET].concat()[..],
@@ -451,7 +451,7 @@ async fn a_dial_to_a_server_that_accepts_and_stays_silent_ends() {
     let address = silent.local_addr().unwrap().to_string();
     let failure = async |connection: Connection| {
         let status = soon(connection.name_server().get_routes(v1::GetRoutesRequest::default())).await;
-        mrmq_proto::transport::describe(&status.unwrap_err())
+        mrmq_transport::describe(&status.unwrap_err())
     };
     let signing = Dialer::default().signing_with(|| Some(credentials("shop")));
     let (over_tls, anonymous, signed) = tokio::join!(

@@ -38,7 +38,7 @@ fn describe_messages(scope: &str, messages: &[DescriptorProto], lines: &mut BTre
 
 fn described() -> BTreeSet<String> {
     let (files, mut lines) =
-        (FileDescriptorSet::decode(mrmq_proto::server::DESCRIPTORS).unwrap().file, BTreeSet::new());
+        (FileDescriptorSet::decode(mrmq_transport::server::DESCRIPTORS).unwrap().file, BTreeSet::new());
     let stream = |is_stream| if is_stream { "stream " } else { "" };
     for file in files.iter().filter(|file| !file.package().starts_with("google.")) {
         describe_messages(file.package(), &file.message_type, &mut lines);

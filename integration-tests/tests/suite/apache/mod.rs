@@ -9,7 +9,7 @@ mod telemetry;
 use mrmq_proto::apache::messaging_service_client::MessagingServiceClient;
 use mrmq_proto::apache::receive_message_response::Content;
 use mrmq_proto::apache::{self as wire, Code, ReceiveMessageRequest, Resource, SystemProperties};
-use mrmq_proto::transport::Connection;
+use mrmq_transport::Connection;
 
 use crate::prelude::*;
 

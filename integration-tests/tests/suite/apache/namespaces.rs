@@ -1,8 +1,8 @@
 //! Clients in different namespaces use the same names, and share nothing.
 
 use mrmq_client::{Access, Credentials};
-use mrmq_proto::server::SecuritySettings;
-use mrmq_proto::transport::Dialer;
+use mrmq_transport::Dialer;
+use mrmq_transport::server::SecuritySettings;
 use wire::TransactionResolution::Commit;
 use wire::settings::PubSub;
 

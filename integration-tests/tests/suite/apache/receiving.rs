@@ -177,7 +177,7 @@ async fn a_message_that_outlives_three_push_consumers_then_fails() {
 async fn an_answer_that_is_dropped_half_read_goes_back_at_no_cost() {
     let cluster = TestCluster::start().await;
     cluster.send_all((0..32).map(|_| Message::new("t", noise(256 << 10)))).await;
-    let address = mrmq_proto::transport::check_address(&cluster.nodes[0].config.listen.to_string()).unwrap();
+    let address = mrmq_transport::check_address(&cluster.nodes[0].config.listen.to_string()).unwrap();
     let slow = Peer {
         channel: tonic::transport::Channel::builder(address)
             .initial_stream_window_size(16 << 10)

@@ -6,6 +6,8 @@ use std::task::{Context, Poll};
 
 use futures_util::stream;
 use hyper::body::{Bytes, Frame};
+use mrmq_proto::apache::{self, messaging_service_server::SERVICE_NAME as APACHE};
+use mrmq_proto::codec::Codec;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tonic::Status;
 use tonic::body::Body;
@@ -15,11 +17,11 @@ use tonic::service::Routes;
 use tower::{ServiceExt, service_fn};
 
 use super::{DialledLoopback, Security, is_loopback_host};
-use crate::apache::{self, messaging_service_server::SERVICE_NAME as APACHE};
-use crate::codec::{Codec, PrefixFirst};
+use crate::prefix_first::PrefixFirst;
 
-/// It says only whether the server is up, and a container's probe has no key.
-const OPEN: &str = "/grpc.health.v1.Health/Check";
+/// The one call that needs no key. It says only whether the server is up, and a container's probe has no key.
+const HEALTH_CHECK_PATH: &str = "/grpc.health.v1.Health/Check";
+/// The calls that need a cluster key, by the beginning of their paths.
 const BETWEEN_SERVERS: [&str; 3] = ["/mrmq.v1.Peer/", "/mrmq.v1.Replica/", "/mrmq.v1.NameServer/Register"];
 
 /// Passes a call on to `routes`, with its [`Principal`](crate::access::Principal).
@@ -29,7 +31,7 @@ pub(super) async fn admit(
     mut request: Request<Body>,
 ) -> Result<Response<Body>, Infallible> {
     let path = request.uri().path();
-    if path == OPEN {
+    if path == HEALTH_CHECK_PATH {
         return routes.oneshot(request).await;
     }
     let (principal, outdated) = match security.authenticate(request.extensions().get(), &request) {
@@ -56,7 +58,8 @@ pub(super) async fn admit(
     Ok(response.map(|body| UntilOutdated::wrap(body, &outdated)))
 }
 
-/// Their SDKs look for the outcome in the response, and every response of theirs has it as its first field.
+/// Refuses a call in the way that Apache's SDKs understand. They look for the outcome in the response
+/// message. Every response has it as its first field, so one type of response serves for all calls.
 async fn refuse_apache(request: Request<Body>, why: &'static str) -> Response<Body> {
     let refuse = move |_: tonic::Request<tonic::Streaming<()>>| async move {
         let status = Some(apache::Status { code: apache::Code::Unauthorized.into(), message: why.into() });

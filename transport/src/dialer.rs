@@ -2,114 +2,37 @@
 
 use std::error::Error;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use base64::Engine;
 use hyper_util::rt::TokioIo;
+use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
+use mrmq_proto::v1::admin_client::AdminClient;
+use mrmq_proto::v1::messaging_client::MessagingClient;
+use mrmq_proto::v1::name_server_client::NameServerClient;
+use mrmq_proto::v1::peer_client::PeerClient;
+use mrmq_proto::v1::replica_client::ReplicaClient;
+use mrmq_proto::{Invalid, require};
 use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
 use tokio::net::TcpStream;
 use tonic::body::Body;
+use tonic::codegen::http::Request;
 use tonic::codegen::http::header::AUTHORIZATION;
-use tonic::codegen::http::{HeaderValue, Request};
 use tonic::codegen::{BoxFuture, Service, StdError};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Uri};
 use tonic::{Code, Status};
 
-use crate::codec::PrefixFirst;
-use crate::limits::MAX_GRPC_MESSAGE_BYTES;
-use crate::v1::admin_client::AdminClient;
-use crate::v1::messaging_client::MessagingClient;
-use crate::v1::name_server_client::NameServerClient;
-use crate::v1::peer_client::PeerClient;
-use crate::v1::replica_client::ReplicaClient;
-use crate::{Invalid, require};
-
-pub const DEFAULT_NAMESERVER: &str = "127.0.0.1:9876";
-/// The environment variable that lists the name servers.
-pub const NAMESERVER_VARIABLE: &str = "NAMESRV_ADDR";
+use crate::prefix_first::PrefixFirst;
+use crate::{Credentials, DEFAULT_NAMESERVER, Trust, check_address};
 
 /// HTTP/2's default of 16 KiB would cost a system call for every dozen messages.
 pub(crate) const HTTP2_FRAME_BYTES: u32 = 1 << 20;
-/// As long as a server gives a client for its side of the handshake.
+/// The same time that a server gives a client for its side of the handshake.
 const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The details of a status for which [`is_plaintext_refusal`] holds.
 const PLAINTEXT_REFUSAL: &[u8] = b"plaintext credentials";
-
-/// Checks that `address` is `host:port`.
-pub fn check_address(address: &str) -> Result<Uri, Invalid> {
-    let is_bare = |uri: &Uri| {
-        uri.authority().is_some_and(|authority| authority == address && !address.contains('@'))
-            && uri.host().is_some_and(|host| !host.is_empty())
-            && uri.port_u16().is_some_and(|port| port != 0)
-    };
-    let uri = format!("http://{address}").parse().ok().filter(is_bare);
-    uri.ok_or_else(|| {
-        Invalid(format!("{address:?} is not an address; write host:port, such as {DEFAULT_NAMESERVER}"))
-    })
-}
-
-/// Splits a list of addresses that has `;` or `,` between them.
-pub fn parse_addresses(list: &str) -> Result<Vec<String>, Invalid> {
-    let mut addresses = Vec::new();
-    for address in list.split([';', ',']).map(str::trim).filter(|address| !address.is_empty()) {
-        check_address(address)?;
-        if !addresses.iter().any(|known| known == address) {
-            addresses.push(address.to_owned());
-        }
-    }
-    require!(!addresses.is_empty(), "no name server is named; give one, such as {DEFAULT_NAMESERVER}");
-    Ok(addresses)
-}
-
-/// An access key and its secret.
-///
-/// ```
-/// # use mrmq_proto::transport::Credentials;
-/// let credentials = Credentials::new("billing", "a long random secret").unwrap();
-/// assert!(!format!("{credentials:?}").contains("secret"));
-/// ```
-#[derive(Clone, Debug)]
-pub struct Credentials(HeaderValue);
-
-impl Credentials {
-    /// It is an error if `key` could be no key's name.
-    pub fn new(key: &str, secret: &str) -> Result<Self, Invalid> {
-        Self::check_key(key)?;
-        let encoded = base64::engine::general_purpose::STANDARD.encode(format!("{key}:{secret}"));
-        let mut header =
-            HeaderValue::try_from(format!("Basic {encoded}")).map_err(|error| Invalid(error.to_string()))?;
-        header.set_sensitive(true);
-        Ok(Self(header))
-    }
-
-    pub(crate) fn check_key(key: &str) -> Result<(), Invalid> {
-        // It is not quoted, in case it is the secret.
-        let is_name = (1..=127).contains(&key.len())
-            && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
-        require!(is_name, "an access key's name must be 1 to 127 ASCII letters, digits, _ - or .");
-        Ok(())
-    }
-}
-
-/// Whose word to take for a server's certificate.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Trust {
-    /// The authorities that this host trusts.
-    System,
-    /// Those in a PEM file.
-    File(PathBuf),
-}
-
-/// "system", or a path.
-impl From<&str> for Trust {
-    fn from(text: &str) -> Self {
-        if text == "system" { Self::System } else { Self::File(text.into()) }
-    }
-}
 
 type Signer = Arc<dyn Fn() -> Option<Credentials> + Send + Sync>;
 
@@ -122,7 +45,7 @@ pub struct Dialer {
     tls: Option<ClientTlsConfig>,
     signer: Option<Signer>,
     allows_plaintext_credentials: bool,
-    /// Whose settings a refusal names.
+    /// Decides whether a refusal to send in plaintext names a client's settings or a server's.
     pub(crate) side: Side,
 }
 
@@ -208,7 +131,9 @@ impl Dialer {
             }
         };
         let dialer = Self { tls, ..Self::default() };
-        dialer.endpoint(DEFAULT_NAMESERVER).map(|_| dialer)
+        // Making one endpoint shows now, and not at the first call, whether TLS can be set up.
+        dialer.endpoint(DEFAULT_NAMESERVER)?;
+        Ok(dialer)
     }
 
     /// `signer` is asked at each call that has no credentials of its own.
@@ -236,7 +161,7 @@ impl Dialer {
             .map_err(|error| Invalid(format!("TLS cannot be set up: {}", error.source().unwrap_or(&error))))
     }
 
-    /// Must be called inside a Tokio runtime.
+    /// Makes a new connection, which dials on its first call. This must be called inside a Tokio runtime.
     pub fn connect(&self, address: &str) -> Result<Connection, Invalid> {
         let endpoint = self
             .endpoint(address)?
@@ -290,7 +215,7 @@ impl From<Channel> for Connection {
 }
 
 impl Connection {
-    /// An anonymous one, in plaintext.
+    /// An anonymous connection, in plaintext.
     pub fn to(address: &str) -> Result<Self, Invalid> {
         Dialer::default().connect(address)
     }
@@ -303,7 +228,7 @@ impl Connection {
         MessagingClient::new(self.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
     }
 
-    /// A piece of the log is as large as its largest unit.
+    /// The replication client. It takes far larger messages than the others, since a batch of the log is never split.
     pub fn replica(&self) -> ReplicaClient<Self> {
         ReplicaClient::new(self.clone()).max_decoding_message_size(1 << 30)
     }
@@ -323,43 +248,5 @@ pub fn describe(status: &Status) -> String {
         Some(root) => root.to_string(),
         None if status.message().is_empty() => status.code().description().to_owned(),
         None => status.message().to_owned(),
-    }
-}
-
-/// The pause before trying a server again. It doubles, from 10 ms to half a second.
-#[derive(Debug, Default)]
-pub struct Backoff {
-    failures: u32,
-}
-
-impl Backoff {
-    pub fn next_pause(&mut self) -> Duration {
-        let pause_ms = (10 << self.failures.min(6)).min(500);
-        self.failures = self.failures.saturating_add(1);
-        Duration::from_millis(pause_ms)
-    }
-
-    /// Whether nothing has failed since the last reset. Lets an outage be logged once.
-    pub fn is_fresh(&self) -> bool {
-        self.failures == 0
-    }
-
-    pub fn reset(&mut self) {
-        self.failures = 0;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn lists_are_read_as_people_type_them() {
-        assert_eq!(parse_addresses(" ns1:9876; [::1]:9877,ns1:9876;").unwrap(), ["ns1:9876", "[::1]:9877"]);
-        for bad in
-            ["", ";", "ns1", "ns1:", ":9876", "ns1:99999", "ns1:0", "http://ns1:9876", "a:1/b", "u@h:1"]
-        {
-            assert!(parse_addresses(bad).is_err(), "{bad:?}");
-        }
     }
 }

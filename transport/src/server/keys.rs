@@ -1,11 +1,11 @@
 //! The access file: reading it, reading it again when it changes, and knowing a key by what a client sends.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base64::Engine;
+use mrmq_proto::{Invalid, require};
 use parking_lot::RwLock;
 use ring::hmac;
 use serde::Deserialize;
@@ -14,11 +14,10 @@ use tokio_util::sync::CancellationToken;
 use tonic::codegen::http::HeaderMap;
 use tonic::codegen::http::header::AUTHORIZATION;
 
+use super::text_file::{self, IfNotUtf8};
+use crate::Credentials;
 use crate::access::{Grants, Principal, Right, Rights};
-use crate::transport::Credentials;
-use crate::{Invalid, require};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
 const SHORTEST_SECRET_BYTES: usize = 12;
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 /// What Apache's SDKs sign.
@@ -27,7 +26,7 @@ pub const SIGNED_HEADER: &str = "x-mq-date-time";
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
-    /// Of any type, or the parser's error for a wrong one would quote it.
+    /// Any type is taken here and checked later, since the parser's error for a wrong type would quote the secret.
     secret: toml::Value,
     #[serde(default)]
     cluster: bool,
@@ -77,18 +76,7 @@ fn check_entry(
 }
 
 fn read_text(path: &Path) -> Result<String, Invalid> {
-    let mut text = String::new();
-    let read = |file: std::fs::File| {
-        encoding_rs_io::DecodeReaderBytesBuilder::new()
-            .strip_bom(true)
-            .build(file.take(MAX_FILE_BYTES + 1))
-            .read_to_string(&mut text)
-    };
-    let bytes = std::fs::File::open(path)
-        .and_then(read)
-        .map_err(|error| Invalid(format!("it cannot be read: {error}")))?;
-    require!(bytes as u64 <= MAX_FILE_BYTES, "it is over 1 MiB");
-    Ok(text)
+    text_file::read(path, IfNotUtf8::Refuse).map_err(|error| Invalid(error.to_string()))
 }
 
 fn parse(text: &str) -> Result<BTreeMap<String, Key>, Invalid> {
@@ -98,11 +86,12 @@ fn parse(text: &str) -> Result<BTreeMap<String, Key>, Invalid> {
             .span()
             .map_or(1, |span| text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1);
         let cause = error.message();
-        let expected = cause.rsplit_once(", expected").filter(|_| cause.starts_with("invalid type"));
-        Invalid(format!(
-            "line {line}: {}",
-            expected.map_or(cause.into(), |(_, what)| format!("expected{what}"))
-        ))
+        match cause.rsplit_once(", expected") {
+            Some((_, what)) if cause.starts_with("invalid type") => {
+                Invalid(format!("line {line}: expected{what}"))
+            }
+            _ => Invalid(format!("line {line}: {cause}")),
+        }
     })?;
     let check = |(name, entry): (String, Entry)| Ok((name.clone(), check_entry(name, entry)?));
     let keys: BTreeMap<_, _> = entries.into_iter().map(check).collect::<Result<_, Invalid>>()?;
@@ -120,15 +109,17 @@ impl Keys {
         Ok(Self { path: path.into(), by_name: keys.into() })
     }
 
-    /// Follows the file for ever. While it cannot be used, the keys stay as they were.
-    pub(super) async fn follow<Never>(&self) -> Never {
+    /// Reloads the file whenever its text changes, for ever. While the file cannot be used, the keys stay as
+    /// they were, and the reason is logged once.
+    pub(super) async fn keep_reloading<Never>(&self) -> Never {
         let mut last_text = None;
         loop {
             let path = self.path.clone();
-            let read = tokio::task::spawn_blocking(move || read_text(&path).map_err(|error| error.0)).await;
-            let text = read.unwrap_or_else(|error| Err(error.to_string()));
-            if last_text.replace(text.clone()).as_ref() != Some(&text) {
-                match text.map_err(Invalid).and_then(|text| parse(&text)) {
+            let read = tokio::task::spawn_blocking(move || read_text(&path)).await;
+            let text = read.unwrap_or_else(|error| Err(Invalid(error.to_string())));
+            if last_text.as_ref() != Some(&text) {
+                last_text = Some(text.clone());
+                match text.and_then(|text| parse(&text)) {
                     Ok(keys) => self.replace(keys),
                     Err(cause) => {
                         tracing::error!("the access file {} is not reloaded: {cause}", self.path.display())
@@ -139,15 +130,18 @@ impl Keys {
         }
     }
 
+    /// Puts new keys in force. The calls of a key that has changed or gone are broken off; the others go on.
     fn replace(&self, mut new: BTreeMap<String, Key>) {
-        let (mut keys, mut unchanged) = (self.by_name.write(), 0);
+        let mut keys = self.by_name.write();
+        let mut unchanged = 0;
         for (name, old) in keys.iter() {
-            match new
-                .get_mut(name)
-                .filter(|new| new.secret == old.secret && new.principal.rights == old.principal.rights)
-            {
-                Some(same) => (*same, unchanged) = (old.clone(), unchanged + 1),
-                None => old.outdated.cancel(),
+            match new.get_mut(name) {
+                Some(key) if key.secret == old.secret && key.principal.rights == old.principal.rights => {
+                    // The calls in progress hold the old key's token, which a later change must still cancel.
+                    *key = old.clone();
+                    unchanged += 1;
+                }
+                _ => old.outdated.cancel(),
             }
         }
         if unchanged < new.len().max(keys.len()) {
@@ -156,14 +150,14 @@ impl Keys {
         *keys = new;
     }
 
-    /// The server's own: the cluster key whose name is first.
+    /// The credentials that this server shows to others: those of the cluster key whose name sorts first.
     pub(super) fn own(&self) -> Option<Credentials> {
         let keys = self.by_name.read();
         let (name, key) = keys.iter().find(|(_, key)| key.principal.is_trusted())?;
         Credentials::new(name, &key.secret).ok()
     }
 
-    /// The key that a request proves that it has.
+    /// The key that a request names, if the request also proves that it knows the secret.
     pub(super) fn identify(&self, headers: &HeaderMap) -> Option<Key> {
         let claim = Claim::parse(headers)?;
         let keys = self.by_name.read();

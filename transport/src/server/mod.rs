@@ -6,12 +6,14 @@ mod keys;
 mod monitor;
 mod refusals;
 mod security;
+mod text_file;
 mod tls;
 
 use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
+pub use mrmq_proto::DESCRIPTORS;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
@@ -24,10 +26,9 @@ pub use self::keys::SIGNED_HEADER;
 pub use self::monitor::{Labels, Monitored, Scrape, monitor};
 pub(crate) use self::refusals::Call;
 pub use self::security::{Security, SecuritySettings};
-use crate::transport::HTTP2_FRAME_BYTES;
+pub use self::text_file::read_text_file;
+use crate::dialer::HTTP2_FRAME_BYTES;
 
-/// Every `.proto` file, as a `FileDescriptorSet`.
-pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 /// How long a stopping server waits for clients that do not hang up.
 const STOP_GRACE: Duration = Duration::from_secs(2);
 
@@ -59,12 +60,14 @@ impl GrpcServer {
             health.set_service_status(name, ServingStatus::Serving).await;
         }
         let reflection = || {
-            let builder = tonic_reflection::server::Builder::configure()
+            let mut builder = tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(DESCRIPTORS)
-                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
-            names.iter().fold(builder.with_service_name("grpc.health.v1.Health"), |b, name| {
-                b.with_service_name(*name)
-            })
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+                .with_service_name("grpc.health.v1.Health");
+            for name in names {
+                builder = builder.with_service_name(*name);
+            }
+            builder
         };
         let routes = routes
             .add_service(health_service)
@@ -81,8 +84,9 @@ impl GrpcServer {
         silence_limit: Duration,
         stop: CancellationToken,
     ) -> io::Result<()> {
-        let (gatekeeper, routes) = (security.clone(), self.routes.prepare());
-        let gate = tower::service_fn(move |request| gate::admit(gatekeeper.clone(), routes.clone(), request));
+        let (gate_security, routes) = (security.clone(), self.routes.prepare());
+        let gate =
+            tower::service_fn(move |request| gate::admit(gate_security.clone(), routes.clone(), request));
         let serving = Server::builder()
             .http2_keepalive_interval(Some(silence_limit / 3))
             .http2_keepalive_timeout(Some(silence_limit / 3 * 2))
@@ -94,12 +98,12 @@ impl GrpcServer {
             .initial_connection_window_size(16 << 20)
             .serve_with_incoming_shutdown(
                 gate,
-                accept::greeted(listener, security.tls.clone()),
+                accept::handshaken(listener, security.tls.clone()),
                 stop.cancelled(),
             );
-        let following_keys = async {
+        let reloading_keys = async {
             match &security.keys {
-                Some(keys) => keys.follow().await,
+                Some(keys) => keys.keep_reloading().await,
                 None => std::future::pending().await,
             }
         };
@@ -110,7 +114,7 @@ impl GrpcServer {
         let outcome = tokio::select! {
             result = serving => result.map_err(io::Error::other),
             () = grace_over => Ok(()),
-            never = following_keys => never,
+            never = reloading_keys => never,
             never = security.refusals.end_periods() => never,
         };
         security.refusals.end_period();

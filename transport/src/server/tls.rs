@@ -3,11 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use mrmq_proto::{Invalid, require};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use tokio_rustls::rustls::{ServerConfig, crypto};
-
-use crate::{Invalid, require};
 
 type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
@@ -45,7 +44,7 @@ impl Tls {
 }
 
 fn read(certificate: &Path, key: &Path) -> Result<Identity, Invalid> {
-    // The parser's error may quote the file.
+    // The PEM parser's errors are not passed on, because they may quote the private key.
     let read = |path: &Path| {
         std::fs::read(path).map_err(|error| Invalid(format!("cannot read {}: {error}", path.display())))
     };

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use mrmq_proto::{Invalid, require};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tonic::codegen::http::header::AUTHORIZATION;
@@ -14,8 +15,8 @@ use super::keys::{Key, Keys};
 use super::refusals::{Call, RefusalLog};
 use super::tls::Tls;
 use crate::access::Principal;
-use crate::transport::{Dialer, Side, Trust};
-use crate::{Invalid, require};
+use crate::dialer::Side;
+use crate::{Dialer, Trust};
 
 #[derive(Clone, Debug, Default)]
 pub struct SecuritySettings {

@@ -24,18 +24,19 @@ pub enum Resource<'a> {
     Group(&'a str),
 }
 
-/// Running the cluster takes `Admin` on this, which only the pattern `*` matches.
+/// Stands for the cluster as a whole: running it takes `Admin` on this resource, which only the pattern `*`
+/// matches.
 pub const EVERY_TOPIC: Resource<'static> = Resource::Topic("*");
 
-/// By pattern: a name, or the beginning of one and `*`.
+/// Rights by pattern. A pattern is a name, or the beginning of one followed by `*`.
 pub(crate) type Grants = BTreeMap<String, Vec<Right>>;
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Rights {
     pub key: String,
-    /// It is for the servers themselves, and may do anything.
+    /// The key is for the servers themselves, and may do anything.
     pub cluster: bool,
-    /// It gets the metrics of every topic and group.
+    /// The key gets the metrics of every topic and group.
     pub monitor: bool,
     pub topics: Grants,
     pub groups: Grants,
@@ -55,7 +56,7 @@ impl From<Denied> for tonic::Status {
 #[derive(Clone, Debug, Default)]
 pub struct Principal {
     pub(crate) rights: Arc<Rights>,
-    /// Where its denials are logged. Only a caller with an access key has one.
+    /// The call that is being made, for the log of refusals. `None` unless the caller has an access key.
     pub(crate) call: Option<Arc<Call>>,
 }
 
@@ -75,7 +76,7 @@ impl Principal {
 
     /// The name of its access key, or `None` on a server that has no access control.
     pub fn key(&self) -> Option<&str> {
-        Some(&*self.rights.key).filter(|key| !key.is_empty())
+        if self.rights.key.is_empty() { None } else { Some(&self.rights.key) }
     }
 
     pub fn is_trusted(&self) -> bool {
@@ -96,7 +97,7 @@ impl Principal {
         self.is_trusted() || grants.iter().any(|(pattern, rights)| covers(pattern) && allows(rights))
     }
 
-    /// Whether it may know that a topic exists.
+    /// Whether the caller may know that a topic exists.
     pub fn may_see(&self, topic: &str) -> bool {
         self.may(Right::Send, Resource::Topic(topic)) || self.may_read(topic)
     }
@@ -143,7 +144,7 @@ impl fmt::Display for Resource<'_> {
             Self::Topic(name) => ("topic", name),
             Self::Group(name) => ("group", name),
         };
-        // It has not been checked yet, so it may be long.
+        // The name has not been checked yet, so it may be long.
         write!(f, "the {kind} {:?}", name.chars().take(256).collect::<String>())
     }
 }

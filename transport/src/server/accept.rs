@@ -16,8 +16,8 @@ use tonic::transport::server::Connected;
 use super::tls::Tls;
 
 /// How long a client has to finish its TLS handshake and to begin HTTP/2.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_GREETINGS: usize = 4096;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_CONCURRENT_HANDSHAKES: usize = 4096;
 const TLS_HANDSHAKE_BYTE: u8 = 0x16;
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
@@ -39,8 +39,8 @@ pub(super) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
 /// A connection on which HTTP/2 has begun.
-pub(super) struct Greeted {
-    /// What was read to find that out, and is still to be passed on.
+pub(super) struct Http2Stream {
+    /// The part of HTTP/2's preface that the handshake has consumed and the gRPC server has yet to read.
     preface: &'static [u8],
     transport: Box<dyn Transport>,
     peer: Peer,
@@ -58,16 +58,17 @@ pub(super) fn accepted(listener: TcpListener) -> impl Stream<Item = TcpStream> {
     })
 }
 
-/// The connections that greet in time. From then on, pings find those that fall silent.
-pub(super) fn greeted(listener: TcpListener, tls: Tls) -> impl Stream<Item = io::Result<Greeted>> {
-    let greetings = accepted(listener)
-        .map(move |socket| tokio::time::timeout(GREETING_TIMEOUT, greet(socket, tls.clone())));
-    greetings
-        .buffer_unordered(MAX_GREETINGS)
-        .filter_map(|greeting| std::future::ready(greeting.ok().filter(Result::is_ok)))
+/// The connections that begin HTTP/2 in time. The others are closed. From then on, pings find the connections
+/// that fall silent.
+pub(super) fn handshaken(listener: TcpListener, tls: Tls) -> impl Stream<Item = io::Result<Http2Stream>> {
+    let handshakes = accepted(listener)
+        .map(move |socket| tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake(socket, tls.clone())));
+    handshakes
+        .buffer_unordered(MAX_CONCURRENT_HANDSHAKES)
+        .filter_map(|outcome| std::future::ready(outcome.ok().filter(Result::is_ok)))
 }
 
-/// Shakes hands if the client begins to.
+/// Does a TLS handshake if the client's first byte begins one, and otherwise leaves the socket in plaintext.
 pub(super) async fn unwrap_tls(socket: TcpStream, tls: &Tls) -> io::Result<(Box<dyn Transport>, Peer)> {
     socket.set_nodelay(true)?;
     let mut first = [0];
@@ -79,17 +80,18 @@ pub(super) async fn unwrap_tls(socket: TcpStream, tls: &Tls) -> io::Result<(Box<
     Ok((Box::new(socket), peer))
 }
 
-async fn greet(socket: TcpStream, tls: Tls) -> io::Result<Greeted> {
-    let ((mut transport, peer), mut preface) = (unwrap_tls(socket, &tls).await?, [0; HTTP2_PREFACE.len()]);
+async fn handshake(socket: TcpStream, tls: Tls) -> io::Result<Http2Stream> {
+    let (mut transport, peer) = unwrap_tls(socket, &tls).await?;
+    let mut preface = [0; HTTP2_PREFACE.len()];
     transport.read_exact(&mut preface).await?;
     if preface == HTTP2_PREFACE {
-        Ok(Greeted { preface: HTTP2_PREFACE, transport, peer })
+        Ok(Http2Stream { preface: HTTP2_PREFACE, transport, peer })
     } else {
         Err(io::ErrorKind::InvalidData.into())
     }
 }
 
-impl Connected for Greeted {
+impl Connected for Http2Stream {
     type ConnectInfo = Peer;
 
     fn connect_info(&self) -> Peer {
@@ -97,7 +99,7 @@ impl Connected for Greeted {
     }
 }
 
-impl AsyncRead for Greeted {
+impl AsyncRead for Http2Stream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -111,7 +113,7 @@ impl AsyncRead for Greeted {
     }
 }
 
-impl AsyncWrite for Greeted {
+impl AsyncWrite for Http2Stream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
