@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use mrmq_proto::limits::MAX_BROKERS;
 use mrmq_proto::names;
-use mrmq_proto::transport::Connection;
 use mrmq_proto::v1::{BrokerGroup, BrokerGroupEntry, BrokerInfo, Role, Standing};
+use mrmq_transport::Connection;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use mrmq_proto::server::Security;
-use mrmq_proto::transport::Connection;
 use mrmq_proto::{Handle, require};
 use mrmq_store::{Position, Reader, Store};
+use mrmq_transport::Connection;
+use mrmq_transport::server::Security;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;

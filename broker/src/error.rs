@@ -1,6 +1,6 @@
 use mrmq_proto::Invalid;
-use mrmq_proto::access::Denied;
 use mrmq_proto::v1::TopicLayout;
+use mrmq_transport::access::Denied;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 

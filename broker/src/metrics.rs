@@ -3,9 +3,9 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use mrmq_proto::access::Principal;
-use mrmq_proto::server::{Labels, Monitored, Scrape};
 use mrmq_proto::v1::{GroupSummary, GroupUsage, Role, TopicUsage, Usage};
+use mrmq_transport::access::Principal;
+use mrmq_transport::server::{Labels, Monitored, Scrape};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::limits::{MAX_BATCH_MESSAGES, MAX_DELAY, MAX_GRPC_MESSAGE_BYTES, MAX_SENDS_PER_FRAME};
 use mrmq_proto::v1::{self, LayoutVersion, SendResult, TopicLayout};
 use mrmq_proto::{MessageView, names, new_message_id, require};
 use mrmq_store::{Confirmation, Position, QueueKey, Unit};
+use mrmq_transport::access::{Principal, Resource, Right};
 use prost::Message as _;
 
 use crate::core::{Core, Writer};

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mrmq_proto::require;
-use mrmq_proto::server::{Security, monitor};
 use mrmq_proto::v1::SlaveProgress;
 use mrmq_store::{Position, Store};
+use mrmq_transport::server::{Security, monitor};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet, spawn_blocking};

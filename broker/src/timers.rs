@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_store::Reader;
+use mrmq_transport::access::{Principal, Resource, Right};
 
 use crate::core::{Core, append_events};
 use crate::error::{Error, Result};

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use dashmap::DashMap;
-use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::v1::{PendingTransaction, TransactionCheck};
 use mrmq_proto::{MessageView, names};
 use mrmq_store::{Position, Replica};
+use mrmq_transport::access::{Principal, Resource, Right};
 use tokio::sync::mpsc;
 
 use crate::clock::SteadyMs;

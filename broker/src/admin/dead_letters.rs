@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use mrmq_proto::MessageView;
-use mrmq_proto::access::Principal;
 use mrmq_proto::v1::{ClearDeadLettersResponse, DeadLetterPage, Origin};
 use mrmq_store::Offset;
+use mrmq_transport::access::Principal;
 use rangemap::RangeSet;
 
 use super::groups::family_names;

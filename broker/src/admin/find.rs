@@ -8,10 +8,10 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::v1::{Fate, FoundMessage, FoundMessages, GroupFate, Stage};
 use mrmq_proto::{MessageView, names, require};
 use mrmq_store::{Found, Offset, Position, QueueKey, Reader, TopicId};
+use mrmq_transport::access::{Principal, Resource, Right};
 
 use crate::clock::SteadyMs;
 use crate::core::Core;

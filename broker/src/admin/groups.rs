@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::names;
 use mrmq_proto::v1::{
     self, Blockage, GroupSettings, GroupStatus, GroupSummary, MemberStatus, ProgressStatus,
 };
 use mrmq_store::{Offset, QueueKey};
+use mrmq_transport::access::{Principal, Resource, Right};
 
 use crate::core::Core;
 use crate::delivery::{Lane, LiveGroup, Terms, Wanted, check_retry_policy, ensure_group};

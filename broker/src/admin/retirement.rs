@@ -1,7 +1,7 @@
 //! Whether this broker group can leave the cluster without loss.
 
-use mrmq_proto::access::Principal;
 use mrmq_proto::v1::Standing;
+use mrmq_transport::access::Principal;
 
 use crate::core::Core;
 use crate::error::{Error, Result};

@@ -2,10 +2,10 @@
 
 use std::cmp::Reverse;
 
-use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::names::DEAD_LETTER_PREFIX;
 use mrmq_proto::v1::{GroupUsage, TopicUsage, Usage};
 use mrmq_store::{Offset, QueueKey, Reader};
+use mrmq_transport::access::{Principal, Resource, Right};
 use rangemap::RangeSet;
 
 use crate::core::Core;

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use mrmq_proto::access::{self, Principal, Right};
 use mrmq_proto::apache::telemetry_command::Command;
 use mrmq_proto::apache::{MessageType, RecoverOrphanedTransactionCommand, Resource, SystemProperties};
 use mrmq_proto::names;
-use mrmq_proto::transport::Connection;
 use mrmq_proto::v1::{TransactionCheck, WatchTransactionsRequest};
+use mrmq_transport::Connection;
+use mrmq_transport::access::{self, Principal, Right};
 use tokio::time::sleep;
 use tokio_stream::wrappers::ReceiverStream;
 

@@ -12,11 +12,11 @@ mod telemetry;
 use std::sync::Arc;
 
 use futures_util::stream::BoxStream;
-use mrmq_proto::access::Principal;
 use mrmq_proto::apache::messaging_service_server::{MessagingService, MessagingServiceServer};
 use mrmq_proto::apache::{self as wire, Resource};
 use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
-use mrmq_proto::server::{DialledLoopback, Peer, RELAYED_HEADER, SIGNED_HEADER};
+use mrmq_transport::access::Principal;
+use mrmq_transport::server::{DialledLoopback, Peer, RELAYED_HEADER, SIGNED_HEADER};
 use tonic::metadata::MetadataMap;
 use tonic::{Request, Response, Status, Streaming};
 

@@ -2,13 +2,13 @@
 
 use std::net::IpAddr;
 
-use mrmq_proto::access::{self, Right};
 use mrmq_proto::apache::{
     self as wire, AddressScheme, Code, MessageQueue, MessageType, Permission, Resource,
 };
 use mrmq_proto::names;
-use mrmq_proto::server::is_loopback_host;
 use mrmq_proto::v1::{BrokerInfo, Role, Standing, TopicLayout};
+use mrmq_transport::access::{self, Right};
+use mrmq_transport::server::is_loopback_host;
 
 use super::status::{Outcome, ensure, with_code};
 use super::{Adapter, Caller};

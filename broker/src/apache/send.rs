@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use mrmq_proto::Handle;
-use mrmq_proto::access::{Resource, Right};
 use mrmq_proto::apache::messaging_service_client::MessagingServiceClient;
 use mrmq_proto::apache::{self as wire, Code, SendResultEntry, TransactionResolution};
 use mrmq_proto::limits::MAX_SENDS_PER_FRAME;
-use mrmq_proto::transport::{Connection, describe};
+use mrmq_transport::access::{Resource, Right};
+use mrmq_transport::{Connection, describe};
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Response};
 

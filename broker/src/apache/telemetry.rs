@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 use futures_util::stream::{BoxStream, StreamExt};
-use mrmq_proto::access::{Resource, Right};
 use mrmq_proto::apache::retry_policy::Strategy;
 use mrmq_proto::apache::settings::PubSub;
 use mrmq_proto::apache::telemetry_command::Command;
 use mrmq_proto::apache::{self as wire, Code, RetryPolicy, Settings, TelemetryCommand};
 use mrmq_proto::names;
+use mrmq_transport::access::{Resource, Right};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_stream::wrappers::ReceiverStream;

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mrmq_proto::limits::{DEFAULT_MAX_BODY_BYTES, DEFAULT_QUEUES, MAX_BODY_BYTES, MAX_QUEUES};
-use mrmq_proto::server::SecuritySettings;
-use mrmq_proto::transport::{DEFAULT_NAMESERVER, check_address, parse_addresses};
 use mrmq_proto::v1::TopicLayout;
 use mrmq_proto::{Invalid, names, require};
 use mrmq_store::FlushMode;
+use mrmq_transport::server::SecuritySettings;
+use mrmq_transport::{DEFAULT_NAMESERVER, check_address, parse_addresses};
 
 pub use self::values::parse_duration;
 use self::values::*;

@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use mrmq_proto::limits::MAX_DELAY;
-use mrmq_proto::transport::{Trust, check_address};
 use mrmq_proto::{Invalid, require};
+use mrmq_transport::{Trust, check_address};
 
 use crate::limits::MAX_BACKOFF_STEPS;
 

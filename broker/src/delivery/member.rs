@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use bytes::{Buf, BufMut, Bytes};
-use mrmq_proto::access::Principal;
 use mrmq_proto::v1::Join;
 use mrmq_store::{QueueKey, TopicId};
+use mrmq_transport::access::Principal;
 use tokio_util::sync::CancellationToken;
 
 use crate::clock::SteadyMs;

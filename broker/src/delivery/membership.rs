@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use mrmq_proto::access::{Resource, Right};
 use mrmq_proto::names;
+use mrmq_transport::access::{Resource, Right};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use futures_util::{FutureExt, Stream, StreamExt};
-use mrmq_proto::access::Principal;
 use mrmq_proto::limits::MAX_CREDIT_MESSAGES;
 use mrmq_proto::v1::{self, ConsumeRequest, ConsumeResponse, Report};
 use mrmq_proto::{Invalid, require};
+use mrmq_transport::access::Principal;
 use tokio::sync::mpsc;
 
 use super::feed::{Feed, replaced_error};

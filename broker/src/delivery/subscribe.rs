@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use futures_util::future::join_all;
-use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::v1;
 use mrmq_proto::v1::start_position::Position as Start;
 use mrmq_proto::{Invalid, MessageView, names, require};
 use mrmq_store::{Offset, QueueKey, Reader};
+use mrmq_transport::access::{Principal, Resource, Right};
 
 use super::membership::Membership;
 use crate::core::Core;

@@ -1,12 +1,12 @@
 //! The `Admin` service.
 
-use mrmq_proto::access::{EVERY_TOPIC, Principal, Resource, Right};
 use mrmq_proto::v1::admin_server::Admin;
 use mrmq_proto::v1::find_messages_request::Wanted as Asked;
 use mrmq_proto::v1::reset_group_request::To;
 use mrmq_proto::v1::start_position::Position;
 use mrmq_proto::v1::{self, TopicLayout};
 use mrmq_store::Offset;
+use mrmq_transport::access::{EVERY_TOPIC, Principal, Resource, Right};
 use tonic::{Request, Status};
 
 use super::audit::{Operator, by_force};

@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use mrmq_proto::access::Principal;
-use mrmq_proto::server::Peer;
+use mrmq_transport::access::Principal;
+use mrmq_transport::server::Peer;
 use tonic::Request;
 
 /// Whoever makes an administrative call.

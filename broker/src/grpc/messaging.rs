@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use mrmq_proto::access::Principal;
 use mrmq_proto::limits::REMEMBERED_FRAMES;
-use mrmq_proto::server::Peer;
 use mrmq_proto::v1::messaging_server::Messaging;
 use mrmq_proto::v1::settle_request::Outcome;
 use mrmq_proto::v1::{self, Decision, SendFrame, SendReply, send_request};
 use mrmq_proto::{Invalid, MessageView, require};
+use mrmq_transport::access::Principal;
+use mrmq_transport::server::Peer;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};

@@ -310,7 +310,7 @@ impl Core {
 
     pub(super) fn admit_slave(&self, slave: &LogSummary) -> Result<Link<'_>> {
         let (slave_id, link_id) = (slave.id(), fastrand::u64(..));
-        mrmq_proto::transport::check_address(slave.address())?;
+        mrmq_transport::check_address(slave.address())?;
         self.change_listed_slaves(|slaves| {
             if slaves.linked.len() >= MAX_SLAVES {
                 return Err(Error::Limit(format!("a master feeds at most {MAX_SLAVES} slaves")));

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
-use mrmq_proto::transport::describe;
 use mrmq_proto::v1::{FollowRequest, LogPiece, LogSummary};
 use mrmq_proto::{Invalid, require};
 use mrmq_store::{Piece, Position};
+use mrmq_transport::describe;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::timeout;

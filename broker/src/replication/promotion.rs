@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mrmq_proto::transport::describe;
 use mrmq_proto::v1::{PromoteRequest, StepDownRequest};
+use mrmq_transport::describe;
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 

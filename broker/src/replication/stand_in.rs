@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use mrmq_proto::transport::describe;
 use mrmq_proto::v1::{LogSummary, SlaveProgress};
+use mrmq_transport::describe;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;

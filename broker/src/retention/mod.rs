@@ -8,8 +8,8 @@ mod needs;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mrmq_proto::access::Principal;
 use mrmq_store::{Position, Trim};
+use mrmq_transport::access::Principal;
 use parking_lot::Mutex;
 
 use self::choice::{Choice, Circumstances};

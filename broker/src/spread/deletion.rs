@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use mrmq_proto::access::Principal;
 use mrmq_proto::v1::{BrokerInfo, Deletion, DeletionRequest, DeletionTarget, Stamp, TopicLayout, Unread};
+use mrmq_transport::access::Principal;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 

@@ -20,9 +20,9 @@ mod wire;
 
 use futures_util::future::join_all;
 use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
-use mrmq_proto::transport::{Connection, describe};
 use mrmq_proto::v1::peer_client::PeerClient;
 use mrmq_proto::v1::{BrokerInfo, MergeCatalogRequest};
+use mrmq_transport::{Connection, describe};
 use tokio::time::timeout;
 use tonic::Code;
 

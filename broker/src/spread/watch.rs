@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use mrmq_proto::require;
-use mrmq_proto::transport::Backoff;
 use mrmq_proto::v1::{BrokerInfo, CatalogUpdate, Role, Standing, WatchCatalogRequest};
+use mrmq_transport::Backoff;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};

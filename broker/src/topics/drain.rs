@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use futures_util::future::join_all;
-use mrmq_proto::transport::describe;
 use mrmq_proto::v1::{BrokerInfo, LayoutVersion, TopicLayout, TopicRequest};
 use mrmq_store::{Offset, QueueKey, Reader};
+use mrmq_transport::describe;
 use tokio::time::{Instant, timeout};
 use tonic::{Code, Status};
 

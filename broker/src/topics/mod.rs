@@ -2,9 +2,9 @@
 
 mod drain;
 
-use mrmq_proto::access::Principal;
 use mrmq_proto::names;
 use mrmq_proto::v1::{Retention, Shard, TopicLayout};
+use mrmq_transport::access::Principal;
 
 pub(crate) use self::drain::KeyedHolds;
 use crate::core::Core;

@@ -10,9 +10,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mrmq_proto::access::{Principal, Resource, Right};
 use mrmq_proto::v1::{self, StoredMessage};
 use mrmq_proto::{names, require};
+use mrmq_transport::access::{Principal, Resource, Right};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use mrmq_proto::access::Principal;
 use mrmq_proto::names::DEAD_LETTER_PREFIX;
 use mrmq_proto::v1;
 use mrmq_store::Offset;
+use mrmq_transport::access::Principal;
 use proptest::prelude::*;
 
 use crate::clock::SteadyMs;
