@@ -117,12 +117,14 @@ impl Drop for Producer {
     fn drop(&mut self) {
         // On another thread, since this one may belong to a runtime, where Tokio lets nothing block. Each send that
         // fails has been logged, or given to its callback.
-        let (producer, owned) = (self.producer.clone(), self.owned.take());
+        let producer = self.producer.clone();
+        let owned = self.owned.take();
         let flushing = thread::Builder::new()
             .spawn(move || owned.map(|runtime| runtime.block_on(producer.shutdown(DROP_TIMEOUT))));
-        // One of its own callbacks cannot wait for it.
-        if !Handle::try_current().is_ok_and(|current| current.id() == self.runtime.id()) {
-            drop(flushing.map(thread::JoinHandle::join));
+        // A callback runs on the producer's runtime, so a drop from inside one must not wait for the flush.
+        let is_in_callback = Handle::try_current().is_ok_and(|current| current.id() == self.runtime.id());
+        if !is_in_callback && let Ok(thread) = flushing {
+            _ = thread.join();
         }
     }
 }

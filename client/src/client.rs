@@ -6,7 +6,7 @@ use mrmq_transport::{DEFAULT_NAMESERVER, NAMESERVER_VARIABLE, parse_addresses};
 use tokio::time::Instant;
 
 use crate::cluster::Cluster;
-use crate::lifecycle::Children;
+use crate::lifecycle::Lifecycles;
 use crate::{Access, Admin, ConsumerBuilder, Error, ProducerBuilder, Result, StartFrom};
 
 /// The way in to one cluster. Clones share its connections.
@@ -20,8 +20,8 @@ use crate::{Access, Admin, ConsumerBuilder, Error, ProducerBuilder, Result, Star
 #[derive(Clone)]
 pub struct Client {
     pub(crate) cluster: Arc<Cluster>,
-    pub(crate) producers: Arc<Children>,
-    pub(crate) consumers: Arc<Children>,
+    pub(crate) producers: Arc<Lifecycles>,
+    pub(crate) consumers: Arc<Lifecycles>,
 }
 
 impl Client {

@@ -46,7 +46,7 @@ impl Cluster {
         Self { table, _watchers: watchers }
     }
 
-    /// Takes a broker's word for a layout.
+    /// Puts a layout that a broker has given into the route table, if it is newer than the one there.
     pub(crate) fn adopt(&self, layout: TopicLayout) {
         self.table.send_if_modified(|table| table.adopt(layout));
     }
@@ -54,20 +54,18 @@ impl Cluster {
     /// One broker for each known broker group, the listed ones first. It waits until `deadline` for there to be one.
     pub(crate) async fn brokers(&self, deadline: Instant) -> Result<Vec<Arc<Broker>>> {
         let is_clear = |table: &RouteTable| !table.groups.is_empty() || table.denial().is_some();
-        drop(timeout_at(deadline, self.table.subscribe().wait_for(is_clear)).await);
+        _ = timeout_at(deadline, self.table.subscribe().wait_for(is_clear)).await;
         let table = self.table.borrow();
         let mut brokers: Vec<_> =
-            table.groups.keys().filter_map(|name| table.spokesman(name)).cloned().collect();
+            table.groups.keys().filter_map(|name| table.serving_broker(name)).cloned().collect();
         brokers.sort_by_key(|broker| !table.is_listed(&broker.info));
         if brokers.is_empty() { Err(table.why_empty()) } else { Ok(brokers) }
     }
 
     /// The master of a broker group.
     pub(crate) async fn broker(&self, name: &str, deadline: Instant) -> Result<Arc<Broker>> {
-        drop(
-            timeout_at(deadline, self.table.subscribe().wait_for(|table| table.groups.contains_key(name)))
-                .await,
-        );
+        let is_known = |table: &RouteTable| table.groups.contains_key(name);
+        _ = timeout_at(deadline, self.table.subscribe().wait_for(is_known)).await;
         let table = self.table.borrow();
         let missing = || {
             if table.groups.is_empty() {
@@ -90,9 +88,9 @@ impl Cluster {
                 .get(&info.name)
                 .into_iter()
                 .flatten()
-                .any(|other| has_moved(other) || was_master && other.info.term > info.term)
+                .any(|other| has_moved(other) || (was_master && other.info.term > info.term))
         };
-        drop(self.table.subscribe().wait_for(is_superseded).await);
+        _ = self.table.subscribe().wait_for(is_superseded).await;
     }
 
     /// Calls one broker after another until one answers.
@@ -103,7 +101,9 @@ impl Cluster {
         let mut failure = None;
         for broker in self.brokers(deadline).await? {
             match call(broker).await {
-                Err(error) if error.kind() == ErrorKind::Unavailable => _ = failure.get_or_insert(error),
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    failure.get_or_insert(error);
+                }
                 answer => return answer,
             }
         }
@@ -134,19 +134,22 @@ impl Cluster {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let (mut table, mut running) = (self.table.subscribe(), BTreeMap::new());
+        let mut table = self.table.subscribe();
+        // Dropping a group's `JoinSet` aborts its task.
+        let mut running = BTreeMap::new();
         loop {
             let names: Vec<_> = table.borrow_and_update().groups.keys().cloned().collect();
             running.retain(|name, _| names.binary_search(name).is_ok());
             for name in names {
                 running.entry(name.clone()).or_insert_with(|| JoinSet::from_iter([work(name)]));
             }
-            // It cannot fail while the sender is borrowed.
-            drop(table.changed().await);
+            // The wait cannot fail, since `self` holds the sender.
+            _ = table.changed().await;
         }
     }
 }
 
+/// Applies one name server's routes to the table as they are pushed, and reconnects for ever.
 async fn follow_nameserver(address: String, dialer: Dialer, table: watch::Sender<RouteTable>) {
     let mut backoff = Backoff::default();
     loop {
@@ -163,12 +166,13 @@ async fn follow_nameserver(address: String, dialer: Dialer, table: watch::Sender
             }
             Ok::<_, Status>(())
         };
-        let cause = Error::from_status(
-            &address,
-            &following.await.err().unwrap_or_else(|| Status::unavailable("it has stopped")),
-        );
+        let status = match following.await {
+            Ok(()) => Status::unavailable("it has stopped"),
+            Err(status) => status,
+        };
+        let cause = Error::from_status(&address, &status);
         tracing::debug!(nameserver = address, "not connected: {cause}");
-        table.send_modify(|table| table.lose(&address, cause));
+        table.send_modify(|table| table.note_disconnected(&address, cause));
         tokio::time::sleep(backoff.next_pause()).await;
     }
 }

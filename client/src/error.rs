@@ -21,7 +21,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// assert_eq!(error.kind(), ErrorKind::Invalid);
 /// ```
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{}{text}", self.verdict())]
+#[error("{}{text}", self.send_outcome_prefix())]
 pub struct Error {
     kind: ErrorKind,
     text: Arc<str>,
@@ -99,7 +99,7 @@ impl Error {
         Self { may_be_stored: Some(may_be_stored), ..self }
     }
 
-    fn verdict(&self) -> &'static str {
+    fn send_outcome_prefix(&self) -> &'static str {
         match self.may_be_stored {
             None => "",
             Some(false) => "not stored: ",

@@ -16,48 +16,52 @@ pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 #[derive(Default)]
 pub(crate) struct Lifecycle {
+    /// When the task must have stopped. `None` until it is asked to.
     deadline: watch::Sender<Option<Instant>>,
+    /// `None` until the task has ended.
     outcome: watch::Sender<Option<Result<()>>>,
-    /// Its own `shutdown` has returned the outcome.
+    /// The producer's or consumer's own `shutdown` has returned the outcome, so the client's need not.
     is_reported: AtomicBool,
 }
 
 /// A client's producers, or its consumers.
 #[derive(Default)]
-pub(crate) struct Children(Mutex<Family>);
+pub(crate) struct Lifecycles(Mutex<Tracked>);
 
 #[derive(Default)]
-struct Family {
+struct Tracked {
     running: Vec<Arc<Lifecycle>>,
     /// What those that have ended left undone, which their own `shutdown` did not report.
     unreported: Option<Error>,
 }
 
-impl Family {
+impl Tracked {
     fn forget_ended(&mut self) {
-        let ended = self.running.extract_if(.., |child| child.outcome.borrow().is_some());
-        let unreported = ended.filter(|child| !child.is_reported.load(Ordering::Relaxed));
-        let errors = unreported.filter_map(|child| child.outcome.borrow().clone()?.err());
+        let ended = self.running.extract_if(.., |lifecycle| lifecycle.outcome.borrow().is_some());
+        let unreported = ended.filter(|lifecycle| !lifecycle.is_reported.load(Ordering::Relaxed));
+        let errors = unreported.filter_map(|lifecycle| lifecycle.outcome.borrow().clone()?.err());
         self.unreported = self.unreported.take().into_iter().chain(errors).reduce(Error::merge);
     }
 }
 
-impl Children {
+impl Lifecycles {
     pub(crate) fn add(&self) -> Arc<Lifecycle> {
-        let (mut family, child) = (self.0.lock(), Arc::default());
-        family.forget_ended();
-        family.running.push(Arc::clone(&child));
-        child
+        let lifecycle = Arc::default();
+        let mut tracked = self.0.lock();
+        tracked.forget_ended();
+        tracked.running.push(Arc::clone(&lifecycle));
+        lifecycle
     }
 
-    /// It can be cancelled or repeated, and every caller gets the whole report.
+    /// Stops them all, and merges their errors. The call can be cancelled or repeated, and every caller gets
+    /// the whole report.
     pub(crate) async fn stop(&self, timeout: Duration) -> Result<()> {
         let (running, earlier) = {
-            let mut family = self.0.lock();
-            family.forget_ended();
-            (family.running.clone(), family.unreported.clone())
+            let mut tracked = self.0.lock();
+            tracked.forget_ended();
+            (tracked.running.clone(), tracked.unreported.clone())
         };
-        let outcomes = join_all(running.iter().map(|child| child.end_within(timeout))).await;
+        let outcomes = join_all(running.iter().map(|lifecycle| lifecycle.end_within(timeout))).await;
         outcomes.into_iter().filter_map(Result::err).chain(earlier).reduce(Error::merge).map_or(Ok(()), Err)
     }
 }
@@ -80,12 +84,14 @@ impl Lifecycle {
         });
     }
 
-    /// Without waiting. It changes nothing if the task is stopping already.
+    /// Tells the task to stop, and does not wait for it. A task that is stopping already keeps its deadline.
     pub(crate) fn ask_to_stop(&self, timeout: Duration) {
-        self.deadline.send_modify(|deadline| _ = deadline.get_or_insert(deadline_after(timeout)));
+        self.deadline.send_modify(|deadline| {
+            deadline.get_or_insert(deadline_after(timeout));
+        });
     }
 
-    /// Of several deadlines, the earliest stands.
+    /// Tells the task to stop, and waits for its outcome. Of several deadlines, the earliest counts.
     async fn end_within(&self, timeout: Duration) -> Result<()> {
         let asked = deadline_after(timeout);
         self.deadline.send_modify(|deadline| *deadline = Some(deadline.unwrap_or(asked).min(asked)));
@@ -105,7 +111,13 @@ impl Lifecycle {
     /// Waits for the deadline, which may be brought forward meanwhile.
     pub(crate) async fn time_up(&self) {
         let mut changes = self.deadline.subscribe();
-        while timeout_at(wait_for_some(&self.deadline).await, changes.changed()).await.is_ok() {}
+        loop {
+            let deadline = wait_for_some(&self.deadline).await;
+            let changed = timeout_at(deadline, changes.changed()).await;
+            if changed.is_err() {
+                return;
+            }
+        }
     }
 
     pub(crate) fn is_time_up(&self) -> bool {
@@ -123,7 +135,7 @@ async fn wait_for_some<T: Clone>(value: &watch::Sender<Option<T>>) -> T {
         if let Some(value) = changes.borrow_and_update().clone() {
             return value;
         }
-        // It cannot fail while the sender is borrowed.
-        drop(changes.changed().await);
+        // The wait cannot fail while the sender is borrowed.
+        _ = changes.changed().await;
     }
 }

@@ -23,11 +23,17 @@ pub(crate) struct RouteTable {
     /// By the address of the name server that has said so: the brokers that hold a log and are not listed.
     absent: BTreeMap<String, Vec<BrokerInfo>>,
     dialer: Dialer,
-    /// Each with the connected name server that gave it, if one did.
-    layouts: HashMap<String, (Arc<TopicLayout>, Option<String>)>,
+    /// By topic.
+    layouts: HashMap<String, KnownLayout>,
 }
 
-/// The higher of two is the more likely to take writes.
+struct KnownLayout {
+    layout: Arc<TopicLayout>,
+    /// The name server that gave the layout. `None` if a broker gave it, or that name server has been lost since.
+    source: Option<String>,
+}
+
+/// Orders the brokers of a group: of two, the one with the higher rank is the more likely to take writes.
 fn rank(info: &BrokerInfo) -> impl Ord + use<> {
     (info.term, info.role() == Role::Master, info.role() == Role::Restoring, std::cmp::Reverse(info.id))
 }
@@ -45,17 +51,17 @@ impl RouteTable {
     }
 
     /// The master, unless that is down and another broker of its group can answer for it.
-    pub(crate) fn spokesman(&self, name: &str) -> Option<&Arc<Broker>> {
+    pub(crate) fn serving_broker(&self, name: &str) -> Option<&Arc<Broker>> {
         self.groups.get(name)?.iter().find(|broker| self.is_listed(&broker.info)).or(self.master(name))
     }
 
     /// `None` for a topic that is unknown or deleted.
     pub(crate) fn layout(&self, topic: &str) -> Option<&Arc<TopicLayout>> {
-        self.layouts.get(topic).map(|(layout, _)| layout).filter(|layout| !layout.is_deleted())
+        self.layouts.get(topic).map(|known| &known.layout).filter(|layout| !layout.is_deleted())
     }
 
     pub(crate) fn layouts(&self) -> impl Iterator<Item = &Arc<TopicLayout>> {
-        self.layouts.values().map(|(layout, _)| layout).filter(|layout| !layout.is_deleted())
+        self.layouts.values().map(|known| &known.layout).filter(|layout| !layout.is_deleted())
     }
 
     fn listed(&self) -> impl Iterator<Item = &BrokerInfo> {
@@ -79,18 +85,26 @@ impl RouteTable {
         self.layouts().flat_map(|layout| &layout.shards).map(|shard| shard.broker.clone()).collect()
     }
 
+    /// Takes in what a name server has pushed: all of its brokers, and the layouts that have changed.
     pub(crate) fn apply(&mut self, nameserver: &str, routes: Routes) {
         for layout in routes.layouts {
-            // A name server may take back what it said itself, as it does when a cluster starts afresh.
-            let stands = |(known, source): &(Arc<TopicLayout>, Option<String>)| {
-                known.version > layout.version && source.as_ref().is_some_and(|source| source != nameserver)
-            };
-            if !self.layouts.get(&layout.topic).is_some_and(stands) {
-                self.layouts.insert(layout.topic.clone(), (Arc::new(layout), Some(nameserver.into())));
+            // An older layout is ignored only while another connected name server vouches for the newer one. So a
+            // name server can take back what it said itself, as it does when a cluster starts afresh.
+            let is_outdated = self.layouts.get(&layout.topic).is_some_and(|known| {
+                known.layout.version > layout.version
+                    && known.source.as_ref().is_some_and(|source| source != nameserver)
+            });
+            if !is_outdated {
+                let topic = layout.topic.clone();
+                self.layouts
+                    .insert(topic, KnownLayout { layout: Arc::new(layout), source: Some(nameserver.into()) });
             }
         }
+        // A name server that has just restarted lists no brokers, which is no reason to forget any.
         let is_empty = routes.brokers.is_empty();
-        routes.brokers.iter().for_each(|info| self.note_broker(info));
+        for info in &routes.brokers {
+            self.note_broker(info);
+        }
         self.nameservers.insert(nameserver.into(), Ok(routes.brokers));
         self.absent.insert(nameserver.into(), routes.absent);
         self.forget_lost_masters();
@@ -109,10 +123,9 @@ impl RouteTable {
                 known.term > master.term
                     && !listed().any(|other| (&other.name, other.id) == (&known.name, known.id))
             };
-            self.groups
-                .get_mut(&master.name)
-                .into_iter()
-                .for_each(|group| group.retain(|known| !is_lost(&known.info)));
+            if let Some(group) = self.groups.get_mut(&master.name) {
+                group.retain(|known| !is_lost(&known.info));
+            }
         }
     }
 
@@ -132,28 +145,34 @@ impl RouteTable {
         }
     }
 
-    /// Takes a broker's word for a layout, if it is newer. One with no version means that the topic is gone.
+    /// Takes a layout that a broker has given, if it is newer, and returns whether it was. A layout with no
+    /// version means that the topic is gone.
     pub(crate) fn adopt(&mut self, layout: TopicLayout) -> bool {
         let is_news = self
             .layouts
             .get(&layout.topic)
-            .is_none_or(|(known, _)| known.version < layout.version || layout.version.is_none());
+            .is_none_or(|known| known.layout.version < layout.version || layout.version.is_none());
         if is_news {
-            self.layouts.insert(layout.topic.clone(), (Arc::new(layout), None));
+            self.layouts.insert(layout.topic.clone(), KnownLayout { layout: Arc::new(layout), source: None });
         }
         is_news
     }
 
-    pub(crate) fn lose(&mut self, nameserver: &str, cause: Error) {
+    /// Forgets what a name server lists. Its brokers and layouts stay usable, but it no longer vouches for them.
+    pub(crate) fn note_disconnected(&mut self, nameserver: &str, cause: Error) {
         self.absent.remove(nameserver);
-        if let Some(Ok(_)) = self.nameservers.insert(nameserver.into(), Err(cause)) {
-            self.layouts
-                .values_mut()
-                .for_each(|(_, source)| _ = source.take_if(|source| source == nameserver));
+        let before = self.nameservers.insert(nameserver.into(), Err(cause));
+        let was_connected = matches!(before, Some(Ok(_)));
+        if was_connected {
+            for known in self.layouts.values_mut() {
+                if known.source.as_deref() == Some(nameserver) {
+                    known.source = None;
+                }
+            }
         }
     }
 
-    /// Why no name server will answer, if that is clear.
+    /// A name server's refusal of the access key, if there is one and no name server is connected.
     pub(crate) fn denial(&self) -> Option<Error> {
         let errors = self.nameservers.values().map(|list| list.as_ref().err()).collect::<Option<Vec<_>>>()?;
         errors.into_iter().find(|error| error.kind() == ErrorKind::Denied).cloned()

@@ -7,7 +7,7 @@ use futures_util::future::{join, join_all};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use mrmq_proto::v1::{GetStatusRequest, Standing};
 
-use super::{Admin, ByBroker, Partial, patience};
+use super::{Admin, ByBroker, Partial, route_deadline};
 use crate::routes::Broker;
 use crate::{Error, ErrorKind, Result};
 
@@ -34,13 +34,18 @@ impl<'a> Scope<'a> {
 }
 
 impl Admin {
-    /// Makes a call on one broker of each broker group. It is an error if none answers, or one refuses.
+    /// Makes a call on one broker of each broker group in `scope`. It is an error if none answers, or one
+    /// refuses.
+    ///
+    /// A group counts as missing if it is down, or if a slave answered for it and may be behind. The groups
+    /// that should have answered are those that a layout names, and those that any broker remembers. A
+    /// retired group is never missing, nor is an active one that has no queue of the topic in question.
     pub(super) async fn ask<T, F: Future<Output = Result<T>>>(
         &self,
         scope: Scope<'_>,
         call: impl Fn(Arc<Broker>) -> F,
     ) -> Result<Partial<ByBroker<T>>> {
-        let mut brokers = self.cluster.brokers(patience()).await?;
+        let mut brokers = self.cluster.brokers(route_deadline()).await?;
         brokers.retain(|broker| scope.includes(&broker.info.name));
         // Only a broker's status names the groups that are down and in no layout, and says if a slave is behind.
         let call_with_status = async |broker: &Arc<Broker>| {
@@ -121,7 +126,11 @@ impl Admin {
     }
 }
 
-/// A broker that has never heard of a thing is no error, unless none has. Even then, a missing one may have.
+/// Joins the brokers' answers into one.
+///
+/// `NotFound` from some brokers is ignored, since a topic or a group need not be on all of them. If every
+/// answer is `NotFound`, that is the error, unless a broker group is missing: the thing may be there, so its
+/// absence is the error.
 fn sum_up<T>(
     scope: Scope<'_>,
     mut answers: ByBroker<Result<T>>,

@@ -9,7 +9,7 @@ use mrmq_proto::v1::{self, BrokerGroup, BrokerInfo, BrokerStatus, Role, Standing
 use tokio::time::timeout;
 
 use super::asking::Scope;
-use super::{Admin, ByBroker, Safety, patience};
+use super::{Admin, ByBroker, Safety, route_deadline};
 use crate::routes::Broker;
 use crate::{Error, ErrorKind, Result};
 
@@ -55,7 +55,7 @@ fn role_of(status: &BrokerStatus) -> Role {
 impl Admin {
     /// It is an error only if no name server can be reached, or none knows a broker.
     pub async fn cluster_status(&self) -> Result<ClusterStatus> {
-        self.cluster.brokers(patience()).await?;
+        self.cluster.brokers(route_deadline()).await?;
         // Give the other name servers a moment to answer too.
         let mut table = self.cluster.table.subscribe();
         drop(
@@ -115,7 +115,7 @@ impl Admin {
     /// first hands over all of its log. One that is down becomes a slave when it returns.
     pub async fn promote_broker(&self, name: &str, promotion: Promotion) -> Result<BrokerInfo> {
         let Promotion { id, alone, safety } = promotion;
-        self.cluster.broker(name, patience()).await?;
+        self.cluster.broker(name, route_deadline()).await?;
         let mut group = self.cluster.table.borrow().groups.get(name).cloned().unwrap_or_default();
         group.retain(|broker| id.is_none_or(|id| id == broker.info.id));
         let answers = join_all(group.iter().map(|broker| status_of(broker))).await;
@@ -169,7 +169,7 @@ impl Admin {
             let why = format!("{name} is down; bring it back, or pass --force to give up what it holds");
             return Err(Error::new(ErrorKind::Conflict, why));
         }
-        let master = self.cluster.broker(name, patience()).await?;
+        let master = self.cluster.broker(name, route_deadline()).await?;
         master
             .answer(master.connection.admin().check_retirement(v1::CheckRetirementRequest {}))
             .await

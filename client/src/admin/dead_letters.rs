@@ -108,14 +108,17 @@ impl Admin {
         }
         let request = &request;
         let clear = |broker: Arc<Broker>| async move {
-            let (mut pages, mut offsets) = (Vec::new(), None);
-            while pages.is_empty() || offsets.is_some() {
+            let mut pages = Vec::new();
+            let mut offsets = None;
+            loop {
                 let request = ClearDeadLettersRequest { offsets, ..request.clone() };
                 let page = broker.answer(broker.connection.admin().clear_dead_letters(request)).await?;
                 offsets = page.rest;
                 pages.push(page);
+                if offsets.is_none() {
+                    return Ok(pages);
+                }
             }
-            Ok(pages)
         };
         let add_up = |pages: ByBroker<Vec<v1::ClearDeadLettersResponse>>| {
             pages.into_values().flatten().fold(Cleared::default(), |sum, page| Cleared {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use mrmq_proto::v1::{self, GroupSettings, GroupStatus, GroupSummary};
 
 use super::asking::Scope;
-use super::{Admin, ByBroker, Safety, patience};
+use super::{Admin, ByBroker, Safety, route_deadline};
 use crate::routes::Broker;
 use crate::{Result, StartFrom, Subscription};
 
@@ -97,7 +97,7 @@ impl Admin {
             }),
             orderly: mode == Mode::Orderly,
         };
-        Ok(self.cluster.ask_any(patience(), call!(subscribe_group, request.clone())).await?.is_new)
+        Ok(self.cluster.ask_any(route_deadline(), call!(subscribe_group, request.clone())).await?.is_new)
     }
 
     /// Lets go of a group's backlog, progress and retries on one topic, and keeps the rest of the group. No member may
@@ -112,7 +112,7 @@ impl Admin {
     pub async fn unsubscribe_group(&self, group: &str, topic: &str, safety: Safety) -> Result<()> {
         let force = safety == Safety::Forced;
         let request = v1::UnsubscribeGroupRequest { group: group.into(), topic: topic.into(), force };
-        self.cluster.ask_any(patience(), call!(unsubscribe_group, request.clone())).await.map(drop)
+        self.cluster.ask_any(route_deadline(), call!(unsubscribe_group, request.clone())).await.map(drop)
     }
 
     /// Deletes a group with its progress. It must have no members. If it has unread messages, retries or dead
@@ -124,6 +124,6 @@ impl Admin {
     /// Like [`Self::delete_group`], but it can be forced. A master that is down deletes its part when it is back.
     pub async fn delete_group_with(&self, group: &str, safety: Safety) -> Result<()> {
         let request = v1::GroupRequest { group: group.into(), force: safety == Safety::Forced };
-        self.cluster.ask_any(patience(), call!(delete_group, request.clone())).await.map(drop)
+        self.cluster.ask_any(route_deadline(), call!(delete_group, request.clone())).await.map(drop)
     }
 }

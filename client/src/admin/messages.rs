@@ -99,7 +99,7 @@ pub struct FoundMessage {
     pub queue: Queue,
     /// `None` until it has entered that queue.
     pub offset: Option<u64>,
-    /// Whether it has, and if not what it waits for.
+    /// Whether it has entered its queue, and if not what it waits for.
     pub stage: Stage,
     /// When it entered its queue, or else when it was sent.
     pub store_time: SystemTime,
@@ -120,7 +120,8 @@ impl Deref for FoundMessage {
 
 impl FoundMessage {
     fn decode(broker: &str, found: v1::FoundMessage) -> Result<Self> {
-        let (stage, stored) = (found.stage(), found.stored.unwrap_or_default());
+        let stage = found.stage();
+        let stored = found.stored.unwrap_or_default();
         Ok(Self {
             topic: found.topic,
             queue: Queue { broker: broker.into(), id: found.queue },
@@ -149,7 +150,8 @@ impl Admin {
         }
         findings.messages.sort_by_key(|message| message.store_time);
         let surplus = findings.messages.len().saturating_sub(request.limit.unwrap_or(DEFAULT_LIMIT) as usize);
-        findings.has_more |= findings.messages.drain(..surplus).count() > 0;
+        findings.messages.drain(..surplus);
+        findings.has_more |= surplus > 0;
         Partial { answer: findings, missing }.into_result()
     }
 }

@@ -46,7 +46,7 @@ pub use self::transactions::Undecided;
 use crate::cluster::Cluster;
 
 /// How long a call waits for a name server to list a broker.
-const ROUTE_PATIENCE: Duration = Duration::from_secs(3);
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// One answer from each broker, by its name.
 pub type ByBroker<T> = BTreeMap<String, T>;
@@ -81,8 +81,9 @@ pub struct Admin {
     cluster: Arc<Cluster>,
 }
 
-fn patience() -> Instant {
-    Instant::now() + ROUTE_PATIENCE
+/// Until when a call that begins now waits for a name server to list a broker.
+fn route_deadline() -> Instant {
+    Instant::now() + ROUTE_TIMEOUT
 }
 
 impl Admin {

@@ -22,9 +22,11 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// On the wire, an empty name would select every topic.
+    /// Checks the topic's name. On the wire, an empty one would select every topic.
     fn checked(self) -> Result<Self> {
-        self.topic.as_deref().map(mrmq_proto::names::check_readable_topic).transpose()?;
+        if let Some(topic) = &self.topic {
+            mrmq_proto::names::check_readable_topic(topic)?;
+        }
         Ok(self)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use mrmq_proto::v1::{self, Retention, TopicLayout, TopicStatus, Usage};
 
 use super::asking::Scope;
-use super::{Admin, ByBroker, Safety, patience};
+use super::{Admin, ByBroker, Safety, route_deadline};
 use crate::Result;
 use crate::routes::Broker;
 
@@ -14,7 +14,7 @@ impl Admin {
         &self,
         call: impl Fn(Arc<Broker>) -> F,
     ) -> Result<TopicLayout> {
-        let layout = self.cluster.ask_any(patience(), call).await?;
+        let layout = self.cluster.ask_any(route_deadline(), call).await?;
         self.cluster.adopt(layout.clone());
         Ok(layout)
     }
@@ -67,7 +67,7 @@ impl Admin {
 
     /// Every topic, in name order.
     pub async fn list_topics(&self) -> Result<Vec<TopicLayout>> {
-        self.cluster.brokers(patience()).await?;
+        self.cluster.brokers(route_deadline()).await?;
         let mut layouts: Vec<_> =
             self.cluster.table.borrow().layouts().map(|layout| TopicLayout::clone(layout)).collect();
         layouts.sort_by(|a, b| a.topic.cmp(&b.topic));

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use futures_util::stream::BoxStream;
 use mrmq_proto::v1;
 
-use super::{Admin, patience};
+use super::{Admin, route_deadline};
 use crate::producer::end_transaction;
 use crate::time::time_from_ms;
 use crate::{HalfMessage, Result};
@@ -70,6 +70,6 @@ impl Admin {
     async fn decide_transaction(&self, handle: &str, decision: v1::Decision) -> Result<()> {
         let request =
             v1::EndTransactionRequest { handle: handle.into(), decision: decision.into(), by_operator: true };
-        end_transaction(&self.cluster, request, patience()).await
+        end_transaction(&self.cluster, request, route_deadline()).await
     }
 }

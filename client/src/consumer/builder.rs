@@ -6,7 +6,7 @@ use mrmq_proto::v1::{Broadcast, Credit, Join, RetryPolicy};
 use mrmq_proto::{names, require};
 
 use super::handlers::{handle_batches, handle_each};
-use super::inbox::Inbox;
+use super::prefetch::PrefetchBuffer;
 use super::{BatchFailure, Consumer, Deliveries, Delivery, Failure, StartFrom, Subscription};
 use crate::time::duration_to_ms;
 use crate::{Client, Result};
@@ -46,17 +46,17 @@ impl ConsumerBuilder {
     pub(crate) fn new(client: Client, group: String, start: StartFrom) -> Self {
         let member_id = format!("{}-{:012x}", std::process::id(), fastrand::u64(..1 << 48));
         let join = Join { group, member_id, prefetches: true, accepts_compressed: true, ..Join::default() };
-        let (subscriptions, retry, instance) = Default::default();
+
         Self {
             client,
             start,
-            subscriptions,
+            subscriptions: Vec::new(),
             join,
-            retry,
+            retry: RetryPolicy::default(),
             concurrency: 20,
             prefetch_messages: 8192,
             prefetch_bytes: 16 << 20,
-            instance,
+            instance: None,
         }
     }
 
@@ -136,7 +136,7 @@ impl ConsumerBuilder {
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
         let handler = Arc::new(handler);
-        self.start_with(|inbox| handle_each(inbox, Arc::clone(&handler))).await
+        self.start_with(|buffer| handle_each(buffer, Arc::clone(&handler))).await
     }
 
     /// Like [`start`](Self::start), with up to `max_messages` of one queue in each call. It never waits to fill a batch.
@@ -150,7 +150,7 @@ impl ConsumerBuilder {
     {
         require!(max_messages > 0, "a batch needs room for at least one message");
         let handler = Arc::new(handler);
-        self.start_with(|inbox| handle_batches(inbox, max_messages, Arc::clone(&handler))).await
+        self.start_with(|buffer| handle_batches(buffer, max_messages, Arc::clone(&handler))).await
     }
 
     /// Subscribes, and leaves it to the caller to take messages and acknowledge them.
@@ -158,7 +158,7 @@ impl ConsumerBuilder {
         self.connect().await.map(Deliveries::new)
     }
 
-    async fn start_with<F>(self, worker: impl Fn(Arc<Inbox>) -> F) -> Result<Consumer>
+    async fn start_with<F>(self, worker: impl Fn(Arc<PrefetchBuffer>) -> F) -> Result<Consumer>
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -169,7 +169,7 @@ impl ConsumerBuilder {
         );
         let consumer = self.connect().await?;
         *consumer.shared.workers.lock() =
-            (0..concurrency).map(|_| worker(Arc::clone(&consumer.shared.inbox))).collect();
+            (0..concurrency).map(|_| worker(Arc::clone(&consumer.shared.buffer))).collect();
         Ok(consumer)
     }
 
@@ -187,19 +187,22 @@ impl ConsumerBuilder {
         } = self;
         names::check_group(&join.group)?;
         names::check_member(&join.member_id)?;
-        instance.as_deref().map(names::check_instance).transpose()?;
+        if let Some(instance) = instance {
+            names::check_instance(&instance)?;
+            join.broadcast = Some(Broadcast { instance });
+        }
         require!(
             (1..=MAX_CREDIT_MESSAGES as usize).contains(&prefetch_messages) && prefetch_bytes > 0,
             "the prefetch must be from 1 to {MAX_CREDIT_MESSAGES} messages, and at least 1 byte"
         );
         join.retry = Some(retry);
-        join.broadcast = instance.map(|instance| Broadcast { instance }).or(join.broadcast);
+
         let credit = Credit { messages: prefetch_messages as u32, bytes: prefetch_bytes as u64 };
         let consumer = Consumer::spawn(&client, join, credit, start);
         match consumer.subscribe_all(subscriptions).await {
             Ok(()) => Ok(consumer.started()),
             Err(error) => {
-                drop(consumer.shutdown(Duration::ZERO).await);
+                _ = consumer.shutdown(Duration::ZERO).await;
                 Err(error)
             }
         }

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use mrmq_proto::limits::clip_error;
 use mrmq_proto::v1::{self, Origin, StoredMessage};
 
-use super::inbox::Source;
+use super::prefetch::Source;
 use crate::time::{duration_to_ms, time_from_ms};
 use crate::{Queue, Received, Result};
 
@@ -68,10 +68,11 @@ impl Delivery {
 
     /// Its offset in that queue, also on a retry.
     pub fn offset(&self) -> u64 {
-        self.origin
-            .as_ref()
-            .filter(|_| self.source.queue.is_none())
-            .map_or(self.offset, |origin| origin.offset)
+        let is_retry = self.source.queue.is_none();
+        match &self.origin {
+            Some(origin) if is_retry => origin.offset,
+            _ => self.offset,
+        }
     }
 
     /// 1, plus the number of deliveries to this group that failed.

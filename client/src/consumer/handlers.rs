@@ -11,34 +11,44 @@ use mrmq_proto::v1::StoredMessage;
 use tokio::task::coop::consume_budget;
 
 use super::delivery::Failed;
-use super::inbox::{Inbox, Source, Taken, Verdict};
+use super::prefetch::{PrefetchBuffer, Settlement, Source, Taken};
 use super::{BatchFailure, Delivery, Failure};
 
-pub(super) async fn handle_each<F>(inbox: Arc<Inbox>, handler: Arc<impl Fn(Delivery) -> F>)
+/// One worker: calls the handler for one message at a time, until the buffer is closed.
+pub(super) async fn handle_each<F>(buffer: Arc<PrefetchBuffer>, handler: Arc<impl Fn(Delivery) -> F>)
 where
     F: Future<Output = Result<(), Failure>>,
 {
-    while let Some(Taken { source, mut messages }) = inbox.take(1).await {
-        if let Some((offset, delivery)) = messages.pop().and_then(|stored| decode(&inbox, &source, stored)) {
-            let outcome = guard(&source, async { handler(delivery).await }).await;
-            inbox.settle(&source, [(offset, outcome.map_or_else(Verdict::Failed, |()| Verdict::Handled))]);
+    while let Some(Taken { source, mut messages }) = buffer.take(1).await {
+        let decoded = messages.pop().and_then(|stored| decode(&buffer, &source, stored));
+        if let Some((offset, delivery)) = decoded {
+            let settlement = match guard(&source, async { handler(delivery).await }).await {
+                Ok(()) => Settlement::Handled,
+                Err(failure) => Settlement::Failed(failure),
+            };
+            buffer.settle(&source, [(offset, settlement)]);
         }
         // A handler that never waits must not keep the connection's tasks from running.
         consume_budget().await;
     }
 }
 
+/// One worker: calls the handler for one batch at a time, until the buffer is closed.
 pub(super) async fn handle_batches<F>(
-    inbox: Arc<Inbox>,
+    buffer: Arc<PrefetchBuffer>,
     max_messages: usize,
     handler: Arc<impl Fn(Vec<Delivery>) -> F>,
 ) where
     F: Future<Output = Result<(), BatchFailure>>,
 {
-    while let Some(Taken { source, messages }) = inbox.take(max_messages).await {
-        let mut decoded = (Vec::with_capacity(messages.len()), Vec::with_capacity(messages.len()));
-        decoded.extend(messages.into_iter().filter_map(|stored| decode(&inbox, &source, stored)));
-        let (offsets, batch) = decoded;
+    while let Some(Taken { source, messages }) = buffer.take(max_messages).await {
+        let mut offsets = Vec::with_capacity(messages.len());
+        let mut batch = Vec::with_capacity(messages.len());
+        for stored in messages {
+            let Some((offset, delivery)) = decode(&buffer, &source, stored) else { continue };
+            offsets.push(offset);
+            batch.push(delivery);
+        }
         if batch.is_empty() {
             continue;
         }
@@ -53,22 +63,34 @@ pub(super) async fn handle_batches<F>(
                 offsets.len()
             ))));
         }
-        let verdict = |index| match &mut failed {
-            None => Verdict::Handled,
-            Some(Failed::All(failure)) => Verdict::Failed(failure.clone()),
-            Some(Failed::Only(failures)) => failures.remove(&index).map_or(Verdict::Handled, Verdict::Failed),
+        let settlement = |index| match &mut failed {
+            None => Settlement::Handled,
+            Some(Failed::All(failure)) => Settlement::Failed(failure.clone()),
+            Some(Failed::Only(failures)) => {
+                failures.remove(&index).map_or(Settlement::Handled, Settlement::Failed)
+            }
         };
-        inbox.settle(&source, offsets.iter().copied().zip((0..).map(verdict)));
+        buffer.settle(&source, offsets.iter().copied().zip((0..).map(settlement)));
         tokio::task::yield_now().await;
     }
 }
 
-/// A message with the offset that reports name it by. One that cannot be decoded fails here.
+/// Decodes a message, and pairs it with the offset that reports name it by. A message that cannot be decoded
+/// is settled as failed, and gives `None`.
 #[inline]
-pub(super) fn decode(inbox: &Inbox, source: &Arc<Source>, stored: StoredMessage) -> Option<(u64, Delivery)> {
+pub(super) fn decode(
+    buffer: &PrefetchBuffer,
+    source: &Arc<Source>,
+    stored: StoredMessage,
+) -> Option<(u64, Delivery)> {
     let offset = stored.offset;
-    let fail = |error: crate::Error| inbox.settle(source, [(offset, Verdict::Failed(error.into()))]);
-    Some((offset, Delivery::decode(source, stored).map_err(fail).ok()?))
+    match Delivery::decode(source, stored) {
+        Ok(delivery) => Some((offset, delivery)),
+        Err(error) => {
+            buffer.settle(source, [(offset, Settlement::Failed(error.into()))]);
+            None
+        }
+    }
 }
 
 /// Turns a handler's panic, or its taking too long, into a failure.

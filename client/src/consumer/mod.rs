@@ -1,14 +1,14 @@
-//! Consuming. A `session` with each broker puts leased messages in the `inbox`, `handlers` take them out,
-//! and the session reports what became of them. The brokers do the rest: assignment, retries and order.
+//! Consuming. A `session` with each broker group puts leased messages in the `prefetch` buffer, `handlers` take
+//! them out, and the session reports what became of them. The brokers do the rest: assignment, retries and order.
 
 mod builder;
 mod delivery;
 mod handlers;
-mod inbox;
-mod roster;
+mod prefetch;
 mod session;
 mod stream;
 mod subscription;
+mod subscription_state;
 
 use std::fmt;
 use std::sync::Arc;
@@ -27,18 +27,19 @@ pub use delivery::{BatchFailure, Delivery, Failure};
 pub use stream::{Deliveries, Unsettled};
 pub use subscription::{StartFrom, Subscription};
 
-use self::inbox::Inbox;
-use self::roster::{Roster, Stage};
+use self::prefetch::PrefetchBuffer;
+use self::subscription_state::{Phase, SessionStatus, SubscriptionState};
 use crate::cluster::Cluster;
 use crate::lifecycle::Lifecycle;
 use crate::{Client, Error, ErrorKind, Result};
 
 /// How long subscribing waits for a name server to list a broker.
-const ROUTE_PATIENCE: Duration = Duration::from_secs(3);
-/// And then for the brokers: long enough to give up on a frozen master, and to ask its slave.
-const SUBSCRIBE_PATIENCE: Duration = Duration::from_secs(6);
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long subscribing waits for the brokers' answers: long enough to give up on a frozen master, and to ask
+/// its slave.
+const SUBSCRIBE_TIMEOUT: Duration = Duration::from_secs(6);
 /// How long a broker has to store the group's progress when the consumer leaves.
-const LEAVE_PATIENCE: Duration = Duration::from_secs(3);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long handlers have to finish when a consumer is dropped.
 const DROP_TIMEOUT: Duration = Duration::from_secs(25);
 
@@ -65,20 +66,26 @@ struct Shared {
     join: Join,
     credit: Credit,
     start: StartFrom,
-    inbox: Arc<Inbox>,
-    roster: watch::Sender<Roster>,
+    buffer: Arc<PrefetchBuffer>,
+    state: watch::Sender<SubscriptionState>,
     workers: Mutex<JoinSet<()>>,
-    /// Until then, failures go to the caller rather than to the log.
+    /// Set once the first subscription has succeeded. Until then, failures go to the caller and not to the log.
     has_started: AtomicBool,
 }
 
 impl Consumer {
     fn spawn(client: &Client, join: Join, credit: Credit, start: StartFrom) -> Self {
-        let (cluster, lifecycle, inbox) =
-            (Arc::clone(&client.cluster), client.consumers.add(), Arc::new(Inbox::new(join.orderly)));
-        let (roster, workers, has_started) = Default::default();
-        let shared =
-            Arc::new(Shared { cluster, lifecycle, join, credit, start, inbox, roster, workers, has_started });
+        let shared = Arc::new(Shared {
+            cluster: Arc::clone(&client.cluster),
+            lifecycle: client.consumers.add(),
+            buffer: Arc::new(PrefetchBuffer::new(join.orderly)),
+            join,
+            credit,
+            start,
+            state: watch::Sender::default(),
+            workers: Mutex::default(),
+            has_started: AtomicBool::new(false),
+        });
         let running = Arc::clone(&shared);
         shared.lifecycle.spawn(async move {
             tokio::select! {
@@ -100,8 +107,10 @@ impl Consumer {
         self.subscribe_all(vec![subscription.into()]).await
     }
 
+    /// Asks every broker group for some subscriptions, and waits for their answers. If that fails, the
+    /// consumer goes back to what it wanted of those topics before.
     async fn subscribe_all(&self, subscriptions: Vec<Subscription>) -> Result<()> {
-        let Shared { cluster, roster, start, .. } = &*self.shared;
+        let Shared { cluster, state, start, .. } = &*self.shared;
         let subscriptions: Vec<_> = subscriptions.into_iter().map(Subscription::into_wire).collect();
         let mut topics = Vec::new();
         for v1::Subscription { topic, .. } in &subscriptions {
@@ -109,61 +118,53 @@ impl Consumer {
             require!(!topics.contains(topic), "{topic} is subscribed twice; join the filters into one");
             topics.push(topic.clone());
         }
-        if roster.borrow().stage != Stage::Running {
+        if state.borrow().phase != Phase::Running {
             return Err(Error::closed("consumer"));
         }
-        let brokers = cluster.brokers(Instant::now() + ROUTE_PATIENCE).await?;
+        let brokers = cluster.brokers(Instant::now() + ROUTE_TIMEOUT).await?;
         let brokers: Vec<_> = brokers.iter().map(|broker| broker.info.name.clone()).collect();
-        let mut earlier = Vec::new();
-        roster.send_modify(|roster| {
-            let want = |wanted| roster.want(v1::Subscription { start: Some((*start).into()), ..wanted });
-            earlier = subscriptions.into_iter().filter_map(want).collect();
+        let mut replaced = Vec::new();
+        state.send_modify(|state| {
+            for subscription in subscriptions {
+                let earlier = state.want(v1::Subscription { start: Some((*start).into()), ..subscription });
+                replaced.extend(earlier);
+            }
         });
 
-        drop(
-            timeout(
-                SUBSCRIBE_PATIENCE,
-                roster.subscribe().wait_for(|roster| roster.outcome(&brokers, &topics).is_some()),
-            )
-            .await,
-        );
+        let is_decided = |state: &SubscriptionState| state.outcome(&brokers, &topics).is_some();
+        _ = timeout(SUBSCRIBE_TIMEOUT, state.subscribe().wait_for(is_decided)).await;
         let outcome = {
-            // Out of patience, one broker's word is enough: the others get the same start when they answer.
-            let roster = roster.borrow();
-            let best = || roster.verdicts(&brokers, &topics).flatten().max_by_key(Result::is_ok);
-            roster.outcome(&brokers, &topics).or_else(best)
+            let state = state.borrow();
+            state.outcome(&brokers, &topics).or_else(|| state.best_outcome(&brokers, &topics))
         };
+        let outcome = outcome
+            .unwrap_or_else(|| Err(Error::unavailable("no broker has answered; see `mrmq cluster status`")));
+        if outcome.is_err() {
+            state.send_modify(|state| {
+                state.wanted.retain(|topic, _| !topics.contains(topic));
+                for wanted in replaced {
+                    state.want(wanted.subscription);
+                }
+            });
+        }
         outcome
-            .unwrap_or_else(|| Err(Error::unavailable("no broker has answered; see `mrmq cluster status`")))
-            .inspect_err(|_| {
-                roster.send_modify(|roster| {
-                    roster.wanted.retain(|topic, _| !topics.contains(topic));
-                    earlier.into_iter().for_each(|wanted| _ = roster.want(wanted.subscription));
-                });
-            })
     }
 
     /// Stops reading a topic, within moments. The group keeps its place there.
     pub fn unsubscribe(&self, topic: &str) {
-        self.shared.roster.send_modify(|roster| _ = roster.wanted.remove(topic));
+        self.shared.state.send_modify(|state| {
+            state.wanted.remove(topic);
+        });
     }
 
     /// Whether it has a session with any broker at this moment.
     pub fn is_connected(&self) -> bool {
-        self.shared
-            .roster
-            .borrow()
-            .standings
-            .values()
-            .any(|standing| standing.failure.is_none() && !standing.has_left)
+        self.shared.state.borrow().sessions.values().any(SessionStatus::is_joined)
     }
 
     /// Why it is not consuming from a broker group at this moment, if it has tried and is not.
     pub fn failure_on(&self, broker: &str) -> Option<Error> {
-        let roster = self.shared.roster.borrow();
-        let standing = roster.standings.get(broker)?;
-        let refusal = standing.answers.values().find_map(|(_, answer)| answer.as_ref().err());
-        standing.failure.as_ref().or(refusal).cloned()
+        self.shared.state.borrow().sessions.get(broker)?.failure().cloned()
     }
 
     /// The name that `mrmq group describe` shows for this member.
@@ -177,7 +178,7 @@ impl Consumer {
     /// It is an error if handlers had to be cancelled, or a broker could not be told. Nothing is lost either
     /// way: those messages are delivered again.
     pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
-        self.shared.inbox.close();
+        self.shared.buffer.close();
         self.shared.lifecycle.stop(timeout).await
     }
 }
@@ -187,37 +188,34 @@ impl Shared {
         self.has_started.load(Ordering::Relaxed)
     }
 
+    /// Waits to be told to stop, and then shuts the consumer down: first the handlers finish, then the
+    /// sessions report and leave. It is an error if that leaves messages to be delivered again.
     async fn wind_down(&self) -> Result<()> {
         self.lifecycle.stop_asked().await;
-        self.inbox.close();
-        self.roster.send_modify(|roster| roster.stage = Stage::Draining);
+        self.buffer.close();
+        self.state.send_modify(|state| state.phase = Phase::Draining);
         tokio::select! {
-            () = self.inbox.drained() => {}
+            () = self.buffer.drained() => {}
             () = self.lifecycle.time_up() => {}
         }
         self.workers.lock().abort_all();
-        let unfinished = self.inbox.running();
+        let unfinished = self.buffer.running();
 
-        self.roster.send_modify(|roster| roster.stage = Stage::Leaving);
-        let have_left = |roster: &Roster| {
-            roster.standings.values().all(|standing| standing.has_left || standing.failure.is_some())
-        };
-        drop(timeout(LEAVE_PATIENCE, self.roster.subscribe().wait_for(have_left)).await);
+        self.state.send_modify(|state| state.phase = Phase::Leaving);
+        let have_left = |state: &SubscriptionState| !state.sessions.values().any(SessionStatus::is_joined);
+        _ = timeout(LEAVE_TIMEOUT, self.state.subscribe().wait_for(have_left)).await;
         let incomplete = |cause: String| {
             Err(Error::new(ErrorKind::Incomplete, format!("some messages may be delivered again: {cause}")))
         };
-        let roster = self.roster.borrow();
-        let mut untold =
-            roster.standings.iter().filter(|(_, standing)| !standing.has_left || standing.failure.is_some());
-        match untold.find(|(broker, _)| self.inbox.has_used(broker)) {
-            _ if unfinished > 0 => {
-                incomplete(format!("{unfinished} were still being handled when the time was up"))
-            }
-            Some((broker, _)) => {
-                incomplete(format!("{broker} could not be told of the last acknowledgements"))
-            }
-            None => Ok(()),
+        if unfinished > 0 {
+            return incomplete(format!("{unfinished} were still being handled when the time was up"));
         }
+        for (broker, session) in &self.state.borrow().sessions {
+            if !matches!(session, SessionStatus::Left) && self.buffer.has_used(broker) {
+                return incomplete(format!("{broker} could not be told of the last acknowledgements"));
+            }
+        }
+        Ok(())
     }
 }
 

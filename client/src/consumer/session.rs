@@ -13,8 +13,8 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 
 use super::Shared;
-use super::inbox::Mailbox;
-use super::roster::{Roster, Stage, Standing};
+use super::prefetch::SessionHandle;
+use super::subscription_state::{Phase, SessionStatus, SubscriptionState};
 use crate::routes::Broker;
 use crate::{Error, ErrorKind, Result};
 
@@ -25,68 +25,101 @@ const MASTER_PROBE_INTERVAL: Duration = Duration::from_secs(4);
 /// The pause before asking again for a subscription that was refused after it had once been granted.
 const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
 
-/// Consumes from a broker group's master, or from whichever of its slaves serves while that is away.
+/// Consumes from a broker group until the consumer leaves, making a new session whenever one ends.
+///
+/// Each round tries the group's brokers in turn, the master first, until one accepts the member. So a slave is
+/// used only while the master is away.
 pub(super) async fn stay_joined(shared: Arc<Shared>, name: String) {
-    let (mut backoff, mut last_kind, mut has_just_failed) = (Backoff::default(), None, None);
+    let mut backoff = Backoff::default();
+    let mut last_error_kind = None;
+    // The broker whose session ended the last round, if any broker accepted the member.
+    let mut just_lost_id = None;
     loop {
         let mut group = shared.cluster.table.borrow().groups.get(&name).cloned().unwrap_or_default();
-        // One that has just fallen silent would only keep the consumer waiting.
-        group.sort_by_key(|broker| has_just_failed == Some(broker.info.id));
+        // A broker that has just fallen silent is tried last, since it would only keep the consumer waiting.
+        group.sort_by_key(|broker| just_lost_id == Some(broker.info.id));
         let mut outcome = Err(Error::unavailable(format!("{name} is down")));
-        for (tried, broker) in group.iter().enumerate() {
-            let (attempt, has_joined) = attend(&shared, broker).await;
-            if has_joined
-                || tried == 0
-                || attempt.as_ref().is_err_and(|error| error.kind() != ErrorKind::Unavailable)
-            {
-                outcome = attempt;
-            }
-            has_just_failed = has_joined.then_some(broker.info.id);
-            if has_joined {
-                backoff.reset();
-                break;
+        for (index, broker) in group.iter().enumerate() {
+            match run_session(&shared, broker).await {
+                SessionEnd::AfterJoining(result) => {
+                    outcome = result;
+                    just_lost_id = Some(broker.info.id);
+                    backoff.reset();
+                    break;
+                }
+                SessionEnd::NeverJoined(error) => {
+                    just_lost_id = None;
+                    // The first broker's error is the one to show, unless a later broker gives a real refusal.
+                    if index == 0 || error.kind() != ErrorKind::Unavailable {
+                        outcome = Err(error);
+                    }
+                }
             }
         }
-        let has_left = outcome.is_ok() || shared.roster.borrow().stage == Stage::Leaving;
-        let kind = outcome.as_ref().err().map(Error::kind);
-        let is_news = std::mem::replace(&mut last_kind, kind) != kind || backoff.is_fresh();
-        if let Some(error) = outcome.as_ref().err().filter(|_| is_news && shared.has_started()) {
-            tracing::warn!(group = shared.join.group, "not consuming from {name}, and trying again: {error}");
-        }
-        let standing = Standing { answers: BTreeMap::new(), failure: outcome.err(), has_left };
-        shared.roster.send_modify(|roster| _ = roster.standings.insert(name.clone(), standing));
-        if has_left {
+
+        let is_last_round = outcome.is_ok() || shared.state.borrow().phase == Phase::Leaving;
+        let status = match outcome {
+            Ok(()) => SessionStatus::Left,
+            Err(error) => {
+                // An outage is logged when it begins and when its cause changes, not at each attempt.
+                let is_news = backoff.is_fresh() || last_error_kind != Some(error.kind());
+                last_error_kind = Some(error.kind());
+                if is_news && shared.has_started() {
+                    tracing::warn!(
+                        group = shared.join.group,
+                        "not consuming from {name}, and trying again: {error}"
+                    );
+                }
+                SessionStatus::Failed(error)
+            }
+        };
+        shared.state.send_modify(|state| {
+            state.sessions.insert(name.clone(), status);
+        });
+        if is_last_round {
             return;
         }
         sleep(backoff.next_pause()).await;
     }
 }
 
-/// Runs one session. Also returns whether the broker took the member in.
-async fn attend(shared: &Shared, broker: &Broker) -> (Result<()>, bool) {
-    let (name, (requests, outbound)) = (&broker.info.name, mpsc::unbounded_channel());
-    let (asked, unanswered, ask_again_at, has_joined, is_leaving) = Default::default();
+enum SessionEnd {
+    /// The broker could not be reached, or refused the member.
+    NeverJoined(Error),
+    /// `Ok` if the member left in good order.
+    AfterJoining(Result<()>),
+}
+
+/// Runs one session with one broker, until it ends or another broker of the group should be used instead.
+async fn run_session(shared: &Shared, broker: &Broker) -> SessionEnd {
+    let name = &broker.info.name;
+    let (requests, outbound) = mpsc::unbounded_channel();
     let mut session = Session {
         shared,
         broker: name,
-        mailbox: shared.inbox.open(name),
+        handle: shared.buffer.open(name),
         requests,
-        asked,
-        unanswered,
-        ask_again_at,
-        has_joined,
-        is_leaving,
+        asked: BTreeMap::new(),
+        unanswered: VecDeque::new(),
+        ask_again_at: None,
+        membership: Membership::Joining,
     };
     let outcome = tokio::select! {
         outcome = session.run(broker, outbound) => outcome,
         () = shared.cluster.superseded(broker) => Err(Error::unavailable(format!("{name} has moved"))),
         () = master_is_back(shared, broker) => Err(Error::unavailable(format!("the master of {name} is back"))),
     };
-    (outcome, session.has_joined)
+    match outcome {
+        Err(error) if session.membership == Membership::Joining => SessionEnd::NeverJoined(error),
+        outcome => SessionEnd::AfterJoining(outcome),
+    }
 }
 
-/// A slave sends its members back itself, after telling the master what they have done. This is for when the
-/// consumer can reach the master and the slave cannot.
+/// Returns when the master answers again while a slave is serving this consumer.
+///
+/// Normally the slave ends the session itself, after telling the master what its members have done, so this
+/// gives it one more interval to do that. The probe is for when the consumer can reach the master and the
+/// slave cannot.
 async fn master_is_back(shared: &Shared, serving: &Broker) {
     loop {
         sleep(MASTER_PROBE_INTERVAL).await;
@@ -106,35 +139,55 @@ async fn master_is_back(shared: &Shared, serving: &Broker) {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Membership {
+    /// The broker has not accepted the member yet.
+    Joining,
+    Joined,
+    /// The request to leave has been sent, so the broker is about to close the stream.
+    Leaving,
+}
+
+/// What has woken a session.
+enum Wakeup {
+    Response(ConsumeResponse),
+    StreamClosed,
+    /// A tick, or a change in what the consumer wants.
+    Local,
+}
+
 struct Session<'a> {
     shared: &'a Shared,
     broker: &'a str,
-    mailbox: Mailbox,
+    handle: SessionHandle,
     /// Only changes of subscription go here, each after the last has been answered.
     requests: mpsc::UnboundedSender<ConsumeRequest>,
     /// The serial of what was last asked for on each topic.
     asked: BTreeMap<String, u64>,
     /// The serials that have no answer yet, in order.
     unanswered: VecDeque<u64>,
+    /// When refused subscriptions may be asked for again. `None` if they may be now.
     ask_again_at: Option<Instant>,
-    has_joined: bool,
-    is_leaving: bool,
+    membership: Membership,
 }
 
 impl Drop for Session<'_> {
     fn drop(&mut self) {
-        self.mailbox.end();
+        self.handle.end();
     }
 }
 
 impl Session<'_> {
-    /// Succeeds once the member has left, with its progress stored.
+    /// Joins the group, and then passes leases to the buffer and changes of subscription to the broker.
+    /// Reports go out beside this loop, through [`reports`]. It succeeds once the member has left, with its
+    /// progress stored.
     async fn run(
         &mut self,
         broker: &Broker,
         outbound: mpsc::UnboundedReceiver<ConsumeRequest>,
     ) -> Result<()> {
-        let (name, mut client) = (self.broker, broker.connection.messaging());
+        let name = self.broker;
+        let mut client = broker.connection.messaging();
         let broken = |status: Status| Error::from_status(name, &status);
         let first = ConsumeRequest {
             join: Some(self.shared.join.clone()),
@@ -142,7 +195,7 @@ impl Session<'_> {
             ..Default::default()
         };
         let requests = stream::iter([first])
-            .chain(stream::select(UnboundedReceiverStream::new(outbound), reports(self.mailbox.clone())));
+            .chain(stream::select(UnboundedReceiverStream::new(outbound), reports(self.handle.clone())));
         let joining = async {
             let mut responses = client.consume(requests).await?.into_inner();
             Ok((responses.message().await?.unwrap_or_default(), responses))
@@ -151,88 +204,94 @@ impl Session<'_> {
             .await
             .unwrap_or_else(|_| Err(Status::unavailable("it does not answer")));
         let (mut first_response, mut responses) = joined.map_err(broken)?;
-        self.mailbox.receive(&mut first_response);
-        self.has_joined = true;
-        self.shared
-            .roster
-            .send_modify(|roster| _ = roster.standings.insert(name.into(), Standing::default()));
+        self.handle.receive(&mut first_response);
+        self.membership = Membership::Joined;
+        self.shared.state.send_modify(|state| {
+            state.sessions.insert(name.into(), SessionStatus::Joined { answers: BTreeMap::new() });
+        });
         // What was finished since the last session goes first, so that it is not leased again.
-        drop(self.requests.send(ConsumeRequest {
-            reports: self.mailbox.take_reports().unwrap_or_default(),
-            ..Default::default()
-        }));
+        let unsent = self.handle.take_reports().unwrap_or_default();
+        _ = self.requests.send(ConsumeRequest { reports: unsent, ..Default::default() });
 
-        let mut roster = self.shared.roster.subscribe();
-        roster.mark_changed();
+        let mut state = self.shared.state.subscribe();
+        state.mark_changed();
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let response = tokio::select! {
-                response = responses.message() => Some(response.map_err(broken)?),
-                _ = roster.changed() => {
-                    self.follow(&roster.borrow_and_update());
-                    None
+            let wakeup = tokio::select! {
+                response = responses.message() => match response.map_err(broken)? {
+                    Some(response) => Wakeup::Response(response),
+                    None => Wakeup::StreamClosed,
+                },
+                _ = state.changed() => {
+                    self.request_changes(&state.borrow_and_update());
+                    Wakeup::Local
                 }
                 now = ticks.tick() => {
-                    self.mailbox.bell.notify_one();
-                    if self.ask_again_at.take_if(|at| *at <= now).is_some() {
-                        self.follow(&roster.borrow());
+                    self.handle.reporter.notify_one();
+                    if self.ask_again_at.is_some_and(|at| at <= now) {
+                        self.ask_again_at = None;
+                        self.request_changes(&state.borrow());
                     }
-                    None
+                    Wakeup::Local
                 }
             };
-            if !self.mailbox.stay_awake() {
+            // This comes before any response is used: leases that arrived during a freeze may be another member's by now.
+            let is_still_valid = self.handle.note_awake();
+            if !is_still_valid {
                 return Err(Error::unavailable(
                     "this process was frozen for so long that its queues may have moved",
                 ));
             }
-            match response {
-                Some(Some(response)) => self.on_response(response),
-                Some(None) if self.is_leaving => return Ok(()),
-                Some(None) => return Err(broken(Status::unavailable("it has closed the stream"))),
-                None => {}
+            match wakeup {
+                Wakeup::Response(response) => self.on_response(response),
+                Wakeup::StreamClosed if self.membership == Membership::Leaving => return Ok(()),
+                Wakeup::StreamClosed => return Err(broken(Status::unavailable("it has closed the stream"))),
+                Wakeup::Local => {}
             }
         }
     }
 
-    /// Asks the broker for whatever it lacks of what the consumer wants.
-    fn follow(&mut self, roster: &Roster) {
+    /// Sends the broker the difference between what the consumer wants and what this session has asked for.
+    ///
+    /// While an answer is outstanding, only leaving is asked for. The answer changes `state`, which brings the
+    /// session back here.
+    fn request_changes(&mut self, state: &SubscriptionState) {
+        if self.membership == Membership::Leaving {
+            return;
+        }
         let mut request = ConsumeRequest::default();
-        if roster.stage == Stage::Leaving && !std::mem::replace(&mut self.is_leaving, true) {
-            request = ConsumeRequest {
-                reports: self.mailbox.take_reports().unwrap_or_default(),
-                leave: true,
-                ..request
-            };
-        } else if self.unanswered.is_empty() && !self.is_leaving {
-            let is_running = roster.stage == Stage::Running;
-            let unwanted =
-                self.asked.extract_if(.., |topic, _| !is_running || !roster.wanted.contains_key(topic));
-            request.unsubscribe = unwanted.map(|(topic, _)| topic).collect();
-            for (topic, wanted) in roster.wanted.iter().filter(|_| is_running) {
-                let was_refused = || {
-                    roster
-                        .standings
-                        .get(self.broker)
-                        .and_then(|standing| standing.answers.get(topic))
-                        .is_some_and(|(_, answer)| answer.is_err())
-                };
-                if self.asked.insert(topic.clone(), wanted.serial) != Some(wanted.serial)
-                    || self.ask_again_at.is_none() && was_refused()
-                {
-                    request.subscribe.push(wanted.subscription.clone());
-                    self.unanswered.push_back(wanted.serial);
+        match state.phase {
+            Phase::Leaving => {
+                self.membership = Membership::Leaving;
+                request.reports = self.handle.take_reports().unwrap_or_default();
+                request.leave = true;
+            }
+            Phase::Running | Phase::Draining if !self.unanswered.is_empty() => {}
+            Phase::Draining => request.unsubscribe = std::mem::take(&mut self.asked).into_keys().collect(),
+            Phase::Running => {
+                let unwanted = self.asked.extract_if(.., |topic, _| !state.wanted.contains_key(topic));
+                request.unsubscribe = unwanted.map(|(topic, _)| topic).collect();
+                let status = state.sessions.get(self.broker);
+                for (topic, wanted) in &state.wanted {
+                    let is_new = self.asked.get(topic) != Some(&wanted.serial);
+                    let was_refused = status.is_some_and(|status| status.has_refused(topic));
+                    if is_new || (was_refused && self.ask_again_at.is_none()) {
+                        self.asked.insert(topic.clone(), wanted.serial);
+                        self.unanswered.push_back(wanted.serial);
+                        request.subscribe.push(wanted.subscription.clone());
+                    }
                 }
             }
         }
         if request != ConsumeRequest::default() {
-            // If the stream has broken, its other half will say why.
-            drop(self.requests.send(request));
+            // If the stream has broken, the responses will say why.
+            _ = self.requests.send(request);
         }
     }
 
     fn on_response(&mut self, mut response: ConsumeResponse) {
-        self.mailbox.receive(&mut response);
+        self.handle.receive(&mut response);
         let group = &self.shared.join.group;
         for warning in response.warnings {
             tracing::warn!(group, broker = self.broker, "{warning}");
@@ -251,19 +310,20 @@ impl Session<'_> {
                 }
             }
             let serial = self.unanswered.pop_front().unwrap_or_default();
-            self.shared.roster.send_modify(|roster| roster.note_answer(self.broker, serial, answer));
+            self.shared.state.send_modify(|state| state.note_answer(self.broker, serial, answer));
         }
     }
 }
 
-/// Takes reports only as fast as the connection takes them, so that they gather into ranges meanwhile.
-fn reports(mailbox: Mailbox) -> impl Stream<Item = ConsumeRequest> {
-    stream::unfold(mailbox, async |mailbox| {
+/// The session's reports, as requests. They are collected only as fast as the connection takes them, so that
+/// under load they gather into ranges.
+fn reports(handle: SessionHandle) -> impl Stream<Item = ConsumeRequest> {
+    stream::unfold(handle, async |handle| {
         loop {
-            mailbox.bell.notified().await;
-            let reports = mailbox.take_reports()?;
+            handle.reporter.notified().await;
+            let reports = handle.take_reports()?;
             if !reports.is_empty() {
-                return Some((ConsumeRequest { reports, ..Default::default() }, mailbox));
+                return Some((ConsumeRequest { reports, ..Default::default() }, handle));
             }
         }
     })

@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, Stream};
 
 use super::handlers::decode;
-use super::inbox::{Inbox, Source, Taken, Verdict};
+use super::prefetch::{PrefetchBuffer, Settlement, Source, Taken};
 use super::{Consumer, Delivery, Failure};
 
 /// A consumer whose messages are asked for, one by one or in batches. It is a [`Stream`], which ends when the
@@ -39,10 +39,10 @@ pub struct Deliveries {
 #[must_use = "dropping a delivery fails it; call `ack`"]
 pub struct Unsettled {
     delivery: Delivery,
-    inbox: Arc<Inbox>,
+    buffer: Arc<PrefetchBuffer>,
     source: Arc<Source>,
     offset: u64,
-    verdict: Option<Verdict>,
+    settlement: Option<Settlement>,
 }
 
 impl Deliveries {
@@ -59,29 +59,30 @@ impl Deliveries {
     /// the consumer has been shut down. It is safe to cancel.
     pub async fn recv_many(&mut self, max: usize) -> Vec<Unsettled> {
         self.taking = None;
-        let (inbox, mut batch) = (&self.consumer.shared.inbox, Vec::new());
+        let buffer = &self.consumer.shared.buffer;
+        let mut batch = Vec::new();
         while batch.len() < max.max(1) {
             let taken = if batch.is_empty() {
-                inbox.take(max.max(1)).await
+                buffer.take(max.max(1)).await
             } else {
-                inbox.try_take(max - batch.len()).flatten()
+                buffer.try_take(max - batch.len()).ok()
             };
             let Some(taken) = taken else { break };
-            batch.extend(unsettled(inbox, taken));
+            batch.extend(unsettled(buffer, taken));
         }
         batch
     }
 }
 
-fn unsettled(inbox: &Arc<Inbox>, Taken { source, messages }: Taken) -> VecDeque<Unsettled> {
+fn unsettled(buffer: &Arc<PrefetchBuffer>, Taken { source, messages }: Taken) -> VecDeque<Unsettled> {
     let wrap = |(offset, delivery)| Unsettled {
         delivery,
-        inbox: Arc::clone(inbox),
+        buffer: Arc::clone(buffer),
         source: Arc::clone(&source),
         offset,
-        verdict: None,
+        settlement: None,
     };
-    messages.into_iter().filter_map(|stored| decode(inbox, &source, stored)).map(wrap).collect()
+    messages.into_iter().filter_map(|stored| decode(buffer, &source, stored)).map(wrap).collect()
 }
 
 impl Stream for Deliveries {
@@ -90,13 +91,13 @@ impl Stream for Deliveries {
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Unsettled>> {
         let Self { consumer, taking } = &mut *self;
         loop {
-            let inbox = Arc::clone(&consumer.shared.inbox);
+            let buffer = Arc::clone(&consumer.shared.buffer);
             let taken = ready!(
-                taking.get_or_insert_with(|| async move { inbox.take(1).await }.boxed()).poll_unpin(context)
+                taking.get_or_insert_with(|| async move { buffer.take(1).await }.boxed()).poll_unpin(context)
             );
             *taking = None;
             let Some(taken) = taken else { return Poll::Ready(None) };
-            if let Some(next) = unsettled(&consumer.shared.inbox, taken).pop_front() {
+            if let Some(next) = unsettled(&consumer.shared.buffer, taken).pop_front() {
                 return Poll::Ready(Some(next));
             }
         }
@@ -119,27 +120,26 @@ impl Unsettled {
 
     /// Marks it as handled. The broker is told in the background, and at the latest by the consumer's shutdown.
     pub fn ack(mut self) {
-        self.verdict = Some(Verdict::Handled);
+        self.settlement = Some(Settlement::Handled);
     }
 
     /// Has it retried, or dead-lettered, as `failure` says.
     pub fn fail(mut self, failure: impl Into<Failure>) {
-        self.verdict = Some(Verdict::Failed(failure.into()));
+        self.settlement = Some(Settlement::Failed(failure.into()));
     }
 
     /// Gives it back untried, at no cost of an attempt.
     pub fn release(mut self) {
-        self.verdict = Some(Verdict::Released);
+        self.settlement = Some(Settlement::Released);
     }
 }
 
 impl Drop for Unsettled {
     fn drop(&mut self) {
-        let verdict = self
-            .verdict
-            .take()
-            .unwrap_or_else(|| Verdict::Failed(Failure::retry("it was dropped without being acknowledged")));
-        self.inbox.settle(&self.source, [(self.offset, verdict)]);
+        let settlement = self.settlement.take().unwrap_or_else(|| {
+            Settlement::Failed(Failure::retry("it was dropped without being acknowledged"))
+        });
+        self.buffer.settle(&self.source, [(self.offset, settlement)]);
     }
 }
 

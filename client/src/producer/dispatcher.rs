@@ -17,9 +17,9 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tokio_stream::StreamMap;
 
 use super::Shared;
-use super::ledger::{Ledger, Pending};
 use super::link::{Link, LinkEvent, Placed};
 use super::routing::TopicRoute;
+use super::tracker::{Pending, SendTracker};
 use crate::lifecycle::FOREVER;
 use crate::{Error, ErrorKind, Result};
 
@@ -34,6 +34,7 @@ pub(super) enum Command {
     Flush(oneshot::Sender<Result<()>>),
 }
 
+/// The sends of a topic that has no route yet.
 #[derive(Default)]
 struct Parked {
     sends: VecDeque<Pending>,
@@ -43,164 +44,168 @@ struct Parked {
 
 pub(super) struct Dispatcher {
     shared: Arc<Shared>,
-    ledger: Ledger,
+    tracker: SendTracker,
     routes: BTreeMap<String, TopicRoute>,
     parked: BTreeMap<String, Parked>,
     lookups: FuturesUnordered<BoxFuture<'static, (String, Result<()>)>>,
     links: Vec<Link>,
-    /// By link.
+    /// The events of each open stream, by its link's index.
     events: StreamMap<usize, BoxStream<'static, LinkEvent>>,
     /// Sends to place again, with all the unsent ones, at the end of this turn.
-    again: Vec<Pending>,
-    must_replace: bool,
+    to_reroute: Vec<Pending>,
+    /// A route or a link's health has changed in this turn.
+    must_reroute: bool,
 }
 
 impl Dispatcher {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        let (routes, parked, lookups, links, events, again) = Default::default();
         Self {
-            ledger: Ledger::new(Arc::clone(&shared)),
+            tracker: SendTracker::new(Arc::clone(&shared)),
             shared,
-            routes,
-            parked,
-            lookups,
-            links,
-            events,
-            again,
-            must_replace: false,
+            routes: BTreeMap::new(),
+            parked: BTreeMap::new(),
+            lookups: FuturesUnordered::new(),
+            links: Vec::new(),
+            events: StreamMap::new(),
+            to_reroute: Vec::new(),
+            must_reroute: false,
         }
     }
 
-    pub(super) async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Command>) -> Result<()> {
+    /// Runs until no more sends can come and all have ended. Each turn waits for one thing to happen, takes
+    /// whatever else the brokers have answered, and then sends and reports in one go.
+    pub(super) async fn run(mut self, mut receiver: mpsc::UnboundedReceiver<Command>) -> Result<()> {
         let shared = Arc::clone(&self.shared);
         let mut table = shared.cluster.table.subscribe();
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let stop_asked = shared.lifecycle.stop_asked();
         tokio::pin!(stop_asked);
-        let (mut commands, mut is_open) = (Vec::new(), true);
-        while is_open || self.ledger.outstanding > 0 {
-            let is_restless = self.ledger.outstanding > 0 || self.links.iter().any(Link::is_restless);
+        let mut commands = Vec::new();
+        let mut is_open = true;
+        while is_open || self.tracker.outstanding > 0 {
+            let needs_tick = self.tracker.outstanding > 0 || self.links.iter().any(Link::needs_tick);
             tokio::select! {
-                count = inbox.recv_many(&mut commands, COMMANDS_PER_TURN), if is_open => {
+                count = receiver.recv_many(&mut commands, COMMANDS_PER_TURN), if is_open => {
                     is_open = count > 0;
-                    commands.drain(..).for_each(|command| self.on_command(command));
+                    for command in commands.drain(..) {
+                        self.on_command(command);
+                    }
                 }
                 Some((link, event)) = self.events.next() => self.on_link_event(link, event),
                 Some((topic, outcome)) = self.lookups.next() => self.on_lookup(&topic, outcome),
                 _ = table.changed() => self.follow_routes(),
-                _ = ticks.tick(), if is_restless => self.on_tick(),
-                () = &mut stop_asked, if !self.ledger.is_closing => {
-                    self.ledger.is_closing = true;
+                _ = ticks.tick(), if needs_tick => self.on_tick(),
+                () = &mut stop_asked, if !self.tracker.is_closing => {
+                    self.tracker.is_closing = true;
                     shared.room.close();
-                    inbox.close();
+                    receiver.close();
                 }
             }
             while let Some(Some((link, event))) = self.events.next().now_or_never() {
                 self.on_link_event(link, event);
             }
-            self.close_turn();
+            self.finish_turn();
         }
-        self.ledger.into_report()
+        self.tracker.into_report()
     }
 
     fn on_command(&mut self, command: Command) {
         match command {
-            Command::Flush(reply) => self.ledger.flush(reply),
+            Command::Flush(reply) => self.tracker.flush(reply),
             Command::Send(mut pending) => {
-                self.ledger.admit(&mut pending);
+                self.tracker.admit(&mut pending);
                 self.place(pending);
             }
         }
     }
 
+    /// Chooses a send's queue and puts the send on that broker's link, or parks it if its topic has no route.
     fn place(&mut self, pending: Pending) {
         let Some(route) = self.routes.get_mut(&*pending.outgoing.topic) else {
-            return self
-                .parked
-                .entry(pending.outgoing.topic.to_string())
-                .or_default()
-                .sends
-                .push_back(pending);
+            let parked = self.parked.entry(pending.outgoing.topic.to_string()).or_default();
+            parked.sends.push_back(pending);
+            return;
         };
-        let target = match route.choose(pending.outgoing.route.as_ref(), self.ledger.outstanding, |link| {
-            self.links[link].trouble.is_none()
-        }) {
-            Ok(target) => target,
-            Err(error) => return self.ledger.fail(pending, error),
-        };
-        let (link, bytes) = (&mut self.links[target.link], pending.outgoing.capped_bytes);
-        match link
-            .broker
-            .as_ref()
-            .map(|broker| broker.info.max_body_bytes)
-            .filter(|max_bytes| bytes > *max_bytes as usize)
+        let is_healthy = |index: usize| self.links[index].is_healthy();
+        let target = match route.choose(pending.outgoing.route.as_ref(), self.tracker.outstanding, is_healthy)
         {
-            Some(max_bytes) => {
-                let text = format!(
-                    "the send is {bytes} bytes, over the limit of {max_bytes} on {}; split it, or raise maxMessageSize",
-                    link.name
-                );
-                self.ledger.fail(pending, Error::invalid(text));
-            }
-            None => link.push(Placed { pending, queue: target.queue, layout: route.layout.version }),
+            Ok(target) => target,
+            Err(error) => return self.tracker.fail(pending, error),
+        };
+        let link = &mut self.links[target.link];
+        let bytes = pending.outgoing.capped_bytes;
+        if let Some(broker) = &link.broker
+            && bytes > broker.info.max_body_bytes as usize
+        {
+            let text = format!(
+                "the send is {bytes} bytes, over the limit of {} on {}; split it, or raise maxMessageSize",
+                broker.info.max_body_bytes, link.name
+            );
+            self.tracker.fail(pending, Error::invalid(text));
+            return;
         }
+        link.push(Placed { pending, queue: target.queue, layout: route.layout.version });
     }
 
     fn on_link_event(&mut self, index: usize, event: LinkEvent) {
-        let (link, now) = (&mut self.links[index], Instant::now());
-        let was_healthy = link.trouble.is_none();
-        link.is_barred = matches!(&event, LinkEvent::Broken(status) if is_plaintext_refusal(status));
+        let link = &mut self.links[index];
+        let now = Instant::now();
+        let was_healthy = link.is_healthy();
+        link.is_plaintext_refused =
+            matches!(&event, LinkEvent::Broken(status) if is_plaintext_refusal(status));
         match event {
             LinkEvent::Opened => link.on_opened(now),
             LinkEvent::Reply(SendReply { results, interruption: None, .. }) => {
-                link.on_results(&results, &mut self.ledger, &mut self.again)
+                link.on_results(&results, &mut self.tracker, &mut self.to_reroute)
             }
             LinkEvent::Reply(SendReply { interruption: Some(Interruption { refusal, layout }), .. }) => {
                 link.on_interrupted(
                     Error::from_refusal(&link.name, refusal.unwrap_or_default()),
                     now,
-                    &mut self.again,
+                    &mut self.to_reroute,
                 );
                 self.events.remove(&index);
-                layout.into_iter().for_each(|layout| self.shared.cluster.adopt(layout));
+                if let Some(layout) = layout {
+                    self.shared.cluster.adopt(layout);
+                }
             }
             LinkEvent::Broken(status) => {
                 match Error::from_status(&link.name, &status) {
                     // The stream was refused before any of it was read.
                     denial if denial.kind() == ErrorKind::Denied => {
-                        link.on_interrupted(denial, now, &mut self.again)
+                        link.on_interrupted(denial, now, &mut self.to_reroute)
                     }
-                    cause => link.on_broken(cause, now, &mut self.ledger),
+                    cause => link.on_broken(cause, now, &mut self.tracker),
                 }
                 self.events.remove(&index);
             }
         }
-        self.must_replace |= was_healthy != self.links[index].trouble.is_none();
+        self.must_reroute |= was_healthy != self.links[index].is_healthy();
     }
 
+    /// Catches up with the route table: forgets the routes whose layout has changed, and breaks the stream of
+    /// each link whose master now has another address.
     fn follow_routes(&mut self) {
         let table = self.shared.cluster.table.borrow();
         let known = self.routes.len();
         self.routes.retain(|topic, route| {
             table.layout(topic).is_some_and(|layout| layout.version == route.layout.version)
         });
-        self.must_replace |= self.routes.len() != known;
+        self.must_reroute |= self.routes.len() != known;
         for (index, link) in self.links.iter_mut().enumerate() {
             let Some(broker) = table.master(&link.name) else { continue };
-            if link
-                .broker
-                .replace(Arc::clone(broker))
-                .is_some_and(|old| old.info.address != broker.info.address)
-            {
+            let has_moved = link.broker.as_ref().is_some_and(|old| old.info.address != broker.info.address);
+            link.broker = Some(Arc::clone(broker));
+            if has_moved {
                 link.on_broken(
                     Error::unavailable(format!("{} has moved", link.name)),
                     Instant::now(),
-                    &mut self.ledger,
+                    &mut self.tracker,
                 );
-                link.is_barred = false;
+                link.is_plaintext_refused = false;
                 self.events.remove(&index);
-                self.must_replace = true;
+                self.must_reroute = true;
             }
         }
     }
@@ -210,88 +215,108 @@ impl Dispatcher {
         parked.is_being_looked_up = false;
         match outcome {
             Err(error) if error.kind() != ErrorKind::Unavailable => {
-                parked.sends.drain(..).for_each(|send| self.ledger.fail(send, error.clone()))
+                for pending in parked.sends.drain(..) {
+                    self.tracker.fail(pending, error.clone());
+                }
             }
             outcome => parked.last_failure = outcome.err(),
         }
     }
 
+    /// Fails the sends whose time is up, and marks as unhealthy the links whose broker has been silent for
+    /// too long.
     fn on_tick(&mut self) {
-        let (now, settings) = (Instant::now(), &self.shared.settings);
-        let is_stopping = self.ledger.is_closing && self.shared.lifecycle.is_time_up();
-        let time = if is_stopping { now + FOREVER } else { now };
-        let late = |cause: &dyn std::fmt::Display| match is_stopping {
-            true => Error::new(ErrorKind::Closed, format!("the producer was shut down first; {cause}")),
-            false => Error::unavailable(format!("timed out after {:?}; {cause}", settings.timeout)),
+        let now = Instant::now();
+        let settings = &self.shared.settings;
+        let is_stopping = self.tracker.is_closing && self.shared.lifecycle.is_time_up();
+        // Once the time for a shutdown is up, every deadline counts as passed.
+        let cutoff = if is_stopping { now + FOREVER } else { now };
+        let late = |cause: &dyn std::fmt::Display| {
+            if is_stopping {
+                Error::new(ErrorKind::Closed, format!("the producer was shut down first; {cause}"))
+            } else {
+                Error::unavailable(format!("timed out after {:?}; {cause}", settings.timeout))
+            }
         };
         for link in &mut self.links {
-            link.expire(time, &mut self.ledger, |link| match &link.trouble {
-                Some(trouble) if matches!(trouble.kind(), ErrorKind::Exhausted | ErrorKind::Denied) => {
-                    trouble.clone()
+            link.expire(cutoff, &mut self.tracker, |link| match &link.last_error {
+                Some(last_error) if matches!(last_error.kind(), ErrorKind::Exhausted | ErrorKind::Denied) => {
+                    last_error.clone()
                 }
-                Some(trouble) => late(trouble),
+                Some(last_error) => late(last_error),
                 None => late(&format!("{} has not answered", link.name)),
             });
             // A silent broker gets only its share of the time, so that the rest can be spent on another.
-            let patience = settings.timeout / settings.retries.saturating_add(1);
-            if link.trouble.is_none() && link.silent_since().is_some_and(|since| now - since >= patience) {
-                link.trouble = Some(Error::unavailable(format!("{} has not answered", link.name)));
-                self.must_replace = true;
+            let silence_limit = settings.timeout / settings.retries.saturating_add(1);
+            if link.is_healthy() && link.silent_since().is_some_and(|since| now - since >= silence_limit) {
+                link.last_error = Some(Error::unavailable(format!("{} has not answered", link.name)));
+                self.must_reroute = true;
             }
         }
         for (topic, parked) in &mut self.parked {
-            while let Some(pending) = parked.sends.pop_front_if(|pending| pending.deadline <= time) {
+            while let Some(pending) = parked.sends.pop_front_if(|pending| pending.deadline <= cutoff) {
                 let table = self.shared.cluster.table.borrow();
                 let cause = if table.groups.is_empty() {
                     Some(table.why_empty())
                 } else {
                     parked.last_failure.clone()
                 };
-                self.ledger
+                self.tracker
                     .fail(pending, cause.unwrap_or_else(|| late(&format!("{topic} has no route yet"))));
             }
         }
     }
 
-    fn close_turn(&mut self) {
-        if std::mem::take(&mut self.must_replace) || !self.again.is_empty() {
-            self.replace_all();
+    /// Acts on all that the turn has changed: places what can be placed, sends frames, and reports outcomes.
+    fn finish_turn(&mut self) {
+        if self.must_reroute || !self.to_reroute.is_empty() {
+            self.must_reroute = false;
+            self.reroute_all();
         }
         if !self.parked.is_empty() {
             self.unpark();
         }
         let now = Instant::now();
         for (index, link) in self.links.iter_mut().enumerate() {
-            link.fail_unsent_if_barred(&mut self.ledger);
+            link.fail_unsent_if_plaintext_refused(&mut self.tracker);
             if let Some(events) = link.connect(now) {
                 self.events.insert(index, events);
             }
             link.send_frames(now, self.shared.settings.group.as_deref().unwrap_or_default());
         }
-        self.ledger.close_turn();
+        self.tracker.finish_turn();
     }
 
-    fn replace_all(&mut self) {
-        let healthy: Vec<_> = self.links.iter().map(|link| link.trouble.is_none()).collect();
+    /// Places again every send that is not in flight, in the order that they were queued, so that sends with
+    /// one order key stay in order.
+    ///
+    /// Sends that are in flight on an unhealthy link join them, if they may go to any queue and their topic
+    /// has a healthy link. The unhealthy broker may have stored those too, so they can be duplicated.
+    fn reroute_all(&mut self) {
+        let healthy: Vec<_> = self.links.iter().map(|link| link.is_healthy()).collect();
         let can_move = |pending: &Pending| {
             let has_healthy_link = |route: &TopicRoute| route.has_link(|link| healthy[link]);
             // A handle names one copy, so a second could be neither cancelled nor rolled back.
             pending.outgoing.route.is_none()
-                && !pending.outgoing.is_held()
+                && !pending.outgoing.has_handle()
                 && self.routes.get(&*pending.outgoing.topic).is_some_and(has_healthy_link)
         };
-        let mut sends = std::mem::take(&mut self.again);
+        let mut sends = std::mem::take(&mut self.to_reroute);
         for link in &mut self.links {
-            if link.trouble.is_some() {
+            if !link.is_healthy() {
                 link.hand_over(can_move, &mut sends);
             }
             sends.extend(link.take_unsent());
         }
         sends.extend(self.parked.values_mut().flat_map(|parked| parked.sends.drain(..)));
         sends.sort_unstable_by_key(|pending| pending.serial);
-        sends.into_iter().for_each(|pending| self.place(pending));
+        for pending in sends {
+            self.place(pending);
+        }
     }
 
+    /// Places the parked sends of each topic whose layout is known by now, and starts a lookup for the
+    /// others.
     fn unpark(&mut self) {
         for (topic, mut parked) in std::mem::take(&mut self.parked) {
             let table = self.shared.cluster.table.borrow();
@@ -306,7 +331,9 @@ impl Dispatcher {
                     });
                     drop(table);
                     self.routes.insert(topic, route);
-                    parked.sends.into_iter().for_each(|pending| self.place(pending));
+                    for pending in parked.sends {
+                        self.place(pending);
+                    }
                     continue;
                 }
                 None if !parked.is_being_looked_up && !parked.sends.is_empty() => {
@@ -322,6 +349,8 @@ impl Dispatcher {
     }
 }
 
+/// Finds or creates a topic's layout, which then shows in the route table. After a failure that may pass, it
+/// pauses before it returns, because the dispatcher asks again at once.
 async fn look_up(shared: Arc<Shared>, topic: String) -> (String, Result<()>) {
     let outcome = shared.cluster.layout_for_sending(&topic, shared.deadline()).await.map(drop);
     let is_final = outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Unavailable);

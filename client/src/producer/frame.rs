@@ -19,7 +19,7 @@ const SENDS: u32 = 3;
 const MESSAGES: u32 = 2;
 
 pub(super) struct Request {
-    /// With no messages.
+    /// The request's fields other than its messages, which stay in `sends`.
     pub fields: SendRequest,
     sends: Vec<Arc<Outgoing>>,
     message_count: u64,
@@ -48,7 +48,7 @@ impl Request {
 }
 
 pub(super) struct Frame {
-    /// With no sends.
+    /// The frame's fields other than its sends, which stay in `requests`.
     fields: SendFrame,
     requests: Vec<Request>,
 }
@@ -76,7 +76,9 @@ impl Message for Frame {
             request.fields.encode_raw(buffer);
             for message in request.sends.iter().flat_map(|send| &send.messages) {
                 begin_field(MESSAGES, message.encoded_len(), buffer);
-                message.parts().into_iter().for_each(|part| buffer.put_slice(part));
+                for part in message.parts() {
+                    buffer.put_slice(part);
+                }
             }
         }
     }

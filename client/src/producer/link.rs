@@ -20,9 +20,9 @@ use tonic::Status;
 
 use super::Queue;
 use super::frame::{self, Frame, Request};
-use super::ledger::{Ledger, Pending};
 use super::message::Route;
 use super::outcome::Stored;
+use super::tracker::{Pending, SendTracker};
 use crate::Error;
 use crate::routes::Broker;
 
@@ -53,21 +53,23 @@ struct Part {
     waiter: Waiter,
 }
 
+/// Who needs the broker's answer to one send of a frame.
 enum Waiter {
     Pending(Pending),
-    /// The send has failed, and may yet be retried by its caller.
-    Fate(oneshot::Sender<Option<Stored>>),
+    /// The send has been failed while in flight. Its caller may retry it, and then needs the broker's answer.
+    Abandoned(oneshot::Sender<Option<Stored>>),
     /// The send has moved to another broker.
-    Gone,
+    Moved,
 }
 
 /// A frame that has no reply yet.
-struct Flight {
+struct SentFrame {
     sequence: u64,
     parts: Vec<Part>,
     sent_at: Instant,
+    /// The earliest deadline among its sends.
     first_deadline: Instant,
-    /// It was sent on an earlier stream.
+    /// The frame was sent on a stream that broke, so the broker may or may not have stored it.
     in_doubt: bool,
 }
 
@@ -87,16 +89,17 @@ enum Stream {
 
 pub(super) struct Link {
     pub name: Arc<str>,
-    /// `None` while its address is unknown.
+    /// The group's master. `None` while its address is unknown.
     pub broker: Option<Arc<Broker>>,
-    /// Why sends that can go elsewhere should.
-    pub trouble: Option<Error>,
-    /// The last dial was refused on this side, to keep the secret off the network, so no send waits for the next.
-    pub is_barred: bool,
+    /// Why the link is unhealthy. The broker's next reply clears it.
+    pub last_error: Option<Error>,
+    /// The dialer refused the last connection, to keep the secret off the network. Waiting does not cure that, so
+    /// unsent sends fail at once.
+    pub is_plaintext_refused: bool,
     producer_id: Bytes,
     unsent: VecDeque<Placed>,
     unsent_bytes: usize,
-    in_flight: VecDeque<Flight>,
+    in_flight: VecDeque<SentFrame>,
     last_sequence: u64,
     stream: Stream,
     backoff: Backoff,
@@ -105,10 +108,10 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn new(name: Arc<str>, broker: Option<Arc<Broker>>) -> Self {
         Self {
-            trouble: broker.is_none().then(|| Error::unavailable(format!("{name} is down"))),
+            last_error: broker.is_none().then(|| Error::unavailable(format!("{name} is down"))),
             name,
             broker,
-            is_barred: false,
+            is_plaintext_refused: false,
             producer_id: uuid::Uuid::new_v4().into_bytes().to_vec().into(),
             unsent: VecDeque::new(),
             unsent_bytes: 0,
@@ -119,27 +122,32 @@ impl Link {
         }
     }
 
+    /// Sends that may go to any queue avoid a link that is not healthy.
+    pub(super) fn is_healthy(&self) -> bool {
+        self.last_error.is_none()
+    }
+
     pub(super) fn push(&mut self, placed: Placed) {
         self.unsent_bytes += placed.pending.outgoing.size_bytes;
         self.unsent.push_back(placed);
     }
 
     fn pop_if(&mut self, is_wanted: impl FnOnce(&mut Placed) -> bool) -> Option<Placed> {
-        self.unsent
-            .pop_front_if(is_wanted)
-            .inspect(|placed| self.unsent_bytes -= placed.pending.outgoing.size_bytes)
+        let placed = self.unsent.pop_front_if(is_wanted)?;
+        self.unsent_bytes -= placed.pending.outgoing.size_bytes;
+        Some(placed)
     }
 
     pub(super) fn take_unsent(&mut self) -> impl Iterator<Item = Pending> {
         std::iter::from_fn(|| self.pop_if(|_| true)).map(|placed| placed.pending)
     }
 
-    pub(super) fn fail_unsent_if_barred(&mut self, ledger: &mut Ledger) {
-        if self.is_barred
-            && let Some(refusal) = self.trouble.clone()
+    pub(super) fn fail_unsent_if_plaintext_refused(&mut self, tracker: &mut SendTracker) {
+        if self.is_plaintext_refused
+            && let Some(refusal) = self.last_error.clone()
         {
             for pending in self.take_unsent() {
-                ledger.fail(pending, refusal.clone());
+                tracker.fail(pending, refusal.clone());
             }
         }
     }
@@ -147,20 +155,24 @@ impl Link {
     /// Whether a send that must stay in order is in flight to `topic`.
     pub(super) fn carries_routed(&self, topic: &str) -> bool {
         let mut parts = self.in_flight.iter().flat_map(|frame| &frame.parts);
-        parts.any(|part| matches!(&part.waiter, Waiter::Pending(sent) if sent.outgoing.route.is_some() && sent.outgoing.topic == topic))
+        parts.any(|part| match &part.waiter {
+            Waiter::Pending(sent) => sent.outgoing.route.is_some() && sent.outgoing.topic == topic,
+            Waiter::Abandoned(_) | Waiter::Moved => false,
+        })
     }
 
-    /// Whether time alone can give it something to do.
-    pub(super) fn is_restless(&self) -> bool {
-        !self.unsent.is_empty()
-            || !self.in_flight.is_empty()
-            || self.trouble.is_some() && self.broker.is_some()
+    /// Whether time alone can give the link something to do: a send may expire, or a reconnect fall due.
+    pub(super) fn needs_tick(&self) -> bool {
+        !self.unsent.is_empty() || !self.in_flight.is_empty() || (!self.is_healthy() && self.broker.is_some())
     }
 
     /// Begins a new stream if one is due, and returns its events.
     pub(super) fn connect(&mut self, now: Instant) -> Option<BoxStream<'static, LinkEvent>> {
-        let is_due = matches!(self.stream, Stream::Closed { until } if until <= now) && self.is_restless();
-        let connection = self.broker.as_ref().filter(|_| is_due)?.connection.clone();
+        let is_due = matches!(self.stream, Stream::Closed { until } if until <= now) && self.needs_tick();
+        if !is_due {
+            return None;
+        }
+        let connection = self.broker.as_ref()?.connection.clone();
         let (frames, outbound) = mpsc::unbounded_channel();
         self.stream = Stream::Opening { frames, since: now };
         let events = async move {
@@ -176,13 +188,16 @@ impl Link {
         Some(events.flatten_stream().boxed())
     }
 
+    /// Begins a new stream with the fence: an empty frame under a new number, which makes the broker shut out
+    /// the old stream. Each frame in doubt follows, empty and under its old number, and the broker answers
+    /// with what it stored under that number.
     pub(super) fn on_opened(&mut self, now: Instant) {
         let Stream::Opening { frames, .. } = &self.stream else { return };
         self.stream = Stream::Open { frames: frames.clone() };
-        // Its reply also shows that the broker takes writes again.
-        if !self.in_flight.is_empty() || self.trouble.is_some() {
+        // An unhealthy link sends a fence even with nothing in doubt: the reply shows that the broker takes writes again.
+        if !self.in_flight.is_empty() || self.last_error.is_some() {
             self.last_sequence += 1;
-            let fence = Flight {
+            let fence = SentFrame {
                 sequence: self.last_sequence,
                 parts: Vec::new(),
                 sent_at: now,
@@ -190,69 +205,81 @@ impl Link {
                 in_doubt: false,
             };
             self.in_flight.push_front(fence);
-            self.in_flight.iter().for_each(|frame| self.transmit(frame.sequence, Vec::new()));
+            for frame in &self.in_flight {
+                self.transmit(frame.sequence, Vec::new());
+            }
         }
     }
 
     fn transmit(&self, sequence: u64, requests: Vec<Request>) {
         if let Stream::Open { frames } = &self.stream {
             // If the stream has broken, its events will say so.
-            drop(frames.send(Frame::new(self.producer_id.clone(), sequence, requests)));
+            _ = frames.send(Frame::new(self.producer_id.clone(), sequence, requests));
         }
     }
 
-    /// Sends what is waiting, as far as there is room in flight.
+    /// Sends what is waiting, as far as there is room in flight. Nothing is sent while a frame is in doubt.
     pub(super) fn send_frames(&mut self, now: Instant, transaction_group: &str) {
-        let is_clear = matches!(self.stream, Stream::Open { .. })
-            && self.in_flight.back().is_none_or(|frame| !frame.in_doubt);
-        while is_clear
-            && !self.unsent.is_empty()
-            && self.in_flight.len()
-                < if self.unsent_bytes >= FRAME_BYTES {
-                    MAX_FRAMES_IN_FLIGHT
-                } else {
-                    FRAMES_BEFORE_GATHERING
-                }
-        {
+        let is_open = matches!(self.stream, Stream::Open { .. });
+        let has_frame_in_doubt = self.in_flight.back().is_some_and(|frame| frame.in_doubt);
+        if !is_open || has_frame_in_doubt {
+            return;
+        }
+        while !self.unsent.is_empty() && self.has_room_in_flight() {
             self.send_frame(now, transaction_group);
         }
     }
 
-    /// Plain sends to one queue share a request, which the broker treats as a batch.
+    fn has_room_in_flight(&self) -> bool {
+        let has_full_frame = self.unsent_bytes >= FRAME_BYTES;
+        let limit = if has_full_frame { MAX_FRAMES_IN_FLIGHT } else { FRAMES_BEFORE_GATHERING };
+        self.in_flight.len() < limit
+    }
+
+    /// Packs the oldest unsent sends into one frame, and sends it. The first send always fits, whatever its
+    /// size.
+    ///
+    /// Plain sends to one queue of one topic share a request, which the broker stores as a batch. A delayed
+    /// or half message has a request to itself, since the result of a request has only one handle.
     fn send_frame(&mut self, now: Instant, transaction_group: &str) {
         let max_bytes =
             FRAME_BYTES.min(self.broker.as_ref().map_or(0, |broker| broker.info.max_body_bytes as usize));
-        let (mut requests, mut parts, mut bytes) = (Vec::<Request>::new(), Vec::new(), 0);
+        let mut requests = Vec::<Request>::new();
+        let mut parts = Vec::new();
+        let mut bytes = 0;
+        // By queue number: the indexes of the requests that plain sends may join, one for each topic.
         let mut shared_requests = BTreeMap::<u32, Vec<usize>>::new();
         let mut first_deadline = None;
         const { assert!(FRAME_BYTES / 32 <= MAX_BATCH_MESSAGES, "no message is shorter than its id") };
-        while requests.len() < MAX_SENDS_PER_FRAME
-            && let Some(Placed { pending, queue, layout }) =
-                self.pop_if(|next| bytes == 0 || bytes + next.pending.outgoing.size_bytes <= max_bytes)
-        {
+        while requests.len() < MAX_SENDS_PER_FRAME {
+            let fits =
+                |next: &mut Placed| bytes == 0 || bytes + next.pending.outgoing.size_bytes <= max_bytes;
+            let Some(Placed { pending, queue, layout }) = self.pop_if(fits) else { break };
             let outgoing = &pending.outgoing;
-            let is_plain = !outgoing.is_held();
+            let is_plain = !outgoing.has_handle();
             let same_queue = shared_requests.entry(queue).or_default();
-            let index = same_queue
-                .iter()
-                .copied()
-                .find(|index| is_plain && requests[*index].fields.topic == outgoing.topic)
-                .unwrap_or_else(|| {
-                    same_queue.extend(is_plain.then_some(requests.len()));
-                    let transaction_group =
-                        if outgoing.is_transaction { transaction_group } else { "" }.into();
-                    let (topic, delay) = (outgoing.topic.to_string(), outgoing.delay);
-                    let fields = SendRequest {
-                        topic,
+            let same_topic =
+                same_queue.iter().copied().find(|index| requests[*index].fields.topic == outgoing.topic);
+            let index = match same_topic {
+                Some(index) if is_plain => index,
+                _ => {
+                    let index = requests.len();
+                    let transaction_group = if outgoing.is_transaction { transaction_group } else { "" };
+                    requests.push(Request::new(SendRequest {
+                        topic: outgoing.topic.to_string(),
                         queue: Some(queue),
-                        delay,
-                        transaction_group,
+                        delay: outgoing.delay,
+                        transaction_group: transaction_group.into(),
                         ..SendRequest::default()
-                    };
-                    requests.push(Request::new(fields));
-                    requests.len() - 1
-                });
+                    }));
+                    if is_plain {
+                        same_queue.push(index);
+                    }
+                    index
+                }
+            };
             let request = &mut requests[index];
+            // A queue that was chosen from a layout is right only under that layout, so the broker checks it.
             if matches!(outgoing.route, Some(Route::OrderKey(_) | Route::Selector(_))) {
                 request.fields.layout = layout;
             }
@@ -264,7 +291,7 @@ impl Link {
         self.last_sequence += 1;
         self.transmit(self.last_sequence, requests);
         let first_deadline = first_deadline.unwrap_or(now);
-        self.in_flight.push_back(Flight {
+        self.in_flight.push_back(SentFrame {
             sequence: self.last_sequence,
             parts,
             sent_at: now,
@@ -273,18 +300,19 @@ impl Link {
         });
     }
 
-    /// Ends the sends of the oldest frame. Those that it never stored are added to `again`.
+    /// Ends the sends of the oldest frame in flight, which is the one that a reply answers. A send with no
+    /// result was never stored, and is added to `to_reroute`.
     pub(super) fn on_results(
         &mut self,
         results: &[SendResult],
-        ledger: &mut Ledger,
-        again: &mut Vec<Pending>,
+        tracker: &mut SendTracker,
+        to_reroute: &mut Vec<Pending>,
     ) {
         let Some(frame) = self.in_flight.pop_front() else { return };
         if !frame.parts.is_empty() {
             self.backoff.reset();
         }
-        self.trouble = None;
+        self.last_error = None;
         for Part { request, messages_before, waiter } in frame.parts {
             let outcome = results.get(request).map(|result| match &result.refusal {
                 Some(refusal) => Err(Error::from_refusal(&self.name, refusal.clone())),
@@ -295,47 +323,56 @@ impl Link {
                 }),
             });
             match (waiter, outcome) {
-                (Waiter::Pending(pending), Some(Ok(stored))) => ledger.succeed(pending, stored),
-                (Waiter::Pending(pending), Some(Err(error))) => ledger.fail(pending, error),
-                (Waiter::Pending(pending), None) => again.push(pending),
-                (Waiter::Fate(fate), outcome) => drop(fate.send(outcome.and_then(Result::ok))),
-                (Waiter::Gone, _) => {}
+                (Waiter::Pending(pending), Some(Ok(stored))) => tracker.succeed(pending, stored),
+                (Waiter::Pending(pending), Some(Err(error))) => tracker.fail(pending, error),
+                (Waiter::Pending(pending), None) => to_reroute.push(pending),
+                (Waiter::Abandoned(late_result), outcome) => {
+                    _ = late_result.send(outcome.and_then(Result::ok));
+                }
+                (Waiter::Moved, _) => {}
             }
         }
     }
 
     fn close(&mut self, cause: Error, now: Instant) {
         self.stream = Stream::Closed { until: now + self.backoff.next_pause() };
-        self.trouble = Some(cause);
+        self.last_error = Some(cause);
     }
 
-    /// The broker has stored nothing that is in flight on this stream, so that is added to `again`.
-    pub(super) fn on_interrupted(&mut self, cause: Error, now: Instant, again: &mut Vec<Pending>) {
+    /// Closes a stream that the broker has refused. The broker stored nothing that is in flight on this
+    /// stream, so those sends are added to `to_reroute` at no cost of a retry. Frames from earlier streams
+    /// stay in doubt.
+    pub(super) fn on_interrupted(&mut self, cause: Error, now: Instant, to_reroute: &mut Vec<Pending>) {
         self.close(cause, now);
         for part in
             self.in_flight.iter_mut().filter(|frame| !frame.in_doubt).flat_map(|frame| frame.parts.drain(..))
         {
             match part.waiter {
-                Waiter::Pending(pending) => again.push(pending),
-                Waiter::Fate(fate) => drop(fate.send(None)),
-                Waiter::Gone => {}
+                Waiter::Pending(pending) => to_reroute.push(pending),
+                Waiter::Abandoned(late_result) => {
+                    _ = late_result.send(None);
+                }
+                Waiter::Moved => {}
             }
         }
         self.in_flight.retain(|frame| frame.in_doubt);
     }
 
-    /// What is in flight is now in doubt, which costs each send a retry.
-    pub(super) fn on_broken(&mut self, cause: Error, now: Instant, ledger: &mut Ledger) {
+    /// Closes a stream that broke. The frames in flight are now in doubt, which costs each of their sends a
+    /// retry. A send with no retry left fails as one that may be stored.
+    pub(super) fn on_broken(&mut self, cause: Error, now: Instant, tracker: &mut SendTracker) {
+        // A fence carries no sends, and the next stream begins with its own.
         self.in_flight.retain(|frame| !frame.parts.is_empty());
         for frame in self.in_flight.iter_mut().filter(|frame| !frame.in_doubt) {
             frame.in_doubt = true;
             for part in &mut frame.parts {
                 part.update(|mut pending| match pending.retries_left.checked_sub(1) {
                     Some(left) => {
-                        (pending.retries_left, pending.may_be_stored) = (left, true);
+                        pending.retries_left = left;
+                        pending.may_be_stored = true;
                         Waiter::Pending(pending)
                     }
-                    None => Waiter::Fate(ledger.abandon(pending, cause.clone())),
+                    None => Waiter::Abandoned(tracker.abandon(pending, cause.clone())),
                 });
             }
         }
@@ -350,29 +387,30 @@ impl Link {
         }
     }
 
-    /// Moves to `again` the sends in flight that `can_move`, and that have a retry for it.
-    pub(super) fn hand_over(&mut self, can_move: impl Fn(&Pending) -> bool, again: &mut Vec<Pending>) {
+    /// Moves to `to_reroute` the sends in flight that `can_move`, and that have a retry for it.
+    pub(super) fn hand_over(&mut self, can_move: impl Fn(&Pending) -> bool, to_reroute: &mut Vec<Pending>) {
         for frame in &mut self.in_flight {
-            // A frame in doubt has been paid for.
+            // Moving costs a retry, unless the send lost one already when its frame came into doubt.
             let cost = u32::from(!frame.in_doubt);
             for part in &mut frame.parts {
                 part.update(|mut pending| {
                     if pending.retries_left < cost || !can_move(&pending) {
                         return Waiter::Pending(pending);
                     }
-                    (pending.retries_left, pending.may_be_stored) = (pending.retries_left - cost, true);
-                    again.push(pending);
-                    Waiter::Gone
+                    pending.retries_left -= cost;
+                    pending.may_be_stored = true;
+                    to_reroute.push(pending);
+                    Waiter::Moved
                 });
             }
         }
     }
 
     /// Fails the sends whose deadline is at or before `time`.
-    pub(super) fn expire(&mut self, time: Instant, ledger: &mut Ledger, why: impl Fn(&Self) -> Error) {
+    pub(super) fn expire(&mut self, time: Instant, tracker: &mut SendTracker, why: impl Fn(&Self) -> Error) {
         let mut error = None;
         while let Some(placed) = self.pop_if(|next| next.pending.deadline <= time) {
-            ledger.fail(placed.pending, error.get_or_insert_with(|| why(self)).clone());
+            tracker.fail(placed.pending, error.get_or_insert_with(|| why(self)).clone());
         }
         if self.in_flight.iter().any(|frame| frame.first_deadline <= time) {
             let error = why(self);
@@ -382,9 +420,12 @@ impl Link {
                 .filter(|frame| frame.first_deadline <= time)
                 .flat_map(|frame| &mut frame.parts)
             {
-                part.update(|pending| match pending.deadline <= time {
-                    true => Waiter::Fate(ledger.abandon(pending, error.clone())),
-                    false => Waiter::Pending(pending),
+                part.update(|pending| {
+                    if pending.deadline <= time {
+                        Waiter::Abandoned(tracker.abandon(pending, error.clone()))
+                    } else {
+                        Waiter::Pending(pending)
+                    }
                 });
             }
         }
@@ -392,8 +433,9 @@ impl Link {
 }
 
 impl Part {
+    /// Decides anew who waits for this part, if its send is still pending.
     fn update(&mut self, update: impl FnOnce(Pending) -> Waiter) {
-        self.waiter = match std::mem::replace(&mut self.waiter, Waiter::Gone) {
+        self.waiter = match std::mem::replace(&mut self.waiter, Waiter::Moved) {
             Waiter::Pending(pending) => update(pending),
             other => other,
         };

@@ -149,7 +149,8 @@ impl Message {
 
     /// Splits a list, in order, into batches that each have one topic and one route, and fit `max_bytes`.
     pub(super) fn split(messages: impl IntoIterator<Item = Self>, max_bytes: usize) -> Vec<Vec<Self>> {
-        let (mut batches, mut bytes) = (Vec::<Vec<Self>>::new(), 0);
+        let mut batches = Vec::<Vec<Self>>::new();
+        let mut bytes = 0;
         for message in messages {
             let size_bytes = message.fields.encoded_len() + STAMP_BYTES;
             bytes += size_bytes;

@@ -4,12 +4,12 @@
 mod builder;
 mod dispatcher;
 mod frame;
-mod ledger;
 mod link;
 mod message;
 mod outcome;
 mod outgoing;
 mod routing;
+mod tracker;
 mod transaction;
 
 use std::collections::HashSet;
@@ -35,9 +35,9 @@ pub use transaction::{Decision, HalfMessage, Transaction};
 
 use self::builder::Settings;
 use self::dispatcher::{Command, Dispatcher};
-use self::ledger::{Pending, Reply};
 use self::outcome::Resend;
 use self::outgoing::Outgoing;
+use self::tracker::{Pending, Reply};
 use self::transaction::Checker;
 use crate::cluster::Cluster;
 use crate::lifecycle::Lifecycle;
@@ -89,8 +89,8 @@ struct Shared {
 #[derive(Clone, Copy, PartialEq)]
 enum Attempt {
     First,
-    /// After one whose outcome is unknown.
-    Further,
+    /// An earlier attempt may have been stored.
+    AfterUnknown,
 }
 
 impl Shared {
@@ -105,7 +105,7 @@ impl Shared {
 
 impl Producer {
     fn start(client: &Client, settings: Settings, checker: Option<Checker>) -> Self {
-        let (commands, inbox) = mpsc::unbounded_channel();
+        let (commands, receiver) = mpsc::unbounded_channel();
         let shared = Arc::new(Shared {
             room: Semaphore::new(settings.buffer_bytes),
             settings,
@@ -115,11 +115,11 @@ impl Producer {
             stats: Mutex::default(),
             open_transactions: Mutex::default(),
         });
-        let (dispatcher, checks) =
-            (Dispatcher::new(Arc::clone(&shared)), transaction::answer_checks(Arc::clone(&shared), checker));
+        let dispatcher = Dispatcher::new(Arc::clone(&shared));
+        let checks = transaction::answer_checks(Arc::clone(&shared), checker);
         shared.lifecycle.spawn(async move {
             tokio::select! {
-                outcome = dispatcher.run(inbox) => outcome,
+                outcome = dispatcher.run(receiver) => outcome,
                 never = checks => never,
             }
         });
@@ -222,7 +222,8 @@ impl Producer {
     /// one has failed since the last flush with nobody waiting for its outcome.
     pub async fn flush(&self) -> Result<()> {
         let (reply, flushed) = oneshot::channel();
-        drop(self.commands.send(Command::Flush(reply)));
+        // If the dispatcher has ended, `reply` is dropped, and the wait below fails.
+        _ = self.commands.send(Command::Flush(reply));
         flushed.await.unwrap_or_else(|_| Err(Error::closed("producer")))
     }
 
@@ -250,11 +251,18 @@ impl Producer {
         self.queue(outgoing, Reply::Awaited(reply), attempt).await.map(|()| PendingSend(outcome))
     }
 
+    /// Reserves room in the buffer for a send, as [`WhenFull`] says, and hands the send to the dispatcher.
+    /// The send's timeout starts here, so it includes any wait for room.
     async fn queue(&self, outgoing: Arc<Outgoing>, reply: Reply, attempt: Attempt) -> Result<(), SendError> {
-        let (shared, deadline, may_be_stored) =
-            (&self.shared, self.shared.deadline(), attempt == Attempt::Further);
+        let shared = &self.shared;
+        let deadline = shared.deadline();
+        let may_be_stored = attempt == Attempt::AfterUnknown;
         let refuse = |error, outgoing| {
-            SendError::new(error, may_be_stored, Resend { shared: Arc::clone(shared), outgoing, fate: None })
+            SendError::new(
+                error,
+                may_be_stored,
+                Resend { shared: Arc::clone(shared), outgoing, late_result: None },
+            )
         };
         let full = || {
             let text = format!(

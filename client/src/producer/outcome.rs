@@ -79,11 +79,12 @@ pub struct SendError {
     resend: Option<Box<Resend>>,
 }
 
+/// What [`SendError::retry`] needs to send the same messages again.
 pub(super) struct Resend {
     pub shared: Arc<Shared>,
     pub outgoing: Arc<Outgoing>,
     /// Tells, once the broker has said, whether the last attempt was stored after all.
-    pub fate: Option<oneshot::Receiver<Option<Stored>>>,
+    pub late_result: Option<oneshot::Receiver<Option<Stored>>>,
 }
 
 impl SendError {
@@ -115,18 +116,19 @@ impl SendError {
     /// returns its receipt and stores nothing. Until that attempt's broker has said which, it only waits, and may time
     /// out again. A send that can never succeed gives the same error.
     pub async fn retry(self) -> Result<Receipt, SendError> {
-        let (may_be_stored, Self { error, resend }) = (self.may_be_stored(), self);
+        let may_be_stored = self.may_be_stored();
+        let Self { error, resend } = self;
         let Some(mut resend) = resend else { return Err(Self { error, resend: None }) };
-        if let Some(fate) = &mut resend.fate {
-            match tokio::time::timeout(resend.shared.settings.timeout, fate).await {
+        if let Some(late_result) = &mut resend.late_result {
+            match tokio::time::timeout(resend.shared.settings.timeout, late_result).await {
                 Ok(Ok(Some(stored))) => return Ok(Receipt { ids: resend.outgoing.ids.clone(), stored }),
-                Ok(_) => resend.fate = None,
+                Ok(_) => resend.late_result = None,
                 Err(_) => return Err(Self::new(error, may_be_stored, *resend)),
             }
         }
         match resend.shared.commands.upgrade() {
             Some(commands) => {
-                let attempt = if may_be_stored { Attempt::Further } else { Attempt::First };
+                let attempt = if may_be_stored { Attempt::AfterUnknown } else { Attempt::First };
                 Producer { shared: resend.shared, commands }
                     .queue_awaited(resend.outgoing, attempt)
                     .await?

@@ -22,14 +22,15 @@ pub(super) struct Outgoing {
     pub route: Option<Route>,
     pub delay: Option<Delay>,
     pub is_transaction: bool,
-    /// Uncompressed.
+    /// The encoded size of the messages before compression.
     pub size_bytes: usize,
     /// What a broker compares with its cap: the body of a message, or the size of a batch.
     pub capped_bytes: usize,
 }
 
 impl Outgoing {
-    /// It takes what it needs out of `messages`, which are too large to be worth moving.
+    /// Checks and encodes a message or a batch. It empties `messages` in place, since they are too large to
+    /// be worth moving.
     pub(super) fn encode(messages: &mut [Message], settings: &Settings) -> Result<Self> {
         let count = messages.len();
         require!(
@@ -51,11 +52,11 @@ impl Outgoing {
                 ms / 1000
             );
         }
-        let (encoded, ids) = (SmallVec::with_capacity(count), SmallVec::with_capacity(count));
+
         let mut outgoing = Self {
             topic: std::mem::take(topic),
-            messages: encoded,
-            ids,
+            messages: SmallVec::with_capacity(count),
+            ids: SmallVec::with_capacity(count),
             route: route.take(),
             delay: *delay,
             is_transaction: false,
@@ -111,8 +112,9 @@ impl Outgoing {
         })
     }
 
-    /// Whether it waits in its broker's log, named by a handle, before it enters its queue.
-    pub(super) fn is_held(&self) -> bool {
+    /// Whether this is a delayed or half message, which waits in its broker's log under a handle before it
+    /// enters its queue.
+    pub(super) fn has_handle(&self) -> bool {
         self.delay.is_some() || self.is_transaction
     }
 
@@ -120,14 +122,16 @@ impl Outgoing {
         check_for_mistakes(fields)?;
         let body_bytes = fields.body.len();
         mrmq_proto::check_body_bytes(body_bytes, settings.max_body_bytes)?;
-        if let Some(compressed) =
-            (body_bytes >= settings.compress_from_bytes).then(|| mrmq_proto::compress(&fields.body)).flatten()
+        if body_bytes >= settings.compress_from_bytes
+            && let Some(compressed) = mrmq_proto::compress(&fields.body)
         {
-            (fields.body, fields.body_encoding, fields.expanded_bytes) =
-                (compressed.into(), BodyEncoding::Lz4.into(), body_bytes as u32);
+            fields.body = compressed.into();
+            fields.body_encoding = BodyEncoding::Lz4.into();
+            fields.expanded_bytes = body_bytes as u32;
         }
         fields.born_time_ms = born_time_ms;
-        let (id, saved_bytes) = (MessageId(new_message_id(born_time_ms)), body_bytes - fields.body.len());
+        let id = MessageId(new_message_id(born_time_ms));
+        let saved_bytes = body_bytes - fields.body.len();
         let encoded = EncodedMessage::new(fields, &id.0)?;
         self.size_bytes += encoded.encoded_len() + saved_bytes;
         self.capped_bytes = body_bytes;
@@ -137,7 +141,8 @@ impl Outgoing {
     }
 }
 
-/// The broker takes these, as RocketMQ does from its 5.x SDKs, but nobody means them.
+/// Refuses tags and properties that are surely mistakes. The broker would take them, as RocketMQ does from
+/// its 5.x SDKs.
 fn check_for_mistakes(v1::Message { tag, properties, .. }: &v1::Message) -> Result<()> {
     require!(
         tag != "*" && tag.trim().len() == tag.len(),

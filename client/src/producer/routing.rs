@@ -27,8 +27,9 @@ pub(super) struct TopicRoute {
     queues: Vec<Queue>,
     /// For each queue, its broker's index among the dispatcher's links.
     links: Vec<usize>,
+    /// The index of the queue whose turn it is, modulo the number of queues.
     next_in_turn: usize,
-    /// How many that queue has had in its present turn.
+    /// How many sends the queue at `next_in_turn` has had in its current turn.
     turn_sends: usize,
 }
 
@@ -52,15 +53,20 @@ impl TopicRoute {
         self.links.iter().any(|link| is_wanted(*link))
     }
 
-    /// Only a send with no route cares which links are healthy. A turn is longer only when the `outstanding` sends
-    /// are enough for every queue to get one all the same.
+    /// Chooses the queue for a send.
+    ///
+    /// A send with a `route` goes where that says, healthy or not. The others take the queues in turn, and
+    /// skip those whose link is unhealthy. On a topic with many queues, one turn lasts several sends, so that
+    /// they can share a request; but only when so many sends are `outstanding` that every queue still gets
+    /// some.
     pub(super) fn choose(
         &mut self,
         route: Option<&Route>,
         outstanding: usize,
         is_healthy: impl Fn(usize) -> bool,
     ) -> Result<Target> {
-        let (topic, count) = (&self.layout.topic, self.queues.len());
+        let topic = &self.layout.topic;
+        let count = self.queues.len();
         let index = match route {
             None => {
                 let first = self.next_in_turn % count;
@@ -68,10 +74,15 @@ impl TopicRoute {
                     .chain(0..first)
                     .find(|index| is_healthy(self.links[*index]))
                     .unwrap_or(first);
-                let turn_sends =
+                let turn_length =
                     if count > FEW_QUEUES { LONGEST_TURN_SENDS.min(outstanding / count) } else { 1 };
-                self.turn_sends = if self.turn_sends + 1 < turn_sends { self.turn_sends + 1 } else { 0 };
-                self.next_in_turn = index + usize::from(self.turn_sends == 0);
+                self.turn_sends += 1;
+                if self.turn_sends < turn_length {
+                    self.next_in_turn = index;
+                } else {
+                    self.turn_sends = 0;
+                    self.next_in_turn = index + 1;
+                }
                 index
             }
             Some(Route::OrderKey(key)) => self.layout.index_for_key(key).unwrap_or(0),

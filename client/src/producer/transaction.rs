@@ -169,13 +169,15 @@ fn producers_decision(handle: &str, decision: v1::Decision) -> EndTransactionReq
     EndTransactionRequest { handle: handle.into(), decision: decision.into(), by_operator: false }
 }
 
-/// A repeat is harmless, so this tries until `deadline`.
+/// Tells a transaction's broker the decision. Repeating a decision is harmless, so this tries until
+/// `deadline`.
 pub(crate) async fn end_transaction(
     cluster: &Cluster,
     request: EndTransactionRequest,
     deadline: Instant,
 ) -> Result<()> {
-    let (owner, mut backoff) = (request.handle.parse::<Handle>()?.broker, Backoff::default());
+    let owner = request.handle.parse::<Handle>()?.broker;
+    let mut backoff = Backoff::default();
     loop {
         let broker = cluster.broker(&owner, deadline).await?;
         match broker.answer(broker.connection.messaging().end_transaction(request.clone())).await {
@@ -192,9 +194,10 @@ pub(super) async fn answer_checks<Never>(shared: Arc<Shared>, checker: Option<Ch
     shared.cluster.for_each_group(|name| answer_broker(Arc::clone(&shared), Arc::clone(&checker), name)).await
 }
 
+/// Answers one broker group's questions about undecided transactions, and reconnects for ever.
 async fn answer_broker(shared: Arc<Shared>, checker: Checker, name: String) {
-    let (producer_group, mut backoff) =
-        (shared.settings.group.clone().unwrap_or_default(), Backoff::default());
+    let producer_group = shared.settings.group.clone().unwrap_or_default();
+    let mut backoff = Backoff::default();
     loop {
         let Ok(broker) = shared.cluster.broker(&name, Instant::now() + CHECK_TIMEOUT).await else { continue };
         let answering = async {
@@ -206,7 +209,11 @@ async fn answer_broker(shared: Arc<Shared>, checker: Checker, name: String) {
                 .await
         };
         tokio::select! {
-            outcome = answering => outcome.unwrap_or_else(|status| tracing::debug!("not answering the checks of {name}: {}", describe(&status))),
+            outcome = answering => {
+                if let Err(status) = outcome {
+                    tracing::debug!("not answering the checks of {name}: {}", describe(&status));
+                }
+            }
             () = shared.cluster.superseded(&broker) => {}
         }
         sleep(backoff.next_pause()).await;
@@ -221,7 +228,8 @@ async fn answer(shared: &Shared, checker: &Checker, check: TransactionCheck) {
     if shared.open_transactions.lock().contains(half.id()) {
         return;
     }
-    let (handle, checking) = (check.handle, AssertUnwindSafe(async { checker(half).await }).catch_unwind());
+    let handle = check.handle;
+    let checking = AssertUnwindSafe(async { checker(half).await }).catch_unwind();
     let decision = match timeout(CHECK_TIMEOUT, checking).await {
         Ok(Ok(Decision::Commit)) => v1::Decision::Commit,
         Ok(Ok(Decision::Rollback)) => v1::Decision::Rollback,

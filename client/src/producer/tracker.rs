@@ -20,10 +20,11 @@ pub(super) struct Pending {
     /// The order in which sends were queued.
     pub serial: u64,
     pub retries_left: u32,
-    /// An attempt has had no answer.
+    /// An earlier attempt got no answer, so a broker may have stored the send.
     pub may_be_stored: bool,
 }
 
+/// How a send's caller learns its outcome.
 pub(super) enum Reply {
     Awaited(oneshot::Sender<Result<Receipt, SendError>>),
     Callback(Box<dyn FnOnce(Result<Receipt, SendError>) + Send>),
@@ -41,44 +42,47 @@ impl Reply {
     }
 }
 
+/// A call of `Producer::flush` that is waiting.
 struct Flush {
-    /// It waits for the sends with a lower serial.
+    /// The flush waits for the sends with a lower serial.
     before_serial: u64,
+    /// How many of those sends have not ended.
     outstanding: usize,
     failure: Option<Error>,
     reply: oneshot::Sender<Result<()>>,
 }
 
-pub(super) struct Ledger {
+/// Counts the sends that have not ended, and tells callers, flushes and the shutdown how they end.
+pub(super) struct SendTracker {
     shared: Arc<Shared>,
     pub outstanding: usize,
-    /// From now on, each failure is listed for the shutdown's report.
+    /// The producer is shutting down, so each failure is listed for the shutdown's report.
     pub is_closing: bool,
     next_serial: u64,
     flushes: Vec<Flush>,
     undelivered: Undelivered,
     /// A failure since the last flush that nobody was told of.
-    untold: Option<Error>,
-    /// Outcomes are told in [`Self::close_turn`], once the counts include them.
+    unreported: Option<Error>,
+    /// Outcomes are told in [`Self::finish_turn`], once the counts include them.
     ended: Vec<(Reply, Result<Receipt, SendError>)>,
     freed_bytes: usize,
-    last_succeeded: bool,
+    /// Whether an unobserved failure has been logged since the last send that succeeded.
+    is_outage_logged: bool,
 }
 
-impl Ledger {
+impl SendTracker {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        let (flushes, undelivered, ended) = Default::default();
         Self {
             shared,
             outstanding: 0,
             is_closing: false,
             next_serial: 0,
-            flushes,
-            undelivered,
-            ended,
+            flushes: Vec::new(),
+            undelivered: Undelivered::default(),
+            ended: Vec::new(),
             freed_bytes: 0,
-            untold: None,
-            last_succeeded: true,
+            unreported: None,
+            is_outage_logged: false,
         }
     }
 
@@ -93,7 +97,7 @@ impl Ledger {
         self.flushes.push(Flush {
             before_serial: self.next_serial,
             outstanding: self.outstanding,
-            failure: self.untold.take(),
+            failure: self.unreported.take(),
             reply,
         });
     }
@@ -103,7 +107,9 @@ impl Ledger {
         self.freed_bytes += self.shared.buffer_bytes_of(&pending.outgoing);
         for flush in self.flushes.iter_mut().filter(|flush| pending.serial < flush.before_serial) {
             flush.outstanding -= 1;
-            flush.failure = flush.failure.take().or_else(|| failure.cloned());
+            if flush.failure.is_none() {
+                flush.failure = failure.cloned();
+            }
         }
     }
 
@@ -113,22 +119,23 @@ impl Ledger {
     }
 
     pub(super) fn fail(&mut self, pending: Pending, error: Error) {
-        self.fail_with_fate(pending, error, None);
+        self.fail_with_late_result(pending, error, None);
     }
 
-    /// Fails a send that is in flight. Returns where to say what became of it, for [`SendError::retry`].
+    /// Fails a send that is still in flight. If its broker answers after all, the answer goes into the
+    /// returned channel, where [`SendError::retry`] looks before it sends a second copy.
     pub(super) fn abandon(&mut self, mut pending: Pending, error: Error) -> oneshot::Sender<Option<Stored>> {
-        let (tell, fate) = oneshot::channel();
+        let (sender, late_result) = oneshot::channel();
         pending.may_be_stored = true;
-        self.fail_with_fate(pending, error, Some(fate));
-        tell
+        self.fail_with_late_result(pending, error, Some(late_result));
+        sender
     }
 
-    fn fail_with_fate(
+    fn fail_with_late_result(
         &mut self,
         pending: Pending,
         error: Error,
-        fate: Option<oneshot::Receiver<Option<Stored>>>,
+        late_result: Option<oneshot::Receiver<Option<Stored>>>,
     ) {
         let error = error.of_send(pending.may_be_stored);
         self.end(&pending, Some(&error));
@@ -141,44 +148,53 @@ impl Ledger {
             };
             self.undelivered.messages.extend(outgoing.ids.iter().map(describe));
         }
-        let resend = Resend { shared: Arc::clone(&self.shared), outgoing, fate };
+        let resend = Resend { shared: Arc::clone(&self.shared), outgoing, late_result };
         self.ended.push((reply, Err(SendError::new(error, may_be_stored, resend))));
     }
 
-    /// Tells the outcomes of this turn of the dispatcher.
-    pub(super) fn close_turn(&mut self) {
+    /// Hands out the outcomes of one turn of the dispatcher. The statistics and the buffer's room are updated
+    /// first and flushes are answered last, so that whoever is woken sees all that came before.
+    pub(super) fn finish_turn(&mut self) {
         if !self.ended.is_empty() {
             let mut stats = self.shared.stats.lock();
-            self.ended.iter().for_each(|(_, outcome)| match outcome {
-                Ok(receipt) => stats.stored += receipt.ids.len() as u64,
-                Err(error) => stats.failed += error.ids().len() as u64,
-            });
+            for (_, outcome) in &self.ended {
+                match outcome {
+                    Ok(receipt) => stats.stored += receipt.ids.len() as u64,
+                    Err(error) => stats.failed += error.ids().len() as u64,
+                }
+            }
             drop(stats);
             self.shared.room.add_permits(std::mem::take(&mut self.freed_bytes));
         }
         for (reply, outcome) in self.ended.drain(..) {
             let failure =
                 outcome.as_ref().err().map(|failed| (failed.ids().len() as u64, failed.error.clone()));
-            match (reply.give(outcome), failure) {
-                (_, None) => self.last_succeeded = true,
-                (true, Some(_)) => {}
-                (false, Some((messages, error))) => {
-                    self.undelivered.failed_unobserved += if self.is_closing { 0 } else { messages };
-                    // Once for each outage, not for each message.
-                    if std::mem::take(&mut self.last_succeeded) {
-                        tracing::warn!("a send that nobody waits for has failed: {error}");
-                    }
-                    if self.flushes.iter().all(|flush| flush.failure.is_none()) {
-                        self.untold.get_or_insert(error);
-                    }
-                }
+            let was_observed = reply.give(outcome);
+            let Some((messages, error)) = failure else {
+                self.is_outage_logged = false;
+                continue;
+            };
+            if was_observed {
+                continue;
+            }
+            // During a shutdown, the report lists the messages themselves.
+            if !self.is_closing {
+                self.undelivered.failed_unobserved += messages;
+            }
+            if !self.is_outage_logged {
+                self.is_outage_logged = true;
+                tracing::warn!("a send that nobody waits for has failed: {error}");
+            }
+            // Unless a waiting flush is about to report a failure, the next flush must.
+            if self.flushes.iter().all(|flush| flush.failure.is_none()) {
+                self.unreported.get_or_insert(error);
             }
         }
         for Flush { failure, reply, .. } in self.flushes.extract_if(.., |flush| flush.outstanding == 0) {
             let incomplete = |error| {
                 Err(Error::new(ErrorKind::Incomplete, format!("not every message was acknowledged: {error}")))
             };
-            drop(reply.send(failure.map_or(Ok(()), incomplete)));
+            _ = reply.send(failure.map_or(Ok(()), incomplete));
         }
     }
 

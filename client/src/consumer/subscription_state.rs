@@ -1,0 +1,144 @@
+//! What a consumer wants to read, and what each broker has said to that.
+
+use std::collections::BTreeMap;
+
+use mrmq_proto::v1::{self, start_position::Position};
+
+use crate::{Error, ErrorKind, Result};
+
+/// A subscription that the application has asked for.
+#[derive(Clone)]
+pub(super) struct Wanted {
+    pub subscription: v1::Subscription,
+    /// Tells this request from an earlier one for the same topic.
+    pub serial: u64,
+}
+
+/// Where the consumer is with one broker group.
+pub(super) enum SessionStatus {
+    Joined {
+        /// The broker's latest answer on each topic.
+        answers: BTreeMap<String, Answer>,
+    },
+    /// The last session ended with this error, and there is no new one yet.
+    Failed(Error),
+    /// The consumer has left, and the broker has stored its progress.
+    Left,
+}
+
+/// What a broker said to a request to subscribe.
+pub(super) struct Answer {
+    /// The [`Wanted::serial`] of the request.
+    serial: u64,
+    outcome: Result<()>,
+}
+
+impl SessionStatus {
+    pub(super) fn is_joined(&self) -> bool {
+        matches!(self, Self::Joined { .. })
+    }
+
+    fn answer(&self, topic: &str) -> Option<&Answer> {
+        match self {
+            Self::Joined { answers } => answers.get(topic),
+            Self::Failed(_) | Self::Left => None,
+        }
+    }
+
+    pub(super) fn has_refused(&self, topic: &str) -> bool {
+        self.answer(topic).is_some_and(|answer| answer.outcome.is_err())
+    }
+
+    /// Why the session failed, or else why a topic was refused.
+    pub(super) fn failure(&self) -> Option<&Error> {
+        match self {
+            Self::Joined { answers } => answers.values().find_map(|answer| answer.outcome.as_ref().err()),
+            Self::Failed(error) => Some(error),
+            Self::Left => None,
+        }
+    }
+}
+
+/// How far the consumer is in shutting down.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Phase {
+    #[default]
+    Running,
+    /// Handlers are finishing, and the queues go to other members.
+    Draining,
+    /// The sessions send their last reports, and leave the group.
+    Leaving,
+}
+
+/// The consumer writes what it wants here, and each session what its broker has answered. Both watch for
+/// changes.
+#[derive(Default)]
+pub(super) struct SubscriptionState {
+    /// By topic.
+    pub wanted: BTreeMap<String, Wanted>,
+    /// By broker group. A group has no entry until the first attempt to join it has succeeded or failed.
+    pub sessions: BTreeMap<String, SessionStatus>,
+    pub phase: Phase,
+    last_serial: u64,
+}
+
+impl SubscriptionState {
+    /// Asks for a subscription, in place of any earlier one to its topic, which is returned.
+    pub(super) fn want(&mut self, subscription: v1::Subscription) -> Option<Wanted> {
+        self.last_serial += 1;
+        self.wanted.insert(subscription.topic.clone(), Wanted { subscription, serial: self.last_serial })
+    }
+
+    pub(super) fn note_answer(&mut self, broker: &str, serial: u64, answer: v1::Subscribed) {
+        let outcome = answer.refusal.map_or(Ok(()), |refusal| Err(Error::from_refusal(broker, refusal)));
+        if outcome.is_ok()
+            && let Some(wanted) = self.wanted.get_mut(&answer.topic)
+        {
+            // A broker that is reached later must start where the group did, not at its own end.
+            wanted.subscription.start =
+                Some(v1::StartPosition { position: answer.start_time_ms.map(Position::TimeMs) });
+        }
+        if let Some(SessionStatus::Joined { answers }) = self.sessions.get_mut(broker) {
+            answers.insert(answer.topic, Answer { serial, outcome });
+        }
+    }
+
+    /// Whether one broker group has granted all of `topics`. `None` while it has yet to answer the latest request.
+    fn outcome_on(&self, broker: &str, topics: &[String]) -> Option<Result<()>> {
+        let session = self.sessions.get(broker)?;
+        if let SessionStatus::Failed(error) = session {
+            return Some(Err(error.clone()));
+        }
+        for topic in topics {
+            // A topic that was unsubscribed meanwhile needs no answer.
+            let Some(wanted) = self.wanted.get(topic) else { continue };
+            let answer = session.answer(topic).filter(|answer| answer.serial == wanted.serial)?;
+            if let Err(refusal) = &answer.outcome {
+                return Some(Err(refusal.clone()));
+            }
+        }
+        Some(Ok(()))
+    }
+
+    /// The outcome when the time for subscribing is up. One broker's grant is then enough, because the others
+    /// are given the same start position when they answer. `None` if no broker has answered or failed.
+    pub(super) fn best_outcome(&self, brokers: &[String], topics: &[String]) -> Option<Result<()>> {
+        brokers.iter().filter_map(|broker| self.outcome_on(broker, topics)).max_by_key(Result::is_ok)
+    }
+
+    /// Whether `topics` are subscribed, or `None` while that is not clear. Any broker's refusal fails them.
+    /// Otherwise every broker group must have answered or be down, and at least one must have granted them.
+    pub(super) fn outcome(&self, brokers: &[String], topics: &[String]) -> Option<Result<()>> {
+        let mut is_granted = false;
+        let mut is_waiting = false;
+        for broker in brokers {
+            match self.outcome_on(broker, topics) {
+                Some(Ok(())) => is_granted = true,
+                Some(Err(error)) if error.kind() == ErrorKind::Unavailable => {}
+                Some(Err(refusal)) => return Some(Err(refusal)),
+                None => is_waiting = true,
+            }
+        }
+        if is_granted && !is_waiting { Some(Ok(())) } else { None }
+    }
+}
