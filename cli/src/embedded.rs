@@ -84,11 +84,13 @@ impl EmbeddedCluster {
 
     /// Starts a cluster with some broker settings, such as `("messageDelayLevel", "10ms")` for quick retries.
     pub async fn start_with(settings: &[(&str, &str)]) -> Result<Self> {
-        let (data, stop) =
-            (tempfile::Builder::new().prefix("mrmq-").tempdir()?, CancellationToken::new().drop_guard());
+        let data = tempfile::Builder::new().prefix("mrmq-").tempdir()?;
+        let stop = CancellationToken::new().drop_guard();
         let mut config = Config::new(data.path());
         config.store.segment_bytes = SEGMENT_BYTES;
-        settings.iter().try_for_each(|(key, value)| config.set(key, value))?;
+        for (key, value) in settings {
+            config.set(key, value)?;
+        }
         let any_port = || TcpListener::bind("127.0.0.1:0");
         let servers =
             Servers::start(config, any_port().await?, any_port().await?, stop.token().clone()).await?;

@@ -42,7 +42,7 @@ pub(crate) fn is_stdout_closed() -> bool {
 
 pub(crate) fn note(line: impl std::fmt::Display) {
     // There is nowhere left to report that stderr has failed.
-    drop(writeln!(io::stderr(), "{}", printable(&line.to_string())));
+    _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
 }
 
 /// A progress bar, or a counter if the total is unknown. It shows only when stderr is a terminal.
@@ -125,7 +125,9 @@ impl Output {
         if_empty: &str,
     ) -> io::Result<()> {
         let mut rows = self.rows(columns);
-        objects.into_iter().try_for_each(|object| rows.add(&object))?;
+        for object in objects {
+            rows.add(&object)?;
+        }
         rows.finish(if_empty)
     }
 }
@@ -152,7 +154,9 @@ impl Rows<'_> {
             .load_style(presets::NOTHING)
             .set_header(self.columns.iter().map(heading))
             .add_rows(self.pending.drain(..));
-        table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+        for column in table.column_iter_mut() {
+            column.set_padding((0, 2));
+        }
         writeln!(io::stdout(), "{}", table.trim_fmt())
     }
 
@@ -164,7 +168,7 @@ impl Rows<'_> {
     }
 }
 
-/// In a form that the flags take back.
+/// Writes a duration in a form that the flags accept.
 pub(crate) fn show_duration_ms(ms: u64) -> String {
     const DAY_MS: u64 = 24 * 3_600_000;
     match (ms / DAY_MS, jiff::SignedDuration::from_millis((ms % DAY_MS) as i64)) {

@@ -12,7 +12,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::table::{Revision, RouteTable, Ticket, dropped};
+use crate::table::{Revision, RouteTable, StreamId, registration_lost};
 
 const MAX_STREAMS: usize = 50_000;
 
@@ -37,7 +37,11 @@ impl Service {
     pub(crate) fn change<T>(&self, change: impl FnOnce(&mut RouteTable) -> T) -> T {
         let mut table = self.table.lock();
         let result = change(&mut table);
-        self.revision.send_if_modified(|revision| std::mem::replace(revision, table.revision()) != *revision);
+        self.revision.send_if_modified(|revision| {
+            let has_changed = *revision != table.revision();
+            *revision = table.revision();
+            has_changed
+        });
         result
     }
 
@@ -56,22 +60,26 @@ impl Service {
         })?;
         // One slot is enough: a slow watcher gets the changes it missed as one message.
         let (sender, receiver) = mpsc::channel(1);
-        let (work, stop) = (work(self.clone(), sender.clone()), self.stop.clone());
+        let work = work(self.clone(), sender.clone());
+        let stop = self.stop.clone();
         tokio::spawn(stop.run_until_cancelled_owned(async move {
             let _slot = slot;
             tokio::select! {
-                Err(status) = work => drop(sender.send(Err(status)).await),
+                Err(status) = work => {
+                    _ = sender.send(Err(status)).await;
+                }
                 () = sender.closed() => {}
             }
         }));
         Ok(Response::new(ReceiverStream::new(receiver)))
     }
 
-    /// Sends the routes and then each change, for as long as `ticket`, if there is one, is listed.
+    /// Sends the routes, and then each change. A broker's stream passes its `stream_id`, and fails once that
+    /// registration is no longer listed.
     async fn push_routes(
         &self,
         sender: &RouteSender,
-        ticket: Option<Ticket>,
+        stream_id: Option<StreamId>,
         viewer: &Viewer,
     ) -> Result<(), Status> {
         let mut changes = self.revision.subscribe();
@@ -79,18 +87,20 @@ impl Service {
         while let Ok(slot) = sender.reserve().await {
             {
                 let table = self.table.lock();
-                if ticket.is_some_and(|ticket| !table.is_listed(ticket)) {
-                    return Err(dropped());
+                if stream_id.is_some_and(|stream_id| !table.is_listed(stream_id)) {
+                    return Err(registration_lost());
                 }
                 slot.send(Ok(viewer.view(table.routes_since(seen))));
                 seen = table.revision();
             }
             // The sender lives in `self`, so this cannot fail.
-            drop(changes.wait_for(|revision| *revision > seen).await);
+            _ = changes.wait_for(|revision| *revision > seen).await;
         }
         Ok(())
     }
 
+    /// Serves one broker's `Register` stream: lists the broker, applies its heartbeats and pushes the routes
+    /// back to it. The broker is taken off the table when this ends.
     async fn keep_listed(
         self,
         sender: RouteSender,
@@ -102,25 +112,30 @@ impl Service {
         };
         let name = info.name.clone();
         // In one change, so that nobody sees the broker without its layouts.
-        let (ticket, updated) =
-            self.change(|table| table.admit(info).map(|ticket| (ticket, table.update(ticket, first))))?;
-        let listing = Listing { service: &self, ticket, name };
+        let (stream_id, updated) = self.change(|table| {
+            let stream_id = table.admit(info)?;
+            let updated = table.update(stream_id, first);
+            Ok::<_, Status>((stream_id, updated))
+        })?;
+        // The guard is made before the update's error is returned, so that a refused broker is taken off again.
+        let listing = Listing { service: &self, stream_id, name };
         updated?;
         tracing::info!(broker = listing.name, "broker registered");
         let broker = Viewer { principal: Principal::trusted(), dialled_loopback: false };
         let listen = async {
             while let Some(registration) = inbound.message().await? {
-                self.change(|table| table.update(listing.ticket, registration))?;
+                self.change(|table| table.update(listing.stream_id, registration))?;
             }
             Err(Status::cancelled("the broker closed its registration"))
         };
         tokio::select! {
             result = listen => result,
-            result = self.push_routes(&sender, Some(listing.ticket), &broker) => result,
+            result = self.push_routes(&sender, Some(listing.stream_id), &broker) => result,
         }
     }
 }
 
+/// Whoever asks for routes. It decides which topics they show, and which addresses.
 struct Viewer {
     principal: Principal,
     dialled_loopback: bool,
@@ -137,12 +152,12 @@ impl Viewer {
     fn view(&self, mut routes: Routes) -> Routes {
         routes.layouts.retain(|layout| self.principal.may_see(&layout.topic));
         // A client that came through a published port must use the brokers' published ports too.
-        for broker in routes
-            .brokers
-            .iter_mut()
-            .filter(|broker| self.dialled_loopback && !broker.published_address.is_empty())
-        {
-            broker.address = broker.published_address.clone();
+        if self.dialled_loopback {
+            for broker in &mut routes.brokers {
+                if !broker.published_address.is_empty() {
+                    broker.address = broker.published_address.clone();
+                }
+            }
         }
         routes
     }
@@ -157,7 +172,11 @@ impl Monitored for Service {
         let mut groups = std::collections::BTreeMap::<_, (u64, u64)>::new();
         for broker in self.table.lock().brokers() {
             let (masters, others) = groups.entry(broker.name.clone()).or_default();
-            *(if broker.role() == Role::Master { masters } else { others }) += 1;
+            if broker.role() == Role::Master {
+                *masters += 1;
+            } else {
+                *others += 1;
+            }
         }
         let listed = groups.into_iter().flat_map(|(name, (masters, others))| {
             [("master", masters), ("slave", others)]
@@ -172,13 +191,13 @@ impl Monitored for Service {
 /// Takes a broker off the table when its stream ends, however it ends.
 struct Listing<'a> {
     service: &'a Service,
-    ticket: Ticket,
+    stream_id: StreamId,
     name: String,
 }
 
 impl Drop for Listing<'_> {
     fn drop(&mut self) {
-        self.service.change(|table| table.remove(self.ticket));
+        self.service.change(|table| table.remove(self.stream_id));
         tracing::info!(broker = self.name, "broker left");
     }
 }

@@ -15,14 +15,14 @@ const MAX_LAYOUTS: usize = 2 * MAX_TOPICS;
 
 /// Identifies one `Register` stream, so that a stream that was replaced cannot undo its successor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Ticket(u64);
+pub(crate) struct StreamId(u64);
 
 /// Counts changes to the table. A watcher remembers the last one that it has sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Revision(u64);
 
 struct Registered {
-    ticket: Ticket,
+    stream_id: StreamId,
     info: BrokerInfo,
     layouts: HashMap<String, TopicLayout>,
     last_heard: Instant,
@@ -32,7 +32,7 @@ struct Registered {
 pub(crate) struct RouteTable {
     /// By name and id.
     brokers: BTreeMap<(String, u32), Registered>,
-    /// The newest layout of each topic that a live broker holds, by when it became so.
+    /// Of each topic, the newest layout that a listed broker holds, by the revision at which it became the newest.
     layouts: BTreeMap<Revision, TopicLayout>,
     revision_of_topic: HashMap<String, Revision>,
     revision: Revision,
@@ -51,33 +51,37 @@ impl RouteTable {
     }
 
     /// Lists a broker, in place of its own earlier registration if there is one.
-    pub(crate) fn admit(&mut self, info: BrokerInfo) -> Result<Ticket, Status> {
+    pub(crate) fn admit(&mut self, info: BrokerInfo) -> Result<StreamId, Status> {
         check_info(&info)?;
         let key = (info.name.clone(), info.id);
-        if let Some(Registered { info: holder, ticket, .. }) = self.brokers.get(&key) {
+        if let Some(Registered { info: holder, stream_id, .. }) = self.brokers.get(&key) {
             if holder.address != info.address {
                 return Err(Status::already_exists(holder.name_is_taken()));
             }
-            self.remove(*ticket);
+            self.remove(*stream_id);
         }
         if self.brokers.len() >= MAX_BROKERS {
             return Err(Status::resource_exhausted(format!(
                 "a name server lists at most {MAX_BROKERS} brokers"
             )));
         }
-        let ticket = Ticket(self.advance().0);
+        let stream_id = StreamId(self.advance().0);
         self.note_holder(&info);
-        let registered = Registered { ticket, info, layouts: HashMap::new(), last_heard: Instant::now() };
+        let registered = Registered { stream_id, info, layouts: HashMap::new(), last_heard: Instant::now() };
         self.brokers.insert(key, registered);
-        Ok(ticket)
+        Ok(stream_id)
     }
 
     /// Notes a heartbeat, and any layouts that came with it.
-    pub(crate) fn update(&mut self, ticket: Ticket, registration: Registration) -> Result<(), Status> {
-        registration.layouts.iter().try_for_each(TopicLayout::check)?;
-        registration.broker.iter().try_for_each(check_info)?;
-        let Some(broker) = self.brokers.values_mut().find(|broker| broker.ticket == ticket) else {
-            return Err(dropped());
+    pub(crate) fn update(&mut self, stream_id: StreamId, registration: Registration) -> Result<(), Status> {
+        for layout in &registration.layouts {
+            layout.check()?;
+        }
+        if let Some(info) = &registration.broker {
+            check_info(info)?;
+        }
+        let Some(broker) = self.brokers.values_mut().find(|broker| broker.stream_id == stream_id) else {
+            return Err(registration_lost());
         };
         broker.last_heard = Instant::now();
         let is_same_broker = |info: &BrokerInfo| (&info.name, info.id) == (&broker.info.name, broker.info.id);
@@ -93,7 +97,9 @@ impl RouteTable {
                 "a broker registers at most {MAX_LAYOUTS} layouts"
             )));
         }
-        topics.iter().for_each(|topic| self.merge(topic));
+        for topic in &topics {
+            self.merge(topic);
+        }
         if let Some(info) = changed {
             self.note_holder(&info);
             self.advance();
@@ -101,12 +107,17 @@ impl RouteTable {
         Ok(())
     }
 
-    /// A master says which brokers its group has. With no master, a slave that stands in shows that it has the log.
+    /// Remembers which brokers hold a group's log, so that [`Self::absent`] can name them while they are
+    /// down.
+    ///
+    /// A master's registration replaces the group's list with the master and its slaves. A slave adds itself
+    /// only when it serves in its master's place, which shows that it has the log. A broker is ignored while
+    /// its group has a listed master of a higher term.
     fn note_holder(&mut self, info: &BrokerInfo) {
         let mut others = self.brokers.values().map(|other| &other.info);
         let is_outranked = others
             .any(|other| other.name == info.name && other.role() == Role::Master && other.term > info.term);
-        if is_outranked || info.role() != Role::Master && !info.stands_in {
+        if is_outranked || (info.role() != Role::Master && !info.stands_in) {
             return;
         }
         if self.holders.len() >= MAX_BROKERS {
@@ -132,6 +143,7 @@ impl RouteTable {
         }
     }
 
+    /// The brokers that hold a group's log and are not listed.
     pub(crate) fn absent(&self) -> Vec<BrokerInfo> {
         let holders = self.holders.values().flat_map(BTreeMap::values);
         holders
@@ -140,12 +152,12 @@ impl RouteTable {
             .collect()
     }
 
-    pub(crate) fn is_listed(&self, ticket: Ticket) -> bool {
-        self.brokers.values().any(|broker| broker.ticket == ticket)
+    pub(crate) fn is_listed(&self, stream_id: StreamId) -> bool {
+        self.brokers.values().any(|broker| broker.stream_id == stream_id)
     }
 
-    pub(crate) fn remove(&mut self, ticket: Ticket) {
-        self.remove_where(|broker| broker.ticket == ticket);
+    pub(crate) fn remove(&mut self, stream_id: StreamId) {
+        self.remove_where(|broker| broker.stream_id == stream_id);
     }
 
     /// Drops the brokers that have been silent for `limit`, and returns their names.
@@ -156,12 +168,16 @@ impl RouteTable {
     fn remove_where(&mut self, is_gone: impl Fn(&Registered) -> bool) -> Vec<String> {
         let gone: Vec<_> = self.brokers.extract_if(.., |_, broker| is_gone(broker)).collect();
         for (_, broker) in &gone {
-            broker.layouts.keys().for_each(|topic| self.merge(topic));
+            for topic in broker.layouts.keys() {
+                self.merge(topic);
+            }
             self.advance();
         }
         gone.into_iter().map(|((name, _), _)| name).collect()
     }
 
+    /// Sets a topic's layout to the newest that any listed broker holds. A change gets a new revision, so
+    /// that watchers are sent it.
     fn merge(&mut self, topic: &str) {
         let held = self.brokers.values().filter_map(|broker| broker.layouts.get(topic));
         let newest = held.max_by_key(|layout| layout.version).cloned();
@@ -193,7 +209,7 @@ impl RouteTable {
     }
 }
 
-pub(crate) fn dropped() -> Status {
+pub(crate) fn registration_lost() -> Status {
     Status::aborted("this registration expired or was replaced; register again")
 }
 

@@ -11,7 +11,9 @@ impl TopicLayout {
     pub fn new(topic: &str, incarnation: u64, change: u64, mut shards: Vec<Shard>) -> Self {
         shards.sort_by(|a, b| a.broker.cmp(&b.broker));
         let mut hash = crc32fast::Hasher::new();
-        shards.iter().for_each(|shard| hash.update(&shard.encode_to_vec()));
+        for shard in &shards {
+            hash.update(&shard.encode_to_vec());
+        }
         let version = LayoutVersion { incarnation, change, hash: hash.finalize() };
         Self { topic: topic.to_owned(), version: Some(version), shards, retention: None }
     }
@@ -20,9 +22,9 @@ impl TopicLayout {
     pub fn successor(&self, shards: Vec<Shard>, retention: Option<Retention>) -> Self {
         let version = self.version.unwrap_or_default();
         let mut next = Self::new(&self.topic, version.incarnation, version.change.saturating_add(1), shards);
-        next.version.iter_mut().for_each(|version| {
-            version.hash ^= crc32fast::hash(&retention.unwrap_or_default().encode_to_vec())
-        });
+        if let Some(version) = &mut next.version {
+            version.hash ^= crc32fast::hash(&retention.unwrap_or_default().encode_to_vec());
+        }
         Self { retention, ..next }
     }
 

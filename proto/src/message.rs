@@ -113,6 +113,7 @@ pub struct MessageView<'a> {
     pub body_bytes: usize,
     pub compressed: bool,
     stored_body: &'a [u8],
+    /// Whether there are keys or properties. If not, listing them need not walk the message again.
     has_lists: bool,
 }
 
@@ -127,10 +128,22 @@ impl<'a> MessageView<'a> {
         let mut rest = encoded;
         while !rest.is_empty() {
             match next_field(&mut rest)? {
-                (ID, Value::Bytes(id)) => view.id = (id.is_ascii() || text(id).is_some()).then_some(id)?,
+                (ID, Value::Bytes(id)) => {
+                    // The check for ASCII is the quicker one, and nearly every id passes it.
+                    if !id.is_ascii() && text(id).is_none() {
+                        return None;
+                    }
+                    view.id = id;
+                }
                 (TAG, Value::Bytes(tag)) => view.tag = Some(text(tag)?).filter(|tag| !tag.is_empty()),
-                (KEYS, Value::Bytes(key)) => view.has_lists = text(key).map(|_| true)?,
-                (PROPERTIES, Value::Bytes(entry)) => view.has_lists = property(entry).map(|_| true)?,
+                (KEYS, Value::Bytes(key)) => {
+                    text(key)?;
+                    view.has_lists = true;
+                }
+                (PROPERTIES, Value::Bytes(entry)) => {
+                    property(entry)?;
+                    view.has_lists = true;
+                }
                 (ORDER_KEY, Value::Bytes(key)) => {
                     view.order_key = Some(text(key)?).filter(|key| !key.is_empty())
                 }
@@ -141,6 +154,7 @@ impl<'a> MessageView<'a> {
                 }
                 (EXPANDED_BYTES, Value::Number(bytes)) => view.body_bytes = bytes as u32 as usize,
                 (BODY, Value::Bytes(body)) => view.stored_body = body,
+                // A known field with the wrong wire type.
                 (ID..=BODY, _) => return None,
                 _ => {}
             }
@@ -193,9 +207,9 @@ impl<'a> MessageView<'a> {
         }
         check_body_bytes(self.body_bytes, MAX_BODY_BYTES)?;
         let mut body = vec![0; self.body_bytes];
+        let expanded = lz4_flex::block::decompress_into(self.stored_body, &mut body);
         require!(
-            lz4_flex::block::decompress_into(self.stored_body, &mut body)
-                .is_ok_and(|bytes| bytes == body.len()),
+            expanded.is_ok_and(|bytes| bytes == body.len()),
             "the body is not an LZ4 block that expands to the {} bytes it declares; correct expanded_bytes, or \
              send it uncompressed",
             self.body_bytes
@@ -246,7 +260,9 @@ impl<'a> MessageView<'a> {
                 "the tag or key {label:?} is blank or has a control character; use printable text"
             );
         }
-        self.tag.map(check_tag).transpose()?;
+        if let Some(tag) = self.tag {
+            check_tag(tag)?;
+        }
         self.properties().try_for_each(|(name, value)| check_property(name, value))
     }
 }
@@ -283,6 +299,7 @@ pub fn check_property(name: &str, value: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
+/// Looks at every byte, with no early exit, so that the compiler can vectorise the loop.
 fn has_control(text: &[u8]) -> bool {
     text.iter().fold(false, |found, byte| found | byte.is_ascii_control())
 }
@@ -292,7 +309,8 @@ fn text(bytes: &[u8]) -> Option<&str> {
 }
 
 fn property(mut entry: &[u8]) -> Option<(&str, &str)> {
-    let (mut name, mut value) = ("", "");
+    let mut name = "";
+    let mut value = "";
     while !entry.is_empty() {
         match next_field(&mut entry)? {
             (1, Value::Bytes(bytes)) => name = text(bytes)?,

@@ -65,17 +65,21 @@ struct Feed {
     remaining: u64,
     idle_exit: Option<Duration>,
     stop: CancellationToken,
-    /// It has ended because no message came.
+    /// The feed has ended because no message came.
     has_idled: bool,
-    /// Why it ended, if that was not as asked.
+    /// Why the feed ended, if that was not as asked.
     failure: Option<anyhow::Error>,
 }
 
 impl Feed {
-    /// Empty when it is time to exit. Time does not count as idle while `is_busy`.
+    /// Waits for up to `max` deliveries, and returns none when it is time to exit. Time does not count as
+    /// idle while `is_busy`.
     async fn next(&mut self, max: usize, is_busy: bool) -> Vec<Unsettled> {
         let max = self.remaining.min(max as u64) as usize;
-        let patience = self.idle_exit.filter(|_| !is_busy).unwrap_or(Duration::MAX);
+        let idle_timeout = match self.idle_exit {
+            Some(timeout) if !is_busy => timeout,
+            _ => Duration::MAX,
+        };
         let batch = tokio::select! {
             biased;
             () = async {}, if max == 0 => Vec::new(),
@@ -85,7 +89,7 @@ impl Feed {
                 Vec::new()
             }
             batch = self.deliveries.recv_many(max) => batch,
-            () = tokio::time::sleep(patience) => {
+            () = tokio::time::sleep(idle_timeout) => {
                 self.has_idled = true;
                 Vec::new()
             }
@@ -113,19 +117,24 @@ impl Consume {
         if self.broadcast || self.group.is_none() {
             builder = builder.broadcast();
         }
-        let builder = self.instance.iter().fold(builder, ConsumerBuilder::broadcast_as);
-        let builder = self.retry.max_retries.into_iter().fold(builder, ConsumerBuilder::max_retries);
-        // A reader of stdout may pause for as long as it likes, and that is no failure of the message.
-        let timeout =
-            self.retry.consume_timeout.or(self.exec.is_none().then_some(mrmq_proto::limits::MAX_DELAY));
-        timeout
-            .into_iter()
-            .fold(builder, ConsumerBuilder::consume_timeout)
-            .backoff(self.retry.backoff.clone())
+        if let Some(instance) = &self.instance {
+            builder = builder.broadcast_as(instance);
+        }
+        if let Some(retries) = self.retry.max_retries {
+            builder = builder.max_retries(retries);
+        }
+        if let Some(timeout) = self.retry.consume_timeout {
+            builder = builder.consume_timeout(timeout);
+        } else if self.exec.is_none() {
+            // A reader of stdout may pause for as long as it likes, and that is no failure of the message.
+            builder = builder.consume_timeout(mrmq_proto::limits::MAX_DELAY);
+        }
+        builder.backoff(self.retry.backoff.clone())
     }
 
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
-        let (stop, deliveries) = (stop_on_signal()?, self.builder(&mq).stream().await?);
+        let stop = stop_on_signal()?;
+        let deliveries = self.builder(&mq).stream().await?;
         let mut feed = Feed {
             deliveries,
             remaining: self.count.unwrap_or(u64::MAX),
@@ -147,7 +156,8 @@ impl Consume {
     }
 }
 
-/// That no message comes means that there is none only if every broker group of the topic is being consumed from.
+/// Fails unless every broker group of the topic is being consumed from. Only then does silence mean that
+/// there are no more messages.
 async fn check_reach(mq: &Client, deliveries: &Deliveries, topic: &str) -> Result<()> {
     for broker in mq.admin().reachable_brokers(topic).await? {
         if let Some(failure) = deliveries.failure_on(&broker) {
@@ -170,7 +180,8 @@ async fn print_all(feed: &mut Feed, output: Output, count: Option<u64>) -> Resul
     } else {
         indicatif::ProgressBar::hidden()
     };
-    let (mut stdout, mut lines) = (tokio::io::stdout(), Vec::new());
+    let mut stdout = tokio::io::stdout();
+    let mut lines = Vec::new();
     loop {
         let batch = feed.next(MESSAGES_PER_WRITE, false).await;
         if batch.is_empty() {
@@ -193,17 +204,22 @@ async fn print_all(feed: &mut Feed, output: Output, count: Option<u64>) -> Resul
             () = async { feed.stop.cancelled().await; tokio::time::sleep(WRITE_GRACE).await } => Err(io::ErrorKind::TimedOut.into()),
         };
         if let Err(error) = written {
-            batch.into_iter().for_each(Unsettled::release);
+            for delivery in batch {
+                delivery.release();
+            }
             return Err(anyhow::Error::from(error)
                 .context("cannot write to stdout, so the unwritten messages were given back"));
         }
         bar.inc(batch.len() as u64);
-        batch.into_iter().for_each(Unsettled::ack);
+        for delivery in batch {
+            delivery.ack();
+        }
     }
 }
 
 async fn run_commands(feed: &mut Feed, command: &str, concurrency: usize) -> Result<()> {
-    let (stop, mut is_feeding) = (feed.stop.clone(), true);
+    let stop = feed.stop.clone();
+    let mut is_feeding = true;
     let mut running = FuturesUnordered::new();
     loop {
         let busy = running.len();

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::output::{is_stdout_closed, note};
 
-/// How much of the end of its stderr is kept as a failure's text.
+/// How much of the end of a command's stderr is kept as the text of its failure.
 const KEPT_STDERR_BYTES: usize = 512;
 /// How long stderr is read after the command has exited. Something that it started may hold it open.
 const STDERR_GRACE: Duration = Duration::from_millis(50);
@@ -61,7 +61,9 @@ async fn execute(command: &str, delivery: &Delivery, stderr_tail: &mut Vec<u8>) 
         return Err(io::ErrorKind::BrokenPipe.into());
     };
     // A command need not read its input.
-    let feeding = async move { drop(stdin.write_all(delivery.body()).await) };
+    let feeding = async move {
+        _ = stdin.write_all(delivery.body()).await;
+    };
     let mut piping = std::pin::pin!(async { tokio::join!(feeding, pass_on(stderr, stderr_tail)) });
     let (status, is_piped) = tokio::select! {
         _ = &mut piping => (child.wait().await, true),
@@ -69,7 +71,7 @@ async fn execute(command: &str, delivery: &Delivery, stderr_tail: &mut Vec<u8>) 
     };
     unfinished.0 = None;
     if !is_piped {
-        drop(timeout(STDERR_GRACE, piping).await);
+        _ = timeout(STDERR_GRACE, piping).await;
     }
     status
 }
@@ -79,15 +81,17 @@ struct Unfinished(Option<Pid>);
 
 impl Drop for Unfinished {
     fn drop(&mut self) {
-        // It may have just ended by itself.
-        _ = self.0.map(|group| kill_process_group(group, Signal::KILL));
+        if let Some(group) = self.0 {
+            // This fails if the command has just ended by itself.
+            _ = kill_process_group(group, Signal::KILL);
+        }
     }
 }
 
 async fn pass_on(mut from: ChildStderr, tail: &mut Vec<u8>) {
     let mut buffer = [0; 4096];
     while let Ok(bytes @ 1..) = from.read(&mut buffer).await {
-        drop(io::Write::write_all(&mut io::stderr(), &buffer[..bytes]));
+        _ = io::Write::write_all(&mut io::stderr(), &buffer[..bytes]);
         tail.extend(&buffer[..bytes]);
         tail.drain(..tail.len().saturating_sub(KEPT_STDERR_BYTES));
     }

@@ -84,8 +84,14 @@ impl Message {
                     since.zip(until).is_none_or(|(since, until)| since < until),
                     "--since must be before --until"
                 );
-                let search = since.into_iter().fold(Search::key(topic, key).limit(limit), Search::since);
-                until.into_iter().fold(search, Search::until)
+                let mut search = Search::key(topic, key).limit(limit);
+                if let Some(since) = since {
+                    search = search.since(since);
+                }
+                if let Some(until) = until {
+                    search = search.until(until);
+                }
+                search
             }
             Action::Cancel { handle } => {
                 mq.producer().build()?.cancel_delayed(handle.trim()).await?;

@@ -176,7 +176,8 @@ pub fn run_command_line() -> ExitCode {
 
 /// A token that SIGTERM or Ctrl-C cancels. A second signal ends the process at once.
 fn stop_on_signal() -> Result<CancellationToken> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let stop = CancellationToken::new();
     let signalled = stop.clone();
     tokio::spawn(async move {

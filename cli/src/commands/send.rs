@@ -76,22 +76,38 @@ type Sending = (u64, Result<PendingSend, SendError>);
 
 impl Send {
     fn message(&self, body: impl Into<Bytes>) -> Message {
-        let message = Message::new(&*self.topic, body);
-        let message = self.tag.iter().fold(message, Message::tag);
-        let message = self.key.iter().fold(message, Message::key);
-        let message = self.order_key.iter().fold(message, Message::order_key);
-        let message =
-            self.property.iter().fold(message, |message, (name, value)| message.property(name, value));
-        let message = self.delay.into_iter().fold(message, Message::delay);
-        let message = self.delay_level.into_iter().fold(message, Message::delay_level);
-        self.deliver_at.into_iter().fold(message, Message::deliver_at)
+        let mut message = Message::new(&*self.topic, body);
+        if let Some(tag) = &self.tag {
+            message = message.tag(tag);
+        }
+        for key in &self.key {
+            message = message.key(key);
+        }
+        if let Some(order_key) = &self.order_key {
+            message = message.order_key(order_key);
+        }
+        for (name, value) in &self.property {
+            message = message.property(name, value);
+        }
+        if let Some(delay) = self.delay {
+            message = message.delay(delay);
+        }
+        if let Some(level) = self.delay_level {
+            message = message.delay_level(level);
+        }
+        if let Some(time) = self.deliver_at {
+            message = message.deliver_at(time);
+        }
+        message
     }
 
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
         // Each broker's own cap applies, whatever it is set to.
-        let builder = mq.producer().timeout(self.timeout).max_body_bytes(MAX_BODY_BYTES);
-        let producer =
-            self.transaction.iter().fold(builder, |builder, group| builder.group(group)).build()?;
+        let mut builder = mq.producer().timeout(self.timeout).max_body_bytes(MAX_BODY_BYTES);
+        if let Some(group) = &self.transaction {
+            builder = builder.group(group);
+        }
+        let producer = builder.build()?;
         producer.check(&self.message("any body"))?;
         let body = match (&self.body, &self.file) {
             (Some(body), _) => body.clone().into_vec(),
@@ -105,12 +121,14 @@ impl Send {
         };
         if self.transaction.is_some() {
             let transaction = producer.begin(self.message(body)).await?;
-            let (id, handle) = (transaction.id(), transaction.handle());
+            let id = transaction.id();
+            let handle = transaction.handle();
             let sentence = format!("{id} is held until `mrmq transaction resolve {handle} commit`");
             return Ok(output.result(json!({"line": 1, "id": id.as_str(), "handle": handle}), sentence)?);
         }
         let receipt = producer.send(self.message(body)).await?;
-        let (id, queue) = (receipt.id(), receipt.queue());
+        let id = receipt.id();
+        let queue = receipt.queue();
         let sentence = match receipt.offset() {
             Some(offset) => {
                 format!("{id} is stored on {}, in queue {} at offset {offset}", queue.broker, queue.id)
@@ -123,26 +141,31 @@ impl Send {
         Ok(output.result(describe(1, &receipt), sentence)?)
     }
 
-    /// A line that is refused does not stop the rest. Any other failure does.
+    /// Sends each line of stdin as a message. A thread reads and queues the lines, and this task reports
+    /// their outcomes in order. A line that is invalid does not stop the rest. Any other failure does.
     async fn send_lines(self, producer: Producer, output: Output) -> Result<()> {
         if io::stdin().is_terminal() {
             note("type a message on each line, and Ctrl-D to finish");
         }
         let (sending, mut in_order) = mpsc::channel(LINES_IN_FLIGHT);
-        let (topic, runtime) = (self.topic.clone(), Handle::current());
+        let topic = self.topic.clone();
+        let runtime = Handle::current();
         let reading = tokio::task::spawn_blocking(move || self.read_lines(&producer, &runtime, &sending));
         let bar = if io::stdin().is_terminal() || output.json {
             indicatif::ProgressBar::hidden()
         } else {
             progress("sent", None)
         };
-        let (mut stdout, mut last_line, mut failed, mut has_stopped) =
-            (BufWriter::new(io::stdout()), 0, 0, false);
+        let mut stdout = BufWriter::new(io::stdout());
+        let mut last_line = 0;
+        let mut failed = 0;
+        let mut has_stopped = false;
         while let Some((line, handle)) = flush_if_waiting(&mut stdout, in_order.recv()).await? {
             last_line = line;
             match flush_if_waiting(&mut stdout, async { handle?.await }).await? {
                 Ok(receipt) if output.json => {
-                    writeln!(stdout, "{}", describe(line, &receipt)).map(|()| bar.inc(1))?
+                    writeln!(stdout, "{}", describe(line, &receipt))?;
+                    bar.inc(1);
                 }
                 Ok(_) => bar.inc(1),
                 Err(error) => {
@@ -183,9 +206,12 @@ impl Send {
         for number in 1.. {
             let mut line = Vec::new();
             let limit = MAX_BODY_BYTES + "\r\n".len();
-            if input.by_ref().take(limit as u64).read_until(b'\n', &mut line).context("cannot read stdin")?
-                == 0
-            {
+            let bytes_read = input
+                .by_ref()
+                .take(limit as u64)
+                .read_until(b'\n', &mut line)
+                .context("cannot read stdin")?;
+            if bytes_read == 0 {
                 break;
             }
             ensure!(
@@ -234,7 +260,8 @@ fn decode_by_mark(mut input: impl Read + 'static) -> io::Result<Box<dyn Read>> {
     }
 }
 
-/// So that what has been acknowledged is printed without delay, and yet in few writes.
+/// Awaits `next`, and flushes stdout first if that means waiting. So what has been acknowledged is printed
+/// without delay, and yet in few writes.
 async fn flush_if_waiting<T>(stdout: &mut impl Write, next: impl Future<Output = T>) -> io::Result<T> {
     let mut next = std::pin::pin!(next);
     match next.as_mut().now_or_never() {

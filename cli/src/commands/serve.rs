@@ -144,7 +144,9 @@ pub(super) fn default_data_dir(name: &str) -> PathBuf {
 
 impl BrokerSettings {
     fn apply(&self, config: &mut Config) -> Result<()> {
-        self.set.iter().try_for_each(|(key, value)| config.set(key, value))?;
+        for (key, value) in &self.set {
+            config.set(key, value)?;
+        }
         config.security.allow_anonymous = self.allow_anonymous;
         if let Some(dir) = &self.data_dir {
             config.store.dir = dir.clone();
@@ -193,7 +195,7 @@ fn print_config(config: &Config) -> Result<()> {
 
 /// A server runs on whether or not anyone reads what it prints.
 fn announce(what: &str, value: impl std::fmt::Display) {
-    drop(print_line(format_args!("{what}: {value}")));
+    _ = print_line(format_args!("{what}: {value}"));
 }
 
 impl Dev {
@@ -245,7 +247,9 @@ impl Nameserver {
 impl Broker {
     pub(super) async fn run(self) -> Result<()> {
         let mut config = Config::new(default_data_dir("store"));
-        self.config.iter().try_for_each(|path| config.load(path))?;
+        if let Some(path) = &self.config {
+            config.load(path)?;
+        }
         if let Some(list) = std::env::var(NAMESERVER_VARIABLE)
             .ok()
             .filter(|list| !list.is_empty() && self.nameserver.is_none())
@@ -265,10 +269,8 @@ impl Broker {
         if self.settings.print_config {
             return print_config(&config);
         }
-        let (listener, data_dir) = (
-            listen(config.listen, "--listen", &config.security).await?,
-            std::path::absolute(&config.store.dir)?,
-        );
+        let listener = listen(config.listen, "--listen", &config.security).await?;
+        let data_dir = std::path::absolute(&config.store.dir)?;
         let broker = mrmq_broker::Broker::start(config, listener, stop_on_signal()?).await?;
         announce("broker", broker.address());
         announce("data", data_dir.display());

@@ -47,8 +47,8 @@ enum Action {
 
 impl Store {
     pub(super) async fn run(self) -> Result<()> {
-        let (dir, output) =
-            (self.data_dir.unwrap_or_else(|| default_data_dir("store")), Output::new(self.json));
+        let dir = self.data_dir.unwrap_or_else(|| default_data_dir("store"));
+        let output = Output::new(self.json);
         let (is_repair, yes) = match self.action {
             Action::Dump { file } => return dump(&file.unwrap_or(dir), output),
             Action::Resend(resend) => return resend.run(output).await,

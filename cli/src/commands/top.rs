@@ -50,6 +50,8 @@ struct Row {
 /// By topic, and then by group unless it is the topic's own row.
 type Rows = BTreeMap<(String, Option<String>), Row>;
 
+/// Sums the brokers' figures into new rows, and carries the history of the `old` rows over. `elapsed` is the
+/// time since those were made; the first update has none, and so no rates.
 fn update(mut old: Rows, usages: ByBroker<Usage>, elapsed: Option<Duration>) -> Rows {
     let mut rows = Rows::new();
     for (broker, usage) in usages {
@@ -66,14 +68,16 @@ fn update(mut old: Rows, usages: ByBroker<Usage>, elapsed: Option<Duration>) -> 
             let row = rows.entry(key).or_default();
             row.totals.insert(broker.clone(), total);
             row.gained += before.map_or(0, |before| total.saturating_sub(before));
-            (row.messages, row.bytes, row.oldest_ms) =
-                (row.messages + messages, row.bytes + bytes, row.oldest_ms.max(oldest_ms));
+            row.messages += messages;
+            row.bytes += bytes;
+            row.oldest_ms = row.oldest_ms.max(oldest_ms);
         }
     }
     for (key, row) in &mut rows {
         let Row { rates, lags, .. } = old.remove(key).unwrap_or_default();
         let rate = elapsed.map(|elapsed| (row.gained as f64 / elapsed.as_secs_f64()).round() as u64);
-        (row.rates, row.lags) = (extended(rates, rate), extended(lags, Some(row.messages)));
+        row.rates = extended(rates, rate);
+        row.lags = extended(lags, Some(row.messages));
     }
     rows
 }
@@ -93,8 +97,8 @@ fn sparkline(samples: &VecDeque<u64>) -> String {
 }
 
 fn describe(((topic, group), row): (&(String, Option<String>), &Row)) -> Value {
-    let (per_sec, trend) =
-        (row.rates.back(), sparkline(if group.is_some() { &row.lags } else { &row.rates }));
+    let per_sec = row.rates.back();
+    let trend = sparkline(if group.is_some() { &row.lags } else { &row.rates });
     match group {
         None => {
             json!({"topic": topic, "in_per_sec": per_sec, "rate_trend": trend, "messages": row.messages, "stored_bytes": row.bytes})

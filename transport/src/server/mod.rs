@@ -84,7 +84,8 @@ impl GrpcServer {
         silence_limit: Duration,
         stop: CancellationToken,
     ) -> io::Result<()> {
-        let (gate_security, routes) = (security.clone(), self.routes.prepare());
+        let gate_security = security.clone();
+        let routes = self.routes.prepare();
         let gate =
             tower::service_fn(move |request| gate::admit(gate_security.clone(), routes.clone(), request));
         let serving = Server::builder()

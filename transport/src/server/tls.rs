@@ -63,7 +63,8 @@ fn read(certificate: &Path, key: &Path) -> Result<Identity, Invalid> {
 
 fn self_signed(host: &str) -> Result<Identity, rcgen::Error> {
     let names = ["localhost", "127.0.0.1", "::1", host.trim_matches(['[', ']'])].map(String::from);
-    let (mut params, key) = (rcgen::CertificateParams::new(names)?, rcgen::KeyPair::generate()?);
+    let mut params = rcgen::CertificateParams::new(names)?;
+    let key = rcgen::KeyPair::generate()?;
     // A client that is told to trust several of these finds each by its subject.
     params
         .distinguished_name

@@ -15,7 +15,7 @@ use super::{Bench, Measured, new_histogram};
 use crate::output::progress;
 
 /// A run fails if nothing arrives for this long, beyond any delay.
-const STALL_LIMIT: Duration = Duration::from_secs(30);
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const BACKLOG_BATCH_BYTES: u32 = 256 << 10;
 /// Of a drain's handler calls, one in this many notes the time since the last that did.
 const CALLS_PER_SAMPLE: u64 = 1024;
@@ -47,18 +47,19 @@ impl Tally {
     }
 
     /// Waits for exactly `expected` messages, and for the group's progress to be stored.
-    async fn finish(&self, consumer: Consumer, expected: u64, patience: Duration) -> Result<()> {
+    async fn finish(&self, consumer: Consumer, expected: u64, stall_timeout: Duration) -> Result<()> {
         self.expected.store(expected, Ordering::Relaxed);
-        let (bar, mut last_progress) = (progress("consuming", Some(expected)), Instant::now());
-        while self.handled.load(Ordering::Relaxed) < expected && last_progress.elapsed() < patience {
-            drop(tokio::time::timeout(Duration::from_millis(100), self.complete.notified()).await);
+        let bar = progress("consuming", Some(expected));
+        let mut last_progress = Instant::now();
+        while self.handled.load(Ordering::Relaxed) < expected && last_progress.elapsed() < stall_timeout {
+            _ = tokio::time::timeout(Duration::from_millis(100), self.complete.notified()).await;
             if self.handled.load(Ordering::Relaxed) > bar.position() {
                 last_progress = Instant::now();
             }
             bar.set_position(self.handled.load(Ordering::Relaxed));
         }
         bar.finish_and_clear();
-        consumer.shutdown(STALL_LIMIT).await?;
+        consumer.shutdown(STALL_TIMEOUT).await?;
         let handled = self.handled.load(Ordering::Relaxed);
         ensure!(handled == expected, "{expected} messages should have arrived, and {handled} did");
         Ok(())
@@ -90,8 +91,8 @@ impl Bench {
         Ok(builder.start_batch(batch, handler).await?)
     }
 
-    fn patience(&self) -> Duration {
-        STALL_LIMIT.saturating_add(self.delay.unwrap_or_default())
+    fn stall_timeout(&self) -> Duration {
+        STALL_TIMEOUT.saturating_add(self.delay.unwrap_or_default())
     }
 
     /// The time runs from joining the group until its progress is stored. The latencies are the times that it
@@ -101,8 +102,10 @@ impl Bench {
             if self.delay.is_some() { 1 } else { (BACKLOG_BATCH_BYTES / self.size).clamp(1, 1024) };
         let backlog = self.produce(mq, backlog_batch, Instant::now()).await?;
         ensure!(backlog.errors == 0, "{} messages of the backlog were not acknowledged", backlog.errors);
-        let (tally, started) = (Tally::new(), Instant::now());
-        let (counting, last_sample) = (Arc::clone(&tally), Mutex::new(started));
+        let tally = Tally::new();
+        let started = Instant::now();
+        let counting = Arc::clone(&tally);
+        let last_sample = Mutex::new(started);
         let handle = move |deliveries: &[Delivery]| {
             let messages = deliveries.len() as u64;
             if (counting.add(messages) + messages) % CALLS_PER_SAMPLE < messages {
@@ -111,13 +114,15 @@ impl Bench {
             }
         };
         let consumer = self.start_consumer(mq, self.batch as usize, handle).await?;
-        tally.finish(consumer, backlog.messages.div_ceil(self.one_in), self.patience()).await?;
+        tally.finish(consumer, backlog.messages.div_ceil(self.one_in), self.stall_timeout()).await?;
         let latencies_us = tally.latencies_us.lock().clone();
         Ok(Measured { elapsed: started.elapsed(), latencies_us, ..backlog })
     }
 
     pub(super) async fn latency(&self, mq: &Client) -> Result<Measured> {
-        let (tally, origin, delay) = (Tally::new(), Instant::now(), self.delay.unwrap_or_default());
+        let tally = Tally::new();
+        let origin = Instant::now();
+        let delay = self.delay.unwrap_or_default();
         let counting = Arc::clone(&tally);
         let handle = move |deliveries: &[Delivery]| {
             for intended_ns in deliveries
@@ -133,7 +138,7 @@ impl Bench {
         let consumer = self.start_consumer(mq, 1, handle).await?;
         let sent = self.produce(mq, self.batch, origin).await?;
         ensure!(sent.errors == 0, "{} messages were not acknowledged", sent.errors);
-        tally.finish(consumer, sent.messages.div_ceil(self.one_in), self.patience()).await?;
+        tally.finish(consumer, sent.messages.div_ceil(self.one_in), self.stall_timeout()).await?;
         let latencies_us = tally.latencies_us.lock().clone();
         Ok(Measured { latencies_us, ..sent })
     }

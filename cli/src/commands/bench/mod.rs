@@ -98,15 +98,17 @@ impl Bench {
             (_, None, None) => self.duration = Some(Duration::from_secs(10)),
             _ => {}
         }
-        let (bench, admin, stop) = (Arc::new(self), mq.admin(), stop_on_signal()?);
+        let bench = Arc::new(self);
+        let admin = mq.admin();
+        let stop = stop_on_signal()?;
         admin.create_topic(&bench.name, None).await?;
         let mut running = tokio::spawn(Arc::clone(&bench).measure(mq.clone()));
         let measured = stop.run_until_cancelled(&mut running).await;
         running.abort();
-        drop(mq.shutdown(Duration::from_secs(1)).await);
+        _ = mq.shutdown(Duration::from_secs(1)).await;
         if !bench.keep {
             // The run may not have got as far as making the group.
-            drop(admin.delete_group_with(&bench.name, Safety::Forced).await);
+            _ = admin.delete_group_with(&bench.name, Safety::Forced).await;
             admin
                 .delete_topic_with(&bench.name, Safety::Forced)
                 .await

@@ -24,7 +24,10 @@ impl Bench {
         if self.work == Work::Latency {
             body = [&(intended.as_nanos() as u64).to_le_bytes()[..], &body[8..]].concat().into();
         }
-        let message = self.delay.into_iter().fold(Message::new(&*self.name, body), Message::delay);
+        let mut message = Message::new(&*self.name, body);
+        if let Some(delay) = self.delay {
+            message = message.delay(delay);
+        }
         match self.one_in {
             1 => message,
             one_in => message.tag(if number.is_multiple_of(one_in) { WANTED_TAG } else { "other" }),
@@ -37,13 +40,16 @@ impl Bench {
         let noise = Bytes::from_iter(
             std::iter::repeat_with(|| fastrand::u8(..)).take(NOISE_BYTES + self.size as usize),
         );
-        let (count, calls_in_flight) =
-            (self.count.unwrap_or(u64::MAX), self.in_flight.div_ceil(batch) as usize);
-        let (bar, started) = (progress("sending", self.count), Instant::now());
+        let count = self.count.unwrap_or(u64::MAX);
+        let calls_in_flight = self.in_flight.div_ceil(batch) as usize;
+        let bar = progress("sending", self.count);
+        let started = Instant::now();
         let pace = self.rate.map(|rate| Pace::start(started, f64::from(batch) / rate as f64));
         let mut measured =
             Measured { messages: 0, errors: 0, elapsed: Duration::ZERO, latencies_us: new_histogram() };
-        let (mut window, mut sent, mut now) = (VecDeque::<(Instant, u64, PendingSend)>::new(), 0, started);
+        let mut window = VecDeque::<(Instant, u64, PendingSend)>::new();
+        let mut sent = 0;
+        let mut now = started;
         loop {
             let has_more = sent < count
                 && measured.errors == 0
@@ -66,7 +72,8 @@ impl Bench {
                 }
                 due = OptionFuture::from(pace.as_ref().map(|pace| pace.wait_for(sent / u64::from(batch)))), if may_send => {
                     now = Instant::now();
-                    let (intended, numbers) = (due.unwrap_or(now), sent..count.min(sent + u64::from(batch)));
+                    let intended = due.unwrap_or(now);
+                    let numbers = sent..count.min(sent + u64::from(batch));
                     let message = |number| self.message(&noise, number, intended - origin);
                     let handle = match batch {
                         1 => producer.send_async(message(sent)).await?,
@@ -123,7 +130,9 @@ impl Pace {
 
     /// Returns when the call was due.
     async fn wait_for(&self, call: u64) -> Instant {
-        self.turns.acquire().await.into_iter().for_each(|turn| turn.forget());
+        if let Ok(turn) = self.turns.acquire().await {
+            turn.forget();
+        }
         self.started + Duration::from_secs_f64(call as f64 * self.interval_secs)
     }
 }
