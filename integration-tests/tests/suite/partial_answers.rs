@@ -93,8 +93,11 @@ async fn a_slave_answers_for_its_master_unless_it_may_be_behind() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_check_passes_only_with_every_known_broker_up_and_a_dead_slave_keeps_its_row() {
-    let brokers = [("a0", "sync-master"), ("a1", "slave"), ("a2", "slave"), ("b0", "async-master")];
+    let brokers = [("a0", "sync-master"), ("a1", "slave"), ("b0", "async-master")];
     let mut cluster = Deployment::start(&brokers).await;
+    // The first slave to catch up is the one that sends wait for, and that must not be the one that is killed.
+    cluster.add("a2", "slave").start().await;
+    cluster.in_step().await;
     let load = Load::start(cluster.mq.producer().timeout(PATIENCE).build().unwrap());
     load.gains(200).await;
     cluster.run("cluster check --wait 60s").await.succeeded();
