@@ -29,7 +29,8 @@ pub(crate) struct RouteTable {
 
 struct KnownLayout {
     layout: Arc<TopicLayout>,
-    /// The name server that gave the layout. `None` if a broker gave it, or that name server has been lost since.
+    /// The name server that gave the layout. `None` if a broker gave it, or that name server has been lost
+    /// since.
     source: Option<String>,
 }
 
@@ -88,8 +89,8 @@ impl RouteTable {
     /// Takes in what a name server has pushed: all of its brokers, and the layouts that have changed.
     pub(crate) fn apply(&mut self, nameserver: &str, routes: Routes) {
         for layout in routes.layouts {
-            // An older layout is ignored only while another connected name server vouches for the newer one. So a
-            // name server can take back what it said itself, as it does when a cluster starts afresh.
+            // An older layout is ignored only while another connected name server vouches for the newer one.
+            // So a name server can take back what it said itself, as it does when a cluster starts afresh.
             let is_outdated = self.layouts.get(&layout.topic).is_some_and(|known| {
                 known.layout.version > layout.version
                     && known.source.as_ref().is_some_and(|source| source != nameserver)
@@ -158,7 +159,8 @@ impl RouteTable {
         is_news
     }
 
-    /// Forgets what a name server lists. Its brokers and layouts stay usable, but it no longer vouches for them.
+    /// Forgets what a name server lists. Its brokers and layouts stay usable, but it no longer vouches for
+    /// them.
     pub(crate) fn note_disconnected(&mut self, nameserver: &str, cause: Error) {
         self.absent.remove(nameserver);
         let before = self.nameservers.insert(nameserver.into(), Err(cause));

@@ -117,7 +117,8 @@ impl Service {
             let updated = table.update(stream_id, first);
             Ok::<_, Status>((stream_id, updated))
         })?;
-        // The guard is made before the update's error is returned, so that a refused broker is taken off again.
+        // The guard is made before the update's error is returned, so that a refused broker is taken off
+        // again.
         let listing = Listing { service: &self, stream_id, name };
         updated?;
         tracing::info!(broker = listing.name, "broker registered");

@@ -32,7 +32,8 @@ struct Registered {
 pub(crate) struct RouteTable {
     /// By name and id.
     brokers: BTreeMap<(String, u32), Registered>,
-    /// Of each topic, the newest layout that a listed broker holds, by the revision at which it became the newest.
+    /// Of each topic, the newest layout that a listed broker holds, by the revision at which it became the
+    /// newest.
     layouts: BTreeMap<Revision, TopicLayout>,
     revision_of_topic: HashMap<String, Revision>,
     revision: Revision,

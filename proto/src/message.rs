@@ -47,7 +47,8 @@ const RESERVED_PROPERTIES: [&str; 14] = [
 
 /// A new UUIDv7 of a time, as 32 hex digits.
 pub fn new_message_id(time_ms: i64) -> [u8; 32] {
-    let (mut digits, time) = ([0; 32], Duration::from_millis(time_ms.max(0) as u64));
+    let mut digits = [0; 32];
+    let time = Duration::from_millis(time_ms.max(0) as u64);
     let timestamp = uuid::Timestamp::from_unix_time(time.as_secs(), time.subsec_nanos(), 0, 0);
     uuid::Uuid::new_v7(timestamp).simple().encode_lower(&mut digits);
     digits

@@ -7,8 +7,9 @@ const MAX_CEILING: Duration = Duration::from_millis(500);
 
 /// The pause before trying a server again.
 ///
-/// The pause has a ceiling that doubles with each failure, from 10 ms to half a second. Each pause is drawn from
-/// the upper half of that range, so that the clients of a server that restarts do not all come back in step.
+/// The pause has a ceiling that doubles with each failure, from 10 ms to half a second. Each pause is drawn
+/// from the upper half of that range, so that the clients of a server that restarts do not all come back in
+/// step.
 #[derive(Debug, Default)]
 pub struct Backoff {
     failures: u32,

@@ -228,7 +228,8 @@ impl Connection {
         MessagingClient::new(self.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
     }
 
-    /// The replication client. It takes far larger messages than the others, since a batch of the log is never split.
+    /// The replication client. It takes far larger messages than the others, since a batch of the log is
+    /// never split.
     pub fn replica(&self) -> ReplicaClient<Self> {
         ReplicaClient::new(self.clone()).max_decoding_message_size(1 << 30)
     }

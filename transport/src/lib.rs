@@ -1,7 +1,7 @@
 //! How the clients and servers of mini-RocketMQ connect.
 //!
-//! A [`Dialer`] makes [`Connection`]s, with TLS and [`Credentials`] if it has them. A [`Pool`] shares them, and
-//! a [`Backoff`] spaces out the attempts to reach a server that is down.
+//! A [`Dialer`] makes [`Connection`]s, with TLS and [`Credentials`] if it has them. A [`Pool`] shares them,
+//! and a [`Backoff`] spaces out the attempts to reach a server that is down.
 //!
 //! The `server` feature adds the other side: `server` accepts connections and serves the probes, and `access`
 //! says who may do what.

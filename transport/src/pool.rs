@@ -39,8 +39,8 @@ impl Pool {
         Self { dialer, cache: Arc::default() }
     }
 
-    /// The shared connection to `address`, which dials on its first call and again after it breaks. This must be
-    /// called inside a Tokio runtime.
+    /// The shared connection to `address`, which dials on its first call and again after it breaks. This must
+    /// be called inside a Tokio runtime.
     pub fn connection(&self, address: &str) -> Result<Connection, Invalid> {
         let mut cache = self.cache.lock();
         cache.uses += 1;

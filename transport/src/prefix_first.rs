@@ -13,8 +13,8 @@ const PREFIX_BYTES: usize = 5;
 /// Copying less than this costs less than handing it over in two parts.
 const LARGE_CHUNK_BYTES: usize = 16 << 10;
 
-/// An incoming body that hands over the start of each large chunk by itself. On seeing a message's prefix, tonic makes
-/// room for all of it, and copies again whatever it has buffered by then.
+/// An incoming body that hands over the start of each large chunk by itself. On seeing a message's prefix,
+/// tonic makes room for all of it, and copies again whatever it has buffered by then.
 pub(crate) struct PrefixFirst {
     body: Body,
     rest: Option<Bytes>,

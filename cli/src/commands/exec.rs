@@ -57,9 +57,8 @@ async fn execute(command: &str, delivery: &Delivery, stderr_tail: &mut Vec<u8>) 
         .process_group(0)
         .spawn()?;
     let mut unfinished = Unfinished(child.id().and_then(|id| Pid::from_raw(id as i32)));
-    let (Some(mut stdin), Some(stderr)) = (child.stdin.take(), child.stderr.take()) else {
-        return Err(io::ErrorKind::BrokenPipe.into());
-    };
+    let mut stdin = child.stdin.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    let stderr = child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?;
     // A command need not read its input.
     let feeding = async move {
         _ = stdin.write_all(delivery.body()).await;

@@ -1,5 +1,6 @@
-//! Consuming. A `session` with each broker group puts leased messages in the `prefetch` buffer, `handlers` take
-//! them out, and the session reports what became of them. The brokers do the rest: assignment, retries and order.
+//! Consuming. A `session` with each broker group puts leased messages in the `prefetch` buffer, `handlers`
+//! take them out, and the session reports what became of them. The brokers do the rest: assignment, retries
+//! and order.
 
 mod builder;
 mod delivery;
@@ -69,7 +70,8 @@ struct Shared {
     buffer: Arc<PrefetchBuffer>,
     state: watch::Sender<SubscriptionState>,
     workers: Mutex<JoinSet<()>>,
-    /// Set once the first subscription has succeeded. Until then, failures go to the caller and not to the log.
+    /// Set once the first subscription has succeeded. Until then, failures go to the caller and not to the
+    /// log.
     has_started: AtomicBool,
 }
 

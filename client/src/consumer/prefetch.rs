@@ -70,7 +70,8 @@ struct ProcessQueue {
     running: usize,
     /// Whether the queue is listed in [`State::ready`].
     is_ready: bool,
-    /// Orderly only: the broker takes back every message with this receipt, so any that still arrive are dropped.
+    /// Orderly only: the broker takes back every message with this receipt, so any that still arrive are
+    /// dropped.
     withdrawn_receipt: Bytes,
     /// What the broker has yet to be told, in one report for each receipt.
     reports: Vec<Report>,
@@ -79,8 +80,8 @@ struct ProcessQueue {
 /// The reports that wait for one broker group, and the session that is to send them.
 struct BrokerReports {
     broker: Arc<str>,
-    /// Wakes the stream that sends the current session's reports. Each session has its own, so this also tells
-    /// the current session from earlier ones.
+    /// Wakes the stream that sends the current session's reports. Each session has its own, so this also
+    /// tells the current session from earlier ones.
     reporter: Arc<Notify>,
     /// Reports are about to be collected, so the reporter need not be woken again.
     is_collection_due: bool,
@@ -138,8 +139,8 @@ impl PrefetchBuffer {
         let mut state = self.state.lock();
         let broker_index = state.find_or_add_broker(broker);
         state.end_session(broker_index, Arc::clone(&reporter));
-        // A report could be lost if it were sent before the broker has accepted the member. So the reporter is
-        // not woken yet: the session collects the first reports itself, once it has joined.
+        // A report could be lost if it were sent before the broker has accepted the member. So the reporter
+        // is not woken yet: the session collects the first reports itself, once it has joined.
         state.brokers[broker_index].is_collection_due = true;
         SessionHandle { buffer: Arc::clone(self), broker_index, reporter }
     }
@@ -151,7 +152,8 @@ impl PrefetchBuffer {
                 Err(TryTakeError::Empty) => {}
                 taken_or_closed => return taken_or_closed.ok(),
             }
-            // Listening takes a lock, so it begins only after a miss. The second look finds what came in between.
+            // Listening takes a lock, so it begins only after a miss. The second look finds what came in
+            // between.
             let mut work = std::pin::pin!(self.work.notified());
             work.as_mut().enable();
             match self.try_take(max) {
@@ -170,7 +172,8 @@ impl PrefetchBuffer {
         let taken = state.take(max).ok_or(TryTakeError::Empty)?;
         let has_more = !state.ready.is_empty();
         drop(state);
-        // Each taker wakes the next, so that a slow handler holds up nothing, and no more wake than have work.
+        // Each taker wakes the next, so that a slow handler holds up nothing, and no more wake than have
+        // work.
         if has_more {
             self.work.notify_one();
         }
@@ -275,7 +278,8 @@ impl SessionHandle {
         Some(reports)
     }
 
-    /// Ends the session. The messages that no handler has taken are dropped, since the broker frees their leases.
+    /// Ends the session. The messages that no handler has taken are dropped, since the broker frees their
+    /// leases.
     pub(super) fn end(&self) {
         if let Some(mut state) = self.lock() {
             state.end_session(self.broker_index, Arc::default());
@@ -301,7 +305,8 @@ impl State {
         self.brokers.len() - 1
     }
 
-    /// Drops a broker group's waiting messages. From now on, only a handle with `next_reporter` has any effect.
+    /// Drops a broker group's waiting messages. From now on, only a handle with `next_reporter` has any
+    /// effect.
     fn end_session(&mut self, broker_index: usize, next_reporter: Arc<Notify>) {
         for queue in &mut self.queues {
             if queue.broker_index == broker_index {
@@ -338,8 +343,8 @@ impl State {
         self.mark_if_ready(queue_index);
     }
 
-    /// Lists a queue as ready if a handler could take from it and it is not listed yet. Returns whether it did.
-    /// An orderly queue is not ready while any of its messages is being handled.
+    /// Lists a queue as ready if a handler could take from it and it is not listed yet. Returns whether it
+    /// did. An orderly queue is not ready while any of its messages is being handled.
     fn mark_if_ready(&mut self, queue_index: usize) -> bool {
         let queue = &mut self.queues[queue_index];
         let becomes_ready =
@@ -351,17 +356,19 @@ impl State {
         becomes_ready
     }
 
-    /// Takes up to `max` messages from the queue whose turn it is, and notes for the broker that they have started.
+    /// Takes up to `max` messages from the queue whose turn it is, and notes for the broker that they have
+    /// started.
     ///
-    /// The messages may span several leases, but only leases with one receipt, since they share one [`Source`].
-    /// A queue that still has messages to give goes to the back of the turn.
+    /// The messages may span several leases, but only leases with one receipt, since they share one
+    /// [`Source`]. A queue that still has messages to give goes to the back of the turn.
     fn take(&mut self, max: usize) -> Option<Taken> {
         loop {
             let queue_index = self.ready.pop_front()?;
             let queue = &mut self.queues[queue_index];
             queue.is_ready = false;
             if self.orderly && self.brokers[queue.broker_index].awake_at.elapsed() >= FREEZE_LIMIT {
-                // Another member may have the queue by now. The session is about to notice the freeze, and end.
+                // Another member may have the queue by now. The session is about to notice the freeze, and
+                // end.
                 continue;
             }
             // A revocation, or the end of a session, may have emptied the queue since it was listed.

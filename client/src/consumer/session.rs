@@ -27,8 +27,8 @@ const REFUSAL_PAUSE: Duration = Duration::from_secs(2);
 
 /// Consumes from a broker group until the consumer leaves, making a new session whenever one ends.
 ///
-/// Each round tries the group's brokers in turn, the master first, until one accepts the member. So a slave is
-/// used only while the master is away.
+/// Each round tries the group's brokers in turn, the master first, until one accepts the member. So a slave
+/// is used only while the master is away.
 pub(super) async fn stay_joined(shared: Arc<Shared>, name: String) {
     let mut backoff = Backoff::default();
     let mut last_error_kind = None;
@@ -49,7 +49,8 @@ pub(super) async fn stay_joined(shared: Arc<Shared>, name: String) {
                 }
                 SessionEnd::NeverJoined(error) => {
                     just_lost_id = None;
-                    // The first broker's error is the one to show, unless a later broker gives a real refusal.
+                    // The first broker's error is the one to show, unless a later broker gives a real
+                    // refusal.
                     if index == 0 || error.kind() != ErrorKind::Unavailable {
                         outcome = Err(error);
                     }
@@ -236,7 +237,8 @@ impl Session<'_> {
                     Wakeup::Local
                 }
             };
-            // This comes before any response is used: leases that arrived during a freeze may be another member's by now.
+            // This comes before any response is used: leases that arrived during a freeze may be another
+            // member's by now.
             let is_still_valid = self.handle.note_awake();
             if !is_still_valid {
                 return Err(Error::unavailable(
@@ -254,8 +256,8 @@ impl Session<'_> {
 
     /// Sends the broker the difference between what the consumer wants and what this session has asked for.
     ///
-    /// While an answer is outstanding, only leaving is asked for. The answer changes `state`, which brings the
-    /// session back here.
+    /// While an answer is outstanding, only leaving is asked for. The answer changes `state`, which brings
+    /// the session back here.
     fn request_changes(&mut self, state: &SubscriptionState) {
         if self.membership == Membership::Leaving {
             return;

@@ -103,7 +103,8 @@ impl SubscriptionState {
         }
     }
 
-    /// Whether one broker group has granted all of `topics`. `None` while it has yet to answer the latest request.
+    /// Whether one broker group has granted all of `topics`. `None` while it has yet to answer the latest
+    /// request.
     fn outcome_on(&self, broker: &str, topics: &[String]) -> Option<Result<()>> {
         let session = self.sessions.get(broker)?;
         if let SessionStatus::Failed(error) = session {

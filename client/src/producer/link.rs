@@ -93,8 +93,8 @@ pub(super) struct Link {
     pub broker: Option<Arc<Broker>>,
     /// Why the link is unhealthy. The broker's next reply clears it.
     pub last_error: Option<Error>,
-    /// The dialer refused the last connection, to keep the secret off the network. Waiting does not cure that, so
-    /// unsent sends fail at once.
+    /// The dialer refused the last connection, to keep the secret off the network. Waiting does not cure
+    /// that, so unsent sends fail at once.
     pub is_plaintext_refused: bool,
     producer_id: Bytes,
     unsent: VecDeque<Placed>,
@@ -194,7 +194,8 @@ impl Link {
     pub(super) fn on_opened(&mut self, now: Instant) {
         let Stream::Opening { frames, .. } = &self.stream else { return };
         self.stream = Stream::Open { frames: frames.clone() };
-        // An unhealthy link sends a fence even with nothing in doubt: the reply shows that the broker takes writes again.
+        // An unhealthy link sends a fence even with nothing in doubt: the reply shows that the broker takes
+        // writes again.
         if !self.in_flight.is_empty() || self.last_error.is_some() {
             self.last_sequence += 1;
             let fence = SentFrame {

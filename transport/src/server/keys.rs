@@ -26,7 +26,8 @@ pub const SIGNED_HEADER: &str = "x-mq-date-time";
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
-    /// Any type is taken here and checked later, since the parser's error for a wrong type would quote the secret.
+    /// Any type is taken here and checked later, since the parser's error for a wrong type would quote the
+    /// secret.
     secret: toml::Value,
     #[serde(default)]
     cluster: bool,
