@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use encoding_rs::{Encoding, UTF_8};
 use mrmq_proto::Invalid;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -38,24 +38,18 @@ pub fn read_text_file(path: &Path) -> Result<String, Invalid> {
 }
 
 pub(super) fn read(path: &Path, if_not_utf8: IfNotUtf8) -> Result<String, ReadError> {
-    let encoding = match if_not_utf8 {
-        IfNotUtf8::Replace => Some(encoding_rs::UTF_8),
-        // With no encoding the bytes pass through unchanged, and `read_to_string` checks them.
-        IfNotUtf8::Refuse => None,
-    };
-    let mut file = File::open(path)?.take(MAX_FILE_BYTES + 1);
-    let mut decoded = DecodeReaderBytesBuilder::new()
-        .encoding(encoding)
-        .bom_override(true)
-        .strip_bom(true)
-        .build(&mut file);
-    let mut text = String::new();
-    decoded.read_to_string(&mut text)?;
-    // The bytes of the file are counted, not those of the text: UTF-16 shrinks when it is decoded.
-    if file.limit() == 0 {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(ReadError::TooLarge);
     }
-    Ok(text)
+    let has_mark = Encoding::for_bom(&bytes).is_some();
+    if !has_mark && matches!(if_not_utf8, IfNotUtf8::Refuse) {
+        return Ok(io::read_to_string(&bytes[..])?);
+    }
+    // A byte order mark overrides UTF-8 here, and is removed.
+    let (text, _, _) = UTF_8.decode(&bytes);
+    Ok(text.into_owned())
 }
 
 #[cfg(test)]
