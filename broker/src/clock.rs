@@ -14,7 +14,7 @@ use crate::event::{ClockPeriod, Event};
 use crate::state::Timeline;
 
 /// A smaller difference between the clocks is taken for noise in reading them.
-const SMALLEST_STEP_MS: u64 = 100;
+pub(crate) const SMALLEST_STEP_MS: u64 = 100;
 
 /// Where the time comes from. Tests supply their own, so as not to wait for hours.
 pub trait TimeSource: Debug + Send + Sync + 'static {
@@ -78,6 +78,25 @@ impl SteadyMs {
     }
 }
 
+/// One reading of the wall clock, with the steps that the clock has taken before it.
+pub(crate) struct WallReading {
+    pub now_ms: i64,
+    skew_ms: i64,
+    timeline: Arc<Timeline>,
+}
+
+impl WallReading {
+    /// See [`Timeline::by_present_clock`].
+    pub(crate) fn by_present_clock(&self, reading_ms: i64) -> i64 {
+        self.timeline.by_present_clock(reading_ms, self.skew_ms)
+    }
+
+    /// See [`Timeline::by_clock_of_the_time`].
+    pub(crate) fn by_clock_of_the_time(&self, time_ms: i64) -> i64 {
+        self.timeline.by_clock_of_the_time(time_ms, self.skew_ms)
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Clock {
     source: Arc<dyn TimeSource>,
@@ -127,6 +146,15 @@ impl Clock {
 
     pub(crate) fn wall_ms(&self) -> i64 {
         self.source.wall_ms()
+    }
+
+    pub(crate) fn read_wall(&self, timeline: &Arc<Timeline>) -> WallReading {
+        let now_ms = self.wall_ms();
+        WallReading {
+            now_ms,
+            skew_ms: now_ms.saturating_sub(self.steady().0),
+            timeline: Arc::clone(timeline),
+        }
     }
 
     pub(crate) fn steady(&self) -> SteadyMs {

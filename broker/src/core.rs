@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::clock::{Clock, SteadyMs};
+use crate::clock::{Clock, SteadyMs, WallReading};
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::delivery::Delivery;
@@ -112,6 +112,10 @@ impl Core {
     /// must come before the mark of a clean stop.
     pub(crate) fn begin_promise(&self, writer: &mut Writer) -> Result<()> {
         if self.stop.is_cancelled() { Err(Error::stopping()) } else { Ok(writer.require_replica()?) }
+    }
+
+    pub(crate) fn read_wall_clock(&self) -> WallReading {
+        self.clock.read_wall(&self.store.state().timeline)
     }
 
     /// The present in the steady time of the log, by which the ages of messages are measured.

@@ -24,10 +24,18 @@ pub enum Error {
     /// Nothing was done, and the same request may succeed shortly.
     #[error("{0}")]
     TryAgain(String),
-    #[error(transparent)]
+    #[error("{0}{hint}", hint = hint_for(.0))]
     Store(#[from] mrmq_store::Error),
     #[error(transparent)]
     Io(#[from] std::io::Error),
+}
+
+/// What an operator can do about a store's error, where that takes a command that the store knows nothing of.
+fn hint_for(error: &mrmq_store::Error) -> &'static str {
+    match error {
+        mrmq_store::Error::ReplicaAway => "; bring it back, or run `mrmq cluster promote --alone`",
+        _ => "",
+    }
 }
 
 impl Error {

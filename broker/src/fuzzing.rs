@@ -1,6 +1,6 @@
 //! Ways in to private parsers, for the targets in `fuzz/`.
 
-use mrmq_store::{Indexer, Logged, Machine, MessageRecord, Position};
+use mrmq_store::{Indexer, Logged, MessageRecord, Position, StateMachine};
 
 pub use crate::delivery::reencode_receipt;
 use crate::envelope::Queued;
@@ -27,7 +27,7 @@ impl Filter {
 #[derive(Clone, Default)]
 pub struct State(state::State);
 
-impl Machine for State {
+impl StateMachine for State {
     fn apply(&mut self, position: Position, event: &[u8], queues: &mut Indexer) -> Result<(), String> {
         self.0.apply(position, event, queues)
     }

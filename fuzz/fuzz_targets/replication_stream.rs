@@ -7,7 +7,7 @@ use arbitrary::Arbitrary;
 use mrmq_fuzz::input::{Edit, edit};
 use mrmq_fuzz::log::{SEGMENT_BYTES, Unit, first_base, segment_header, write_segment};
 use mrmq_fuzz::store;
-use mrmq_store::{Error, Piece, Position};
+use mrmq_store::{Error, LogChunk, Position};
 use tokio::runtime::{Builder, Runtime};
 
 static RUNTIME: LazyLock<Runtime> =
@@ -23,7 +23,7 @@ struct Sent {
 }
 
 impl Sent {
-    fn piece(&self, end: Position) -> Piece {
+    fn piece(&self, end: Position) -> LogChunk {
         let (start, mut bytes) = (self.start.unwrap_or(end.0), Vec::new());
         for unit in &self.units {
             bytes.extend(unit.encode(end.0 + bytes.len() as u64));
@@ -31,7 +31,7 @@ impl Sent {
         edit(&mut bytes, &self.damage);
         let usual = self.units.last().is_some_and(|unit| unit.is_seal).then_some(SEGMENT_BYTES);
         let next_segment_bytes = self.next_segment_bytes.map_or(usual, |bytes| bytes.map(u64::from));
-        Piece { start: Position(start), bytes: bytes.into(), next_segment_bytes }
+        LogChunk { start: Position(start), bytes: bytes.into(), next_segment_bytes }
     }
 }
 
@@ -48,7 +48,7 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Sent>)| {
             match writer.append_copy(&piece) {
                 // A trim in the piece may be about to remove its segment, so it is read back here.
                 Ok(()) => {
-                    assert_eq!(log.piece(before, writer.end(), usize::MAX).unwrap().0.bytes, piece.bytes)
+                    assert_eq!(log.log_chunk(before, writer.end(), usize::MAX).unwrap().0.bytes, piece.bytes)
                 }
                 Err(Error::BadCopy(_)) => assert_eq!(writer.end(), before),
                 Err(_) => return None,

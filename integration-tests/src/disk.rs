@@ -8,13 +8,13 @@ use mrmq_store::{Disk, DiskSpace, RealDisk};
 use parking_lot::{Condvar, Mutex};
 use tempfile::TempDir;
 
-use crate::platter::Platter;
+use crate::platter::SimulatedDisk;
 
 #[derive(Debug)]
 pub struct FaultyDisk {
     state: Mutex<State>,
     changed: Condvar,
-    platter: Mutex<Platter>,
+    platter: Mutex<SimulatedDisk>,
     _own_platter: Option<TempDir>,
 }
 
@@ -42,13 +42,13 @@ fn injected() -> io::Error {
 impl Default for FaultyDisk {
     fn default() -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let disk = Self::on(Platter::at(dir.path()));
+        let disk = Self::on(SimulatedDisk::at(dir.path()));
         Self { _own_platter: Some(dir), ..disk }
     }
 }
 
 impl FaultyDisk {
-    pub fn on(platter: Platter) -> Self {
+    pub fn on(platter: SimulatedDisk) -> Self {
         Self { state: Mutex::default(), changed: Condvar::new(), platter: platter.into(), _own_platter: None }
     }
 
@@ -115,7 +115,7 @@ impl FaultyDisk {
         self.state.lock().syncs
     }
 
-    /// See [`Platter::lose_unsynced`]. The disk is then well again.
+    /// See [`SimulatedDisk::lose_unsynced`]. The disk is then well again.
     pub fn lose_unsynced(&self, data_dir: &Path, seed: u64) -> usize {
         *self.state.lock() = State::default();
         self.platter.lock().lose_unsynced(data_dir, seed).unwrap()

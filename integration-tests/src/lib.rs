@@ -19,7 +19,7 @@ pub use cluster::{Node, TestCluster};
 pub use deployment::{Deployment, Server};
 pub use disk::{FaultyDisk, segment_count};
 pub use load::{Load, Outcomes};
-pub use platter::Platter;
+pub use platter::SimulatedDisk;
 pub use process::{Finished, Process, binary, mrmq};
 pub use proxy::{Flow, Proxy};
 pub use seen::Seen;

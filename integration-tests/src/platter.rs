@@ -18,7 +18,7 @@ type Names = BTreeMap<PathBuf, u64>;
 
 /// It must be on the same file system as the files that it is told of.
 #[derive(Debug)]
-pub struct Platter {
+pub struct SimulatedDisk {
     dir: PathBuf,
     names: Names,
 }
@@ -29,7 +29,7 @@ pub struct Written {
     bytes: Vec<u8>,
 }
 
-impl Platter {
+impl SimulatedDisk {
     pub fn at(dir: &Path) -> Self {
         fs::create_dir_all(dir).unwrap();
         let names = fs::read(dir.join("names")).map(|names| serde_json::from_slice(&names).unwrap());

@@ -8,14 +8,14 @@ use crate::ids::Position;
 use crate::index::indexer::Indexer;
 use crate::options::Options;
 use crate::recovery::recover;
-use crate::snapshot::replay::Machine;
+use crate::snapshot::replay::StateMachine;
 use crate::write::confirm::Confirmer;
 use crate::write::writer::Writer;
 
 #[derive(Clone, Default)]
 pub(crate) struct Stateless;
 
-impl Machine for Stateless {
+impl StateMachine for Stateless {
     fn apply(&mut self, _: Position, _: &[u8], _: &mut Indexer) -> Result<(), String> {
         Ok(())
     }

@@ -2,7 +2,7 @@
 //!
 //! The log holds two kinds of record. A *message* has an offset in a queue, and the store indexes it
 //! in that queue's ConsumeQueue. An *event* means nothing to the store; it is handed to a
-//! [`Machine`], whose state is the sum of all events so far. Both are applied by the same code when
+//! [`StateMachine`], whose state is the sum of all events so far. Both are applied by the same code when
 //! they are written and when they are replayed. Records are appended in *units*, each kept or lost whole.
 //!
 //! A write goes through three owners:
@@ -55,9 +55,9 @@ pub use read::find::Found;
 pub use read::{Extent, MessageRecord, QueueReader, Reader};
 pub use recovery::dump::dump;
 pub use recovery::repair::{Findings, repair, verify};
-pub use replica::copy::{Piece, first_unit};
+pub use replica::copy::{LogChunk, first_unit};
 pub use replica::diverged::{adopt, set_aside};
-pub use snapshot::replay::Machine;
+pub use snapshot::replay::StateMachine;
 pub use store::{Confirmation, Store};
 pub use write::confirm::Replica;
 pub use write::trim::Trim;

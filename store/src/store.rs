@@ -20,7 +20,7 @@ use crate::options::Options;
 use crate::read::Reader;
 use crate::recovery::recover;
 use crate::snapshot::checkpoint::checkpoint_path;
-use crate::snapshot::replay::Machine;
+use crate::snapshot::replay::StateMachine;
 use crate::write::confirm::{Completion, Confirmer, Replica, WriteBatch};
 use crate::write::trim::{SurvivorPage, Trim};
 use crate::write::writer::{Command, Writer};
@@ -42,7 +42,7 @@ pub struct Store<M> {
     writer_thread: Mutex<Option<JoinHandle<Result<()>>>>,
 }
 
-impl<M: Machine> Store<M> {
+impl<M: StateMachine> Store<M> {
     /// Recovers the store in `options.dir`, or makes a new one. It blocks while it does.
     ///
     /// `on_confirm` is told the state after each confirmed batch and the queues that the batch added
@@ -97,7 +97,7 @@ impl<M: Machine> Store<M> {
     }
 
     /// About how much a trim appends besides its survivors: the size of the last checkpoint.
-    pub fn image_bytes(&self) -> u64 {
+    pub fn snapshot_bytes(&self) -> u64 {
         self.options.disk.len_or_zero(&checkpoint_path(&self.options.dir))
     }
 
@@ -149,8 +149,8 @@ impl<M: Machine> Store<M> {
     }
 
     /// Every message below this position is visible. The position moves only when messages become visible.
-    pub fn revealed(&self) -> Position {
-        self.confirmer.revealed()
+    pub fn visible_end(&self) -> Position {
+        self.confirmer.visible_end()
     }
 
     pub fn replica(&self) -> Replica {
@@ -260,7 +260,7 @@ impl<M: Machine> Store<M> {
 const WRITER_GONE: &str = "the store's writer has stopped";
 
 /// Runs the writer on this thread, and the flusher on another for as long as the writer runs.
-fn run_writer_and_flusher<M: Machine>(writer: Writer<M>, commands: Receiver<Command<M>>) -> Result<()> {
+fn run_writer_and_flusher<M: StateMachine>(writer: Writer<M>, commands: Receiver<Command<M>>) -> Result<()> {
     let confirmer = Arc::clone(&writer.confirmer);
     let log = Arc::clone(&writer.tail.log);
     let options = writer.options.clone();

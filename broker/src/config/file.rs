@@ -1,17 +1,14 @@
 //! Reading `broker.conf`, and RocketMQ's keys that mean nothing here.
 
 use std::collections::HashMap;
-use std::io::Read;
 use std::path::Path;
 
 use encoding_rs::UTF_8;
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use java_properties::{LineContent, PropertiesIter};
-use mrmq_proto::{Invalid, require};
+use mrmq_proto::Invalid;
+use mrmq_transport::server::read_text_file;
 
 use super::Config;
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// A key that can ask for something which this broker does not do: the one value that does not, and the reason.
 const GUARANTEES: [(&str, &str, &str); 8] = [
@@ -49,18 +46,8 @@ pub(super) fn check_foreign(key: &str, value: &str) -> Option<Result<(), Invalid
 impl Config {
     /// Applies a file of Java properties. Of two lines with one key, the later counts.
     pub fn load(&mut self, path: &Path) -> Result<(), Invalid> {
-        let (shown, mut text) = (path.display(), String::new());
-        let read = |file: std::fs::File| {
-            let mut decoded = DecodeReaderBytesBuilder::new()
-                .encoding(Some(UTF_8))
-                .bom_override(true)
-                .build(file.take(MAX_FILE_BYTES + 1));
-            decoded.read_to_string(&mut text)
-        };
-        let bytes = std::fs::File::open(path)
-            .and_then(read)
-            .map_err(|error| Invalid(format!("cannot read {shown}: {error}")))?;
-        require!(bytes as u64 <= MAX_FILE_BYTES, "{shown} is over 1 MiB; is it a broker.conf?");
+        let shown = path.display();
+        let text = read_text_file(path)?;
         // The parser would look for escapes in comments, and a comment may hold anything.
         let lines = text.lines().flat_map(|line| line.split('\r')).map(|line| line.trim());
         let text = lines

@@ -104,7 +104,7 @@ impl Core {
         let core = Arc::clone(self);
         self.write(bytes, move |writer| {
             let mut page = page;
-            if writer.is_short()? {
+            if writer.is_short_of_space()? {
                 // A retry in place takes no room.
                 page.iter_mut().for_each(|(setback, _)| setback.in_place = true);
             }

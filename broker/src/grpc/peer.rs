@@ -35,9 +35,9 @@ impl Peer for Service {
     async fn merge_catalog(&self, request: Request<v1::MergeCatalogRequest>) -> Reply<v1::CatalogEntries> {
         let v1::MergeCatalogRequest { entries, only_if_absent } = request.into_inner();
         self.0.require_master()?;
-        let entries = decode_entries(entries.unwrap_or_default(), self.0.clock.wall_ms())?;
+        let entries = decode_entries(entries.unwrap_or_default(), &self.0.read_wall_clock())?;
         let held = self.0.merge(entries, adopt(only_if_absent)).await?;
-        reply(Ok(encode_entries(held, self.0.clock.wall_ms())))
+        reply(Ok(encode_entries(held, &self.0.read_wall_clock())))
     }
 
     async fn prepare_deletion(&self, request: Request<v1::DeletionRequest>) -> Reply<v1::Unread> {

@@ -251,7 +251,7 @@ impl Core {
     async fn save_pairing(&self, stopped: Option<Event>) -> Result<()> {
         let (pairing, revealed, lineage) = (
             self.replication.slaves.lock().pairing.clone(),
-            self.store.revealed(),
+            self.store.visible_end(),
             Arc::clone(&self.store.state().lineage),
         );
         let replicated = (pairing.waits_for_slave() && revealed > lineage.replicated)
@@ -360,7 +360,7 @@ impl Core {
         let missing =
             slaves.pairing.slave_id.filter(|id| !slaves.pairing.sync && !slaves.linked.contains_key(id));
         match (slaves.gate(), missing) {
-            (Replica::Away(_), _) => Some(mrmq_store::Error::ReplicaAway.to_string()),
+            (Replica::Away(_), _) => Some(Error::from(mrmq_store::Error::ReplicaAway).to_string()),
             (_, Some(id)) => Some(format!(
                 "slave {id} is away, so new messages have one copy; if it is gone for good, run `mrmq cluster \
                  promote --alone`"

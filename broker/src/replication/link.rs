@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use mrmq_proto::v1::{FollowRequest, LogPiece, LogSummary};
 use mrmq_proto::{Invalid, require};
-use mrmq_store::{Piece, Position};
+use mrmq_store::{LogChunk, Position};
 use mrmq_transport::describe;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -103,12 +103,12 @@ impl Core {
             }
             let piece;
             (piece, next) = match end - next < RECENT_BYTES {
-                true => self.store.reader().piece(next, end, PAGE_BYTES)?,
+                true => self.store.reader().log_chunk(next, end, PAGE_BYTES)?,
                 // The copy makes this thread, rather than the connection's, wait for the disk.
                 false => {
                     let read = self.read(move |log| {
-                        let (piece, next) = log.piece(next, end, PAGE_BYTES)?;
-                        Ok((Piece { bytes: Bytes::copy_from_slice(&piece.bytes), ..piece }, next))
+                        let (piece, next) = log.log_chunk(next, end, PAGE_BYTES)?;
+                        Ok((LogChunk { bytes: Bytes::copy_from_slice(&piece.bytes), ..piece }, next))
                     });
                     read.await?
                 }
@@ -149,7 +149,7 @@ impl Core {
                 .map_err(|_| silent("master", patience))?
                 .map_err(broken)?
             {
-                let piece = Piece {
+                let piece = LogChunk {
                     start: Position(piece.start),
                     bytes: piece.bytes,
                     next_segment_bytes: piece.next_segment_bytes,

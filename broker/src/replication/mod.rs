@@ -99,7 +99,7 @@ impl Core {
         };
         let (lineage, log) = (&state.lineage, self.store.reader());
         let (first_segment, headless) =
-            (log.segments().into_iter().next().unwrap_or_default(), log.is_headless());
+            (log.segments().into_iter().next().unwrap_or_default(), log.is_awaiting_snapshot());
         let copied = || {
             self.replication
                 .source_epochs

@@ -123,7 +123,8 @@ impl Pricer<'_> {
         self.kept.iter().any(|(key, kept)| {
             let from =
                 self.log.queue(*key).map_or(Offset(0), |mut queue| queue.offset_at_position(segment.start));
-            let (gone, in_segment) = (self.log.gone(*key), from..self.log.end_offset(*key).max(from));
+            let (gone, in_segment) =
+                (self.log.trimmed_ranges(*key), from..self.log.end_offset(*key).max(from));
             kept.gaps(&in_segment).any(|dropped| !gone.contains(&dropped))
         })
     }

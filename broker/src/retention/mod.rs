@@ -154,7 +154,7 @@ impl Keeper {
         }
         // Once this is answered, the state and the queues have all that is in those segments, bar the last.
         let (is_refusing, room_bytes) =
-            core.write(0, |writer| Ok((writer.is_short()?, writer.room_bytes()?))).await?;
+            core.write(0, |writer| Ok((writer.is_short_of_space()?, writer.room_bytes()?))).await?;
         core.note_shortage(is_refusing).await?;
         // With the disk full, these may fail, and a trim is what would cure that.
         let noted = core.take_attendance().await.and(core.save_progress().await);
@@ -169,7 +169,7 @@ impl Keeper {
             },
             wanted: is_urgent.then(|| start + lacking_bytes.max(excess_bytes)),
             may_roll: is_refusing || core.clock.steady() >= self.next_early_roll,
-            image_bytes: core.store.image_bytes(),
+            image_bytes: core.store.snapshot_bytes(),
             room_bytes,
         };
         let (state, surveyor) = (core.store.state(), Arc::clone(&core));

@@ -142,7 +142,7 @@ impl Needs {
             }
         }
         for ((key, kept), cutoffs) in kept.iter_mut().zip(self.0.values()) {
-            let removed = log.gone(*key).into_iter().chain([Offset(0)..cutoffs.floor]);
+            let removed = log.trimmed_ranges(*key).into_iter().chain([Offset(0)..cutoffs.floor]);
             removed.filter(|offsets| !offsets.is_empty()).for_each(|offsets| kept.remove(offsets));
         }
         kept
@@ -151,7 +151,7 @@ impl Needs {
     /// `None` if the trim would take something that must stay.
     pub(super) fn losses(&self, log: &Reader, catalog: &Catalog, trim: &Trim) -> Option<Vec<Loss>> {
         let taken_of = |key, offsets: &RangeSet<Offset>| {
-            let gone: RangeSet<_> = trim.gone(key).into_iter().collect();
+            let gone: RangeSet<_> = trim.trimmed_ranges(key).into_iter().collect();
             offsets.intersection(&gone).collect::<Vec<_>>()
         };
         if self.kept(log, catalog).iter().any(|(key, kept)| !taken_of(*key, kept).is_empty()) {

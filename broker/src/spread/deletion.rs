@@ -110,7 +110,9 @@ impl Core {
             join_all(masters.iter().map(|master| self.cancel_on(master, &request))).await;
             return Err(refusal);
         }
-        let now_ms = self.clock.wall_ms();
+        // The writer logs any step that the clock has taken, so that this reading can be corrected later.
+        let clock = self.clock.clone();
+        let now_ms = self.write(0, move |writer| clock.store_time_ms(writer)).await?;
         let deletion = Deletion { time_ms: Some(now_ms), forced: request.force, prepared_on };
         let tombstone = |(name, earlier_deletions): (EntryName, u64)| {
             let deletions = earlier_deletions.saturating_add(1);

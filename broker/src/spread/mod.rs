@@ -85,11 +85,11 @@ impl Core {
             return self.merge(entries.to_vec(), adopt).await.map(Some);
         }
         let request = MergeCatalogRequest {
-            entries: Some(encode_entries(entries.to_vec(), self.clock.wall_ms())),
+            entries: Some(encode_entries(entries.to_vec(), &self.read_wall_clock())),
             only_if_absent: adopt == Adopt::IfAbsent,
         };
         match timeout(PEER_TIMEOUT, self.peer(master)?.merge_catalog(request)).await {
-            Ok(Ok(held)) => decode_entries(held.into_inner(), self.clock.wall_ms()).map(Some),
+            Ok(Ok(held)) => decode_entries(held.into_inner(), &self.read_wall_clock()).map(Some),
             Ok(Err(status)) if status.code() == Code::ResourceExhausted => {
                 Err(Error::Limit(describe(&status)))
             }

@@ -327,7 +327,7 @@ impl Planner {
             let Some(cursor) = held.cursors.get(&Some(key.queue)).filter(|_| !between.is_empty()) else {
                 continue;
             };
-            let gone: RangeSet<_> = self.log.gone(*key).into_iter().collect();
+            let gone: RangeSet<_> = self.log.trimmed_ranges(*key).into_iter().collect();
             let stored: RangeSet<_> = gone.gaps(&between).collect();
             let mut done = cursor.done.clone();
             for offsets in stored.intersection(&cursor.passed_over) {

@@ -88,7 +88,7 @@ fn add_unclaimed(unread: &mut Unread, state: &State, log: &Reader, name: &str) {
     let mut stored = 0;
     for queue in 0..topic.readable_queues {
         let key = QueueKey { topic: id, queue };
-        let gone: RangeSet<Offset> = log.gone(key).into_iter().collect();
+        let gone: RangeSet<Offset> = log.trimmed_ranges(key).into_iter().collect();
         let first = topic.deleted_below(queue);
         stored +=
             gone.gaps(&(first..log.end_offset(key).max(first))).map(|gap| gap.end - gap.start).sum::<u64>();

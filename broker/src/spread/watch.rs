@@ -244,7 +244,7 @@ impl Core {
                 }
             }
             has_sent_all = entries.len() < ENTRIES_PER_UPDATE;
-            let entries = encode_entries(state.catalog.with_dependencies(entries), self.clock.wall_ms());
+            let entries = encode_entries(state.catalog.with_dependencies(entries), &self.read_wall_clock());
             slot.send(CatalogUpdate {
                 entries: Some(entries),
                 is_complete: has_sent_all,
@@ -288,10 +288,11 @@ impl Watch {
                 self.pause = self.backoff.next_pause();
                 return if refusal.is_some() { LinkState::Refused } else { LinkState::Broken };
             };
-            let merged = match decode_entries(update.entries.unwrap_or_default(), self.core.clock.wall_ms()) {
-                Ok(entries) => self.core.merge(entries, Adopt::Always).await,
-                Err(error) => Err(error),
-            };
+            let merged =
+                match decode_entries(update.entries.unwrap_or_default(), &self.core.read_wall_clock()) {
+                    Ok(entries) => self.core.merge(entries, Adopt::Always).await,
+                    Err(error) => Err(error),
+                };
             refusal = refusal.or(merged.err());
             if update.is_complete {
                 break update.is_from_master;

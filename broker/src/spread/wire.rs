@@ -4,17 +4,23 @@ use mrmq_proto::v1::catalog_entry::Entry as Wire;
 use mrmq_proto::v1::{self, CatalogEntries, Deletion, Stamp};
 use mrmq_proto::{Invalid, names};
 
+use crate::clock::WallReading;
 use crate::delivery::{Terms, check_retry_policy};
 use crate::error::Result;
 use crate::event::Subscribed;
 use crate::state::{Entry, EntryName, GroupName};
 
-pub(crate) fn encode_entries(entries: Vec<Entry>, now_ms: i64) -> CatalogEntries {
-    let entries = entries.into_iter().map(|entry| v1::CatalogEntry { entry: Some(encode(entry)) });
-    CatalogEntries { entries: entries.collect(), sent_at_ms: now_ms }
+/// The times of deletions and starts are sent in terms of this broker's present clock.
+pub(crate) fn encode_entries(entries: Vec<Entry>, clock: &WallReading) -> CatalogEntries {
+    let entries = entries.into_iter().map(|entry| v1::CatalogEntry { entry: Some(encode(entry, clock)) });
+    CatalogEntries { entries: entries.collect(), sent_at_ms: clock.now_ms }
 }
 
-fn encode(entry: Entry) -> Wire {
+fn encode(mut entry: Entry, clock: &WallReading) -> Wire {
+    let by_present_clock = |time_ms: Option<i64>| time_ms.map(|time_ms| clock.by_present_clock(time_ms));
+    if let Some(deletion) = entry.last_deletion_mut() {
+        deletion.time_ms = by_present_clock(deletion.time_ms);
+    }
     match entry {
         Entry::BrokerGroup(group) => Wire::BrokerGroup(group),
         Entry::Topic { layout, last_deletion } => {
@@ -27,6 +33,7 @@ fn encode(entry: Entry) -> Wire {
             Wire::Subscription(v1::SubscriptionEntry {
                 terms: Some(terms.status()),
                 polled: terms.polled,
+                start_by_sender_ms: by_present_clock(terms.start_time_ms),
                 stamp: Some(terms.stamp),
                 group_deletions,
                 topic_deletions,
@@ -38,10 +45,10 @@ fn encode(entry: Entry) -> Wire {
     }
 }
 
-/// Checks each entry, and puts the times of deletions and starts in terms of this broker's clock. An entry of a kind that this
-/// version does not know is left out.
-pub(crate) fn decode_entries(entries: CatalogEntries, now_ms: i64) -> Result<Vec<Entry>> {
-    let clocks = Clocks { sender_ms: entries.sent_at_ms, own_ms: now_ms };
+/// Checks each entry, and puts the times of deletions and starts in terms of this broker's clock. An entry of a kind
+/// that this version does not know is left out.
+pub(crate) fn decode_entries(entries: CatalogEntries, clock: &WallReading) -> Result<Vec<Entry>> {
+    let clocks = Clocks { sender_ms: entries.sent_at_ms, own: clock };
     let known = entries.entries.into_iter().filter_map(|entry| entry.entry);
     Ok(known.map(|entry| decode(entry, clocks)).collect::<Result<_, _>>()?)
 }
@@ -62,6 +69,7 @@ fn decode(entry: Wire, clocks: Clocks) -> Result<Entry, Invalid> {
         Wire::Subscription(v1::SubscriptionEntry {
             terms,
             polled,
+            start_by_sender_ms,
             stamp,
             group_deletions,
             topic_deletions,
@@ -69,7 +77,7 @@ fn decode(entry: Wire, clocks: Clocks) -> Result<Entry, Invalid> {
             let stamp = clocks.correct_stamp(stamp);
             let terms =
                 Terms::parse(Subscribed { polled, stamp, ..terms.unwrap_or_default().into() })?.stored;
-            let start_here_ms = clocks.correct_time(terms.start_time_ms);
+            let start_here_ms = clocks.correct_time(start_by_sender_ms);
             Entry::Subscription { terms, start_here_ms, group_deletions, topic_deletions }
         }
         Wire::Tombstone(v1::Tombstone { name, stamp }) => {
@@ -96,21 +104,21 @@ fn check_name(name: &EntryName) -> Result<(), Invalid> {
 
 /// The wall clocks of the two brokers, when the entries were sent and when they came.
 #[derive(Clone, Copy)]
-struct Clocks {
+struct Clocks<'a> {
     sender_ms: i64,
-    own_ms: i64,
+    own: &'a WallReading,
 }
 
-impl Clocks {
+impl Clocks<'_> {
     /// A deletion or a start whose time is too late would lose what came after it, so every doubt is settled the other
     /// way. The time is moved back if the sender's clock is ahead of this one. It is not moved forward if that clock
     /// seems behind, since the entries may only have been long on their way.
     fn correct_time(self, time_ms: Option<i64>) -> Option<i64> {
-        let ahead_ms = self.sender_ms.saturating_sub(self.own_ms).max(0);
+        let ahead_ms = self.sender_ms.saturating_sub(self.own.now_ms).max(0);
         // A time in the sender's own future was read from a clock that has since been set back, and says nothing. Only
         // a start at `last` is rightly ahead, by a millisecond.
         let credible_ms = time_ms.filter(|time_ms| *time_ms <= self.sender_ms.saturating_add(1))?;
-        Some(credible_ms.saturating_sub(ahead_ms))
+        Some(self.own.by_clock_of_the_time(credible_ms.saturating_sub(ahead_ms)))
     }
 
     fn correct(self, deletion: Option<Deletion>) -> Option<Deletion> {

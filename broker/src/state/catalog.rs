@@ -148,7 +148,7 @@ impl QueueView<'_> {
     pub(crate) fn done(&self, log: &Reader) -> RangeSet<Offset> {
         let done = self.cursor.into_iter().flat_map(|cursor| cursor.done.iter().cloned());
         let deleted = Some(Offset(0)..self.deleted_below).filter(|offsets| !offsets.is_empty());
-        done.chain(log.gone(self.key)).chain(deleted).collect()
+        done.chain(log.trimmed_ranges(self.key)).chain(deleted).collect()
     }
 
     /// How many messages below `end` the group is not done with. It reads only memory.

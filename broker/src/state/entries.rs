@@ -151,6 +151,15 @@ impl Entry {
         }
     }
 
+    pub(crate) fn last_deletion_mut(&mut self) -> Option<&mut Deletion> {
+        match self {
+            Self::BrokerGroup(_) => None,
+            Self::Topic { last_deletion, .. } => last_deletion.as_mut(),
+            Self::Group { stamp, .. } | Self::Tombstone { stamp, .. } => stamp.last_deletion.as_mut(),
+            Self::Subscription { terms, .. } => terms.stamp.last_deletion.as_mut(),
+        }
+    }
+
     pub(crate) fn last_deletion(&self) -> Option<&Deletion> {
         match self {
             Self::BrokerGroup(_) => None,

@@ -15,7 +15,7 @@ mod transactions;
 use std::sync::Arc;
 
 use mrmq_proto::v1;
-use mrmq_store::{Indexer, Logged, Machine, Position, QueueKey};
+use mrmq_store::{Indexer, Logged, Position, QueueKey, StateMachine};
 
 pub(crate) use catalog::{Catalog, EVERY_OFFSET, Failing, Group, GroupName, QueueView, Subscription, Topic};
 pub(crate) use entries::{Entry, EntryName, next_change};
@@ -84,7 +84,7 @@ impl State {
     }
 }
 
-impl Machine for State {
+impl StateMachine for State {
     fn apply(&mut self, position: Position, event: &[u8], queues: &mut Indexer) -> Result<(), String> {
         match Event::decode(event)? {
             Event::Started(started) => {

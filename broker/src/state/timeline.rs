@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use mrmq_store::{MessageRecord, Position};
 
-use crate::clock::SteadyMs;
+use crate::clock::{SMALLEST_STEP_MS, SteadyMs};
 use crate::event::{ClockPeriod, Event};
 
 /// Beyond this many, the oldest period is taken for a part of the first.
@@ -66,6 +66,37 @@ impl Timeline {
             }
         }
         SteadyMs::NEVER
+    }
+
+    /// The lowest and the highest skew that the wall clock may have had at some moment, where `steady_in` gives that
+    /// moment for a period. The skew `present_ms` counts too, and so a difference from it is a step of the clock.
+    fn skews_at(&self, present_ms: i64, steady_in: impl Fn(&ClockPeriod) -> i64) -> (i64, i64) {
+        let mut lowest_ms = present_ms;
+        let mut highest_ms = present_ms;
+        for (index, period) in self.periods.iter().enumerate() {
+            let start_ms = period.steady_ms.saturating_sub_unsigned(SMALLEST_STEP_MS);
+            let end_ms = self.end_ms(index).saturating_add_unsigned(SMALLEST_STEP_MS);
+            let is_step = period.skew_ms.abs_diff(present_ms) >= SMALLEST_STEP_MS;
+            if is_step && (start_ms..=end_ms).contains(&steady_in(period)) {
+                lowest_ms = lowest_ms.min(period.skew_ms);
+                highest_ms = highest_ms.max(period.skew_ms);
+            }
+        }
+        (lowest_ms, highest_ms)
+    }
+
+    /// Takes a past reading of the wall clock, and moves it back if the clock has been set back since.
+    pub(crate) fn by_present_clock(&self, reading_ms: i64, present_skew_ms: i64) -> i64 {
+        let (_, highest_ms) =
+            self.skews_at(present_skew_ms, |period| reading_ms.saturating_sub(period.skew_ms));
+        reading_ms.saturating_sub(highest_ms.saturating_sub(present_skew_ms))
+    }
+
+    /// Takes a past time by the present wall clock, and moves it back if the clock has been set forward since. The
+    /// result is not later than the store time of any message that came after that time.
+    pub(crate) fn by_clock_of_the_time(&self, time_ms: i64, present_skew_ms: i64) -> i64 {
+        let (lowest_ms, _) = self.skews_at(present_skew_ms, |_| time_ms.saturating_sub(present_skew_ms));
+        time_ms.saturating_sub(present_skew_ms.saturating_sub(lowest_ms))
     }
 
     /// Makes store times fit for a search by the wall clock, in that they never fall along the log. A store time is

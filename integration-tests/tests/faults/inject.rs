@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use futures_util::future::{join_all, try_join_all};
 use mrmq_client::admin::{Promotion, Safety};
-use mrmq_integration_tests::{Flow, Platter, Proxy};
+use mrmq_integration_tests::{Flow, Proxy, SimulatedDisk};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
@@ -222,7 +222,7 @@ impl Round<'_> {
         // The kernel may drop the pages that a sync has failed to write.
         if fault.kind.drops_pages() {
             *self.last_loss.lock() = now();
-            let pages = Platter::at(&broker.platter).lose_unsynced(&broker.data_dir, fault.seed)?;
+            let pages = SimulatedDisk::at(&broker.platter).lose_unsynced(&broker.data_dir, fault.seed)?;
             self.dropped_pages.fetch_add(pages, SeqCst);
         }
         sleep(pause).await;
@@ -303,7 +303,7 @@ async fn flip_and_restore(broker: &Broker, time: Duration, random: &mut Rng) -> 
             path.display()
         );
         file.write_all_at(&sound[at..=at], at as u64)?;
-        let platter = Platter::at(&broker.platter);
+        let platter = SimulatedDisk::at(&broker.platter);
         platter.end_sync(platter.begin_sync(path)?)?;
     }
     Ok(true)

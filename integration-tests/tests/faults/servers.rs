@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use mrmq_broker::{Broker, Config};
-use mrmq_integration_tests::{FaultyDisk, Platter, TestClock, segment_count};
+use mrmq_integration_tests::{FaultyDisk, SimulatedDisk, TestClock, segment_count};
 use mrmq_store::{Disk, DiskSpace};
 use parking_lot::Mutex;
 use rustix::process::{Signal, getpid, kill_process};
@@ -75,7 +75,7 @@ impl Disk for MortalDisk {
 }
 
 pub async fn broker(BrokerArguments { platter, orders, settings }: BrokerArguments) -> Result<()> {
-    let disk = FaultyDisk::on(Platter::at(&platter));
+    let disk = FaultyDisk::on(SimulatedDisk::at(&platter));
     let disk = Arc::new(MortalDisk { disk, last_moment: Mutex::default(), segments: Mutex::default() });
     let (mut config, clock, stop) = (Config::new(""), Arc::<TestClock>::default(), CancellationToken::new());
     (config.store.disk, config.time) = (disk.clone(), clock.clone());

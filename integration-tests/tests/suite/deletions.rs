@@ -114,6 +114,40 @@ async fn a_deleting_master_whose_clock_is_ahead_removes_nothing_later() {
 }
 
 #[tokio::test]
+async fn a_clock_that_was_wrong_and_is_right_again_makes_a_deletion_remove_nothing_later() {
+    let hour_ms = HOUR.as_millis() as i64;
+    // The deleting master's clock is ahead for the deletion, or the other's is behind for the sends.
+    for (wrong, step_ms) in [(A, hour_ms), (B, -hour_ms)] {
+        let mut cluster = with_old_messages_on_b().await;
+        let clocks = [(); 2].map(|()| Arc::new(TestClock::default()));
+        for node in [A, B] {
+            cluster.nodes[node].stop().await;
+            cluster.nodes[node].config.time = clocks[node].clone();
+            cluster.nodes[node].start().await;
+        }
+        cluster.whole().await;
+        let advance = |time| clocks.iter().for_each(|clock| clock.advance(time));
+        advance(HOUR * 2);
+        clocks[wrong].step_ms(step_ms);
+        // A send makes its broker note the step.
+        cluster.send_numbers("other", 0..16).await;
+        cluster.nodes[B].stop().await;
+        advance(ms(1000));
+        eventually!(cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.is_ok());
+        advance(ms(1000));
+        switch(&mut cluster, A, B).await;
+        cluster.mq = Client::new(&cluster.nameserver).unwrap();
+        cluster.send_numbers("t", 10..20).await;
+
+        clocks[wrong].step_ms(-step_ms);
+        advance(HOUR * 2);
+        reunite(&mut cluster, A).await;
+        eventually!(cluster.nodes[B].status().await.unheard_groups.is_empty());
+        assert_eq!(cluster.drain("g", "t").await.numbers(), Vec::from_iter(10..20), "step of {step_ms} ms");
+    }
+}
+
+#[tokio::test]
 async fn a_deletion_that_was_not_forced_takes_nothing_unread_from_a_master_that_was_away() {
     let mut cluster = with_old_messages_on_b().await;
     cluster.nodes[B].stop().await;

@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::path::Path;
 
 use mrmq_store::{
-    Error, FlushMode, Indexer, Logged, Machine, Offset, Options, Position, QueueKey, Store, TopicId, Writer,
+    Error, FlushMode, Indexer, Logged, Offset, Options, Position, QueueKey, StateMachine, Store, TopicId,
+    Writer,
 };
 use parking_lot::Mutex;
 use proptest::prelude::*;
@@ -84,7 +85,7 @@ fn run() -> impl Strategy<Value = Run> {
 #[derive(Clone, Default)]
 struct Numbers(Vec<u64>);
 
-impl Machine for Numbers {
+impl StateMachine for Numbers {
     fn apply(&mut self, _: Position, event: &[u8], _: &mut Indexer) -> Result<(), String> {
         self.0.push(u64::from_le_bytes(event.try_into().unwrap()));
         Ok(())

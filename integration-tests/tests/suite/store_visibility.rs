@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use mrmq_store::{FlushMode, Indexer, Logged, Machine, Options, Position, QueueKey, Store, TopicId};
+use mrmq_store::{FlushMode, Indexer, Logged, Options, Position, QueueKey, StateMachine, Store, TopicId};
 
 #[derive(Clone, Default)]
 struct EventCount(u64);
 
-impl Machine for EventCount {
+impl StateMachine for EventCount {
     fn apply(&mut self, _: Position, _: &[u8], _: &mut Indexer) -> Result<(), String> {
         self.0 += 1;
         Ok(())

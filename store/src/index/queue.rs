@@ -122,7 +122,7 @@ impl QueueHead {
     }
 
     /// The offsets whose messages a trim has removed: all below `first` but the survivors'.
-    pub(crate) fn gone(&self) -> Vec<Range<Offset>> {
+    pub(crate) fn trimmed_ranges(&self) -> Vec<Range<Offset>> {
         let starts = [Offset(0)].into_iter().chain(self.runs.iter().map(|run| run.end));
         let ends = self.runs.iter().map(|run| run.start).chain([self.first]);
         starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()

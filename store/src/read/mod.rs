@@ -43,8 +43,8 @@ impl Reader {
     }
 
     /// The offsets whose messages a trim has removed. It reads only memory.
-    pub fn gone(&self, queue: QueueKey) -> Vec<Range<Offset>> {
-        self.queues.get(&queue).map(|queue| queue.head().gone()).unwrap_or_default()
+    pub fn trimmed_ranges(&self, queue: QueueKey) -> Vec<Range<Offset>> {
+        self.queues.get(&queue).map(|queue| queue.head().trimmed_ranges()).unwrap_or_default()
     }
 
     /// The offset of a queue's first message, confirmed or not, that was written at or after a position in the log.

@@ -33,10 +33,10 @@ use crate::log::tail::{Tail, plan_segment};
 use crate::log::watermark::Watermark;
 use crate::options::Options;
 use crate::snapshot::checkpoint::{Checkpoint, remove_checkpoint};
-use crate::snapshot::replay::{DerivedState, Machine};
+use crate::snapshot::replay::{DerivedState, StateMachine};
 
 /// Locks the data directory, rebuilds the derived state, and leaves the log durable and ready to be appended to.
-pub(crate) fn recover<M: Machine>(options: &Options) -> Result<(Tail, DerivedState<M>)> {
+pub(crate) fn recover<M: StateMachine>(options: &Options) -> Result<(Tail, DerivedState<M>)> {
     let disk = &*options.disk;
     let dir = LogDir::create_and_lock(&options.dir, &options.disk)?;
     let mut segments = dir.segments()?;
@@ -54,7 +54,7 @@ pub(crate) fn recover<M: Machine>(options: &Options) -> Result<(Tail, DerivedSta
     let end = walk(&segments, start, |header, position, bytes| derived.apply(header, position, bytes))?;
     let watermark = Watermark::read(disk, &options.dir);
     check_end(&dir, &segments, end, checkpoint.map(|checkpoint| checkpoint.last_unit), watermark)?;
-    if derived.is_headless() && !partial::is_marked(options) {
+    if derived.is_awaiting_snapshot() && !partial::is_marked(options) {
         return Err(dir.missing(derived.head.read().start));
     }
     derived.indexer.sweep()?;
@@ -94,7 +94,7 @@ fn warn_of_unusable_checkpoint(cause: &io::Error) {
 }
 
 /// The state to replay onto, and the position to replay from.
-fn starting_point<M: Machine>(
+fn starting_point<M: StateMachine>(
     options: &Options,
     segments: &[SegmentFile],
     checkpoint: Option<&Checkpoint>,

@@ -14,7 +14,7 @@ use crate::log::tail::SEGMENT_GRAIN_BYTES;
 use crate::log::watermark::Watermark;
 use crate::read::Reader;
 use crate::replica::superseded;
-use crate::snapshot::replay::Machine;
+use crate::snapshot::replay::StateMachine;
 use crate::write::writer::Writer;
 
 /// No setting makes a segment larger.
@@ -22,7 +22,7 @@ pub(crate) const MAX_SEGMENT_BYTES: u64 = 4 << 30;
 
 /// A run of whole units from one segment: what a master sends to its slave at a time.
 #[derive(Clone, Debug, Default)]
-pub struct Piece {
+pub struct LogChunk {
     pub start: Position,
     pub bytes: Bytes,
     /// If the last unit is the segment's seal: the size of the next segment.
@@ -32,7 +32,12 @@ pub struct Piece {
 impl Reader {
     /// The units from `start` on, up to `end` and to about `max_bytes`, and where the next chunk starts.
     /// `end` must have been written.
-    pub fn piece(&self, start: Position, end: Position, max_bytes: usize) -> Result<(Piece, Position)> {
+    pub fn log_chunk(
+        &self,
+        start: Position,
+        end: Position,
+        max_bytes: usize,
+    ) -> Result<(LogChunk, Position)> {
         let segment = self.log.segment_at(start);
         if start < segment.file.header.base {
             return Err(Error::Trimmed);
@@ -57,12 +62,12 @@ impl Reader {
             }
         }
         let bytes = if len == 0 { Bytes::new() } else { filled.slice(from..from + len) };
-        Ok((Piece { start, bytes, next_segment_bytes }, next))
+        Ok((LogChunk { start, bytes, next_segment_bytes }, next))
     }
 
     /// Whether this log is a copy that begins after a trim, and has yet to reach that trim's snapshot. Until it does,
     /// the store has no state.
-    pub fn is_headless(&self) -> bool {
+    pub fn is_awaiting_snapshot(&self) -> bool {
         self.log.head().start < self.log.segment_at(Position(0)).file.header.base
     }
 }
@@ -78,9 +83,9 @@ pub(crate) fn check_segment_bytes(bytes: u64) -> Result<u64> {
     if is_possible { Ok(bytes) } else { Err(Error::BadCopy("a segment's size is impossible")) }
 }
 
-impl<M: Machine> Writer<M> {
+impl<M: StateMachine> Writer<M> {
     /// Appends and applies a chunk of a log of which this one is a prefix. The whole chunk is checked first.
-    pub fn append_copy(&mut self, chunk: &Piece) -> Result<()> {
+    pub fn append_copy(&mut self, chunk: &LogChunk) -> Result<()> {
         let outcome = self.append_chunk(chunk);
         if outcome.as_ref().is_err_and(Error::is_disk_full) {
             superseded::discard(&self.options);
@@ -88,7 +93,7 @@ impl<M: Machine> Writer<M> {
         outcome
     }
 
-    fn append_chunk(&mut self, chunk: &Piece) -> Result<()> {
+    fn append_chunk(&mut self, chunk: &LogChunk) -> Result<()> {
         if chunk.start != self.tail.end || chunk.bytes.len() as u64 > self.tail.segment_end() - self.tail.end
         {
             return Err(Error::BadCopy("it does not go on from the end of this log"));
@@ -148,7 +153,7 @@ struct CheckedChunk<'a> {
 }
 
 /// Checks every checksum and bound in a chunk, whose bytes came from another process and may be anything.
-fn check_chunk(chunk: &Piece, salt: Salt) -> Result<CheckedChunk<'_>> {
+fn check_chunk(chunk: &LogChunk, salt: Salt) -> Result<CheckedChunk<'_>> {
     let mut units = Vec::new();
     let mut offsets = BTreeMap::new();
     let mut at = 0;

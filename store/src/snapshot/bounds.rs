@@ -43,12 +43,12 @@ mod tests {
     const FAR: u64 = 1 << 20;
 
     /// One unit with right checksums, for the end of the writer's log.
-    fn forge(writer: &Writer<Stateless>, build: impl FnOnce(&mut Unit<'_>)) -> Piece {
+    fn forge(writer: &Writer<Stateless>, build: impl FnOnce(&mut Unit<'_>)) -> LogChunk {
         let mut bytes = Vec::new();
         let mut unit = Unit::begin(&mut bytes, &writer.tail, &writer.derived.indexer, 0);
         build(&mut unit);
         unit.finish(Position(0));
-        Piece { start: writer.end(), bytes: bytes.into(), next_segment_bytes: None }
+        LogChunk { start: writer.end(), bytes: bytes.into(), next_segment_bytes: None }
     }
 
     fn message_at(unit: &mut Unit<'_>, offset: u64) {

@@ -21,7 +21,7 @@ use crate::error::{Result, while_trying};
 use crate::format::FORMAT_VERSION;
 use crate::ids::Position;
 use crate::index::queue::UnsyncedFile;
-use crate::snapshot::replay::{DerivedState, Machine};
+use crate::snapshot::replay::{DerivedState, StateMachine};
 use crate::snapshot::{Item, Snapshot};
 
 const MAGIC: &[u8; 8] = b"mrmq-ckp";
@@ -44,7 +44,7 @@ pub(crate) struct PendingCheckpoint<M> {
     pub obsolete_files: Vec<PathBuf>,
 }
 
-impl<M: Machine> PendingCheckpoint<M> {
+impl<M: StateMachine> PendingCheckpoint<M> {
     /// Captures the state as of the last unit. `None` if there is no unit yet, or no whole state. The caller must go on
     /// to [`Self::sync_indexes`]: later checkpoints count on these files having been synced, and do not sync them
     /// again.
@@ -127,7 +127,7 @@ impl Checkpoint {
     }
 
     /// Loads the checkpoint into `derived`, which must be new. `end` is where the checkpoint's last unit ends.
-    pub(crate) fn restore<M: Machine>(
+    pub(crate) fn restore<M: StateMachine>(
         &self,
         mut derived: DerivedState<M>,
         end: Position,

@@ -25,7 +25,7 @@ use crate::ids::{Offset, Position, QueueKey, TopicId};
 use crate::index::indexer::QueueSnapshot;
 use crate::index::queue::{Entry, QueueHead};
 use crate::log::commitlog::LogHead;
-use crate::snapshot::replay::Machine;
+use crate::snapshot::replay::StateMachine;
 
 const START_KIND: u8 = 1;
 const QUEUE_KIND: u8 = 2;
@@ -107,7 +107,7 @@ impl<'a> Item<'a> {
     }
 }
 
-impl<M: Machine> Snapshot<M> {
+impl<M: StateMachine> Snapshot<M> {
     /// Emits the snapshot's items, in the order in which they are stored.
     pub(crate) fn emit(&self, emit: &mut dyn FnMut(Item<'_>)) {
         emit(Item::Start { start: self.head.start, last_store_time_ms: self.last_store_time_ms });

@@ -12,7 +12,7 @@ use crate::snapshot::{Item, Snapshot};
 /// State that is derived from the log's events and from nothing else.
 ///
 /// It is cloned after every batch and for every checkpoint, so a clone must be cheap.
-pub trait Machine: Clone + Default + Send + Sync + 'static {
+pub trait StateMachine: Clone + Default + Send + Sync + 'static {
     /// Applies the event at `position`. An error means that the event is not understood, and stops
     /// the store.
     fn apply(&mut self, position: Position, event: &[u8], queues: &mut Indexer) -> Result<(), String>;
@@ -37,7 +37,7 @@ pub(crate) struct DerivedState<M> {
     incoming: Option<Snapshot<M>>,
 }
 
-impl<M: Machine> DerivedState<M> {
+impl<M: StateMachine> DerivedState<M> {
     pub(crate) fn new(indexer: Indexer, first_base: Position) -> Self {
         Self {
             state: M::default(),
@@ -51,13 +51,13 @@ impl<M: Machine> DerivedState<M> {
 
     /// Whether the log's first segments have been trimmed, and replay has yet to reach the snapshot of that trim. Until
     /// it does, events are skipped, since the state that they would change is unknown.
-    pub(crate) fn is_headless(&self) -> bool {
+    pub(crate) fn is_awaiting_snapshot(&self) -> bool {
         self.head.read().start < self.first_base
     }
 
     /// `None` while there is no whole state: a snapshot is awaited, or a trim is half applied.
     pub(crate) fn snapshot(&self) -> Option<Snapshot<M>> {
-        if self.is_headless() || self.incoming.is_some() {
+        if self.is_awaiting_snapshot() || self.incoming.is_some() {
             return None;
         }
         Some(Snapshot {
@@ -81,7 +81,7 @@ impl<M: Machine> DerivedState<M> {
                 Contents::Event(event) => {
                     // Nothing is written between a trim's units, so an unfinished trim was cut short by a crash.
                     self.incoming = None;
-                    if !self.is_headless() {
+                    if !self.is_awaiting_snapshot() {
                         self.state.apply(record.position, event, &mut self.indexer).map_err(unknown)?;
                     }
                 }
@@ -97,7 +97,7 @@ impl<M: Machine> DerivedState<M> {
     fn apply_trim(&mut self, item: &[u8]) -> Result<(), String> {
         let item = Item::decode(item).map_err(|error| error.to_string())?;
         // A store that has applied every event has the state already, and skips the snapshot's events.
-        let needs_state = self.is_headless();
+        let needs_state = self.is_awaiting_snapshot();
         let snapshot = self.incoming.get_or_insert_default();
         match item {
             Item::Event(event) if needs_state => {
@@ -120,7 +120,7 @@ impl<M: Machine> DerivedState<M> {
         if head.start < self.first_base {
             return;
         }
-        if self.is_headless() {
+        if self.is_awaiting_snapshot() {
             self.state = state;
             self.indexer.last_store_time_ms = last_store_time_ms;
             // The events that were skipped may have deleted queues whose messages were indexed meanwhile.

@@ -13,7 +13,7 @@ use crate::log::segment::LogDir;
 use crate::log::tail::Tail;
 use crate::options::Options;
 use crate::snapshot::checkpoint::PendingCheckpoint;
-use crate::snapshot::replay::{DerivedState, Machine};
+use crate::snapshot::replay::{DerivedState, StateMachine};
 use crate::write::confirm::Confirmer;
 
 /// A checkpoint syncs a file for each queue. So for each queue beyond [`FREE_QUEUES`], it waits for this much more log.
@@ -50,7 +50,7 @@ impl Checkpointer {
     }
 
     /// Captures the state and starts a thread to save it, unless one is still running or the store has failed.
-    pub(crate) fn start<M: Machine>(
+    pub(crate) fn start<M: StateMachine>(
         &mut self,
         data_dir: &Path,
         tail: &Tail,
@@ -96,7 +96,7 @@ impl Checkpointer {
 
 /// Makes the log and the indexes durable, deletes what a trim has made obsolete, and writes the checkpoint file. An
 /// error must fail the store. Failing to write the checkpoint file itself is no error, since that costs only time.
-fn save<M: Machine>(
+fn save<M: StateMachine>(
     checkpoint: PendingCheckpoint<M>,
     data_dir: &Path,
     log: &CommitLog,

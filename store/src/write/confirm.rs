@@ -115,7 +115,7 @@ impl<M> Confirmer<M> {
         self.progress.lock().flushed
     }
 
-    pub(crate) fn revealed(&self) -> Position {
+    pub(crate) fn visible_end(&self) -> Position {
         self.progress.lock().visible_end
     }
 

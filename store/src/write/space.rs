@@ -12,7 +12,7 @@ use crate::log::commitlog::OpenSegment;
 use crate::log::segment::Blocks;
 use crate::log::tail::SEGMENT_GRAIN_BYTES;
 use crate::options::Options;
-use crate::snapshot::replay::Machine;
+use crate::snapshot::replay::StateMachine;
 use crate::write::writer::Writer;
 
 const MAX_SPARE_BYTES: u64 = 64 << 20;
@@ -53,17 +53,17 @@ impl Options {
     }
 }
 
-impl<M: Machine> Writer<M> {
+impl<M: StateMachine> Writer<M> {
     /// Makes this job one that adds data: it is refused while space is short, and never takes the spare.
     pub fn require_room(&mut self) -> Result<()> {
         self.adds_data = true;
-        let is_short = self.is_short()?;
+        let is_short = self.is_short_of_space()?;
         if is_short { Err(self.options.disk_full()) } else { Ok(()) }
     }
 
     /// Whether new data is being refused for lack of space. While it is, a call looks for room again, at most every
     /// 100 ms, and ends the refusal if there is some.
-    pub fn is_short(&mut self) -> Result<bool> {
+    pub fn is_short_of_space(&mut self) -> Result<bool> {
         let checked = match self.free_space {
             FreeSpace::Enough => return Ok(false),
             FreeSpace::Short { checked_at } if checked_at.elapsed() < RECHECK_INTERVAL => return Ok(true),

@@ -22,7 +22,7 @@ use crate::log::commitlog::LogHead;
 use crate::log::cursor::LogCursor;
 use crate::read::Reader;
 use crate::snapshot::Item;
-use crate::snapshot::replay::Machine;
+use crate::snapshot::replay::StateMachine;
 use crate::write::unit::Unit;
 use crate::write::writer::Writer;
 
@@ -39,8 +39,8 @@ pub struct Trim {
 
 impl Trim {
     /// The offsets of a queue that will have no message afterwards.
-    pub fn gone(&self, queue: QueueKey) -> Vec<Range<Offset>> {
-        self.queues.get(&queue).map(|head| head.gone()).unwrap_or_default()
+    pub fn trimmed_ranges(&self, queue: QueueKey) -> Vec<Range<Offset>> {
+        self.queues.get(&queue).map(|head| head.trimmed_ranges()).unwrap_or_default()
     }
 }
 
@@ -98,7 +98,7 @@ impl Reader {
     }
 }
 
-impl<M: Machine> Writer<M> {
+impl<M: StateMachine> Writer<M> {
     /// Ends the present segment, so that it can be trimmed.
     pub fn roll(&mut self) -> Result<()> {
         self.roll_for(0)

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::ids::{Offset, Position, QueueKey};
 use crate::log::tail::Tail;
 use crate::options::Options;
-use crate::snapshot::replay::{DerivedState, Machine};
+use crate::snapshot::replay::{DerivedState, StateMachine};
 use crate::write::checkpointer::Checkpointer;
 use crate::write::confirm::{Completion, Confirmer, Replica, WriteBatch};
 use crate::write::space::FreeSpace;
@@ -48,7 +48,7 @@ pub struct Writer<M> {
     checkpointer: Checkpointer,
 }
 
-impl<M: Machine> Writer<M> {
+impl<M: StateMachine> Writer<M> {
     pub(crate) fn new(
         options: Options,
         tail: Tail,
