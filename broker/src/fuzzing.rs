@@ -2,8 +2,8 @@
 
 use mrmq_store::{Indexer, Logged, MessageRecord, Position, StateMachine};
 
-pub use crate::delivery::reencode_receipt;
 use crate::envelope::Queued;
+pub use crate::grpc::consume::reencode_receipt;
 use crate::{filter, state};
 
 #[derive(Debug, PartialEq)]

@@ -22,6 +22,9 @@ pub(crate) const MAX_TRANSACTIONS: usize = 100_000;
 pub(crate) const REMEMBERED_DECISIONS: usize = 100_000;
 /// A queue leases nothing new while this many of its messages wait to be retried in place.
 pub(crate) const MAX_FAILING_PER_QUEUE: usize = 1024;
+/// In order by key, a queue is read no further while it has this many runs of consecutive messages with one key that
+/// have been read and are not done.
+pub(crate) const MAX_KEY_RUNS_PER_QUEUE: usize = 16_384;
 /// A larger credit is read as this.
 pub(crate) const MAX_CREDIT_BYTES: u64 = 256 << 20;
 /// Of a message that was polled.

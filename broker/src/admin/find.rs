@@ -15,7 +15,7 @@ use mrmq_transport::access::{Principal, Resource, Right};
 
 use crate::clock::SteadyMs;
 use crate::core::Core;
-use crate::delivery::{Lane, LiveGroup};
+use crate::delivery::{LiveGroup, QueueLeases};
 use crate::envelope::Queued;
 use crate::error::{Error, Result};
 use crate::event::{Envelope, Event};
@@ -252,15 +252,16 @@ fn fate(
     now: SteadyMs,
 ) -> Option<GroupFate> {
     let any = appearances.first()?;
-    let (lane, offset) = (live.lanes.get(&QueueKey { topic, queue: any.home.queue })?, any.home.place.ok()?);
-    let in_lane = |lane: &Lane, offset, otherwise| match lane.failing.get(&offset) {
-        _ if lane.is_done(offset) => None,
-        Some(failing) if failing.retry_at > now || !lane.is_leased(offset) => {
+    let (leases, offset) =
+        (live.queues.get(&QueueKey { topic, queue: any.home.queue })?, any.home.place.ok()?);
+    let in_queue = |leases: &QueueLeases, offset, otherwise| match leases.failing.get(&offset) {
+        _ if leases.is_done(offset) => None,
+        Some(failing) if failing.retry_at > now || !leases.is_leased(offset) => {
             Some((Fate::Retrying, failing.failures, failing.error.clone()))
         }
-        _ => Some((if lane.is_leased(offset) { Fate::InFlight } else { otherwise }, 0, String::new())),
+        _ => Some((if leases.is_leased(offset) { Fate::InFlight } else { otherwise }, 0, String::new())),
     };
-    let passes = lane.terms.passes(&any.envelope.view().ok()?, &any.envelope);
+    let passes = leases.config.passes(&any.envelope.view().ok()?, &any.envelope);
     let retries = group.retry_queue(topic);
     // Its latest copy, if it has any, is where it has got to.
     let latest = appearances
@@ -273,7 +274,7 @@ fn fate(
     let of_latest = latest.and_then(|latest| {
         let fate = match latest.offset {
             Some(_) if latest.queue != retries => Fate::Dead,
-            Some(offset) => in_lane(live.lanes.get(&retries)?, offset, Fate::Retrying)?.0,
+            Some(offset) => in_queue(live.queues.get(&retries)?, offset, Fate::Retrying)?.0,
             None => Fate::Retrying,
         };
         Some((fate, latest.envelope.failures, latest.envelope.origin.as_ref()?.error.clone()))
@@ -285,6 +286,6 @@ fn fate(
         false => (Fate::Waiting, Fate::Done),
     };
     let (fate, failures, error) =
-        in_lane(lane, offset, unhandled).or(of_latest).unwrap_or((handled, 0, String::new()));
+        in_queue(leases, offset, unhandled).or(of_latest).unwrap_or((handled, 0, String::new()));
     Some(GroupFate { group: live.name.clone(), fate: fate.into(), failures, error })
 }

@@ -10,7 +10,7 @@ use mrmq_store::{Offset, QueueKey};
 use mrmq_transport::access::{Principal, Resource, Right};
 
 use crate::core::Core;
-use crate::delivery::{Lane, LiveGroup, Terms, Wanted, check_retry_policy, ensure_group};
+use crate::delivery::{LiveGroup, QueueLeases, Terms, Wanted, check_retry_policy, ensure_group};
 use crate::error::{Error, Result};
 use crate::event::{Event, Subscribed};
 use crate::spread::Safety;
@@ -164,16 +164,16 @@ impl Core {
         summary.topics.extend(live.topics.keys().cloned());
         summary.topics.sort();
         summary.topics.dedup();
-        summary.member_ids.extend(live.seats.keys().cloned());
+        summary.member_ids.extend(live.members.keys().cloned());
         summary.missed += group.attendance.missed;
         summary.dead += group.dead_letter_count(self.store.reader());
-        for lane in live.lanes.values() {
-            let lag = lane.lag(self.store.reader().end_offset(lane.key));
-            if lane.cursor.queue.is_some() {
+        for leases in live.queues.values() {
+            let lag = leases.lag(self.store.reader().end_offset(leases.key));
+            if leases.cursor.queue.is_some() {
                 summary.lag += lag;
-                summary.retrying += lane.failing.len() as u64;
+                summary.retrying += leases.failing.len() as u64;
             } else {
-                summary.retrying += lag + state.timers.count_for(lane.key);
+                summary.retrying += lag + state.timers.count_for(leases.key);
             }
         }
     }
@@ -189,11 +189,11 @@ impl Core {
             self.inspect_group(name, |live| {
                 self.add_to_summary(&mut summary, &state, group, live);
                 describe_members(&mut status, live);
-                for lane in live.lanes.values() {
-                    let end = self.store.reader().end_offset(lane.key);
-                    if lane.cursor.queue.is_some() || end > Offset(0) {
-                        status.queues.push(describe_lane(lane, end));
-                        keys.push(lane.key);
+                for leases in live.queues.values() {
+                    let end = self.store.reader().end_offset(leases.key);
+                    if leases.cursor.queue.is_some() || end > Offset(0) {
+                        status.queues.push(describe_queue(leases, end));
+                        keys.push(leases.key);
                     }
                 }
             });
@@ -218,32 +218,38 @@ impl Core {
 
 fn describe_members(status: &mut GroupStatus, live: &LiveGroup) {
     status.subscriptions.extend(live.topics.values().map(|terms| terms.stored.status()));
-    status.members.extend(live.seats.iter().map(|(id, seat)| {
+    status.members.extend(live.members.iter().map(|(id, state)| {
         let is_behind =
-            |topic: &&String| live.topics.get(*topic).is_some_and(|terms| !seat.is_active_on(terms));
+            |topic: &&String| live.topics.get(*topic).is_some_and(|terms| !state.is_active_on(terms));
         MemberStatus {
             member_id: id.clone(),
-            address: if seat.member.polls { seat.clients.join(", ") } else { seat.member.address.clone() },
-            broadcast: seat.member.join.broadcast.is_some(),
-            topics: seat.revisions.keys().cloned().collect(),
-            standing_by: seat.revisions.keys().filter(is_behind).cloned().collect(),
-            in_flight: seat.member.load().messages,
+            address: state.address.clone(),
+            broadcast: state.member.is_broadcast(),
+            topics: state.revisions.keys().cloned().collect(),
+            standing_by: state.revisions.keys().filter(is_behind).cloned().collect(),
+            in_flight: state.member.load().messages,
         }
     }));
 }
 
-fn describe_lane(lane: &Lane, end: Offset) -> ProgressStatus {
-    let blockage = lane.blockage();
+fn describe_queue(leases: &QueueLeases, end: Offset) -> ProgressStatus {
+    let blockage = leases.blockage();
     ProgressStatus {
-        group: lane.cursor.group.clone(),
-        topic: lane.cursor.topic.clone(),
-        queue: lane.cursor.queue,
-        offset: lane.first_not_done().0,
+        group: leases.cursor.group.clone(),
+        topic: leases.cursor.topic.clone(),
+        queue: leases.cursor.queue,
+        offset: leases.first_not_done().0,
         end_offset: end.0,
-        lag: lane.lag(end),
+        lag: leases.lag(end),
         lag_ms: 0,
-        in_flight: lane.in_flight(),
-        member_ids: lane.holders.iter().map(|holder| holder.join.member_id.clone()).collect(),
+        in_flight: leases.in_flight(),
+        member_ids: leases.assignees.iter().map(|member| member.id.clone()).collect(),
+        longest_key_backlog: leases.longest_key_backlog().map(|backlog| v1::KeyBacklog {
+            order_key: backlog.order_key,
+            offset: backlog.offset.0,
+            waiting: backlog.waiting,
+            blocks_queue: backlog.blocks_queue,
+        }),
         blocked: blockage.map(|(offset, failing)| Blockage {
             offset: offset.0,
             failures: failing.failures,

@@ -10,7 +10,7 @@ use mrmq_store::{Offset, QueueKey, Reader};
 
 use super::groups::family_names;
 use crate::core::Core;
-use crate::delivery::{Cause, Lane, offsets_at_time};
+use crate::delivery::{Cause, QueueLeases, offsets_at_time};
 use crate::error::{Error, Result};
 use crate::event::{CursorRef, Event, Progress, Subscribed, WaitingDropped};
 use crate::spread::Safety;
@@ -69,8 +69,8 @@ struct Step {
 }
 
 impl Core {
-    /// Picks something from each selected lane.
-    fn select<T>(&self, selection: &Selection, pick: impl Fn(&Lane) -> Option<T>) -> Result<Vec<T>> {
+    /// Picks something from the lease table of each selected queue.
+    fn select<T>(&self, selection: &Selection, pick: impl Fn(&QueueLeases) -> Option<T>) -> Result<Vec<T>> {
         let Selection { group, topic, queue } = selection;
         let catalog = &self.state().catalog;
         let names = family_names(catalog, group)?;
@@ -80,13 +80,13 @@ impl Core {
         {
             return Err(Error::not_subscribed(group, topic));
         }
-        let is_selected = |lane: &&Lane| {
-            topic.as_ref().is_none_or(|topic| *topic == lane.cursor.topic)
-                && queue.is_none_or(|queue| Some(queue) == lane.cursor.queue)
+        let is_selected = |leases: &&QueueLeases| {
+            topic.as_ref().is_none_or(|topic| *topic == leases.cursor.topic)
+                && queue.is_none_or(|queue| Some(queue) == leases.cursor.queue)
         };
         let pick_from = |name: &String| {
             self.inspect_group(name, |live| {
-                live.lanes.values().filter(is_selected).filter_map(&pick).collect::<Vec<_>>()
+                live.queues.values().filter(is_selected).filter_map(&pick).collect::<Vec<_>>()
             })
         };
         Ok(names.iter().flat_map(pick_from).collect())
@@ -97,7 +97,7 @@ impl Core {
             !reset.drops_retries || selection.queue.is_none(),
             "retries are kept for a whole topic, so those of one queue cannot be dropped; leave the queue out"
         );
-        // A reset rebuilds all of a subscription's lanes from the log, the unselected ones too.
+        // A reset rebuilds all of a subscription's lease tables from the log, the unselected ones too.
         self.save_progress().await?;
         let mut steps = self.plan_reset(selection, reset.to).await?;
         let state = self.state();
@@ -126,7 +126,8 @@ impl Core {
     }
 
     async fn plan_reset(&self, selection: &Selection, to: ResetTo) -> Result<Vec<Step>> {
-        let mut steps = self.select(selection, |lane| lane.cursor.queue.map(|_| self.step_to_end(lane)))?;
+        let mut steps =
+            self.select(selection, |leases| leases.cursor.queue.map(|_| self.step_to_end(leases)))?;
         match to {
             ResetTo::Last => {}
             ResetTo::Offset(offset) => {
@@ -147,9 +148,9 @@ impl Core {
         Ok(steps)
     }
 
-    fn step_to_end(&self, lane: &Lane) -> Step {
-        let to = self.store.reader().end_offset(lane.key);
-        Step { queue: lane.key, cursor: lane.cursor.clone(), from: lane.first_not_done(), to }
+    fn step_to_end(&self, leases: &QueueLeases) -> Step {
+        let to = self.store.reader().end_offset(leases.key);
+        Step { queue: leases.key, cursor: leases.cursor.clone(), from: leases.first_not_done(), to }
     }
 
     /// How many retries of the selected topics are pending, and the steps that would drop them.
@@ -157,24 +158,24 @@ impl Core {
         let state = self.state();
         let every_queue =
             Selection { group: selection.group.clone(), topic: selection.topic.clone(), queue: None };
-        let of_lane = |lane: &Lane| {
-            let step = self.step_to_end(lane);
-            let pending = lane.lag(step.to) + state.timers.count_for(lane.key);
-            (lane.cursor.queue.is_none() && pending > 0).then_some((pending, step))
+        let of_queue = |leases: &QueueLeases| {
+            let step = self.step_to_end(leases);
+            let pending = leases.lag(step.to) + state.timers.count_for(leases.key);
+            (leases.cursor.queue.is_none() && pending > 0).then_some((pending, step))
         };
-        let (counts, steps): (Vec<u64>, _) = self.select(&every_queue, of_lane)?.into_iter().unzip();
+        let (counts, steps): (Vec<u64>, _) = self.select(&every_queue, of_queue)?.into_iter().unzip();
         Ok((counts.iter().sum(), steps))
     }
 
     pub(crate) async fn skip_blocked(self: &Arc<Self>, selection: &Selection) -> Result<Vec<Move>> {
-        let setbacks = self.select(selection, |lane| {
-            let (offset, failing) = lane.blockage()?;
-            Some(lane.setback(offset, Cause::Skipped { error: failing.error.clone() }))
+        let failures = self.select(selection, |leases| {
+            let (offset, failing) = leases.blockage()?;
+            Some(leases.failure_at(offset, Cause::Skipped { error: failing.error.clone() }))
         })?;
         let mut moves = Vec::new();
-        for setback in setbacks {
-            moves.push(moved(&setback.cursor, setback.offset, setback.offset + 1));
-            self.skip(setback).await?;
+        for failure in failures {
+            moves.push(moved(&failure.cursor, failure.offset, failure.offset + 1));
+            self.skip(failure).await?;
         }
         Ok(moves)
     }

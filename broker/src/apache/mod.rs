@@ -23,6 +23,7 @@ use tonic::{Request, Response, Status, Streaming};
 use self::namespace::{Name, RefusalLog, Scope};
 use self::status::status_of;
 use crate::core::Core;
+use crate::delivery::Presence;
 
 /// Marks a call that one broker has passed on to another, so that it goes no further.
 const FORWARDED_HEADER: &str = "x-mrmq-forwarded";
@@ -127,7 +128,7 @@ impl MessagingService for Adapter {
     }
 
     async fn heartbeat(&self, request: Request<wire::HeartbeatRequest>) -> Reply<wire::HeartbeatResponse> {
-        self.note_presence(&self.caller(&request), &request.get_ref().group, true).await;
+        self.note_presence(&self.caller(&request), &request.get_ref().group, Presence::Alive).await;
         Ok(Response::new(wire::HeartbeatResponse { status: status_of(&Ok(())) }))
     }
 
@@ -135,7 +136,7 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::NotifyClientTerminationRequest>,
     ) -> Reply<wire::NotifyClientTerminationResponse> {
-        self.note_presence(&self.caller(&request), &request.get_ref().group, false).await;
+        self.note_presence(&self.caller(&request), &request.get_ref().group, Presence::Stopping).await;
         Ok(Response::new(wire::NotifyClientTerminationResponse { status: status_of(&Ok(())) }))
     }
 

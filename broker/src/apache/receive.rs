@@ -18,7 +18,7 @@ use super::message::{duration, outgoing, timestamp};
 use super::namespace::Name;
 use super::status::{Outcome, not_found_as, overall, refusal, status_of, with_code};
 use super::{Adapter, Caller};
-use crate::delivery::{Batch, Poll, Polled, Verdict, require_consumer};
+use crate::delivery::{Failure, Poll, PollAnswer, PollOutcome, Polled, Presence, Retry, require_consumer};
 use crate::error::Error;
 use crate::filter::Filter;
 use crate::limits::MAX_LEASE;
@@ -98,7 +98,7 @@ impl Adapter {
         request: &ReceiveMessageRequest,
         topic: &Name<'_>,
         deadline: Option<Duration>,
-    ) -> Outcome<Batch> {
+    ) -> Outcome<PollAnswer> {
         let group = caller.name_of(&request.group);
         self.check_topic_is_not_left_behind(caller, topic).await?;
         require_consumer(&caller.principal, group.full(), topic.full())?;
@@ -163,9 +163,9 @@ impl Adapter {
         outgoing(topic.clone(), &stored.message, known)
     }
 
-    pub(super) async fn note_presence(&self, caller: &Caller, group: &Option<Resource>, is_alive: bool) {
+    pub(super) async fn note_presence(&self, caller: &Caller, group: &Option<Resource>, presence: Presence) {
         let group = caller.name_of(group);
-        self.core.note_poller(&caller.principal, group.full(), &caller.client_id, is_alive).await;
+        self.core.note_poller(&caller.principal, group.full(), &caller.client_id, presence).await;
     }
 
     /// Their PushConsumers try again for ever on any code but INVALID_RECEIPT_HANDLE.
@@ -175,7 +175,7 @@ impl Adapter {
         group: &Option<Resource>,
         topic: &Option<Resource>,
         handle: &str,
-        verdict: Verdict,
+        outcome: PollOutcome,
     ) -> Outcome<()> {
         self.core
             .settle_polled(
@@ -183,7 +183,7 @@ impl Adapter {
                 caller.name_of(group).full(),
                 caller.name_of(topic).full(),
                 handle,
-                verdict,
+                outcome,
             )
             .await
             .map_err(not_found_as(Code::InvalidReceiptHandle))
@@ -203,7 +203,9 @@ impl Adapter {
         }
         let acknowledge = async |wire::AckMessageEntry { message_id, receipt_handle }| {
             let status = status_of(
-                &self.settle(caller, &request.group, &request.topic, &receipt_handle, Verdict::Handled).await,
+                &self
+                    .settle(caller, &request.group, &request.topic, &receipt_handle, PollOutcome::Handled)
+                    .await,
             );
             wire::AckMessageResultEntry { message_id, receipt_handle, status }
         };
@@ -217,7 +219,7 @@ impl Adapter {
         request: &wire::ChangeInvisibleDurationRequest,
     ) -> Outcome<()> {
         let time = invisible(request.invisible_duration, Duration::ZERO..=MAX_LEASE)?;
-        self.settle(caller, &request.group, &request.topic, &request.receipt_handle, Verdict::Hide(time))
+        self.settle(caller, &request.group, &request.topic, &request.receipt_handle, PollOutcome::Hide(time))
             .await
     }
 
@@ -227,11 +229,7 @@ impl Adapter {
         caller: &Caller,
         request: &wire::ForwardMessageToDeadLetterQueueRequest,
     ) -> Outcome<()> {
-        let failure = v1::Failure {
-            error: "its listener failed on every attempt".into(),
-            dead_letter: true,
-            ..Default::default()
-        };
+        let failure = Failure { error: "its listener failed on every attempt".into(), retry: Retry::Never };
         match self
             .core
             .settle_polled(
@@ -239,7 +237,7 @@ impl Adapter {
                 caller.name_of(&request.group).full(),
                 caller.name_of(&request.topic).full(),
                 &request.receipt_handle,
-                Verdict::Failed(failure),
+                PollOutcome::Failed(failure),
             )
             .await
         {

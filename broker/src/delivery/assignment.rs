@@ -1,13 +1,20 @@
-//! Which members read which queue. Every broker computes this alike, over a topic's whole queue list.
+//! Which members read which queue. Every broker computes this alike, over a topic's whole queue
+//! list.
+
+use std::sync::Arc;
+
+use mrmq_proto::v1::TopicLayout;
+
+use super::member::Member;
 
 /// Where a queue stands among its topic's.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Place {
+pub(super) enum Placement {
     Listed {
         index: usize,
         queues: usize,
     },
-    /// The layout no longer has it, and it is still to be drained.
+    /// The layout no longer has the queue, which is still to be drained.
     Removed {
         queue: usize,
     },
@@ -15,9 +22,51 @@ pub(super) enum Place {
     Common,
 }
 
-impl Place {
-    /// The queue's holders, as indexes into the members in id order.
-    pub(super) fn holders(self, members: usize, orderly: bool) -> Vec<usize> {
+/// The members that read one topic, each list in id order.
+#[derive(Default)]
+pub(super) struct Readers {
+    /// The members among which the queues are divided.
+    pub of_own_queues: Vec<Arc<Member>>,
+    /// The members that take from any queue, because they keep order by key.
+    pub of_every_queue: Vec<Arc<Member>>,
+    /// Those of the above that have stalled.
+    pub stalled: Vec<Arc<Member>>,
+}
+
+impl Readers {
+    /// The members that may lease from a queue. A stalled member's queues are shared by all the
+    /// others, if there are any.
+    pub(super) fn assignees(&self, placement: Placement, orderly: bool) -> Vec<Arc<Member>> {
+        let is_working = |member: &&Arc<Member>| !self.stalled.contains(member);
+        let indexes = placement.indexes(self.of_own_queues.len(), orderly);
+        let owners: Vec<_> = indexes.into_iter().map(|index| &self.of_own_queues[index]).collect();
+        let mut working: Vec<_> = owners.iter().copied().filter(is_working).collect();
+        if working.is_empty() {
+            working.extend(self.of_own_queues.iter().filter(is_working));
+        }
+        working.extend(self.of_every_queue.iter().filter(is_working));
+        if working.is_empty() {
+            return owners.into_iter().chain(&self.of_every_queue).cloned().collect();
+        }
+        working.into_iter().cloned().collect()
+    }
+}
+
+impl Placement {
+    /// `queue` is one of `broker`'s, or `None` for a group's retries. A topic of dead letters has
+    /// no layout.
+    pub(super) fn of(queue: Option<u32>, layout: Option<&TopicLayout>, broker: &str) -> Self {
+        let Some((queue, layout)) = queue.zip(layout) else { return Self::Common };
+        if queue >= layout.queues_on(broker) {
+            return Self::Removed { queue: queue as usize };
+        }
+        let earlier_shards = layout.shards.iter().take_while(|shard| shard.broker != broker);
+        let earlier_queues: usize = earlier_shards.map(|shard| shard.queues as usize).sum();
+        Self::Listed { index: earlier_queues + queue as usize, queues: layout.queue_count() }
+    }
+
+    /// The members that the queue falls to, as indexes into the members in id order.
+    pub(super) fn indexes(self, members: usize, orderly: bool) -> Vec<usize> {
         match self {
             _ if members == 0 => Vec::new(),
             Self::Common if orderly => vec![0],
@@ -28,7 +77,8 @@ impl Place {
             }
             Self::Listed { index, queues } => {
                 // Each member gets a run of queues, and the first `longer` members get one more.
-                let (run, longer) = (queues / members, queues % members);
+                let run = queues / members;
+                let longer = queues % members;
                 vec![if index < longer * (run + 1) { index / (run + 1) } else { (index - longer) / run }]
             }
         }
@@ -39,19 +89,19 @@ impl Place {
 mod tests {
     use super::*;
 
-    fn holders(queues: usize, members: usize, orderly: bool) -> Vec<Vec<usize>> {
-        (0..queues).map(|index| Place::Listed { index, queues }.holders(members, orderly)).collect()
+    fn indexes(queues: usize, members: usize, orderly: bool) -> Vec<Vec<usize>> {
+        (0..queues).map(|index| Placement::Listed { index, queues }.indexes(members, orderly)).collect()
     }
 
     #[test]
     fn queues_are_averaged_in_runs() {
-        assert_eq!(holders(8, 3, false).concat(), [0, 0, 0, 1, 1, 1, 2, 2]);
-        assert_eq!(holders(4, 4, true).concat(), [0, 1, 2, 3]);
+        assert_eq!(indexes(8, 3, false).concat(), [0, 0, 0, 1, 1, 1, 2, 2]);
+        assert_eq!(indexes(4, 4, true).concat(), [0, 1, 2, 3]);
     }
 
     #[test]
     fn extra_members_share_unless_the_group_is_orderly() {
-        assert_eq!(holders(2, 5, false), [vec![0, 2, 4], vec![1, 3]]);
-        assert_eq!(holders(2, 5, true), [[0], [1]]);
+        assert_eq!(indexes(2, 5, false), [vec![0, 2, 4], vec![1, 3]]);
+        assert_eq!(indexes(2, 5, true), [[0], [1]]);
     }
 }

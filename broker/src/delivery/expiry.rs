@@ -1,4 +1,5 @@
-//! Keeping a message that is past its maximum age from being delivered, however long it stays in the log.
+//! Keeping a message that is past its maximum age from being delivered, however long it stays in
+//! the log.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,10 +25,5 @@ impl Expiry {
 
     pub(super) fn covers(&self, message: &MessageRecord) -> bool {
         self.timeline.steady_of(message) < self.oldest
-    }
-
-    /// For a message that has been read already, and whose position is no longer known.
-    pub(super) fn covers_store_time(&self, store_time_ms: i64) -> bool {
-        self.timeline.latest_steady_of(store_time_ms) < self.oldest
     }
 }

@@ -7,138 +7,208 @@ use mrmq_proto::v1;
 use mrmq_store::{Offset, QueueKey, Reader, Unit};
 
 use super::policy::{MAX_DELAY_MS, Policy};
+use crate::clock::SteadyMs;
 use crate::core::Core;
 use crate::envelope::Queued;
 use crate::error::{Error, Result};
 use crate::event::{CursorRef, Envelope, Event, Progress};
 use crate::limits::{MAX_TIMERS, PAGE_BYTES, PAGE_MESSAGES};
-use crate::state::{Due, Failing, GroupName, State};
+use crate::state::{Catalog, Due, Failing, GroupName, State};
 
 /// How long a message waits in place if its failure could not be logged.
 const UNLOGGED_PAUSE_MS: u64 = 1000;
 
-/// One failure of one message.
+/// Why a delivery failed, and what should follow.
 #[derive(Clone)]
-pub(crate) struct Setback {
-    pub queue: QueueKey,
-    pub cursor: CursorRef,
-    pub orderly: bool,
-    /// It must keep its place in its queue.
-    pub in_place: bool,
-    pub offset: Offset,
-    /// Earlier failures of this copy, in place.
-    pub failures_here: u32,
-    pub cause: Cause,
+pub(crate) struct Failure {
+    pub error: String,
+    pub retry: Retry,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Retry {
+    /// After the back-off of the retry policy.
+    ByPolicy,
+    /// After this long, if the policy allows another attempt.
+    AfterMs(u64),
+    /// The message becomes a dead letter at once.
+    Never,
 }
 
 #[derive(Clone)]
 pub(crate) enum Cause {
-    Reported(v1::Failure),
-    TimedOut,
-    SessionsLost,
-    /// An operator gives up on a message whose last failure was this.
-    Skipped {
-        error: String,
-    },
+    /// The member said so, or the lease's deadline passed.
+    Failed(Failure),
+    /// The message was a poison candidate, and yet another consumer has died with it.
+    SessionsLost(Retry),
+    /// An operator gives up on a message, whose last failure was `error`.
+    Skipped { error: String },
 }
 
-pub(super) enum Fate {
-    /// Its queue is done with it.
+/// One failure of one message, on its way to the log.
+#[derive(Clone)]
+pub(crate) struct DeliveryFailure {
+    pub queue: QueueKey,
+    pub cursor: CursorRef,
+    pub orderly: bool,
+    /// The message must keep its place in its queue, instead of moving to the group's retries.
+    pub in_place: bool,
+    pub offset: Offset,
+    /// How often the message has failed at this offset before.
+    pub failures_here: u32,
+    pub cause: Cause,
+}
+
+/// What a failure leads to in the message's own queue.
+pub(super) enum Disposition {
+    /// The queue is done with the message: it has become a retry or a dead letter, or is no longer
+    /// wanted.
     Done,
-    InPlace(Failing),
+    RetryInPlace(Failing),
 }
 
-impl Setback {
+impl DeliveryFailure {
     fn error(&self) -> String {
         clip_error(match &self.cause {
-            Cause::Reported(v1::Failure { error, .. }) | Cause::Skipped { error } => error.clone(),
-            Cause::TimedOut => "the consume timeout expired".into(),
-            Cause::SessionsLost => "its consumer died or was cut off, repeatedly, while handling it".into(),
+            Cause::Failed(Failure { error, .. }) | Cause::Skipped { error } => error.clone(),
+            Cause::SessionsLost(_) => {
+                "its consumer died or was cut off, repeatedly, while handling it".into()
+            }
         })
+    }
+
+    fn retry(&self) -> Retry {
+        match self.cause {
+            Cause::Failed(Failure { retry, .. }) | Cause::SessionsLost(retry) => retry,
+            Cause::Skipped { .. } => Retry::Never,
+        }
+    }
+
+    /// Whether the log still has the message as not done, under the same generation of the
+    /// subscription.
+    fn is_pending(&self, catalog: &Catalog) -> bool {
+        let Some(subscription) = catalog.subscription(&self.cursor.group, &self.cursor.topic) else {
+            return false;
+        };
+        let is_done =
+            subscription.cursors.get(&self.cursor.queue).is_some_and(|at| at.done.contains(&self.offset));
+        subscription.terms.generation == self.cursor.generation && !is_done
+    }
+
+    /// The message as a retry or a dead letter, which names the place where it was first delivered.
+    fn copy_of(&self, envelope: &Envelope, failures: u32) -> Envelope {
+        let error = self.error();
+        let origin = match self.cursor.queue {
+            Some(queue) => {
+                v1::Origin { topic: self.cursor.topic.clone(), queue, offset: self.offset.0, error }
+            }
+            None => v1::Origin { error, ..envelope.origin.as_deref().cloned().unwrap_or_default() },
+        };
+        Envelope {
+            failures,
+            origin: Some(Box::new(origin)),
+            suspect: matches!(self.cause, Cause::SessionsLost(_)),
+            source: None,
+            ..envelope.clone()
+        }
+    }
+
+    /// The message waits in place, and the failure costs it no attempt.
+    fn uncounted(&self, error: String, retry_at: SteadyMs) -> Disposition {
+        Disposition::RetryInPlace(Failing { failures: self.failures_here, error, retry_at })
     }
 }
 
 impl Core {
     /// Logs each failure. One that cannot be logged costs no attempt, and waits a moment in place.
-    pub(super) async fn settle(
+    pub(super) async fn log_failures(
         self: &Arc<Self>,
         policy: Policy,
-        mut setbacks: Vec<Setback>,
-    ) -> Vec<(Setback, Fate)> {
-        self.metrics.failed_deliveries.inc_by(setbacks.len() as u64);
+        mut failures: Vec<DeliveryFailure>,
+    ) -> Vec<(DeliveryFailure, Disposition)> {
+        self.metrics.failed_deliveries.inc_by(failures.len() as u64);
+        let mut logged = Vec::new();
         if !self.is_master {
-            // It stays unacknowledged, for the master to count.
-            let retry_at = self.clock.steady_after(
-                policy.wait_ms(1, false, &self.config).unwrap_or(MAX_DELAY_MS).max(UNLOGGED_PAUSE_MS),
-            );
-            let fate = |setback: &Setback| {
-                Fate::InPlace(Failing { failures: setback.failures_here, error: String::new(), retry_at })
-            };
-            return setbacks.into_iter().map(|setback| (setback.clone(), fate(&setback))).collect();
+            // A slave cannot write. The message stays unacknowledged, for the master to count its
+            // failures.
+            let wait_ms = policy.wait_ms(1, false, &self.config).unwrap_or(MAX_DELAY_MS);
+            let retry_at = self.clock.steady_after(wait_ms.max(UNLOGGED_PAUSE_MS));
+            for failure in failures {
+                let disposition = failure.uncounted(String::new(), retry_at);
+                logged.push((failure, disposition));
+            }
+            return logged;
         }
-        let mut settled = Vec::new();
-        while !setbacks.is_empty() {
-            let page = setbacks[..setbacks.len().min(PAGE_MESSAGES)].to_vec();
-            let fates = self.settle_page(policy.clone(), page).await.unwrap_or_else(|error| {
+        while !failures.is_empty() {
+            let page = failures[..failures.len().min(PAGE_MESSAGES)].to_vec();
+            let dispositions = self.log_page(policy.clone(), page).await.unwrap_or_else(|error| {
                 tracing::warn!("a consumer's failure could not be logged: {error}");
-                setbacks.iter().map(|setback| self.unlogged(setback, &error)).collect()
+                let retry_at = self.clock.steady_after(UNLOGGED_PAUSE_MS);
+                failures.iter().map(|failure| failure.uncounted(error.to_string(), retry_at)).collect()
             });
-            settled.extend(setbacks.drain(..fates.len()).zip(fates));
+            logged.extend(failures.drain(..dispositions.len()).zip(dispositions));
         }
-        settled
-    }
-
-    fn unlogged(&self, setback: &Setback, error: &Error) -> Fate {
-        let retry_at = self.clock.steady_after(UNLOGGED_PAUSE_MS);
-        Fate::InPlace(Failing { failures: setback.failures_here, error: error.to_string(), retry_at })
+        logged
     }
 
     /// Dead-letters a message for an operator, or passes over it if it cannot be read.
-    pub(crate) async fn skip(self: &Arc<Self>, setback: Setback) -> Result<()> {
-        self.settle_page(Policy::default(), vec![setback]).await.map(drop)
+    pub(crate) async fn skip(self: &Arc<Self>, failure: DeliveryFailure) -> Result<()> {
+        self.log_page(Policy::default(), vec![failure]).await?;
+        Ok(())
     }
 
-    /// Settles at least the first of `setbacks`, and as many more as fit one unit.
-    async fn settle_page(self: &Arc<Self>, policy: Policy, setbacks: Vec<Setback>) -> Result<Vec<Fate>> {
-        let (page, bytes) = self.read(move |log| Ok(read_page(log, setbacks))).await?;
+    /// Logs at least the first of `failures`, and as many more as fit one write.
+    async fn log_page(
+        self: &Arc<Self>,
+        policy: Policy,
+        failures: Vec<DeliveryFailure>,
+    ) -> Result<Vec<Disposition>> {
+        let (mut page, bytes) = self.read(move |log| Ok(read_page(log, failures))).await?;
         let core = Arc::clone(self);
         self.write(bytes, move |writer| {
-            let mut page = page;
             if writer.is_short_of_space()? {
-                // A retry in place takes no room.
-                page.iter_mut().for_each(|(setback, _)| setback.in_place = true);
+                // A retry in place takes no room on the disk.
+                for (failure, _) in &mut page {
+                    failure.in_place = true;
+                }
             }
             let now_ms = core.clock.store_time_ms(writer)?;
             Ok(writer.append(now_ms, |unit, state| {
                 page.iter()
-                    .map(|(setback, envelope)| core.log_failure(unit, state, &policy, setback, envelope))
+                    .map(|(failure, envelope)| core.log_failure(unit, state, &policy, failure, envelope))
                     .collect()
             })?)
         })
         .await
     }
 
+    /// Decides, on the writer, what becomes of one failed message, and logs that.
+    ///
+    /// | Attempts left | The message | Logged |
+    /// |---|---|---|
+    /// | yes | must keep its place, is a broadcast instance's, or finds the timers full | its count and its next time |
+    /// | yes | any other | a timer for a copy in the group's retries, and the original as done |
+    /// | no | is a broadcast instance's | done, and missed |
+    /// | no | any other | a copy in the group's dead letters, and the original as done |
+    ///
+    /// The copy and "done" are in one unit of the log, so a crash neither loses the message nor
+    /// doubles it.
     fn log_failure(
         &self,
         unit: &mut Unit<'_>,
         state: &State,
         policy: &Policy,
-        setback: &Setback,
+        failure: &DeliveryFailure,
         envelope: &Result<Envelope>,
-    ) -> Fate {
-        let Setback { cursor, offset, orderly, cause, .. } = setback;
+    ) -> Disposition {
+        let DeliveryFailure { cursor, offset, .. } = failure;
         let catalog = &state.catalog;
-        let subscription = catalog
-            .subscription(&cursor.group, &cursor.topic)
-            .filter(|found| found.terms.generation == cursor.generation);
-        let is_pending = subscription
-            .is_some_and(|found| found.cursors.get(&cursor.queue).is_none_or(|at| !at.done.contains(offset)));
-        let (true, Some(group), Some((topic_id, _))) =
-            (is_pending, catalog.groups.get(&cursor.group), catalog.readable(&cursor.topic))
-        else {
-            return Fate::Done;
-        };
-        let by_operator = matches!(cause, Cause::Skipped { .. });
+        if !failure.is_pending(catalog) {
+            return Disposition::Done;
+        }
+        let group = &catalog.groups[&cursor.group];
+        let Some((topic_id, _)) = catalog.readable(&cursor.topic) else { return Disposition::Done };
+        let by_operator = matches!(failure.cause, Cause::Skipped { .. });
         let mut done = Progress {
             is_external: by_operator,
             time_ms: self.clock.wall_ms(),
@@ -146,74 +216,66 @@ impl Core {
         };
         let envelope = match envelope {
             Ok(envelope) => envelope,
-            Err(Error::Store(mrmq_store::Error::Trimmed)) => return Fate::Done,
+            Err(Error::Store(mrmq_store::Error::Trimmed)) => return Disposition::Done,
             Err(_) if by_operator => {
                 Event::Progress(done).log(unit);
-                return Fate::Done;
+                return Disposition::Done;
             }
-            Err(error) => return self.unlogged(setback, error),
+            Err(error) => {
+                return failure.uncounted(error.to_string(), self.clock.steady_after(UNLOGGED_PAUSE_MS));
+            }
         };
 
-        let failures_here = setback.failures_here.saturating_add(u32::from(!by_operator));
-        let failures =
-            failures_here.saturating_add(if cursor.queue.is_none() { envelope.failures } else { 0 });
-        let usual_wait_ms = policy.wait_ms(failures, *orderly, &self.config);
-        let wait_ms = match cause {
-            Cause::Skipped { .. } | Cause::Reported(v1::Failure { dead_letter: true, .. }) => None,
-            Cause::Reported(v1::Failure { retry_after_ms: Some(own_ms), .. }) => {
-                usual_wait_ms.and(Some(MAX_DELAY_MS.min(*own_ms)))
-            }
-            _ => usual_wait_ms,
+        let failures_here = failure.failures_here.saturating_add(u32::from(!by_operator));
+        let earlier_failures = if cursor.queue.is_none() { envelope.failures } else { 0 };
+        let failures = failures_here.saturating_add(earlier_failures);
+        let policy_wait_ms = policy.wait_ms(failures, failure.orderly, &self.config);
+        let wait_ms = match failure.retry() {
+            Retry::ByPolicy => policy_wait_ms,
+            Retry::AfterMs(own_ms) => policy_wait_ms.map(|_| own_ms.min(MAX_DELAY_MS)),
+            Retry::Never => None,
         };
         let is_instance = GroupName(&cursor.group).is_instance();
-        let copy = || {
-            let here = |queue| v1::Origin {
-                topic: cursor.topic.clone(),
-                queue,
-                offset: offset.0,
-                error: String::new(),
-            };
-            let origin =
-                cursor.queue.map(here).or_else(|| envelope.origin.as_deref().cloned()).unwrap_or_default();
-            let origin = Some(Box::new(v1::Origin { error: setback.error(), ..origin }));
-            Envelope {
-                failures,
-                origin,
-                suspect: matches!(cause, Cause::SessionsLost),
-                source: None,
-                ..envelope.clone()
-            }
-        };
         match wait_ms.map(|wait_ms| self.clock.steady_after(wait_ms)) {
-            Some(retry_at) if setback.in_place || is_instance || state.timers.len() >= MAX_TIMERS => {
-                let failing = Failing { failures: failures_here, error: setback.error(), retry_at };
+            Some(retry_at) if failure.in_place || is_instance || state.timers.len() >= MAX_TIMERS => {
+                let failing = Failing { failures: failures_here, error: failure.error(), retry_at };
                 failing.event(cursor.clone(), *offset).log(unit);
-                return Fate::InPlace(failing);
+                return Disposition::RetryInPlace(failing);
             }
             Some(retry_at) => {
-                _ = Due::Steady(retry_at).hold(group.retry_queue(topic_id), copy(), None).log(unit)
+                let copy = failure.copy_of(envelope, failures);
+                Due::Steady(retry_at).hold(group.retry_queue(topic_id), copy, None).log(unit);
             }
             None if is_instance => {
                 tracing::warn!(cursor.group, cursor.topic, %offset, "a broadcast instance gave up on a message");
                 done.missed = 1;
             }
-            None => _ = copy().publish(unit, group.dead_letter_queue()),
+            None => {
+                failure.copy_of(envelope, failures).publish(unit, group.dead_letter_queue());
+            }
         }
         Event::Progress(done).log(unit);
-        Fate::Done
+        Disposition::Done
     }
 }
 
-/// The first of `setbacks` with their messages, and the size of those.
-fn read_page(log: &Reader, setbacks: Vec<Setback>) -> (Vec<(Setback, Result<Envelope>)>, usize) {
+/// The first of `failures` with their messages, up to a page, and the size of those messages.
+fn read_page(
+    log: &Reader,
+    failures: Vec<DeliveryFailure>,
+) -> (Vec<(DeliveryFailure, Result<Envelope>)>, usize) {
+    let mut page = Vec::new();
     let mut bytes = 0;
-    let read = |setback: Setback| {
-        let queue = (bytes < PAGE_BYTES)
-            .then(|| log.queue(setback.queue).ok_or_else(|| Error::no_topic(&setback.cursor.topic)))?;
-        let envelope = queue.and_then(|mut queue| Ok(Queued::read(&mut queue, setback.offset)?.envelope));
+    for failure in failures {
+        if bytes >= PAGE_BYTES {
+            break;
+        }
+        let envelope = match log.queue(failure.queue) {
+            Some(mut queue) => Queued::read(&mut queue, failure.offset).map(|queued| queued.envelope),
+            None => Err(Error::no_topic(&failure.cursor.topic)),
+        };
         bytes += envelope.as_ref().map_or(0, |envelope| envelope.message.len());
-        Some((setback, envelope))
-    };
-    let page = setbacks.into_iter().map_while(read).collect();
+        page.push((failure, envelope));
+    }
     (page, bytes)
 }

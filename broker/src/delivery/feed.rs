@@ -1,70 +1,99 @@
-//! Leasing to one member: claim free offsets in its lanes, read them, and lease what was read.
+//! Leasing to one member, in rounds: claim free offsets in its queues, read them, and lease what
+//! was read.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
-use mrmq_proto::v1::{self, ConsumeResponse};
-use mrmq_store::{QueueKey, TopicId};
+use mrmq_proto::v1::StoredMessage;
 
 use super::expiry::Expiry;
-use super::fetch::{Claim, Obstacle, Page, read_pages};
+use super::fetch::{Claim, Isolation, Page, ReadStop, read_pages};
 use super::group::LiveGroup;
-use super::member::{Load, Receipt};
-use super::membership::{Departure, Membership};
+use super::leases::LeaseStage;
+use super::member::{LeaseId, Load};
+use super::membership::Membership;
 use crate::clock::SteadyMs;
 use crate::error::{Error, Result};
 use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
+use crate::signals::{Interest, Listener};
 
 const PAGE: Load = Load { messages: PAGE_MESSAGES as u64, bytes: PAGE_BYTES as u64 };
-/// A round draws on at most this many lanes. The rest have their turn in the next.
-const LANES_PER_ROUND: usize = 16;
+/// A round draws on at most this many queues. The next round begins with the rest.
+const QUEUES_PER_ROUND: usize = 16;
 /// The longest sleep while something has a deadline, and so how late a jump in time is noticed.
 const LONGEST_SLEEP_MS: i64 = 100;
 
+/// Messages of one queue that were leased together, in order.
+pub(crate) struct LeasedMessages {
+    pub id: LeaseId,
+    pub topic: String,
+    /// `None` for the group's retries of the topic.
+    pub queue: Option<u32>,
+    pub messages: Vec<StoredMessage>,
+}
+
+/// What one round has for a member.
+#[derive(Default)]
+pub(super) struct Round {
+    pub leases: Vec<LeasedMessages>,
+    /// The member should release the messages under these ids that it has not started.
+    pub revoked: Vec<LeaseId>,
+    pub warnings: Vec<String>,
+    pub consume_timeout_ms: u64,
+    /// The round read from the log, so another may find more, even if this one leased nothing.
+    pub may_have_more: bool,
+}
+
 pub(super) struct Feed {
     pub membership: Membership,
-    pub announced_timeout_ms: u64,
-    /// When something in its lanes falls due.
+    /// When a message in the member's queues is next due for a retry in place.
     pub wake_at: SteadyMs,
-    /// Queues that it wants no more of for now.
-    pub passes_over: BTreeSet<QueueKey>,
-    /// The member's leases are one suspect message, and it gets no more until that is settled.
-    holds_suspect: bool,
-    /// Where in its lanes the next round begins.
-    next_lane: usize,
-    /// The topics whose new messages ring its bell, as of this many assignments.
-    listening: (BTreeSet<TopicId>, u64),
+    /// The member holds poison candidates, and gets nothing more until they are settled.
+    holds_poison_candidate: bool,
+    /// The index, among the member's queues, at which the next round begins.
+    next_queue: usize,
+    /// Wakes the member for new messages in its queues, and for changes to its group.
+    listener: Listener,
+    /// The group's assignment version for which `listener` was set.
+    listening_for: Option<u64>,
 }
 
 impl Feed {
     pub(super) fn new(membership: Membership) -> Self {
         Self {
+            listener: membership.core.signals.listener(&membership.member.notify),
+            listening_for: None,
             membership,
-            announced_timeout_ms: 0,
             wake_at: SteadyMs::NEVER,
-            passes_over: BTreeSet::new(),
-            holds_suspect: false,
-            next_lane: 0,
-            listening: Default::default(),
+            holds_poison_candidate: false,
+            next_queue: 0,
         }
     }
 
-    /// Leases one round, so that the member holds at most `credit`. If there may be more, it rings the member's bell.
-    pub(super) async fn next(&mut self, credit: Load) -> Result<ConsumeResponse> {
+    /// Leases one round, so that the member holds at most `credit`. If there may be more, the
+    /// member is woken again. `timeout_ms` takes the place of the consume timeout, for a member
+    /// that does not prefetch.
+    pub(super) async fn next(&mut self, credit: Load, timeout_ms: Option<u64>) -> Result<Round> {
+        let core = Arc::clone(&self.membership.core);
+        let member = Arc::clone(&self.membership.member);
         let group = self.membership.group();
-        let (core, member) = (Arc::clone(&self.membership.core), Arc::clone(&self.membership.member));
         let room = credit.less(member.load()).map(|room| room.min(PAGE));
-        let claims = Arc::new(self.claim(group.lock().current(&core), room, credit)?);
+        let claims = Arc::new(core.with_group(&group, |group| self.claim(group, room, credit))?);
         let mut pages = Vec::new();
-        if let Some(room) = room.filter(|_| !claims.is_empty()) {
-            let (claims, expand) = (Arc::clone(&claims), !member.join.accepts_compressed);
-            pages = match claims.iter().all(|claim| claim.is_fresh) {
-                true => read_pages(core.store.reader(), &claims, room.bytes, expand),
-                false => core.read(move |log| Ok(read_pages(log, &claims, room.bytes, expand))).await?,
+        if let Some(room) = room
+            && !claims.is_empty()
+        {
+            let claims = Arc::clone(&claims);
+            let expand = !member.options.accepts_compressed;
+            pages = if claims.iter().all(|claim| claim.is_fresh) {
+                read_pages(core.store.reader(), &claims, room.bytes, expand)
+            } else {
+                core.read(move |log| Ok(read_pages(log, &claims, room.bytes, expand))).await?
             };
-            member.bell.notify_one();
+            member.wake();
         }
-        Ok(self.lease(group.lock().current(&core), &claims, pages))
+        Ok(core.with_group(&group, |group| self.grant(group, &claims, pages, timeout_ms)))
     }
 
     /// Sleeps until a time, or not so long that a jump of the clock would be missed.
@@ -72,126 +101,135 @@ impl Feed {
         if time == SteadyMs::NEVER {
             return std::future::pending().await;
         }
-        let sleep_ms =
-            time.0.saturating_sub(self.membership.core.clock.steady().0).clamp(1, LONGEST_SLEEP_MS);
-        tokio::time::sleep(std::time::Duration::from_millis(sleep_ms as u64)).await;
+        let now = self.membership.core.clock.steady();
+        let sleep_ms = time.0.saturating_sub(now.0).clamp(1, LONGEST_SLEEP_MS);
+        tokio::time::sleep(Duration::from_millis(sleep_ms as u64)).await;
     }
 
-    pub(super) async fn leave(mut self, departure: Departure) -> Result<()> {
-        self.listen_to(BTreeSet::new());
-        self.membership.leave(departure).await
-    }
-
-    /// Sets aside up to `room` from the member's lanes, taking them in turn.
+    /// Sets aside up to `room`, in equal parts from those of the member's queues that have
+    /// something to offer.
+    ///
+    /// The queues take turns at being asked first. Poison candidates need the member to themselves:
+    /// when some are offered, nothing is claimed until the member has settled all that it holds,
+    /// and then they are the only claim.
     fn claim(&mut self, group: &mut LiveGroup, room: Option<Load>, credit: Load) -> Result<Vec<Claim>> {
-        let (core, member) = (Arc::clone(&self.membership.core), Arc::clone(&self.membership.member));
-        let seat = group
-            .seats
-            .get(&member.join.member_id)
-            .filter(|seat| seat.member == member)
-            .ok_or_else(replaced_error)?;
-        if seat.is_dismissed {
+        let Membership { core, member, .. } = &self.membership;
+        let state = group.members.get(&member.id).filter(|state| state.member == *member);
+        let state = state.ok_or_else(replaced_error)?;
+        if state.must_rejoin {
             return Err(Error::TryAgain(
                 "what this member reads has been deleted or has moved; join again".into(),
             ));
         }
-        if std::mem::replace(&mut self.listening.1, group.assignments) != group.assignments {
-            self.listen_to(seat.lanes.iter().map(|queue| queue.topic).collect());
+        if self.listening_for != Some(group.assignment_version) {
+            self.listening_for = Some(group.assignment_version);
+            let messages = state.queues.iter().map(|queue| Interest::Messages(queue.topic));
+            let changes = group.scopes.iter().cloned().map(Interest::Catalog);
+            self.listener.listen_to(messages.chain(changes).collect::<BTreeSet<_>>());
         }
         let is_busy = member.load().messages > 0;
-        self.holds_suspect &= is_busy;
+        if !is_busy {
+            self.holds_poison_candidate = false;
+        }
         self.wake_at = SteadyMs::NEVER;
-        let Some(room) = room.filter(|_| !self.holds_suspect) else { return Ok(Vec::new()) };
+        let Some(room) = room else { return Ok(Vec::new()) };
+        if self.holds_poison_candidate {
+            return Ok(Vec::new());
+        }
 
-        let (now, share, mut offers) = (core.clock.steady(), credit.share(seat.lanes.len()), Vec::new());
-        let in_turn = seat
-            .lanes
-            .iter()
-            .enumerate()
-            .cycle()
-            .skip(self.next_lane.min(seat.lanes.len()))
-            .take(seat.lanes.len());
-        for (index, queue) in in_turn {
-            let Some(lane) = group.lanes.get_mut(queue).filter(|_| !self.passes_over.contains(queue)) else {
-                continue;
-            };
-            let offer = lane.offer(&member, core.store.reader().end_offset(*queue), share, now);
-            self.wake_at = self.wake_at.min(lane.wake_at);
+        let now = core.clock.steady();
+        let queue_count = state.queues.len();
+        let share = credit.share(queue_count);
+        let max_offers = QUEUES_PER_ROUND.min(room.messages as usize);
+        let first = self.next_queue.min(queue_count);
+        let mut offers = Vec::new();
+        for index in (first..queue_count).chain(0..first) {
+            let key = state.queues[index];
+            let queue = group.queues.get_mut(&key).expect("only queues that exist are assigned");
+            let offer = queue.offer(member, core.store.reader().end_offset(key), share, now);
+            self.wake_at = self.wake_at.min(queue.wake_at);
             let Some(offer) = offer else { continue };
-            if offer.alone && is_busy {
-                // Nothing more is leased until the member is free to take the suspect.
-                self.next_lane = index;
+            let is_alone = offer.isolation == Isolation::Alone;
+            if is_alone && is_busy {
+                self.next_queue = index;
                 return Ok(Vec::new());
             }
-            let is_last = offer.alone || offers.len() + 1 == LANES_PER_ROUND.min(room.messages as usize);
-            offers.retain(|_| !offer.alone);
-            offers.push((*queue, offer));
-            self.next_lane = index + 1;
-            if is_last {
+            if is_alone {
+                offers.clear();
+            }
+            offers.push((key, offer));
+            self.next_queue = index + 1;
+            if is_alone || offers.len() == max_offers {
                 break;
             }
         }
+
         let limit = Load { messages: room.messages / offers.len().max(1) as u64, ..room.share(offers.len()) };
-        let claim = |(queue, offer)| {
-            let lane = group.lanes.get_mut(&queue)?;
-            let expiry = lane.max_age.map(|max_age| Expiry::now(&core, max_age));
-            Some(Claim { expiry, ..lane.claim(&member, offer, limit) })
-        };
-        Ok(offers.into_iter().filter_map(claim).collect())
+        let mut claims = Vec::with_capacity(offers.len());
+        for (key, offer) in offers {
+            let queue = group.queues.get_mut(&key).expect("the queue has just made an offer");
+            let expiry = queue.max_age.map(|max_age| Expiry::now(core, max_age));
+            claims.push(Claim { expiry, ..queue.claim(member, offer, limit) });
+        }
+        Ok(claims)
     }
 
     /// Leases what was read, and adds all else that the member has yet to be told.
-    fn lease(&mut self, group: &mut LiveGroup, claims: &[Claim], pages: Vec<Page>) -> ConsumeResponse {
+    fn grant(
+        &mut self,
+        group: &mut LiveGroup,
+        claims: &[Claim],
+        pages: Vec<Page>,
+        timeout_ms: Option<u64>,
+    ) -> Round {
         let Membership { core, member, .. } = &self.membership;
-        let (mut response, mut damage) = (ConsumeResponse::default(), Vec::new());
-        let timeout_ms = self.membership.consume_timeout_ms(group);
-        if std::mem::replace(&mut self.announced_timeout_ms, timeout_ms) != timeout_ms {
-            response.consume_timeout_ms = timeout_ms;
-        }
+        let consume_timeout_ms = self.membership.consume_timeout_ms(group);
+        let mut round = Round { consume_timeout_ms, may_have_more: !claims.is_empty(), ..Round::default() };
+        let issuer = group.issuer();
+        let mut damage = Vec::new();
         for (claim, page) in claims.iter().zip(pages) {
-            let generation = claim.terms.stored.generation;
-            let Some(lane) = group.lane(claim.queue, generation) else { continue };
-            if !lane.end_claim(member, claim) {
+            let Some(queue) = group.queue(claim.queue, claim.config.stored.generation) else { continue };
+            let is_valid = queue.end_claim(member, claim);
+            if !is_valid {
                 continue;
             }
-            let (topic, queue) = (lane.cursor.topic.clone(), lane.cursor.queue);
-            if let Some(Obstacle::Damaged(error)) =
-                page.obstacle.as_ref().filter(|_| !lane.failing.contains_key(&page.end))
+            let topic = queue.cursor.topic.clone();
+            if let Some(ReadStop::Damaged(error)) = &page.stop
+                && !queue.failing.contains_key(&page.end)
             {
                 damage.push(format!(
                     "a message of {topic} cannot be read, and `mrmq group skip` passes over it: {error}"
                 ));
             }
-            let deadline =
-                if member.join.prefetches { SteadyMs::NEVER } else { core.clock.steady_after(timeout_ms) };
-            let (turn, messages) = lane.lease(member, claim, page, deadline, core.clock.steady());
-            if !messages.is_empty() {
-                core.metrics.delivered.inc_by(messages.len() as u64);
-                self.holds_suspect |= claim.alone;
-                response.leases.push(v1::Lease {
-                    receipt: group.receipt(claim.queue, generation, turn).encode(),
-                    topic,
-                    queue,
-                    messages,
-                });
+            let stage = if member.options.prefetches {
+                LeaseStage::Prefetched
+            } else {
+                LeaseStage::Started {
+                    deadline: core.clock.steady_after(timeout_ms.unwrap_or(consume_timeout_ms)),
+                }
+            };
+            let grant = queue.grant(member, claim, page, stage, core.clock.steady());
+            if grant.messages.is_empty() {
+                continue;
             }
+            core.metrics.delivered.inc_by(grant.messages.len() as u64);
+            self.holds_poison_candidate |= claim.isolation == Isolation::Alone;
+            round.leases.push(LeasedMessages {
+                id: issuer.lease_id(queue, grant.epoch),
+                topic,
+                queue: queue.cursor.queue,
+                messages: grant.messages,
+            });
         }
-        if let Some(seat) = group.seat(member) {
+        if let Some(state) = group.state_of(member) {
             for warning in damage {
                 tracing::error!("{warning}");
-                seat.warn(warning);
+                state.warn(warning);
             }
-            response.revoked = std::mem::take(&mut seat.revoked).into_iter().map(Receipt::encode).collect();
-            response.warnings = std::mem::take(&mut seat.warnings);
+            round.revoked = std::mem::take(&mut state.revoked).into_iter().collect();
+            round.warnings = std::mem::take(&mut state.warnings);
         }
-        response
-    }
-
-    fn listen_to(&mut self, topics: BTreeSet<TopicId>) {
-        let (signals, bell) = (&self.membership.core.signals, &self.membership.member.bell);
-        self.listening.0.difference(&topics).for_each(|topic| signals.stop_listening(*topic, bell));
-        topics.difference(&self.listening.0).for_each(|topic| signals.listen(*topic, bell));
-        self.listening.0 = topics;
+        round
     }
 }
 

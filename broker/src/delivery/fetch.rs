@@ -1,4 +1,5 @@
-//! Reading claimed offsets from the log, through the subscription's filter. This may wait for the disk.
+//! Reading claimed offsets from the log, through the subscription's filter. This may wait for the
+//! disk.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,21 +19,35 @@ const MAX_SKIPPED_BYTES: u64 = 8 << 20;
 /// Offsets that are set aside for one session while it reads them.
 pub(super) struct Claim {
     pub queue: QueueKey,
-    pub offsets: Range<Offset>,
+    /// In rising order, and never empty.
+    pub offsets: Vec<Range<Offset>>,
+    /// How much to read.
     pub limit: Load,
-    pub terms: Arc<Terms>,
+    /// How many messages to lease. In order by key that may be fewer than are read.
+    pub max_leased: u64,
+    pub config: Arc<Terms>,
     /// The queue holds the group's retries, which have passed the filter already.
     pub is_retry: bool,
-    /// The member is to hold this one message and no other.
-    pub alone: bool,
-    /// No message is suspect to a member that polls.
-    pub is_polled: bool,
-    /// They are few, and have only just been written, so reading them does not wait for the disk.
+    pub isolation: Isolation,
+    /// The messages are few and have only just been written, so reading them does not wait for the
+    /// disk.
     pub is_fresh: bool,
     /// Set if the queue's messages have a maximum age.
     pub expiry: Option<Expiry>,
 }
 
+/// How a claim treats poison candidates.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Isolation {
+    /// The claim is for ordinary messages, and the read stops at a candidate.
+    Ordinary,
+    /// The claim is for candidates, which the member is to hold with no other message.
+    Alone,
+    /// The member takes candidates along with other messages.
+    Off,
+}
+
+/// What was read for a claim.
 #[derive(Default)]
 pub(super) struct Page {
     pub messages: Vec<Queued>,
@@ -41,75 +56,82 @@ pub(super) struct Page {
     pub end: Offset,
     pub expired: u64,
     /// What stopped the read at `end`, other than a limit.
-    pub obstacle: Option<Obstacle>,
+    pub stop: Option<ReadStop>,
 }
 
-pub(super) enum Obstacle {
-    /// A retry that must be leased alone.
-    Suspect,
+pub(super) enum ReadStop {
+    /// The message is the retry of one that crashed its consumers, and must be leased alone.
+    PoisonCandidate,
     Damaged(String),
 }
 
-/// Reads a page for each claim, within `room_bytes` for them all.
+/// Reads a page for each claim, within `room_bytes` for them all. With `expand`, bodies are
+/// decompressed.
 pub(super) fn read_pages(log: &Reader, claims: &[Claim], mut room_bytes: u64, expand: bool) -> Vec<Page> {
-    let read = |claim: &Claim| {
-        let mut page = Page { end: claim.offsets.start, ..Page::default() };
+    let mut pages = Vec::with_capacity(claims.len());
+    for claim in claims {
+        let mut page = Page { end: claim.offsets[0].start, ..Page::default() };
         let limit = Load { bytes: claim.limit.bytes.min(room_bytes), ..claim.limit };
-        match log.queue(claim.queue).map(|mut queue| page.fill(&mut queue, claim, limit, expand)) {
-            // The lane is about to hear that it is gone.
-            None | Some(Ok(()) | Err(Error::Store(mrmq_store::Error::Trimmed))) => {}
-            Some(Err(error)) => page.obstacle = Some(Obstacle::Damaged(error.to_string())),
+        // If the queue has been deleted or trimmed, the page ends there. The group is about to
+        // learn of that change.
+        if let Some(mut queue) = log.queue(claim.queue) {
+            match page.fill(&mut queue, claim, limit, expand) {
+                Ok(()) | Err(Error::Store(mrmq_store::Error::Trimmed)) => {}
+                Err(error) => page.stop = Some(ReadStop::Damaged(error.to_string())),
+            }
         }
+        // The last message of a page may take it past its limit.
         room_bytes = room_bytes.saturating_sub(page.bytes);
-        page
-    };
-    claims.iter().map(read).collect()
+        pages.push(page);
+    }
+    pages
 }
 
 impl Page {
     fn fill(&mut self, queue: &mut QueueReader, claim: &Claim, limit: Load, expand: bool) -> Result<()> {
-        let Terms { filter, tag_hashes, .. } = &*claim.terms;
-        let tag_hashes = tag_hashes.as_ref().filter(|_| !claim.is_retry);
+        let config = &*claim.config;
+        let tag_hashes = if claim.is_retry { None } else { config.tag_hashes.as_ref() };
+        let is_filtered = !claim.is_retry && !config.filter.is_everything();
+        let stops_at_poison = claim.is_retry && claim.isolation == Isolation::Ordinary;
+        let claimed: u64 = claim.offsets.iter().map(|range| range.end - range.start).sum();
+        self.messages.reserve(limit.messages.min(claimed) as usize);
         let mut skipped_bytes = 0;
-        self.messages.reserve(limit.messages.min(claim.offsets.end - claim.offsets.start) as usize);
-        while self.end < claim.offsets.end
-            && (self.messages.len() as u64) < limit.messages
-            && self.bytes < limit.bytes
-            && skipped_bytes < MAX_SKIPPED_BYTES
-        {
+        for offset in claim.offsets.iter().flat_map(|range| range.start.0..range.end.0).map(Offset) {
+            // Whatever ends the read, an error included, leaves `end` at the first offset that was
+            // not dealt with.
+            self.end = offset;
+            let is_full = self.messages.len() as u64 >= limit.messages || self.bytes >= limit.bytes;
+            if is_full || skipped_bytes >= MAX_SKIPPED_BYTES {
+                return Ok(());
+            }
             if let Some(hashes) = tag_hashes
-                && hashes.binary_search(&queue.tag_hash(self.end)?).is_err()
+                && hashes.binary_search(&queue.tag_hash(offset)?).is_err()
             {
-                self.end = self.end + 1;
                 continue;
             }
-            let record = queue.message(self.end)?;
+            let record = queue.message(offset)?;
             if claim.expiry.as_ref().is_some_and(|expiry| expiry.covers(&record)) {
                 skipped_bytes += record.payload.len() as u64;
                 self.expired += 1;
-                self.end = self.end + 1;
                 continue;
             }
             let mut queued = Queued::decode(record)?;
-            if claim.is_retry && queued.envelope.suspect && !claim.alone && !claim.is_polled {
-                self.obstacle = Some(Obstacle::Suspect);
-                break;
+            if stops_at_poison && queued.envelope.suspect {
+                self.stop = Some(ReadStop::PoisonCandidate);
+                return Ok(());
             }
             let bytes = queued.envelope.size_bytes() as u64;
-            if claim.is_retry
-                || filter.is_everything()
-                || claim.terms.passes(&queued.envelope.view()?, &queued.envelope)
-            {
-                if expand && queued.envelope.view()?.compressed {
-                    queued.envelope.message = MessageView::expand(queued.envelope.message)?;
-                }
-                self.bytes += bytes;
-                self.messages.push(queued);
-            } else {
+            if is_filtered && !config.passes(&queued.envelope.view()?, &queued.envelope) {
                 skipped_bytes += bytes;
+                continue;
             }
-            self.end = self.end + 1;
+            if expand && queued.envelope.view()?.compressed {
+                queued.envelope.message = MessageView::expand(queued.envelope.message)?;
+            }
+            self.bytes += bytes;
+            self.messages.push(queued);
         }
+        self.end = self.end + 1;
         Ok(())
     }
 }

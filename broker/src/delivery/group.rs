@@ -1,19 +1,21 @@
-//! A group in memory: its members and its lanes, kept in step with the catalog.
+//! A group in memory: its members and its queues' lease tables, kept in step with the catalog.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use mrmq_proto::names::DEAD_LETTER_PREFIX;
 use mrmq_store::QueueKey;
 
-use super::assignment::Place;
-use super::lane::Lane;
-use super::member::{Issuer, Member, Receipt};
+use super::assignment::{Placement, Readers};
+use super::leases::QueueLeases;
+use super::member::{Issuer, LeaseId, Member, Order};
 use super::policy::Policy;
+use super::stalls::Activity;
 use super::subscribe::Terms;
 use crate::core::Core;
-use crate::event::{Attendance, Progress, offset_ranges};
-use crate::state::{Catalog, GroupName};
+use crate::event::{Progress, offset_ranges};
+use crate::state::{Catalog, ChangeScope, GroupName};
 
 /// Warnings that wait to be sent to one member. More are dropped.
 const MAX_WARNINGS: usize = 16;
@@ -21,61 +23,87 @@ const MAX_WARNINGS: usize = 16;
 pub(crate) struct LiveGroup {
     pub name: String,
     /// By member id.
-    pub seats: BTreeMap<String, Seat>,
+    pub members: BTreeMap<String, MemberState>,
     pub topics: BTreeMap<String, Arc<Terms>>,
-    pub lanes: BTreeMap<QueueKey, Lane>,
+    pub queues: BTreeMap<QueueKey, QueueLeases>,
     pub paused: bool,
+    /// The group's `ordered` setting: a lease in order by key may hold several messages of one key.
+    pub(super) batches_keys: bool,
     pub(super) policy: Policy,
-    /// Rises whenever the seats' lanes are assigned anew.
-    pub(super) assignments: u64,
-    is_held: bool,
-    /// How many it had missed when its members were last told.
-    told_missed: u64,
+    /// Rises whenever the queues are assigned anew.
+    pub(super) assignment_version: u64,
+    /// The parts of the catalog that this group is built from.
+    pub(super) scopes: BTreeSet<ChangeScope>,
+    /// Whether the group is on the list of those that upkeep looks at.
+    pub(super) is_listed_for_upkeep: bool,
+    /// Nothing is leased while consumers move between a slave and its master.
+    is_suspended: bool,
+    /// How many messages the group had missed when its members were last warned of that.
+    reported_missed: u64,
     issuer: Issuer,
+    /// The version of the catalog that the group is up to date with. `None` until it is first
+    /// built.
     catalog_version: Option<u64>,
 }
 
-/// A member's place in its group.
-pub(crate) struct Seat {
+/// What a group keeps about one of its members.
+pub(crate) struct MemberState {
     pub member: Arc<Member>,
-    /// The revision that it asked for on each topic.
+    /// The revision that the member asked for on each of its topics.
     pub revisions: BTreeMap<String, u32>,
-    /// Of a member that stands for clients that poll: some of their ids.
-    pub clients: Vec<String>,
-    pub(super) lanes: Vec<QueueKey>,
-    pub(super) revoked: BTreeSet<Receipt>,
+    /// Where the member is, for an operator.
+    pub address: String,
+    /// The queues that are assigned to the member.
+    pub(super) queues: Vec<QueueKey>,
+    /// The leases that the member has yet to be asked to give back.
+    pub(super) revoked: BTreeSet<LeaseId>,
+    /// The warnings that the member has yet to be sent.
     pub(super) warnings: Vec<String>,
-    /// It must join again: something that it reads has been deleted, or this slave's master is back.
-    pub(super) is_dismissed: bool,
+    pub(super) activity: Activity,
+    /// The session is to end: something that the member reads has been deleted, or this slave's
+    /// master is back.
+    pub(super) must_rejoin: bool,
 }
 
-impl Seat {
+impl MemberState {
     pub(super) fn new(member: Arc<Member>) -> Self {
-        let (revisions, clients, lanes, revoked, warnings) = Default::default();
-        Self { member, revisions, clients, lanes, revoked, warnings, is_dismissed: false }
+        Self {
+            address: member.address.clone(),
+            member,
+            revisions: BTreeMap::new(),
+            queues: Vec::new(),
+            revoked: BTreeSet::new(),
+            warnings: Vec::new(),
+            activity: Activity::Flowing,
+            must_rejoin: false,
+        }
     }
 
-    pub(crate) fn is_active_on(&self, terms: &Terms) -> bool {
-        self.revisions.get(&terms.stored.topic) == Some(&terms.stored.revision)
+    /// Whether the member reads a topic at the group's revision. On a lower one it stands by.
+    pub(crate) fn is_active_on(&self, config: &Terms) -> bool {
+        self.revisions.get(&config.stored.topic) == Some(&config.stored.revision)
     }
 
-    pub(super) fn dismiss(&mut self) {
-        self.is_dismissed = true;
-        self.member.bell.notify_one();
+    pub(super) fn disconnect(&mut self) {
+        self.must_rejoin = true;
+        self.member.wake();
     }
 
     pub(super) fn warn(&mut self, warning: String) {
         if self.warnings.len() < MAX_WARNINGS {
             self.warnings.push(warning);
-            self.member.bell.notify_one();
+            self.member.wake();
         }
     }
 
-    pub(super) fn warn_if_standing_by(&mut self, terms: &Terms) {
-        let (topic, revision) = (&terms.stored.topic, terms.stored.revision);
-        if let Some(own) = self.revisions.get(topic).filter(|own| **own < revision) {
+    pub(super) fn warn_if_standing_by(&mut self, config: &Terms) {
+        let topic = &config.stored.topic;
+        let revision = config.stored.revision;
+        if let Some(own) = self.revisions.get(topic)
+            && *own < revision
+        {
             self.warn(format!(
-                "standing by on {topic}: the group is at revision {revision} ({terms}) and this member at {own}; \
+                "standing by on {topic}: the group is at revision {revision} ({config}) and this member at {own}; \
                  to take over, subscribe with a revision above {revision}"
             ));
         }
@@ -84,232 +112,280 @@ impl Seat {
 
 impl LiveGroup {
     pub(super) fn new(name: &str) -> Self {
-        let (seats, topics, lanes, policy) = Default::default();
         Self {
             name: name.into(),
-            seats,
-            topics,
-            lanes,
+            members: BTreeMap::new(),
+            topics: BTreeMap::new(),
+            queues: BTreeMap::new(),
             paused: false,
-            policy,
-            assignments: 0,
-            is_held: false,
-            told_missed: 0,
+            batches_keys: false,
+            policy: Policy::default(),
+            assignment_version: 0,
+            scopes: BTreeSet::new(),
+            is_listed_for_upkeep: false,
+            is_suspended: false,
+            reported_missed: 0,
             issuer: Issuer::default(),
             catalog_version: None,
         }
     }
 
-    /// This group, brought up to date with the log.
-    pub(super) fn current(&mut self, core: &Core) -> &mut Self {
+    /// Brings the group up to date with the log. It is rebuilt only if the catalog has changed in
+    /// one of its `scopes`.
+    pub(super) fn refresh(&mut self, core: &Core) {
         let state = core.state();
-        if self.catalog_version.replace(state.catalog.version) != Some(state.catalog.version) {
-            self.issuer = Issuer { epoch: state.lineage.started.epoch.id, is_slave: !core.is_master };
-            self.is_held = core.delivery.is_held.load(Ordering::SeqCst);
-            self.follow_settings(&state.catalog);
-            self.follow_subscriptions(&state.catalog);
-            self.follow_queues(&state.catalog, core);
-            self.tell_of_losses(&state.catalog);
+        let catalog = &state.catalog;
+        let is_outdated = match self.catalog_version {
+            Some(version) => catalog.scopes_changed_since(version).any(|scope| self.scopes.contains(scope)),
+            None => true,
+        };
+        self.catalog_version = Some(catalog.version);
+        if is_outdated {
+            self.issuer = Issuer { log_epoch: state.lineage.started.epoch.id, is_slave: !core.is_master };
+            self.is_suspended = core.delivery.is_held.load(Ordering::SeqCst);
+            self.refresh_settings(catalog);
+            self.refresh_subscriptions(catalog);
+            self.refresh_scopes();
+            self.refresh_queues(catalog, core);
+            self.warn_of_missed(catalog);
             self.assign();
         }
-        self
     }
 
-    pub(super) fn tell_of_losses(&mut self, catalog: &Catalog) {
-        let Some(Attendance { missed, untold, .. }) =
-            catalog.groups.get(&self.name).map(|group| &group.attendance)
-        else {
+    /// Warns the members of messages that the group has missed, unless they have been warned of
+    /// those.
+    pub(super) fn warn_of_missed(&mut self, catalog: &Catalog) {
+        let Some(group) = catalog.groups.get(&self.name) else { return };
+        let missed = group.attendance.missed;
+        let unreported = group.attendance.untold;
+        if unreported == 0 || self.members.is_empty() || self.reported_missed == missed {
             return;
-        };
-        if *untold > 0
-            && !self.seats.is_empty()
-            && std::mem::replace(&mut self.told_missed, *missed) != *missed
-        {
-            let warning = format!(
-                "{} has missed {untold} messages, which expired, were removed or were given up before it had handled them",
-                self.name
-            );
-            self.seats.values_mut().for_each(|seat| seat.warn(warning.clone()));
+        }
+        self.reported_missed = missed;
+        let warning = format!(
+            "{} has missed {unreported} messages, which expired, were removed or were given up before it had handled them",
+            self.name
+        );
+        for state in self.members.values_mut() {
+            state.warn(warning.clone());
         }
     }
 
-    /// An instance has its group's settings, except where it has its own.
-    fn follow_settings(&mut self, catalog: &Catalog) {
-        (self.paused, self.policy) = Default::default();
-        for group in
-            [GroupName(&self.name).base(), &self.name].into_iter().filter_map(|name| catalog.groups.get(name))
-        {
+    /// A broadcast instance has its group's settings, except where it has its own.
+    fn refresh_settings(&mut self, catalog: &Catalog) {
+        self.paused = false;
+        self.batches_keys = false;
+        self.policy = Policy::default();
+        for name in [GroupName(&self.name).base(), &self.name] {
+            let Some(group) = catalog.groups.get(name) else { continue };
             self.paused |= group.settings.paused();
-            self.policy = self.policy.overridden_by(&group.settings.retry.clone().unwrap_or_default());
+            self.batches_keys |= group.settings.ordered();
+            if let Some(retry) = &group.settings.retry {
+                self.policy = self.policy.overridden_by(retry);
+            }
         }
     }
 
-    fn follow_subscriptions(&mut self, catalog: &Catalog) {
+    fn refresh_subscriptions(&mut self, catalog: &Catalog) {
         let group = catalog.groups.get(&self.name);
         let mut old = std::mem::take(&mut self.topics);
         for (topic, subscription) in group.iter().flat_map(|group| &group.subscriptions) {
-            let terms = match old.remove(topic).filter(|terms| terms.stored == subscription.terms) {
-                Some(unchanged) => unchanged,
-                None => match Terms::parse(subscription.terms.clone()) {
-                    Ok(terms) => {
-                        self.seats.values_mut().for_each(|seat| seat.warn_if_standing_by(&terms));
-                        Arc::new(terms)
+            let known = old.remove(topic);
+            if let Some(known) = known
+                && known.stored == subscription.terms
+            {
+                self.topics.insert(topic.clone(), known);
+                continue;
+            }
+            match Terms::parse(subscription.terms.clone()) {
+                Ok(config) => {
+                    for state in self.members.values_mut() {
+                        state.warn_if_standing_by(&config);
                     }
-                    Err(error) => {
-                        tracing::error!(
-                            group = self.name,
-                            topic,
-                            "a stored subscription cannot be used: {error}"
-                        );
-                        continue;
-                    }
-                },
-            };
-            self.topics.insert(topic.clone(), terms);
+                    self.topics.insert(topic.clone(), Arc::new(config));
+                }
+                Err(error) => {
+                    tracing::error!(
+                        group = self.name,
+                        topic,
+                        "a stored subscription cannot be used: {error}"
+                    );
+                }
+            }
         }
-        for seat in self.seats.values_mut() {
-            seat.is_dismissed |=
-                group.is_none() || seat.revisions.keys().any(|topic| !self.topics.contains_key(topic));
+        for state in self.members.values_mut() {
+            let has_lost_a_topic = state.revisions.keys().any(|topic| !self.topics.contains_key(topic));
+            if group.is_none() || has_lost_a_topic {
+                state.disconnect();
+            }
         }
     }
 
-    fn follow_queues(&mut self, catalog: &Catalog, core: &Core) {
-        let broker = &*core.config.name;
-        let mut old = std::mem::take(&mut self.lanes);
-        let group = catalog.groups.get(&self.name);
-        for (group, (topic, subscription)) in
-            group.iter().flat_map(|group| group.subscriptions.iter().map(move |found| (group, found)))
-        {
-            let Some(terms) = self.topics.get(topic) else { continue };
+    fn refresh_scopes(&mut self) {
+        self.scopes = BTreeSet::from([
+            ChangeScope::Everything,
+            ChangeScope::Group(self.name.clone()),
+            ChangeScope::Group(GroupName(&self.name).base().into()),
+        ]);
+        for topic in self.topics.keys() {
+            // A topic of dead letters comes and goes with the group that owns it.
+            self.scopes.insert(match topic.strip_prefix(DEAD_LETTER_PREFIX) {
+                Some(owner) => ChangeScope::Group(owner.into()),
+                None => ChangeScope::Topic(topic.clone()),
+            });
+        }
+    }
+
+    /// Makes a lease table for each queue of each subscription. A table lasts, with its leases, for
+    /// as long as its queue exists and its subscription is not reset.
+    fn refresh_queues(&mut self, catalog: &Catalog, core: &Core) {
+        let mut old = std::mem::take(&mut self.queues);
+        for (topic, config) in &self.topics {
+            let group = &catalog.groups[&self.name];
+            let subscription = &group.subscriptions[topic];
             let layout = catalog.live_topic(topic).map(|(topic, _)| &topic.layout);
-            let max_age = core.config.max_age_of(layout);
-            let listed = layout.map(|layout| {
-                let before = layout.shards.iter().take_while(|shard| shard.broker != broker);
-                (
-                    before.map(|shard| shard.queues as usize).sum::<usize>(),
-                    layout.queues_on(broker),
-                    layout.queue_count(),
-                )
-            });
             for view in catalog.queues_of(group, subscription) {
-                let is_same =
-                    |_: &QueueKey, lane: &mut Lane| lane.cursor.generation == terms.stored.generation;
-                let kept = old.extract_if(view.key..=view.key, is_same).next().map(|(_, lane)| lane);
-                let mut lane = kept.unwrap_or_else(|| {
-                    Lane::new(&view, subscription.terms.cursor_ref(view.queue), Arc::clone(terms))
+                let is_same_generation = old
+                    .get(&view.key)
+                    .is_some_and(|queue| queue.cursor.generation == config.stored.generation);
+                let kept = if is_same_generation { old.remove(&view.key) } else { None };
+                let mut queue = kept.unwrap_or_else(|| {
+                    QueueLeases::new(&view, subscription.terms.cursor_ref(view.queue), Arc::clone(config))
                 });
-                lane.terms = Arc::clone(terms);
-                lane.max_age = max_age;
-                lane.place = match (view.queue, listed) {
-                    (Some(queue), Some((before, here, queues))) if queue < here => {
-                        Place::Listed { index: before + queue as usize, queues }
-                    }
-                    (Some(queue), Some(_)) => Place::Removed { queue: queue as usize },
-                    _ => Place::Common,
-                };
-                view.done(core.store.reader()).into_iter().for_each(|offsets| lane.adopt_done(offsets));
-                self.lanes.insert(view.key, lane);
+                queue.config = Arc::clone(config);
+                queue.max_age = core.config.max_age_of(layout);
+                queue.batches_keys = self.batches_keys;
+                queue.placement = Placement::of(view.queue, layout, &core.config.name);
+                queue.adopt_done(view.done(core.store.reader()));
+                self.queues.insert(view.key, queue);
             }
         }
-        for mut lane in old.into_values() {
-            revoke(&mut self.seats, self.issuer, &lane, |_| true);
-            lane.clear();
+        for mut queue in old.into_values() {
+            revoke(&mut self.members, self.issuer, &queue, |_| true);
+            queue.clear();
         }
     }
 
-    /// Spreads the lanes over the members, and asks for back what a member should no longer have.
+    /// Spreads the queues over the members, and asks members to give back what they should no
+    /// longer have.
     pub(super) fn assign(&mut self) {
-        self.assignments += 1;
-        let active_on = |terms: &Terms| {
-            let seats =
-                self.seats.values().filter(|seat| !self.paused && !self.is_held && seat.is_active_on(terms));
-            seats.map(|seat| Arc::clone(&seat.member)).partition::<Vec<_>, _>(|member| member.polls)
-        };
-        let active: BTreeMap<_, _> =
-            self.topics.iter().map(|(topic, terms)| (topic, active_on(terms))).collect();
-        for seat in self.seats.values_mut() {
-            seat.lanes.clear();
-            seat.member.bell.notify_one();
+        self.assignment_version += 1;
+        let readers: BTreeMap<_, _> =
+            self.topics.iter().map(|(topic, config)| (topic, self.readers_of(config))).collect();
+        for state in self.members.values_mut() {
+            state.queues.clear();
+            state.member.wake();
         }
-        for lane in self.lanes.values_mut() {
-            let Some((pollers, members)) = active.get(&lane.cursor.topic) else { continue };
-            let holders = lane.place.holders(members.len(), lane.terms.stored.orderly);
-            // Those who come to share a queue are owed some of what has been prefetched from it.
-            let is_shared_anew = holders.len() + pollers.len() > lane.holders.len().max(1);
-            lane.holders = holders.into_iter().map(|index| &members[index]).chain(pollers).cloned().collect();
-            for holder in &lane.holders {
-                seat_of(&mut self.seats, holder).into_iter().for_each(|seat| seat.lanes.push(lane.key));
+        for queue in self.queues.values_mut() {
+            let assignees =
+                readers[&queue.cursor.topic].assignees(queue.placement, queue.config.stored.orderly);
+            // Members that come to share a queue are owed some of what has been prefetched from it.
+            let is_shared_anew = assignees.len() > queue.assignees.len().max(1);
+            queue.assignees = assignees;
+            for member in &queue.assignees {
+                if let Some(state) = state_of(&mut self.members, member) {
+                    state.queues.push(queue.key);
+                }
             }
-            revoke(&mut self.seats, self.issuer, lane, |member| {
-                is_shared_anew || !lane.holders.contains(member)
+            revoke(&mut self.members, self.issuer, queue, |member| {
+                is_shared_anew || !queue.assignees.contains(member)
             });
         }
+    }
+
+    fn readers_of(&self, config: &Terms) -> Readers {
+        let mut readers = Readers::default();
+        if self.paused || self.is_suspended {
+            return readers;
+        }
+        for state in self.members.values().filter(|state| state.is_active_on(config)) {
+            let member = Arc::clone(&state.member);
+            if state.is_stalled() {
+                readers.stalled.push(Arc::clone(&member));
+            }
+            match member.options.order {
+                Order::Concurrent | Order::ByQueue => readers.of_own_queues.push(member),
+                Order::ByKey => readers.of_every_queue.push(member),
+            }
+        }
+        readers
     }
 
     /// `None` once a newer session has taken the member's id.
-    pub(super) fn seat(&mut self, member: &Member) -> Option<&mut Seat> {
-        seat_of(&mut self.seats, member)
+    pub(super) fn state_of(&mut self, member: &Member) -> Option<&mut MemberState> {
+        state_of(&mut self.members, member)
     }
 
-    pub(super) fn receipt(&self, queue: QueueKey, generation: u64, turn: u64) -> Receipt {
-        Receipt { issuer: self.issuer, generation, queue, turn }
+    pub(super) fn issuer(&self) -> Issuer {
+        self.issuer
     }
 
     /// `None` if the queue has been reset or deleted since that generation.
-    pub(super) fn lane(&mut self, queue: QueueKey, generation: u64) -> Option<&mut Lane> {
-        self.lanes.get_mut(&queue).filter(|lane| lane.cursor.generation == generation)
+    pub(super) fn queue(&mut self, key: QueueKey, generation: u64) -> Option<&mut QueueLeases> {
+        self.queues.get_mut(&key).filter(|queue| queue.cursor.generation == generation)
     }
 
-    pub(super) fn has_issued(&self, receipt: Receipt) -> bool {
-        receipt.issuer == self.issuer
-    }
-
-    pub(super) fn set_held(&mut self, is_held: bool) {
-        self.is_held = is_held;
+    pub(super) fn set_suspended(&mut self, is_suspended: bool) {
+        self.is_suspended = is_suspended;
         self.assign();
     }
 
     pub(super) fn unsaved_progress(&self) -> Vec<(QueueKey, Progress)> {
-        let lanes = self.lanes.values().filter(|lane| !lane.unsaved.is_empty());
-        let progress = |lane: &Lane| Progress {
-            missed: lane.unsaved_expired,
-            ..Progress::new(lane.cursor.clone(), lane.unsaved.iter().cloned())
+        let queues = self.queues.values().filter(|queue| !queue.unsaved.is_empty());
+        let progress = |queue: &QueueLeases| Progress {
+            missed: queue.unsaved_expired,
+            ..Progress::new(queue.cursor.clone(), queue.unsaved.iter().cloned())
         };
-        lanes.map(|lane| (lane.key, progress(lane))).collect()
+        queues.map(|queue| (queue.key, progress(queue))).collect()
     }
 
     pub(super) fn note_saved(&mut self, saved: Vec<(QueueKey, Progress)>) {
-        for (queue, progress) in saved {
-            if let Some(lane) = self.lane(queue, progress.cursor.generation) {
-                lane.unsaved_expired -= progress.missed;
-                offset_ranges(progress.done).for_each(|offsets| lane.unsaved.remove(offsets));
+        for (key, progress) in saved {
+            let Some(queue) = self.queue(key, progress.cursor.generation) else { continue };
+            queue.unsaved_expired -= progress.missed;
+            for offsets in offset_ranges(progress.done) {
+                queue.unsaved.remove(offsets);
             }
         }
     }
 
+    /// Whether the group has progress to save or a stall to watch for, or may soon be dropped from
+    /// memory.
+    pub(super) fn needs_upkeep(&self) -> bool {
+        self.members.is_empty()
+            || self.members.values().any(MemberState::may_stall)
+            || self.queues.values().any(|queue| !queue.unsaved.is_empty())
+    }
+
+    /// Whether the group can be dropped from memory, because the log alone could rebuild it.
     pub(super) fn is_idle(&self) -> bool {
-        self.seats.is_empty() && self.lanes.values().all(Lane::is_idle)
+        self.members.is_empty() && self.queues.values().all(QueueLeases::is_idle)
     }
 }
 
-fn seat_of<'a>(seats: &'a mut BTreeMap<String, Seat>, member: &Member) -> Option<&'a mut Seat> {
-    seats.get_mut(&member.join.member_id).filter(|seat| *seat.member == *member)
+impl Issuer {
+    pub(super) fn lease_id(self, queue: &QueueLeases, lease_epoch: u64) -> LeaseId {
+        LeaseId { issuer: self, generation: queue.cursor.generation, queue: queue.key, lease_epoch }
+    }
 }
 
+fn state_of<'a>(
+    members: &'a mut BTreeMap<String, MemberState>,
+    member: &Member,
+) -> Option<&'a mut MemberState> {
+    members.get_mut(&member.id).filter(|state| *state.member == *member)
+}
+
+/// Asks some of the members that hold leases on a queue to give back what they have not started.
 fn revoke(
-    seats: &mut BTreeMap<String, Seat>,
+    members: &mut BTreeMap<String, MemberState>,
     issuer: Issuer,
-    lane: &Lane,
-    from: impl Fn(&Arc<Member>) -> bool,
+    queue: &QueueLeases,
+    is_asked: impl Fn(&Arc<Member>) -> bool,
 ) {
-    for (member, turn) in lane.lessees().filter(|(member, _)| from(member)) {
-        if let Some(seat) = seat_of(seats, member) {
-            seat.revoked.insert(Receipt {
-                issuer,
-                generation: lane.cursor.generation,
-                queue: lane.key,
-                turn,
-            });
+    for (member, lease_epoch) in queue.holders().filter(|(member, _)| is_asked(member)) {
+        if let Some(state) = state_of(members, member) {
+            state.revoked.insert(issuer.lease_id(queue, lease_epoch));
         }
     }
 }

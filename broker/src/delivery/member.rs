@@ -1,32 +1,96 @@
-//! A connected member, and the receipt by which it names what it was leased.
+//! A connected member of a group, and the id by which it names what it was leased.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 
-use bytes::{Buf, BufMut, Bytes};
-use mrmq_proto::v1::Join;
-use mrmq_store::{QueueKey, TopicId};
+use mrmq_proto::v1::RetryPolicy;
+use mrmq_store::QueueKey;
 use mrmq_transport::access::Principal;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
+use super::failure::{Failure, Retry};
+use super::leases::LeaseStage;
 use crate::clock::SteadyMs;
-use crate::signals::Bell;
+
+/// Which messages a member may hold at the same time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Order {
+    /// Any, from the queues that are assigned to it.
+    Concurrent,
+    /// An orderly member: it alone holds a queue, and a failed message is retried before any behind
+    /// it.
+    ByQueue,
+    /// Any from any queue, but those of one order key one after another.
+    ByKey,
+}
+
+/// Whether a member shares the messages with its group, or gets all of them.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    Clustering,
+    /// An instance with no name is forgotten when it goes.
+    Broadcast {
+        instance: Option<String>,
+    },
+}
+
+/// How a member wants to be served.
+#[derive(Clone)]
+pub(crate) struct MemberOptions {
+    pub group: String,
+    /// With none, the broker makes one up.
+    pub member_id: Option<String>,
+    pub sharing: Sharing,
+    pub order: Order,
+    /// Each field that is set overrides the group's setting.
+    pub retry: RetryPolicy,
+    /// The member keeps messages waiting ahead of its handlers, and says when it starts each.
+    pub prefetches: bool,
+    pub accepts_compressed: bool,
+    /// Whether messages carry their producer's address, which costs an allocation each.
+    pub wants_born_host: bool,
+    /// Whether the member holds poison candidates apart from all other messages. That tells nothing
+    /// of a member that passes its messages on to many processes.
+    pub isolates_poison: bool,
+    /// The failure of a message whose deadline passes.
+    pub on_timeout: Failure,
+}
+
+impl MemberOptions {
+    pub(crate) fn new(group: String) -> Self {
+        Self {
+            group,
+            member_id: None,
+            sharing: Sharing::Clustering,
+            order: Order::Concurrent,
+            retry: RetryPolicy::default(),
+            prefetches: false,
+            accepts_compressed: false,
+            wants_born_host: false,
+            isolates_poison: true,
+            on_timeout: Failure { error: "the consume timeout expired".into(), retry: Retry::ByPolicy },
+        }
+    }
+}
 
 /// One session of one member. Its counters change only under its group's lock.
 pub(crate) struct Member {
+    pub id: String,
     /// Random, so that no session can be mistaken for an earlier one.
     pub session_id: u64,
-    pub join: Join,
+    pub options: MemberOptions,
     pub address: String,
     pub principal: Principal,
-    /// It stands for clients that poll. It may take from any queue, and its leases never count as lost.
-    pub polls: bool,
-    pub bell: Arc<Bell>,
-    /// Cancelled when a newer session takes its id.
+    /// Wakes the task that serves the member.
+    pub notify: Arc<Notify>,
+    /// Cancelled when a newer session takes the member's id.
     pub replaced: CancellationToken,
     leased_messages: AtomicU64,
     leased_bytes: AtomicU64,
-    /// No lease of its expires before this.
+    /// How many of the leased messages no handler has started.
+    prefetched_messages: AtomicU64,
+    /// None of the member's leases expires before this.
     first_deadline: AtomicI64,
 }
 
@@ -38,7 +102,74 @@ impl PartialEq for Member {
 
 impl Eq for Member {}
 
-/// An amount of messages, counted both ways.
+impl Member {
+    pub(crate) fn new(options: MemberOptions, address: String, principal: Principal) -> Self {
+        Self {
+            id: options.member_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().simple().to_string()),
+            session_id: fastrand::u64(..),
+            options,
+            address,
+            principal,
+            notify: Arc::default(),
+            replaced: CancellationToken::new(),
+            leased_messages: AtomicU64::new(0),
+            leased_bytes: AtomicU64::new(0),
+            prefetched_messages: AtomicU64::new(0),
+            first_deadline: AtomicI64::new(SteadyMs::NEVER.0),
+        }
+    }
+
+    pub(crate) fn is_broadcast(&self) -> bool {
+        self.options.sharing != Sharing::Clustering
+    }
+
+    pub(super) fn wake(&self) {
+        self.notify.notify_one();
+    }
+
+    /// All that is leased to the member.
+    pub(crate) fn load(&self) -> Load {
+        Load { messages: self.leased_messages.load(Relaxed), bytes: self.leased_bytes.load(Relaxed) }
+    }
+
+    pub(super) fn prefetched_messages(&self) -> u64 {
+        self.prefetched_messages.load(Relaxed)
+    }
+
+    pub(super) fn add_lease(&self, load: Load, stage: LeaseStage) {
+        self.leased_messages.fetch_add(load.messages, Relaxed);
+        self.leased_bytes.fetch_add(load.bytes, Relaxed);
+        match stage {
+            LeaseStage::Prefetched => {
+                self.prefetched_messages.fetch_add(load.messages, Relaxed);
+            }
+            LeaseStage::Started { deadline } => self.note_deadline(deadline),
+        }
+    }
+
+    pub(super) fn remove_lease(&self, load: Load, stage: LeaseStage) {
+        let held = self.leased_messages.fetch_sub(load.messages, Relaxed);
+        assert!(held >= load.messages, "a member's load is the sum of its leases");
+        self.leased_bytes.fetch_sub(load.bytes, Relaxed);
+        if stage == LeaseStage::Prefetched {
+            self.prefetched_messages.fetch_sub(load.messages, Relaxed);
+        }
+    }
+
+    pub(super) fn first_deadline(&self) -> SteadyMs {
+        SteadyMs(self.first_deadline.load(Relaxed))
+    }
+
+    pub(super) fn note_deadline(&self, deadline: SteadyMs) {
+        self.first_deadline.fetch_min(deadline.0, Relaxed);
+    }
+
+    pub(super) fn forget_deadlines(&self) {
+        self.first_deadline.store(SteadyMs::NEVER.0, Relaxed);
+    }
+}
+
+/// An amount of messages, by number and by size.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Load {
     pub messages: u64,
@@ -46,7 +177,11 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    /// What is left of this allowance, if anything is.
+    pub(super) fn plus(self, other: Self) -> Self {
+        Self { messages: self.messages + other.messages, bytes: self.bytes + other.bytes }
+    }
+
+    /// What is left of this allowance, if anything is. More than all of it may have been used.
     pub(super) fn less(self, used: Self) -> Option<Self> {
         let left = Self {
             messages: self.messages.saturating_sub(used.messages),
@@ -65,106 +200,20 @@ impl Load {
     }
 }
 
-impl Member {
-    pub(super) fn for_polls(group: &str) -> Self {
-        let (group, member_id) = (group.into(), format!("polling-{:012x}", fastrand::u64(..1 << 48)));
-        Self {
-            polls: true,
-            ..Self::new(
-                Join { group, member_id, prefetches: true, accepts_compressed: true, ..Join::default() },
-                String::new(),
-                // Each poll is checked by itself.
-                Principal::trusted(),
-            )
-        }
-    }
-
-    pub(super) fn new(mut join: Join, address: String, principal: Principal) -> Self {
-        if join.member_id.is_empty() {
-            join.member_id = uuid::Uuid::new_v4().simple().to_string();
-        }
-        let (bell, replaced, leased_messages, leased_bytes) = Default::default();
-        let first_deadline = SteadyMs::NEVER.0.into();
-        Self {
-            session_id: fastrand::u64(..),
-            polls: false,
-            join,
-            address,
-            principal,
-            bell,
-            replaced,
-            leased_messages,
-            leased_bytes,
-            first_deadline,
-        }
-    }
-
-    pub(crate) fn load(&self) -> Load {
-        Load { messages: self.leased_messages.load(Relaxed), bytes: self.leased_bytes.load(Relaxed) }
-    }
-
-    pub(super) fn add_load(&self, load: Load) {
-        self.leased_messages.fetch_add(load.messages, Relaxed);
-        self.leased_bytes.fetch_add(load.bytes, Relaxed);
-    }
-
-    pub(super) fn remove_load(&self, load: Load) {
-        self.leased_messages.fetch_sub(load.messages, Relaxed);
-        self.leased_bytes.fetch_sub(load.bytes, Relaxed);
-    }
-
-    pub(super) fn first_deadline(&self) -> SteadyMs {
-        SteadyMs(self.first_deadline.load(Relaxed))
-    }
-
-    pub(super) fn note_deadline(&self, deadline: SteadyMs) {
-        self.first_deadline.fetch_min(deadline.0, Relaxed);
-    }
-
-    pub(super) fn forget_deadlines(&self) {
-        self.first_deadline.store(SteadyMs::NEVER.0, Relaxed);
-    }
-}
-
-/// Who gave a lease.
+/// The run of a broker that granted a lease.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Issuer {
-    /// The last in its log.
-    pub epoch: u64,
+pub(crate) struct Issuer {
+    /// The id of the last epoch in that broker's log.
+    pub log_epoch: u64,
     pub is_slave: bool,
 }
 
+/// Together with an offset, names a lease. Successive leases on a queue may share one id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Receipt {
+pub(crate) struct LeaseId {
     pub issuer: Issuer,
+    /// The generation of the subscription, which a reset raises.
     pub generation: u64,
     pub queue: QueueKey,
-    pub turn: u64,
-}
-
-impl Receipt {
-    pub(super) fn encode(self) -> Bytes {
-        let mut bytes = Vec::with_capacity(33);
-        [self.issuer.epoch, self.generation, self.turn].into_iter().for_each(|number| bytes.put_u64(number));
-        [self.queue.topic.0, self.queue.queue].into_iter().for_each(|number| bytes.put_u32(number));
-        bytes.put_u8(self.issuer.is_slave.into());
-        bytes.into()
-    }
-
-    pub(super) fn decode(mut bytes: &[u8]) -> Option<Self> {
-        let (epoch, generation, turn) =
-            (bytes.try_get_u64().ok()?, bytes.try_get_u64().ok()?, bytes.try_get_u64().ok()?);
-        let queue = QueueKey { topic: TopicId(bytes.try_get_u32().ok()?), queue: bytes.try_get_u32().ok()? };
-        Some(Self {
-            issuer: Issuer { epoch, is_slave: bytes.try_get_u8().ok()? != 0 },
-            generation,
-            queue,
-            turn,
-        })
-    }
-}
-
-#[cfg(feature = "fuzzing")]
-pub fn reencode_receipt(bytes: &[u8]) -> Option<Vec<u8>> {
-    Receipt::decode(bytes).map(|receipt| receipt.encode().into())
+    pub lease_epoch: u64,
 }

@@ -7,32 +7,36 @@ use mrmq_transport::access::{Resource, Right};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::SharedGroup;
 use super::check_retry_policy;
-use super::failure::Setback;
-use super::group::{LiveGroup, Seat};
-use super::member::Member;
+use super::group::{LiveGroup, MemberState};
+use super::leases::Release;
+use super::member::{Member, Order, Sharing};
 use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::event::{Event, GroupSet};
 use crate::limits::{MAX_GROUPS, MAX_SESSIONS};
 use crate::state::{Catalog, Entry, EntryName, GroupName};
 
-/// A member's hold on its seat. It must be ended with [`Self::leave`].
+/// A member's place in its group. Dropping it takes the member out of the group, and frees its leases.
 pub(super) struct Membership {
     pub core: Arc<Core>,
     pub member: Arc<Member>,
-    /// Its own group, if it is a broadcast instance.
+    /// The member's group in the log. A broadcast instance has one of its own.
     pub group_name: String,
-    group: Arc<Mutex<LiveGroup>>,
+    /// How the member will have gone when this is dropped.
+    pub departure: Departure,
+    group: SharedGroup,
     _session: OwnedSemaphorePermit,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Departure {
     /// The member said that it was leaving.
-    Clean,
+    Left,
     /// The broker ended the session.
-    Dismissed,
+    Disconnected,
+    /// The member went without a word. That counts against the messages that its handlers had started.
     Lost,
 }
 
@@ -56,122 +60,131 @@ pub(crate) fn ensure_group(catalog: &Catalog, name: &str) -> Result<GroupSet> {
 
 impl Membership {
     pub(super) async fn join(core: Arc<Core>, member: Member) -> Result<Self> {
-        let join = &member.join;
-        let instance = join
-            .broadcast
-            .as_ref()
-            .map(|broadcast| Some(&*broadcast.instance).filter(|name| !name.is_empty()));
-        let is_console = instance == Some(None) && join.group == names::CONSOLE_GROUP;
-        if !is_console {
-            member.principal.require(Right::Consume, Resource::Group(&join.group))?;
-        }
-        names::check_group(&join.group)?;
-        names::check_member(&join.member_id)?;
-        join.retry.iter().try_for_each(check_retry_policy)?;
-        instance.flatten().map(names::check_instance).transpose()?;
-        let name = instance.map_or(join.group.clone(), |instance| {
-            GroupName::of_instance(&join.group, instance, &join.member_id)
-        });
+        let name = check_member(&member)?;
         let session = Arc::clone(&core.delivery.sessions).try_acquire_owned();
         let session = session.map_err(|_| {
             Error::Limit(format!("{MAX_SESSIONS} consumers are connected already; close some"))
         })?;
 
-        core.require_serving(join.orderly)?;
+        let is_orderly = member.options.order == Order::ByQueue;
+        core.require_serving(is_orderly)?;
         core.catch_up_after_start().await;
         core.create_group_on_join(&name).await?;
         let membership = core.delivery.membership.lock().await;
-        core.require_serving(join.orderly)?;
+        core.require_serving(is_orderly)?;
         if !core.state().catalog.groups.contains_key(&name) {
             return Err(Error::TryAgain(format!("the group {name} was just deleted")));
         }
         let member = Arc::new(member);
-        // The entry stays locked until the seat is taken, so that upkeep cannot drop the group as idle.
+        // The entry stays locked until the member is in, so that upkeep cannot drop the group as idle.
         let entry = core
             .delivery
             .groups
             .entry(name.clone())
             .or_insert_with(|| Arc::new(Mutex::new(LiveGroup::new(&name))));
-        entry.lock().current(&core).admit(&member)?;
-        entry.lock().tell_of_losses(&core.state().catalog);
         let group = Arc::clone(&entry);
-        drop((entry, membership));
-        Ok(Self { core, member, group_name: name, group, _session: session })
+        core.with_group(&group, |group| group.admit(&member, &core.state().catalog))?;
+        drop(entry);
+        drop(membership);
+        Ok(Self {
+            core,
+            member,
+            group_name: name,
+            departure: Departure::Disconnected,
+            group,
+            _session: session,
+        })
     }
 
-    pub(super) fn group(&self) -> Arc<Mutex<LiveGroup>> {
+    pub(super) fn group(&self) -> SharedGroup {
         Arc::clone(&self.group)
     }
 
     pub(super) fn with_group<T>(&self, act: impl FnOnce(&mut LiveGroup) -> T) -> T {
-        act(self.group.lock().current(&self.core))
+        self.core.with_group(&self.group, act)
     }
 
     pub(super) fn consume_timeout_ms(&self, group: &LiveGroup) -> u64 {
-        group.policy.consume_timeout_ms(self.member.join.retry.as_ref().unwrap_or(&Default::default()))
+        group.policy.consume_timeout_ms(&self.member.options.retry)
     }
 
-    /// Logs failures, and only then lets their lanes go on.
-    pub(super) async fn settle(&self, setbacks: Vec<Setback>) {
-        if setbacks.is_empty() {
-            return;
-        }
-        let policy = self.with_group(|group| {
-            group.policy.overridden_by(&self.member.join.retry.clone().unwrap_or_default())
-        });
-        let fates = self.core.settle(policy, setbacks).await;
-        self.with_group(|group| {
-            for (setback, fate) in fates {
-                if let Some(lane) = group.lane(setback.queue, setback.cursor.generation) {
-                    lane.settle(setback.offset, fate);
-                }
-            }
-        });
-    }
-
-    pub(super) async fn leave(self, departure: Departure) -> Result<()> {
-        let (core, member, mut setbacks) = (&self.core, &self.member, Vec::new());
-        self.with_group(|group| {
-            if group.seat(member).is_some() {
-                group.seats.remove(&member.join.member_id);
-                group.assign();
-            }
-            group
-                .lanes
-                .values_mut()
-                .for_each(|lane| lane.release_all(member, departure == Departure::Lost, &mut setbacks));
-        });
-        self.settle(setbacks).await;
-        if departure != Departure::Clean {
-            return Ok(());
-        }
-        if !GroupName(&self.group_name).is_unnamed_instance() {
+    /// Leaves at the member's own wish. Returns once the group's progress is in the log, or, for an unnamed broadcast
+    /// instance, once its group is deleted.
+    pub(super) async fn leave(mut self) -> Result<()> {
+        let core = Arc::clone(&self.core);
+        let name = self.group_name.clone();
+        self.departure = Departure::Left;
+        drop(self);
+        if !GroupName(&name).is_unnamed_instance() {
             return core.save_progress().await;
         }
         let _membership = core.delivery.membership.lock().await;
-        if core.delivery.has_members(&self.group_name) {
+        if core.delivery.has_members(&name) {
             return Ok(());
         }
-        let deletion = Event::GroupDeleted(self.group_name.clone());
-        core.record(|_| Ok(vec![deletion])).await
+        core.record(|_| Ok(vec![Event::GroupDeleted(name)])).await
     }
 }
 
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let member = &self.member;
+        let mut failures = Vec::new();
+        self.with_group(|group| {
+            if group.state_of(member).is_some() {
+                group.members.remove(&member.id);
+                group.assign();
+            }
+            let release = match self.departure {
+                Departure::Left | Departure::Disconnected => Release::Free,
+                Departure::Lost if member.prefetched_messages() == member.load().messages => {
+                    Release::LostBeforeAnyStart
+                }
+                Departure::Lost => Release::Lost,
+            };
+            for queue in group.queues.values_mut() {
+                queue.release_all(member, release, &mut failures);
+            }
+        });
+        self.spawn_failure_logging(failures);
+    }
+}
+
+/// Checks a member's rights and names. Returns the name of its group in the log.
+fn check_member(member: &Member) -> Result<String> {
+    let options = &member.options;
+    let is_console =
+        options.sharing == Sharing::Broadcast { instance: None } && options.group == names::CONSOLE_GROUP;
+    if !is_console {
+        member.principal.require(Right::Consume, Resource::Group(&options.group))?;
+    }
+    names::check_group(&options.group)?;
+    names::check_member(&member.id)?;
+    check_retry_policy(&options.retry)?;
+    let Sharing::Broadcast { instance } = &options.sharing else { return Ok(options.group.clone()) };
+    if let Some(instance) = instance {
+        names::check_instance(instance)?;
+    }
+    Ok(GroupName::of_instance(&options.group, instance.as_deref(), &member.id))
+}
+
 impl LiveGroup {
-    fn admit(&mut self, member: &Arc<Member>) -> Result<()> {
-        let id = &member.join.member_id;
-        if let Some((_, other)) =
-            self.seats.iter().find(|(other, _)| *other != id).filter(|_| GroupName(&self.name).is_instance())
+    /// Adds a member, in place of any earlier session with the same id.
+    fn admit(&mut self, member: &Arc<Member>, catalog: &Catalog) -> Result<()> {
+        if GroupName(&self.name).is_instance()
+            && let Some(other) = self.members.values().find(|other| other.member.id != member.id)
         {
             return Err(Error::Conflict(format!(
                 "the broadcast instance {} is already connected, from {}; give each instance its own name",
-                self.name, other.member.address
+                self.name, other.address
             )));
         }
-        if let Some(earlier) = self.seats.insert(id.clone(), Seat::new(Arc::clone(member))) {
+        let earlier = self.members.insert(member.id.clone(), MemberState::new(Arc::clone(member)));
+        if let Some(earlier) = earlier {
             earlier.member.replaced.cancel();
             self.assign();
         }
+        self.warn_of_missed(catalog);
         Ok(())
     }
 }

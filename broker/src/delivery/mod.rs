@@ -1,9 +1,17 @@
-//! The delivery engine. One mechanism serves every mode: a member *leases* messages from a *lane*,
-//! which is one queue as one group reads it. Modes differ only in who may take a lease.
+//! The delivery engine. A member of a group *leases* messages from a queue, and *settles* each: it
+//! acknowledges, fails or releases it. One engine serves every mode and protocol. Modes differ only
+//! in who may take a lease.
 //!
-//! A member's `feed` claims free offsets in its `lane`s, reads them (`fetch`), and leases what it read, to a
-//! stream's `session` or for `polling`. Acknowledgements are saved in batches, here; a `failure` is logged
-//! before anything follows it.
+//! - `leases` is the table of one queue as one group reads it: the leases, their deadlines, the
+//!   retries in place, the poison counts and the order by key. It does no I/O.
+//! - A `group` holds its members and the tables of its queues under one lock, and follows the
+//!   catalog. `assignment` says which member gets which queue, and `stalls` makes the exception for
+//!   a member that is stuck.
+//! - A member's `feed` claims free offsets, reads them (`fetch`) and leases what it read.
+//!   `settling` takes the member's answers. A `failure` is logged before anything follows it.
+//!   Acknowledgements are saved in batches, here.
+//! - `stream` and `polling` are the two ways in. Each is a task that drives one `membership` and
+//!   its feed.
 
 mod assignment;
 mod expiry;
@@ -11,14 +19,16 @@ mod failure;
 mod feed;
 mod fetch;
 mod group;
-mod lane;
+mod leases;
 mod member;
 mod membership;
 mod policy;
 mod polling;
 #[cfg(test)]
 mod properties;
-mod session;
+mod settling;
+mod stalls;
+mod stream;
 mod subscribe;
 
 use std::collections::HashMap;
@@ -30,18 +40,17 @@ use dashmap::DashMap;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-pub(crate) use failure::Cause;
+pub(crate) use failure::{Cause, Failure, Retry};
+pub(crate) use feed::LeasedMessages;
 pub(crate) use group::LiveGroup;
-pub(crate) use lane::Lane;
-#[cfg(feature = "fuzzing")]
-pub use member::reencode_receipt;
+pub(crate) use leases::{QueueLeases, Settlement};
+pub(crate) use member::{Issuer, LeaseId, Load, Member, MemberOptions, Order, Sharing};
 pub(crate) use membership::ensure_group;
 pub(crate) use policy::{Policy, check_retry_policy};
-pub(crate) use polling::{Batch, Poll, Polled, Verdict, require_consumer};
-pub(crate) use session::Session;
+pub(crate) use polling::{Poll, PollAnswer, PollOutcome, Polled, Presence, require_consumer};
+pub(crate) use stream::{StreamRequest, StreamSession, StreamUpdate};
 pub(crate) use subscribe::{Terms, Wanted, offsets_at_time};
 
-use self::group::Seat;
 use crate::clock::SteadyMs;
 use crate::core::Core;
 use crate::error::Result;
@@ -55,12 +64,19 @@ const UNNAMED_INSTANCE_GRACE_MS: i64 = 60_000;
 /// Unnamed instances are looked for once in this many saves.
 const SAVES_PER_SWEEP: usize = 10;
 
+type SharedGroup = Arc<Mutex<LiveGroup>>;
+
 pub(crate) struct Delivery {
     /// The groups that have members, or have something in memory that the log does not.
-    groups: DashMap<String, Arc<Mutex<LiveGroup>>>,
+    groups: DashMap<String, SharedGroup>,
+    /// The groups that have been used since upkeep last found nothing to do for them, by their
+    /// addresses. Upkeep looks at no others, so a group that is only connected costs nothing. A
+    /// group's own lock is taken before this one.
+    upkeep_list: Mutex<HashMap<usize, SharedGroup>>,
     sessions: Arc<Semaphore>,
-    desks: polling::Desks,
-    /// Held from checking who is connected until the change to the catalog that depends on it is stored.
+    pop_consumers: polling::PopConsumers,
+    /// Held from checking who is connected until the change to the catalog that depends on it is
+    /// stored.
     pub membership: tokio::sync::Mutex<()>,
     /// Held while progress is on its way to the log, so that a second saver waits for it too.
     saving: tokio::sync::Mutex<()>,
@@ -70,91 +86,155 @@ pub(crate) struct Delivery {
 
 impl Default for Delivery {
     fn default() -> Self {
-        let (groups, desks, membership, saving, is_held) = Default::default();
-        Self { groups, desks, sessions: Arc::new(Semaphore::new(MAX_SESSIONS)), membership, saving, is_held }
+        Self {
+            groups: DashMap::new(),
+            upkeep_list: Mutex::default(),
+            sessions: Arc::new(Semaphore::new(MAX_SESSIONS)),
+            pop_consumers: polling::PopConsumers::default(),
+            membership: tokio::sync::Mutex::new(()),
+            saving: tokio::sync::Mutex::new(()),
+            is_held: AtomicBool::new(false),
+        }
     }
 }
 
 impl Delivery {
-    fn live(&self, group: &str) -> Option<Arc<Mutex<LiveGroup>>> {
+    fn live(&self, group: &str) -> Option<SharedGroup> {
         self.groups.get(group).map(|live| Arc::clone(&live))
     }
 
-    /// Stops leasing and asks for back what is prefetched, or starts again.
+    /// Stops leasing and asks the members for what they have prefetched, or starts leasing again.
     pub(crate) fn set_held(&self, is_held: bool) {
-        if self.is_held.swap(is_held, Ordering::SeqCst) != is_held {
-            self.groups.iter().for_each(|live| live.lock().set_held(is_held));
+        let was_held = self.is_held.swap(is_held, Ordering::SeqCst);
+        if was_held != is_held {
+            for live in &self.groups {
+                live.lock().set_suspended(is_held);
+            }
         }
     }
 
     pub(crate) fn has_leases(&self) -> bool {
-        self.groups.iter().any(|live| live.lock().seats.values().any(|seat| seat.member.load().messages > 0))
+        self.groups
+            .iter()
+            .any(|live| live.lock().members.values().any(|state| state.member.load().messages > 0))
     }
 
     /// Ends every session, and returns whether there were any.
-    pub(crate) fn dismiss_members(&self) -> bool {
-        let dismissed =
-            self.groups.iter().map(|live| live.lock().seats.values_mut().map(Seat::dismiss).count());
-        dismissed.sum::<usize>() > 0
+    pub(crate) fn disconnect_members(&self) -> bool {
+        let mut had_members = false;
+        for live in &self.groups {
+            for state in live.lock().members.values_mut() {
+                state.disconnect();
+                had_members = true;
+            }
+        }
+        had_members
     }
 
     /// Forgets all that is not in the state. There must be no members.
     pub(crate) fn forget(&self) {
         self.groups.clear();
+        self.upkeep_list.lock().clear();
     }
 
     pub(crate) fn has_members(&self, group: &str) -> bool {
-        self.live(group).is_some_and(|live| !live.lock().seats.is_empty())
+        self.live(group).is_some_and(|live| !live.lock().members.is_empty())
     }
 
     /// Whether a connected member of a group has subscribed to a topic.
     pub(crate) fn has_readers(&self, group: &str, topic: &str) -> bool {
         self.live(group)
-            .is_some_and(|live| live.lock().seats.values().any(|seat| seat.revisions.contains_key(topic)))
+            .is_some_and(|live| live.lock().members.values().any(|state| state.revisions.contains_key(topic)))
     }
 }
 
 impl Core {
+    /// Locks a group, brings it up to date with the log, and acts on it. Every change to a group
+    /// goes through here.
+    fn with_group<T>(&self, shared: &SharedGroup, act: impl FnOnce(&mut LiveGroup) -> T) -> T {
+        let mut group = shared.lock();
+        group.refresh(self);
+        if !group.is_listed_for_upkeep {
+            group.is_listed_for_upkeep = true;
+            self.delivery.upkeep_list.lock().insert(Arc::as_ptr(shared).addr(), Arc::clone(shared));
+        }
+        act(&mut group)
+    }
+
     /// Looks at a group as it is now, whether or not it has members.
     pub(crate) fn inspect_group<T>(&self, name: &str, look: impl FnOnce(&LiveGroup) -> T) -> T {
-        let live = self.delivery.live(name).unwrap_or_else(|| Arc::new(Mutex::new(LiveGroup::new(name))));
-        look(live.lock().current(self))
+        if let Some(shared) = self.delivery.live(name) {
+            return self.with_group(&shared, |group| look(group));
+        }
+        let mut group = LiveGroup::new(name);
+        group.refresh(self);
+        look(&group)
     }
 
     /// Returns once all that has been acknowledged so far is in the log.
     pub(crate) async fn save_progress(&self) -> Result<()> {
         let _saving = self.delivery.saving.lock().await;
-        let groups: Vec<_> = self.delivery.groups.iter().map(|live| Arc::clone(&live)).collect();
-        let unsaved: Vec<_> = groups.iter().map(|live| live.lock().unsaved_progress()).collect();
+        let groups: Vec<_> = self.delivery.upkeep_list.lock().values().cloned().collect();
+        let unsaved: Vec<_> = groups.iter().map(|shared| shared.lock().unsaved_progress()).collect();
         let time_ms = self.clock.wall_ms();
         let event = |(_, progress): &(_, Progress)| Event::Progress(Progress { time_ms, ..progress.clone() });
         let events: Vec<_> = unsaved.iter().flatten().map(event).collect();
         if !events.is_empty() {
             self.record(|_| Ok(events)).await?;
-            groups.iter().zip(unsaved).for_each(|(live, saved)| live.lock().note_saved(saved));
         }
-        self.delivery.groups.retain(|_, live| !live.lock().current(self).is_idle());
+        for (shared, saved) in groups.iter().zip(unsaved) {
+            shared.lock().note_saved(saved);
+            self.keep_up(shared);
+        }
         Ok(())
     }
 
+    /// Checks a group for stalled members. If nothing more is to be done for the group, takes it
+    /// off the upkeep list, and if it has no members either, drops it from memory.
+    fn keep_up(&self, shared: &SharedGroup) {
+        let address = Arc::as_ptr(shared).addr();
+        let mut group = shared.lock();
+        group.refresh(self);
+        group.check_stalls(self.clock.steady());
+        if !group.needs_upkeep() {
+            group.is_listed_for_upkeep = false;
+            self.delivery.upkeep_list.lock().remove(&address);
+        } else if group.is_idle() {
+            // A join locks the map and then the group, so this must too. A member may join in
+            // between.
+            let name = group.name.clone();
+            drop(group);
+            let is_idle = |_: &String, live: &SharedGroup| Arc::ptr_eq(live, shared) && live.lock().is_idle();
+            self.delivery.groups.remove_if(&name, is_idle);
+            if self.delivery.live(&name).is_none_or(|live| !Arc::ptr_eq(&live, shared)) {
+                self.delivery.upkeep_list.lock().remove(&address);
+            }
+        }
+    }
+
     pub(crate) async fn run_group_upkeep(self: Arc<Self>) {
-        let (mut absent_since, mut was_failing) = (HashMap::new(), false);
+        let mut absent_since = HashMap::new();
+        let mut was_failing = false;
         for round in (0..SAVES_PER_SWEEP).cycle().take_while(|_| self.store.failure().is_none()) {
             tokio::time::sleep(SAVE_INTERVAL).await;
             let mut outcome = self.save_progress().await;
             if round == 0 && self.is_master {
                 outcome = outcome.and(self.forget_absent_instances(&mut absent_since).await);
             }
-            if let (Err(error), false) = (&outcome, was_failing) {
+            if let Err(error) = &outcome
+                && !was_failing
+            {
                 tracing::warn!("consumers' progress is not being saved: {error}");
             }
             was_failing = outcome.is_err();
         }
     }
 
+    /// Deletes the unnamed broadcast instances that lost their sessions and have not come back.
     async fn forget_absent_instances(&self, absent_since: &mut HashMap<String, SteadyMs>) -> Result<()> {
         let _membership = self.delivery.membership.lock().await;
-        let (groups, now) = (self.state().catalog.groups.clone(), self.clock.steady());
+        let groups = self.state().catalog.groups.clone();
+        let now = self.clock.steady();
         let absent = groups
             .keys()
             .filter(|name| GroupName(name).is_unnamed_instance() && !self.delivery.has_members(name));

@@ -10,6 +10,7 @@ use mrmq_proto::{Invalid, MessageView, names, require};
 use mrmq_store::{Offset, QueueKey, Reader};
 use mrmq_transport::access::{Principal, Resource, Right};
 
+use super::member::Order;
 use super::membership::Membership;
 use crate::core::Core;
 use crate::envelope::tag_hash;
@@ -90,12 +91,19 @@ impl Wanted {
 
 impl Membership {
     /// For each subscription, returns where the group started on its topic, as in [`Subscribed::start_time_ms`].
-    pub(super) async fn subscribe(&self, subscriptions: Vec<v1::Subscription>) -> Vec<Result<Option<i64>>> {
+    ///
+    /// A member may read on behalf of several clients. `other_client` then names one that is connected, besides the one
+    /// that asks: it relies on the group's filter just as another member would.
+    pub(super) async fn subscribe(
+        &self,
+        subscriptions: Vec<v1::Subscription>,
+        other_client: Option<&str>,
+    ) -> Vec<Result<Option<i64>>> {
         let core = &self.core;
         let mode = Subscribed {
             group: self.group_name.clone(),
-            orderly: self.member.join.orderly,
-            polled: self.member.polls,
+            orderly: self.member.options.order == Order::ByQueue,
+            polled: self.member.options.order == Order::ByKey,
             ..Subscribed::default()
         };
         let mut topics = BTreeSet::new();
@@ -117,7 +125,7 @@ impl Membership {
                 return Err(why_not_added(&added, &terms.topic));
             }
             self.check_models_agree(&terms.topic)?;
-            if self.replaces_terms(&wanted)? {
+            if self.must_replace_config(&wanted, other_client)? {
                 core.replace_terms(terms.clone()).await?;
             }
             Ok(wanted.terms.stored)
@@ -125,20 +133,20 @@ impl Membership {
         let stored: Vec<Result<_>> = join_all(checked.into_iter().map(agree)).await;
 
         self.with_group(|group| {
-            let take_seat = |wanted: Result<Subscribed>| {
+            let start_reading = |wanted: Result<Subscribed>| {
                 let Subscribed { topic, revision, .. } = wanted?;
                 let terms = group
                     .topics
                     .get(&topic)
                     .cloned()
                     .ok_or_else(|| Error::TryAgain(format!("{topic} was just deleted")))?;
-                if let Some(seat) = group.seat(&self.member) {
-                    seat.revisions.insert(topic, revision);
-                    seat.warn_if_standing_by(&terms);
+                if let Some(state) = group.state_of(&self.member) {
+                    state.revisions.insert(topic, revision);
+                    state.warn_if_standing_by(&terms);
                 }
                 Ok(terms.stored.start_time_ms)
             };
-            let starts = stored.into_iter().map(take_seat).collect();
+            let starts = stored.into_iter().map(start_reading).collect();
             group.assign();
             starts
         })
@@ -146,57 +154,68 @@ impl Membership {
 
     pub(super) fn unsubscribe(&self, topics: &[String]) {
         self.with_group(|group| {
-            if let Some(seat) = group.seat(&self.member) {
-                topics.iter().for_each(|topic| _ = seat.revisions.remove(topic));
+            if let Some(state) = group.state_of(&self.member) {
+                for topic in topics {
+                    state.revisions.remove(topic);
+                }
             }
             group.assign();
         });
     }
 
-    /// Whether the group's terms must change for this member. It is an error if others rely on them.
-    fn replaces_terms(&self, asked: &Wanted) -> Result<bool> {
+    /// The rule for a member that asks for another filter or mode than its group has. Returns whether the group's must be
+    /// replaced.
+    ///
+    /// A higher revision takes over, and a lower one stands by. At the same revision, the member gets its way only if no
+    /// other reader is connected. Otherwise it is refused, because one filter would discard what the other wants.
+    fn must_replace_config(&self, asked: &Wanted, other_client: Option<&str>) -> Result<bool> {
         let wanted = &asked.terms;
         let Subscribed { topic, revision, .. } = &wanted.stored;
         self.with_group(|group| {
-            let Some(held) = group.topics.get(topic) else { return Ok(true) };
-            if *revision > held.stored.revision {
+            let Some(current) = group.topics.get(topic) else { return Ok(true) };
+            if *revision > current.stored.revision {
                 return Ok(true);
             }
-            if asked.keeps_stored_terms && !wanted.agrees_with(held) {
-                return Err(self.core.refuse_other_terms(&self.member.principal, held, wanted));
+            if asked.keeps_stored_terms && !wanted.agrees_with(current) {
+                return Err(self.core.refuse_other_terms(&self.member.principal, current, wanted));
             }
-            if *revision < held.stored.revision {
+            if *revision < current.stored.revision {
                 return Ok(false);
             }
-            if wanted.agrees_with(held) {
-                let is_newly_polled = wanted.stored.polled && !held.stored.polled;
-                return Ok(is_newly_polled && self.core.is_master);
+            if wanted.agrees_with(current) {
+                // The log notes that a group keeps order by key, so that a change of layout waits for it to drain.
+                let is_newly_by_key = wanted.stored.polled && !current.stored.polled;
+                return Ok(is_newly_by_key && self.core.is_master);
             }
-            match group.seats.iter().find(|(_, seat)| seat.member != self.member && seat.is_active_on(held)) {
-                None => Ok(true),
-                Some((other, _)) => Err(Error::Conflict(format!(
-                    "member {other} of {} reads {topic} as ({held}), and this one asks for ({wanted}); make them agree, \
-                     use another group, or subscribe with a revision above {revision} to take over",
-                    group.name
-                ))),
-            }
+            let mut readers = group.members.values().filter(|state| state.is_active_on(current));
+            let other_reader = readers
+                .find_map(|state| if state.member == self.member { other_client } else { Some(&state.member.id) });
+            let Some(other) = other_reader else { return Ok(true) };
+            Err(Error::Conflict(format!(
+                "member {other} of {} reads {topic} as ({current}), and this one asks for ({wanted}); make them agree, \
+                 use another group, or subscribe with a revision above {revision} to take over",
+                group.name
+            )))
         })
     }
 
     /// Refuses to mix broadcast and clustering members on one topic.
     fn check_models_agree(&self, topic: &str) -> Result<()> {
-        let (name, state) = (GroupName(&self.group_name), self.core.state());
-        let others = state
-            .catalog
-            .family(name.base())
-            .filter(|(other, _)| GroupName(other).is_instance() != name.is_instance());
-        if others.into_iter().any(|(other, _)| self.core.delivery.has_readers(other, topic)) {
-            let (theirs, ours) =
-                if name.is_instance() { ("clustering", "broadcast") } else { ("broadcast", "clustering") };
-            return Err(Error::Conflict(format!(
-                "members of {} read {topic} in {theirs} mode, and this one asks for {ours}; make them agree, or use another group",
-                name.base()
-            )));
+        let name = GroupName(&self.group_name);
+        let base = name.base();
+        let has_readers = |group: &str| self.core.delivery.has_readers(group, topic);
+        let conflict = |theirs: &str, ours: &str| {
+            Err(Error::Conflict(format!(
+                "members of {base} read {topic} in {theirs} mode, and this one asks for {ours}; make them agree, or use another group"
+            )))
+        };
+        if name.is_instance() {
+            if has_readers(base) {
+                return conflict("clustering", "broadcast");
+            }
+        } else if self.core.state().catalog.family(base).any(|(other, _)| other != base && has_readers(other))
+        {
+            return conflict("broadcast", "clustering");
         }
         Ok(())
     }

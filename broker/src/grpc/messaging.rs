@@ -7,9 +7,8 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use mrmq_proto::limits::REMEMBERED_FRAMES;
 use mrmq_proto::v1::messaging_server::Messaging;
-use mrmq_proto::v1::settle_request::Outcome;
 use mrmq_proto::v1::{self, Decision, SendFrame, SendReply, send_request};
-use mrmq_proto::{Invalid, MessageView, require};
+use mrmq_proto::{Invalid, require};
 use mrmq_transport::access::Principal;
 use mrmq_transport::server::Peer;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -19,17 +18,13 @@ use tonic::{Code, Request, Response, Status, Streaming};
 use super::audit::Operator;
 use super::{Replies, Reply, Service, given, reply};
 use crate::core::Core;
-use crate::delivery::{Poll, Polled, Session, Verdict};
 use crate::error::{Error, Result};
 use crate::publish::{Delay, Publish, Publisher, Publishing};
 use crate::state::FrameId;
 use crate::transactions::Stake;
 
-/// Responses that may wait for a consumer to read them.
-const RESPONSE_BACKLOG: usize = 2;
 /// What one stream may have waiting for the disk, so that it cannot fill the queue that all producers share.
 const STREAM_BYTES: usize = 8 << 20;
-const DEFAULT_LEASE_MS: u64 = 30_000;
 
 impl Service {
     fn publisher<T>(&self, request: &Request<T>) -> Publisher {
@@ -201,66 +196,16 @@ impl Messaging for Service {
     }
 
     async fn receive(&self, request: Request<v1::ReceiveRequest>) -> Reply<v1::ReceiveResponse> {
-        let (client, by) = (Peer::address_of(&request), Principal::of(&request));
-        let v1::ReceiveRequest { group, topic, filter, max_messages, wait_ms, lease_ms } =
-            request.into_inner();
-        let (wait, lease) = (
-            Duration::from_millis(wait_ms),
-            Some(Duration::from_millis(lease_ms.unwrap_or(DEFAULT_LEASE_MS))),
-        );
-        let poll = Poll {
-            client,
-            filter: filter.unwrap_or_default(),
-            max_messages: max_messages as usize,
-            wait,
-            lease,
-            attempt_id: None,
-        };
-        let received = |Polled { handle, queue, stored }| {
-            Ok(v1::Received {
-                handle,
-                queue,
-                stored: Some(v1::StoredMessage {
-                    message: MessageView::expand(stored.message.clone())?,
-                    ..stored
-                }),
-            })
-        };
-        let messages = self
-            .0
-            .poll(&by, &group, &topic, poll)
-            .await?
-            .deliver()
-            .into_iter()
-            .map(received)
-            .collect::<Result<_>>()?;
-        reply(Ok(v1::ReceiveResponse { messages }))
+        reply(self.receive_messages(request).await)
     }
 
     async fn settle(&self, request: Request<v1::SettleRequest>) -> Reply<v1::SettleResponse> {
-        let by = Principal::of(&request);
-        let v1::SettleRequest { group, topic, handle, outcome } = request.into_inner();
-        let verdict = match outcome {
-            None => Verdict::Handled,
-            Some(Outcome::ExtendMs(ms)) => Verdict::Hide(Duration::from_millis(ms)),
-            Some(Outcome::Failure(failure)) => Verdict::Failed(failure),
-        };
-        reply(
-            self.0.settle_polled(&by, &group, &topic, &handle, verdict).await.map(|()| v1::SettleResponse {}),
-        )
+        reply(self.settle_message(request).await)
     }
 
     type ConsumeStream = Replies<v1::ConsumeResponse>;
 
     async fn consume(&self, request: Request<Streaming<v1::ConsumeRequest>>) -> Reply<Self::ConsumeStream> {
-        let (responses, outbound) = mpsc::channel(RESPONSE_BACKLOG);
-        let session = Session::run(
-            Arc::clone(&self.0),
-            Peer::address_of(&request),
-            Principal::of(&request),
-            decoded(request.into_inner()),
-            responses,
-        );
-        self.stream_of(outbound, self.0.tasks.spawn(session))
+        self.open_consume_stream(request)
     }
 }

@@ -2,6 +2,7 @@
 
 mod admin;
 mod audit;
+pub(crate) mod consume;
 mod messaging;
 mod peer;
 mod replica;

@@ -91,7 +91,7 @@ impl Core {
     /// Ends every session, and returns all that was done here.
     pub(super) async fn stand_down(&self) -> Result<SlaveProgress> {
         self.drain().await?;
-        wait_briefly_while(|| self.delivery.dismiss_members()).await;
+        wait_briefly_while(|| self.delivery.disconnect_members()).await;
         self.drain().await
     }
 

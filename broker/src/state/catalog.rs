@@ -20,6 +20,18 @@ use crate::event::{
 
 pub(crate) const EVERY_OFFSET: Range<Offset> = Offset(0)..Offset(u64::MAX);
 
+/// How many changes a reader of [`Catalog::scopes_changed_since`] may fall behind before it must assume the worst.
+const REMEMBERED_SCOPES: usize = 4096;
+
+/// The part of the catalog that a change is in, so that only the groups that depend on that part are rebuilt.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum ChangeScope {
+    /// A group's existence, settings or subscriptions, or progress that its own members did not make.
+    Group(String),
+    Topic(String),
+    Everything,
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Catalog {
     /// Deleted topics stay as tombstones, so that an old layout cannot bring them back.
@@ -31,6 +43,10 @@ pub(crate) struct Catalog {
     pub(super) changes: ChangeLog,
     /// Changes whenever the delivery engine or the name servers have something to learn from this.
     pub version: u64,
+    /// The scopes of the latest changes, by the version that each made. A change that concerns no group has none.
+    recent_scopes: OrdMap<u64, ChangeScope>,
+    /// The scopes of the changes up to this version have been forgotten.
+    scopes_forgotten_to: u64,
     pub live_topics: usize,
     pub readable_queues: u64,
     last: Counters,
@@ -186,6 +202,26 @@ impl Group {
 }
 
 impl Catalog {
+    /// Raises the version for a change that some groups must learn of.
+    pub(super) fn note_change(&mut self, scope: ChangeScope) {
+        self.version += 1;
+        self.recent_scopes.insert(self.version, scope);
+        if self.recent_scopes.len() > REMEMBERED_SCOPES
+            && let Some(&(oldest, _)) = self.recent_scopes.get_min()
+        {
+            self.recent_scopes.remove(&oldest);
+            self.scopes_forgotten_to = oldest;
+        }
+    }
+
+    /// What has changed since the catalog was at `version`. If that is not known, it is everything.
+    pub(crate) fn scopes_changed_since(&self, version: u64) -> impl Iterator<Item = &ChangeScope> {
+        let is_known = (self.scopes_forgotten_to..=self.version).contains(&version);
+        let unknown = (!is_known).then_some(&ChangeScope::Everything);
+        let known = (is_known && version < self.version).then(|| self.recent_scopes.range(version + 1..));
+        unknown.into_iter().chain(known.into_iter().flatten().map(|(_, scope)| scope))
+    }
+
     pub(crate) fn live_topic(&self, name: &str) -> Option<(&Topic, TopicId)> {
         self.topics.get(name).and_then(|topic| Some((&**topic, topic.id?)))
     }
@@ -297,7 +333,7 @@ impl Catalog {
 
     /// If that deletes a topic, returns a test for the queues that go with it.
     pub(super) fn set_topic(&mut self, set: TopicSet) -> Option<impl Fn(QueueKey) -> bool + use<>> {
-        self.version += 1;
+        self.note_change(ChangeScope::Topic(set.layout.topic.clone()));
         self.last.topic_id = self.last.topic_id.max(set.id.unwrap_or(0));
         let name = set.layout.topic.clone();
         for group in &set.ended_subscriptions {
@@ -361,7 +397,7 @@ impl Catalog {
     /// Returns the queue of the subscription's retries, if the topic exists.
     pub(super) fn unsubscribe(&mut self, group: &str, topic: &str) -> Option<QueueKey> {
         let removed = self.group_mut(group)?.subscriptions.remove(topic)?;
-        self.version += 1;
+        self.note_change(ChangeScope::Group(group.into()));
         self.changes.forget(&EntryName::of(&removed.terms));
         let (topic_id, _) = self.readable(topic)?;
         Some(self.groups.get(group)?.retry_queue(topic_id))
@@ -372,7 +408,7 @@ impl Catalog {
     }
 
     pub(super) fn set_group(&mut self, set: GroupSet) {
-        self.version += 1;
+        self.note_change(ChangeScope::Group(set.group.clone()));
         self.last.topic_id = self.last.topic_id.max(set.retry_topic).max(set.dead_letter_topic);
         let name = set.group;
         let had_deletions = self.deletions_of(&EntryName::Group(name.clone()));
@@ -402,7 +438,7 @@ impl Catalog {
     /// Returns a test for the queues that go with the group.
     pub(super) fn delete_group(&mut self, name: &str) -> Option<impl Fn(QueueKey) -> bool + use<>> {
         let group = self.groups.remove(name)?;
-        self.version += 1;
+        self.note_change(ChangeScope::Group(name.into()));
         self.changes.forget(&EntryName::Group(name.into()));
         for subscription in group.subscriptions.values() {
             self.changes.forget(&EntryName::of(&subscription.terms));
@@ -416,7 +452,7 @@ impl Catalog {
     }
 
     pub(super) fn subscribe(&mut self, terms: Subscribed) {
-        self.version += 1;
+        self.note_change(ChangeScope::Group(terms.group.clone()));
         self.last.generation = self.last.generation.max(terms.generation);
         let Some(group) = self.group_mut(&terms.group) else { return };
         let name = EntryName::of(&terms);
@@ -439,7 +475,9 @@ impl Catalog {
     }
 
     pub(super) fn note_progress(&mut self, progress: Progress) {
-        self.version += u64::from(progress.is_external || progress.missed > 0);
+        if progress.is_external || progress.missed > 0 {
+            self.note_change(ChangeScope::Group(progress.cursor.group.clone()));
+        }
         if let Some(group) = self.group_mut(&progress.cursor.group).filter(|_| !progress.is_external) {
             let attendance = &mut group.attendance;
             attendance.away_since_ms = None;

@@ -17,7 +17,9 @@ use std::sync::Arc;
 use mrmq_proto::v1;
 use mrmq_store::{Indexer, Logged, Position, QueueKey, StateMachine};
 
-pub(crate) use catalog::{Catalog, EVERY_OFFSET, Failing, Group, GroupName, QueueView, Subscription, Topic};
+pub(crate) use catalog::{
+    Catalog, ChangeScope, EVERY_OFFSET, Failing, Group, GroupName, QueueView, Subscription, Topic,
+};
 pub(crate) use entries::{Entry, EntryName, next_change};
 pub(crate) use lineage::Lineage;
 pub(crate) use producers::FrameId;
@@ -89,7 +91,7 @@ impl StateMachine for State {
         match Event::decode(event)? {
             Event::Started(started) => {
                 self.lineage.start(started);
-                self.catalog.version += 1;
+                self.catalog.note_change(ChangeScope::Everything);
             }
             Event::Paired(pairing) => Arc::make_mut(&mut self.lineage).pairing = pairing,
             Event::Replicated(position) => Arc::make_mut(&mut self.lineage).replicated = Position(position),
@@ -97,7 +99,7 @@ impl StateMachine for State {
             Event::BrokerGroupSet(group) => self.catalog.set_broker_group(group),
             Event::Trimmed(start) => {
                 self.producers.forget_before(Position(start));
-                self.catalog.version += 1;
+                self.catalog.note_change(ChangeScope::Everything);
             }
             Event::Attended(attendance) => self.catalog.note_attendance(attendance),
             Event::ClockStepped(skew_ms) => self.timeline.set_first_skew(skew_ms),

@@ -57,17 +57,6 @@ impl Timeline {
         SteadyMs(steady_ms.max(period.steady_ms).min(self.end_ms(index)))
     }
 
-    /// The latest steady time at which the wall clock can have shown a store time.
-    pub(crate) fn latest_steady_of(&self, store_time_ms: i64) -> SteadyMs {
-        for (index, period) in self.periods.iter().enumerate().rev() {
-            let steady_ms = store_time_ms.saturating_sub(period.skew_ms);
-            if steady_ms >= period.steady_ms {
-                return SteadyMs(steady_ms.min(self.end_ms(index)));
-            }
-        }
-        SteadyMs::NEVER
-    }
-
     /// The lowest and the highest skew that the wall clock may have had at some moment, where `steady_in` gives that
     /// moment for a period. The skew `present_ms` counts too, and so a difference from it is a step of the clock.
     fn skews_at(&self, present_ms: i64, steady_in: impl Fn(&ClockPeriod) -> i64) -> (i64, i64) {

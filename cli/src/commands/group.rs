@@ -357,6 +357,10 @@ fn describe(brokers: ByBroker<GroupStatus>) -> Value {
                 "group": queue.group, "topic": queue.topic, "broker": broker, "queue": queue_name(queue.queue), "offset": queue.offset,
                 "end_offset": queue.end_offset, "lag": queue.lag, "lag_ms": queue.lag_ms, "in_flight": queue.in_flight, "members": queue.member_ids,
                 "blocked": queue.blocked.map(|at| json!({"offset": at.offset, "failures": at.failures, "error": at.error})),
+                "longest_key_backlog": queue.longest_key_backlog.map(|backlog| json!({
+                    "order_key": backlog.order_key, "offset": backlog.offset, "waiting": backlog.waiting,
+                    "blocks_queue": backlog.blocks_queue,
+                })),
             })
         })
         .collect();
@@ -421,6 +425,20 @@ fn show_status(output: Output, status: &Value) -> Result<()> {
             ["offset", "failures", "error"].map(|field| cell(field, &queue["blocked"][field]));
         print_line(format_args!(
             "blocked: {topic} on {broker}, queue {number} at offset {offset}, after {failures} failures: {error}"
+        ))?;
+    }
+    for queue in list("queues") {
+        let backlog = &queue["longest_key_backlog"];
+        if backlog.is_null() {
+            continue;
+        }
+        let [topic, broker, number] = ["topic", "broker", "queue"].map(|field| cell(field, &queue[field]));
+        let [key, offset, waiting] =
+            ["order_key", "offset", "waiting"].map(|field| cell(field, &backlog[field]));
+        let effect =
+            if backlog["blocks_queue"] == true { ", and the rest of the queue waits too" } else { "" };
+        print_line(format_args!(
+            "order key {key}: {waiting} waiting behind offset {offset} of {topic} on {broker}, queue {number}{effect}"
         ))?;
     }
     Ok(())

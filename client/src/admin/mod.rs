@@ -29,9 +29,9 @@ use std::time::Duration;
 
 pub use mrmq_proto::v1::{
     Blockage, BrokerGroup, BrokerInfo, BrokerStatus, ExpectedSlave, Fate, Filter, GroupFate, GroupSettings,
-    GroupStatus, GroupSummary, GroupUsage, MemberStatus, Move, Origin, ProgressStatus, QueueStatus,
-    Retention, RetryPolicy, Role, SetAside, Shard, SlaveStatus, Stage, Standing, SubscriptionStatus,
-    TopicLayout, TopicStatus, TopicUsage, Usage, filter::Expression,
+    GroupStatus, GroupSummary, GroupUsage, KeyBacklog, MemberStatus, Move, Origin, ProgressStatus,
+    QueueStatus, Retention, RetryPolicy, Role, SetAside, Shard, SlaveStatus, Stage, Standing,
+    SubscriptionStatus, TopicLayout, TopicStatus, TopicUsage, Usage, filter::Expression,
 };
 use tokio::time::Instant;
 

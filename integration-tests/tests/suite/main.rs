@@ -17,6 +17,7 @@ mod filters;
 mod finding;
 mod frozen_store;
 mod groups;
+mod leases;
 mod order_service;
 mod orderly;
 mod partial_answers;

@@ -1,10 +1,10 @@
-//! Delivery to clients that poll, rather than hold a stream.
+//! The way in for clients that poll, rather than hold a stream.
 //!
-//! For each group and topic that is polled, one `desk` is a member of the group on behalf of them all. It keeps what
-//! it is leased in `lines`, one for each order key, and hands messages out under tickets that run out.
+//! For each group and topic that is polled, one [`PopConsumer`] is a member of the group on behalf
+//! of all those clients, and reads in order by key. It holds no messages: each poll is leased what
+//! it asks for, with the deadline that it asks for, and gets a random handle for each message.
 
-mod desk;
-mod lines;
+mod consumer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,20 +16,20 @@ use mrmq_transport::access::{Principal, Resource, Right};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use self::desk::{Command, Ticket};
+use self::consumer::{Command, PopConsumer, ReceiptHandle};
+use super::failure::Failure;
 use crate::core::Core;
 use crate::error::{Error, Result};
-use crate::limits::MAX_LEASE;
-use crate::limits::MAX_SESSIONS;
+use crate::limits::{MAX_LEASE, MAX_SESSIONS};
 
 const MAX_BATCH_MESSAGES: usize = 32;
 const MAX_WAIT: Duration = Duration::from_secs(30);
 const MAX_ID_BYTES: usize = 256;
 const COMMAND_BACKLOG: usize = 1024;
 
-/// By group, and then by topic.
+/// The inbox of each [`PopConsumer`], by group and then by topic.
 #[derive(Default)]
-pub(super) struct Desks(Mutex<BTreeMap<(String, String), mpsc::Sender<Command>>>);
+pub(super) struct PopConsumers(Mutex<BTreeMap<(String, String), mpsc::Sender<Command>>>);
 
 #[derive(Clone)]
 pub(crate) struct Poll {
@@ -47,40 +47,47 @@ pub(crate) struct Poll {
 
 pub(crate) struct Polled {
     pub handle: String,
-    /// Where it was first delivered from.
+    /// The queue that the message was first delivered from.
     pub queue: u32,
-    /// Its body may be compressed.
+    /// The body may be compressed.
     pub stored: StoredMessage,
 }
 
 /// The answer to a poll. If it is dropped before it is delivered, its messages go back at no cost.
 #[derive(Default)]
-pub(crate) struct Batch {
+pub(crate) struct PollAnswer {
     pub messages: Vec<Polled>,
-    undelivered: Option<(mpsc::Sender<Command>, Vec<Ticket>)>,
+    undelivered: Option<(mpsc::Sender<Command>, Vec<ReceiptHandle>)>,
 }
 
 /// What a client says of a message that it was handed.
-pub(crate) enum Verdict {
+pub(crate) enum PollOutcome {
     Handled,
-    Failed(v1::Failure),
-    /// It is to stay hidden for this long from now, and then fail. Of a message that was hidden for as long as its
-    /// client lived, that is how the client says that it has failed.
+    Failed(Failure),
+    /// The lease is to end this long from now. A client whose leases last for as long as it lives
+    /// uses this to report a failure instead, and the time is the back-off.
     Hide(Duration),
 }
 
-impl Batch {
+/// What a client says of itself.
+#[derive(Clone, Copy)]
+pub(crate) enum Presence {
+    Alive,
+    Stopping,
+}
+
+impl PollAnswer {
     pub(crate) fn deliver(mut self) -> Vec<Polled> {
         self.undelivered = None;
         std::mem::take(&mut self.messages)
     }
 }
 
-impl Drop for Batch {
+impl Drop for PollAnswer {
     fn drop(&mut self) {
-        if let Some((desk, tickets)) = self.undelivered.take() {
-            // If the desk is too busy to hear of it, the tickets run out.
-            drop(desk.try_send(Command::Undelivered(tickets)));
+        if let Some((consumer, handles)) = self.undelivered.take() {
+            // If the consumer's inbox is full, the leases run out instead.
+            _ = consumer.try_send(Command::Undelivered(handles));
         }
     }
 }
@@ -90,7 +97,7 @@ pub(crate) fn require_consumer(by: &Principal, group: &str, topic: &str) -> Resu
     Ok(by.require(Right::Consume, Resource::Topic(topic))?)
 }
 
-fn stale() -> Error {
+fn stale_handle() -> Error {
     Error::NotFound(
         "that handle is not, or is no longer, valid: its lease has ended, and the message may come again"
             .into(),
@@ -104,7 +111,7 @@ impl Core {
         group: &str,
         topic: &str,
         mut poll: Poll,
-    ) -> Result<Batch> {
+    ) -> Result<PollAnswer> {
         require_consumer(by, group, topic)?;
         names::check_group(group)?;
         names::check_readable_topic(topic)?;
@@ -116,37 +123,43 @@ impl Core {
             poll.client.len().max(poll.attempt_id.as_ref().map_or(0, String::len)) <= MAX_ID_BYTES,
             "an id is over {MAX_ID_BYTES} bytes"
         );
-        (poll.max_messages, poll.wait) =
-            (poll.max_messages.clamp(1, MAX_BATCH_MESSAGES), poll.wait.min(MAX_WAIT));
-        // The desk may be closing, and then the next one takes the poll.
+        poll.max_messages = poll.max_messages.clamp(1, MAX_BATCH_MESSAGES);
+        poll.wait = poll.wait.min(MAX_WAIT);
+        // A consumer that is just ending drops the poll unanswered, and then the next consumer
+        // takes it.
         for _ in 0..2 {
-            let (reply, batch) = oneshot::channel();
-            drop(self.open_desk(group, topic)?.send(Command::Poll(poll.clone(), reply)).await);
-            if let Ok(batch) = batch.await {
-                return batch;
+            let (reply, answer) = oneshot::channel();
+            _ = self.pop_consumer(group, topic)?.send(Command::Poll(poll.clone(), reply)).await;
+            if let Ok(answer) = answer.await {
+                return answer;
             }
         }
         Err(Error::TryAgain(format!("{topic} cannot be polled just now")))
     }
 
-    fn open_desk(self: &Arc<Self>, group: &str, topic: &str) -> Result<mpsc::Sender<Command>> {
-        let (mut desks, key) = (self.delivery.desks.0.lock(), (group.to_owned(), topic.to_owned()));
-        if let Some(open) = desks.get(&key) {
-            return Ok(open.clone());
+    /// The inbox of the consumer for a group and a topic, which is started if there is none.
+    fn pop_consumer(self: &Arc<Self>, group: &str, topic: &str) -> Result<mpsc::Sender<Command>> {
+        let key = (group.to_owned(), topic.to_owned());
+        let mut consumers = self.delivery.pop_consumers.0.lock();
+        if let Some(running) = consumers.get(&key) {
+            return Ok(running.clone());
         }
-        if desks.len() >= MAX_SESSIONS {
+        if consumers.len() >= MAX_SESSIONS {
             return Err(Error::Limit(format!("{MAX_SESSIONS} subscriptions are being polled already")));
         }
         if self.stop.is_cancelled() {
             return Err(Error::stopping());
         }
-        let ((commands, mut inbox), core) = (mpsc::channel(COMMAND_BACKLOG), Arc::clone(self));
-        desks.insert(key.clone(), commands.clone());
-        let own = commands.clone();
+        let (commands, mut inbox) = mpsc::channel(COMMAND_BACKLOG);
+        consumers.insert(key.clone(), commands.clone());
+        let core = Arc::clone(self);
+        let own_commands = commands.clone();
         self.tasks.spawn(async move {
-            desk::run(&core, &key.0, &key.1, own, &mut inbox).await;
-            // Only now, or the next desk could hand out a key's later message while this one held an earlier.
-            core.delivery.desks.0.lock().remove(&key);
+            let (group, topic) = &key;
+            PopConsumer::run(&core, group, topic, own_commands, &mut inbox).await;
+            // The inbox is dropped only after this, so a poll that it drops unanswered finds the
+            // next consumer.
+            core.delivery.pop_consumers.0.lock().remove(&key);
         });
         Ok(commands)
     }
@@ -158,35 +171,34 @@ impl Core {
         group: &str,
         topic: &str,
         handle: &str,
-        verdict: Verdict,
+        outcome: PollOutcome,
     ) -> Result<()> {
         require_consumer(by, group, topic)?;
         require!(
-            !matches!(verdict, Verdict::Hide(time) if time > MAX_LEASE),
+            !matches!(outcome, PollOutcome::Hide(time) if time > MAX_LEASE),
             "a lease can be at most 12 hours"
         );
-        let desk =
-            self.delivery.desks.0.lock().get(&(group.into(), topic.into())).cloned().ok_or_else(stale)?;
-        let (reply, outcome) = oneshot::channel();
-        drop(desk.send(Command::Settle(handle.parse().map_err(|_| stale())?, verdict, reply)).await);
-        outcome.await.unwrap_or_else(|_| Err(stale()))
+        let handle = handle.parse().map_err(|_| stale_handle())?;
+        let consumer = self.delivery.pop_consumers.0.lock().get(&(group.into(), topic.into())).cloned();
+        let consumer = consumer.ok_or_else(stale_handle)?;
+        let (reply, settled) = oneshot::channel();
+        _ = consumer.send(Command::Settle(handle, outcome, reply)).await;
+        settled.await.unwrap_or_else(|_| Err(stale_handle()))
     }
 
-    /// Notes that a client of a group is alive, or that it has stopped.
-    pub(crate) async fn note_poller(&self, by: &Principal, group: &str, client: &str, is_alive: bool) {
-        let desks: Vec<_> = {
-            let desks = self.delivery.desks.0.lock();
-            desks
-                .range((group.to_owned(), String::new())..)
-                .take_while(|((of, _), _)| of == group)
-                .filter(|((_, topic), _)| {
-                    by.may(Right::Consume, Resource::Group(group)) && by.may_read(topic)
-                })
-                .map(|(_, desk)| desk.clone())
-                .collect()
-        };
-        for desk in desks {
-            drop(desk.send(Command::Presence { client: client.into(), is_alive }).await);
+    /// Notes that a client of a group is alive, or that it is stopping.
+    pub(crate) async fn note_poller(&self, by: &Principal, group: &str, client: &str, presence: Presence) {
+        if !by.may(Right::Consume, Resource::Group(group)) {
+            return;
+        }
+        let consumers: Vec<_> = (self.delivery.pop_consumers.0.lock())
+            .range((group.to_owned(), String::new())..)
+            .take_while(|((of_group, _), _)| of_group == group)
+            .filter(|((_, topic), _)| by.may_read(topic))
+            .map(|(_, consumer)| consumer.clone())
+            .collect();
+        for consumer in consumers {
+            _ = consumer.send(Command::Presence { client: client.into(), presence }).await;
         }
     }
 }

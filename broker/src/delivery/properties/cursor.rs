@@ -1,20 +1,18 @@
-//! A lane and its logged cursor, against a model that keeps each offset's state by itself.
+//! A lease table and its logged cursor, against a model that keeps each offset's state by itself.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use mrmq_proto::names::DEAD_LETTER_PREFIX;
-use mrmq_proto::v1;
 use mrmq_store::Offset;
 use mrmq_transport::access::Principal;
 use proptest::prelude::*;
 
 use crate::clock::SteadyMs;
-use crate::delivery::failure::Fate;
-use crate::delivery::fetch::Page;
-use crate::delivery::lane::SUSPICIOUS_LOSSES;
-use crate::delivery::member::{Load, Member};
-use crate::delivery::{Lane, Terms};
+use crate::delivery::failure::Disposition;
+use crate::delivery::fetch::{Isolation, Page};
+use crate::delivery::leases::{LeaseStage, POISON_LOSSES, Release};
+use crate::delivery::{Failure, Load, Member, MemberOptions, Order, QueueLeases, Retry, Settlement, Terms};
 use crate::envelope::Queued;
 use crate::event::{Envelope, Event, GroupSet, Progress, Subscribed};
 use crate::state::{Failing, State};
@@ -74,7 +72,7 @@ enum Status {
     Free,
     Leased {
         member: usize,
-        turn: u64,
+        epoch: u64,
     },
     Failed,
     Waiting,
@@ -99,44 +97,56 @@ struct Group {
     /// A bit for each offset.
     filtered_out: u32,
     logged: State,
-    lane: Lane,
+    leases: QueueLeases,
     members: Vec<Arc<Member>>,
-    turns: [Vec<u64>; MEMBERS],
+    epochs: [Vec<u64>; MEMBERS],
     now: SteadyMs,
     model: [Modelled; END as usize],
 }
 
-fn lane_from(logged: &State, members: &[Arc<Member>]) -> Lane {
+/// A state in which the group `g` reads one topic.
+pub(super) fn subscribed_state(orderly: bool) -> State {
+    let mut logged = State::default();
+    // Dead letters are the one topic that can be made without a store.
+    let topic = format!("{DEAD_LETTER_PREFIX}source");
+    for group in ["source", "g"] {
+        logged.suppose(Event::GroupSet(GroupSet { group: group.into(), ..Default::default() }));
+    }
+    logged.suppose(Event::Subscribed(Subscribed { group: "g".into(), topic, orderly, ..Default::default() }));
+    logged
+}
+
+pub(super) fn leases_from(logged: &State, members: &[Arc<Member>]) -> QueueLeases {
     let group = &logged.catalog.groups["g"];
     let subscription = group.subscriptions.values().next().unwrap();
     let view = logged.catalog.queues_of(group, subscription).next().unwrap();
     let terms = Arc::new(Terms::parse(subscription.terms.clone()).unwrap());
-    let mut lane = Lane::new(&view, subscription.terms.cursor_ref(view.queue), terms);
-    view.cursor.iter().flat_map(|cursor| cursor.done.iter()).for_each(|done| lane.adopt_done(done.clone()));
-    // Both hold it, as in a hand-over, so only the lane keeps them apart.
-    lane.holders = members.to_vec();
-    lane
+    let mut leases = QueueLeases::new(&view, subscription.terms.cursor_ref(view.queue), terms);
+    leases.adopt_done(view.cursor.iter().flat_map(|cursor| cursor.done.iter().cloned()));
+    // Both hold it, as in a hand-over, so only the table keeps them apart.
+    leases.assignees = members.to_vec();
+    leases
 }
 
 impl Group {
     fn new(orderly: bool, filtered_out: u32) -> Self {
-        let mut logged = State::default();
-        // Dead letters are the one topic that can be made without a store.
-        let topic = format!("{DEAD_LETTER_PREFIX}source");
-        for group in ["source", "g"] {
-            logged.suppose(Event::GroupSet(GroupSet { group: group.into(), ..Default::default() }));
-        }
-        logged.suppose(Event::Subscribed(Subscribed {
-            group: "g".into(),
-            topic,
-            orderly,
-            ..Default::default()
-        }));
-        let join = v1::Join { orderly, prefetches: true, ..Default::default() };
-        let member = |_| Arc::new(Member::new(join.clone(), String::new(), Principal::trusted()));
+        let logged = subscribed_state(orderly);
+        let order = if orderly { Order::ByQueue } else { Order::Concurrent };
+        let options = MemberOptions { order, prefetches: true, ..MemberOptions::new("g".into()) };
+        let member = |_| Arc::new(Member::new(options.clone(), String::new(), Principal::trusted()));
         let members: Vec<_> = (0..MEMBERS).map(member).collect();
-        let (lane, (turns, now, model)) = (lane_from(&logged, &members), Default::default());
-        Self { orderly, filtered_out, logged, lane, members, turns, now, model }
+        let leases = leases_from(&logged, &members);
+        let model = [Modelled::default(); END as usize];
+        Self {
+            orderly,
+            filtered_out,
+            logged,
+            leases,
+            members,
+            epochs: Default::default(),
+            now: SteadyMs(0),
+            model,
+        }
     }
 
     fn offsets(&self, is_wanted: impl Fn(&Modelled) -> bool) -> Vec<u64> {
@@ -156,32 +166,33 @@ impl Group {
     }
 
     fn lease(&mut self, member: usize, messages: u64) -> Vec<u64> {
-        let (holder, first_free) = (
-            Arc::clone(&self.members[member]),
-            self.offsets(|it| it.status == Status::Free).first().copied(),
-        );
-        let Some(offer) = self.lane.offer(&holder, Offset(END), AMPLE, self.now) else {
+        let holder = Arc::clone(&self.members[member]);
+        let first_free = self.offsets(|it| it.status == Status::Free).first().copied();
+        let Some(offer) = self.leases.offer(&holder, Offset(END), AMPLE, self.now) else {
             let is_busy = !self.offsets(|it| !matches!(it.status, Status::Free | Status::Done)).is_empty();
             assert!(first_free.is_none() || self.orderly && is_busy, "a free message is not offered");
             return Vec::new();
         };
-        // A member's feed sees to it that a suspect is all that the member holds.
+        // A member's feed sees to it that a poison candidate is all that the member holds.
+        let is_alone = offer.isolation == Isolation::Alone;
         let held = self.offsets(|it| it.is_held_by(member));
-        if held.iter().any(|offset| offer.alone || self.model[*offset as usize].losses >= SUSPICIOUS_LOSSES) {
+        if held.iter().any(|offset| is_alone || self.model[*offset as usize].losses >= POISON_LOSSES) {
             return Vec::new();
         }
-        let claim = self.lane.claim(&holder, offer, Load { messages, ..AMPLE });
-        let claimed = claim.offsets.start.0..claim.offsets.end.0;
+        let claim = self.leases.claim(&holder, offer, Load { messages, ..AMPLE });
+        let claimed = claim.offsets[0].start.0..claim.offsets[0].end.0;
         assert_eq!(Some(claimed.start), first_free);
-        assert!(self.lane.end_claim(&holder, &claim));
+        assert!(self.leases.end_claim(&holder, &claim));
 
         let read =
             |offset| Queued { offset: Offset(offset), store_time_ms: 0, envelope: Envelope::default() };
         let messages = claimed.clone().filter(|offset| self.passes(*offset)).map(read).collect();
-        let page = Page { messages, end: claim.offsets.end, ..Page::default() };
-        let (turn, sent) = self.lane.lease(&holder, &claim, page, SteadyMs::NEVER, self.now);
-        self.turns[member].push(turn);
-        let leased = Status::Leased { member, turn };
+        let page = Page { messages, end: Offset(claimed.end), ..Page::default() };
+        let stage = LeaseStage::Started { deadline: SteadyMs::NEVER };
+        let grant = self.leases.grant(&holder, &claim, page, stage, self.now);
+        let epoch = grant.epoch;
+        self.epochs[member].push(epoch);
+        let leased = Status::Leased { member, epoch };
         if self.orderly {
             let is_in_order = |(offset, it): (u64, &Modelled)| match it.status {
                 Status::Free | Status::Done => true,
@@ -193,32 +204,36 @@ impl Group {
             let status = if self.passes(offset) { leased } else { Status::Done };
             let modelled = &mut self.model[offset as usize];
             assert_eq!(std::mem::replace(&mut modelled.status, status), Status::Free);
-            assert_eq!(claim.alone, modelled.losses >= SUSPICIOUS_LOSSES);
-            assert!(!claim.alone || claimed.end == claimed.start + 1);
+            assert_eq!(is_alone, modelled.losses >= POISON_LOSSES);
+            assert!(modelled.losses <= POISON_LOSSES || claimed.end == claimed.start + 1);
         }
-        sent.iter().map(|message| message.offset).collect()
+        grant.messages.iter().map(|message| message.offset).collect()
     }
 
     fn report(
         &mut self,
         member: usize,
-        turn: u64,
+        epoch: u64,
         acknowledged: Range<u64>,
         failed: Option<u64>,
         released: Range<u64>,
     ) {
-        let report = v1::Report {
-            acknowledged: vec![acknowledged.clone().into()],
-            failed: failed.map(|offset| v1::Failure { offset, ..Default::default() }).into_iter().collect(),
-            released: vec![released.clone().into()],
-            ..Default::default()
+        let set_of =
+            |range: &Range<u64>| range.clone().map(|offset| Offset(offset)..Offset(offset + 1)).collect();
+        let failure = Failure { error: String::new(), retry: Retry::ByPolicy };
+        let settlement = Settlement {
+            acknowledged: set_of(&acknowledged),
+            failed: Vec::from_iter(failed.map(|offset| (Offset(offset), failure))),
+            released: set_of(&released),
+            ..Settlement::default()
         };
-        let (mut setbacks, failed_before) = (Vec::new(), self.offsets(|it| it.status == Status::Failed));
-        self.lane.apply(&self.members[member], turn, report, SteadyMs::NEVER, &mut setbacks);
+        let failed_before = self.offsets(|it| it.status == Status::Failed);
+        let mut failures = Vec::new();
+        self.leases.settle(&self.members[member], epoch, settlement, SteadyMs::NEVER, &mut failures);
 
         // In order, nothing counts behind the first message that was not handled.
         let stop = failed.into_iter().chain(released.clone()).min().filter(|_| self.orderly).unwrap_or(END);
-        let leased = Status::Leased { member, turn };
+        let leased = Status::Leased { member, epoch };
         self.change(leased, Status::Done, |offset| acknowledged.contains(&offset) && offset < stop);
         for offset in self.offsets(|it| it.losses > 0 && !self.orderly) {
             if acknowledged.contains(&offset) {
@@ -230,21 +245,21 @@ impl Group {
 
         let mut newly_failed = self.offsets(|it| it.status == Status::Failed);
         newly_failed.retain(|offset| !failed_before.contains(offset));
-        assert_eq!(Vec::from_iter(setbacks.iter().map(|setback| setback.offset.0)), newly_failed);
+        assert_eq!(Vec::from_iter(failures.iter().map(|failure| failure.offset.0)), newly_failed);
     }
 
     fn log_done(&mut self, done: impl IntoIterator<Item = Range<Offset>>) {
-        self.logged.suppose(Event::Progress(Progress::new(self.lane.cursor.clone(), done)));
+        self.logged.suppose(Event::Progress(Progress::new(self.leases.cursor.clone(), done)));
     }
 
     fn settle(&mut self, in_place: bool) {
         for offset in self.offsets(|it| it.status == Status::Failed).into_iter().map(Offset) {
             if in_place {
                 let failing = Failing { failures: 1, error: "no".into(), retry_at: SteadyMs(self.now.0 + 1) };
-                self.lane.settle(offset, Fate::InPlace(failing));
+                self.leases.resolve_failure(offset, Disposition::RetryInPlace(failing));
             } else {
                 self.log_done(std::iter::once(offset..offset + 1));
-                self.lane.settle(offset, Fate::Done);
+                self.leases.resolve_failure(offset, Disposition::Done);
                 self.model[offset.0 as usize].is_saved = true;
             }
         }
@@ -255,34 +270,37 @@ impl Group {
         match step {
             Step::Lease { member, messages } => drop(self.lease(member, messages)),
             Step::Report { member, age, acknowledged, failed, released } => {
-                let turn = self.turns[member].iter().rev().nth(age).copied().unwrap_or_default();
-                self.report(member, turn, acknowledged, failed, released);
+                let epoch = self.epochs[member].iter().rev().nth(age).copied().unwrap_or_default();
+                self.report(member, epoch, acknowledged, failed, released);
             }
             Step::Settle { in_place } => self.settle(in_place),
             Step::RetriesFallDue => {
                 self.now.0 += 1;
-                // A lane notices the time when it is next asked.
-                self.lane.offer(&self.members[0], Offset(END), AMPLE, self.now);
+                // A table notices the time when it is next asked.
+                self.leases.offer(&self.members[0], Offset(END), AMPLE, self.now);
                 self.change(Status::Waiting, Status::Free, |_| true);
             }
             Step::Leave { member, lost } => {
-                self.lane.release_all(&self.members[member], lost, &mut Vec::new());
+                let release = if lost { Release::Lost } else { Release::Free };
+                self.leases.release_all(&self.members[member], release, &mut Vec::new());
+                let holds_one = self.offsets(|it| it.is_held_by(member)).len() == 1;
                 for modelled in self.model.iter_mut().filter(|modelled| modelled.is_held_by(member)) {
-                    if lost && modelled.losses >= SUSPICIOUS_LOSSES {
+                    if lost && holds_one && modelled.losses >= POISON_LOSSES {
                         modelled.status = Status::Failed;
+                        modelled.losses += 1;
                     } else {
                         (modelled.status, modelled.losses) = (Status::Free, modelled.losses + u8::from(lost));
                     }
                 }
             }
             Step::Save => {
-                let unsaved = std::mem::take(&mut self.lane.unsaved);
+                let unsaved = std::mem::take(&mut self.leases.unsaved);
                 self.log_done(unsaved);
                 self.model.iter_mut().for_each(|it| it.is_saved = it.status == Status::Done);
             }
             Step::Crash => {
-                self.lane.clear();
-                self.lane = lane_from(&self.logged, &self.members);
+                self.leases.clear();
+                self.leases = leases_from(&self.logged, &self.members);
                 for it in &mut self.model {
                     (it.status, it.losses) = (if it.is_saved { Status::Done } else { Status::Free }, 0);
                 }
@@ -293,11 +311,11 @@ impl Group {
 
     fn assert_agreement(&self) {
         let undone = self.offsets(|it| it.status != Status::Done);
-        assert_eq!(Vec::from_iter((0..END).filter(|offset| !self.lane.is_done(Offset(*offset)))), undone);
-        assert_eq!(self.lane.first_not_done().0, undone.first().copied().unwrap_or(END));
-        assert_eq!(self.lane.lag(Offset(END)), undone.len() as u64);
+        assert_eq!(Vec::from_iter((0..END).filter(|offset| !self.leases.is_done(Offset(*offset)))), undone);
+        assert_eq!(self.leases.first_not_done().0, undone.first().copied().unwrap_or(END));
+        assert_eq!(self.leases.lag(Offset(END)), undone.len() as u64);
         assert_eq!(
-            Vec::from_iter((0..END).filter(|offset| self.lane.is_leased(Offset(*offset)))),
+            Vec::from_iter((0..END).filter(|offset| self.leases.is_leased(Offset(*offset)))),
             self.offsets(|it| matches!(it.status, Status::Leased { .. }))
         );
         for (index, member) in self.members.iter().enumerate() {
@@ -332,6 +350,6 @@ proptest! {
         }
         prop_assert_eq!(delivered, owed);
         [Step::Save, Step::Crash].into_iter().for_each(|step| group.take(step));
-        prop_assert_eq!(group.lane.first_not_done(), Offset(END));
+        prop_assert_eq!(group.leases.first_not_done(), Offset(END));
     }
 }

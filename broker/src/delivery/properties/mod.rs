@@ -1,2 +1,3 @@
 mod assignment;
 mod cursor;
+mod keys;

@@ -1,0 +1,480 @@
+//! The task that serves all the polls of one group on one topic, as one member of that group.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use mrmq_proto::limits::MAX_CREDIT_MESSAGES;
+use mrmq_proto::v1::Subscription;
+use mrmq_store::Offset;
+use mrmq_transport::access::Principal;
+use tokio::sync::{mpsc, oneshot};
+use uuid::Uuid;
+
+use super::{Poll, PollAnswer, PollOutcome, Polled, Presence, stale_handle};
+use crate::clock::SteadyMs;
+use crate::core::Core;
+use crate::delivery::failure::{Failure, Retry};
+use crate::delivery::feed::{Feed, LeasedMessages};
+use crate::delivery::leases::Settlement;
+use crate::delivery::member::{LeaseId, Load, Member, MemberOptions, Order};
+use crate::delivery::membership::Membership;
+use crate::error::{Error, Result};
+use crate::filter::Filter;
+use crate::limits::{MAX_SESSIONS, PAGE_BYTES};
+
+/// A client counts as connected for this long after a poll. Until then, another cannot change the
+/// filter.
+const CONNECTED_MS: i64 = 30_000;
+/// A client that has sent nothing for this long has died.
+const CLIENT_SILENCE_MS: i64 = 60_000;
+/// A lease that lasts for as long as its client lives ends after this all the same.
+const LONGEST_RENEWAL_MS: u64 = 3 * 3_600_000;
+/// After a client has said that it is stopping, its last acknowledgements may still be on their
+/// way.
+const STOP_GRACE_MS: u64 = 1000;
+/// How long a poll is kept past its wait while there are still messages to look through for it.
+const SEARCH_GRACE_MS: i64 = 250;
+/// Some clients ask for no wait at all before a retry.
+const SHORTEST_RETRY: Duration = Duration::from_secs(1);
+const SWEEP_INTERVAL_MS: i64 = 1000;
+const CLIENTS_SHOWN: usize = 16;
+const COMMANDS_PER_ROUND: usize = 256;
+
+/// A client's name for one delivery of one message. It is random, so a stale, foreign or garbled
+/// one names nothing.
+pub(super) type ReceiptHandle = Uuid;
+type Reply<T> = oneshot::Sender<Result<T>>;
+type ClientId = Arc<str>;
+
+pub(super) enum Command {
+    Poll(Poll, Reply<PollAnswer>),
+    Settle(ReceiptHandle, PollOutcome, Reply<()>),
+    /// The answer with these messages never reached its client.
+    Undelivered(Vec<ReceiptHandle>),
+    Presence {
+        client: String,
+        presence: Presence,
+    },
+}
+
+/// The lease that a handle stands for. Only the lease table knows whether that lease still holds.
+struct HandleTarget {
+    lease: LeaseId,
+    offset: Offset,
+    /// The client for whose lifetime the lease lasts, if it has no fixed length.
+    renewed_by: Option<ClientId>,
+}
+
+struct WaitingPoll {
+    poll: Poll,
+    until: SteadyMs,
+    reply: Reply<PollAnswer>,
+}
+
+#[derive(Default)]
+struct Client {
+    polled_at: SteadyMs,
+    heard_at: SteadyMs,
+    /// The attempt id of the client's last poll that got messages, and their handles.
+    last_attempt: Option<(String, Vec<ReceiptHandle>)>,
+}
+
+impl Client {
+    fn is_connected(&self, now: SteadyMs) -> bool {
+        now.0 - self.polled_at.0 < CONNECTED_MS
+    }
+}
+
+pub(super) struct PopConsumer {
+    feed: Feed,
+    topic: String,
+    /// The sending end of this task's own inbox, for [`Command::Undelivered`].
+    commands: mpsc::Sender<Command>,
+    /// Oldest first.
+    polls: VecDeque<WaitingPoll>,
+    handles: HashMap<ReceiptHandle, HandleTarget>,
+    clients: HashMap<ClientId, Client>,
+    /// The messages of clients that have stopped, each lot with the time at which it is released.
+    /// Earliest first.
+    releases: VecDeque<(SteadyMs, Vec<ReceiptHandle>)>,
+    sweep_at: SteadyMs,
+}
+
+fn shared_member(group: &str) -> Member {
+    let options = MemberOptions {
+        member_id: Some(format!("polling-{:012x}", fastrand::u64(..1 << 48))),
+        order: Order::ByKey,
+        accepts_compressed: true,
+        wants_born_host: true,
+        isolates_poison: false,
+        on_timeout: Failure { error: "its lease ran out".into(), retry: Retry::AfterMs(0) },
+        ..MemberOptions::new(group.into())
+    };
+    // The rights of each poll's caller are checked before the poll gets here.
+    Member::new(options, String::new(), Principal::trusted())
+}
+
+impl PopConsumer {
+    /// Serves until nobody has polled for a while, or the broker stops.
+    pub(super) async fn run(
+        core: &Arc<Core>,
+        group: &str,
+        topic: &str,
+        commands: mpsc::Sender<Command>,
+        inbox: &mut mpsc::Receiver<Command>,
+    ) {
+        let membership = match Membership::join(Arc::clone(core), shared_member(group)).await {
+            Ok(membership) => membership,
+            Err(error) => {
+                if let Some(Command::Poll(_, reply)) = inbox.recv().await {
+                    _ = reply.send(Err(error));
+                }
+                return;
+            }
+        };
+        let mut consumer = Self {
+            feed: Feed::new(membership),
+            topic: topic.into(),
+            commands,
+            polls: VecDeque::new(),
+            handles: HashMap::new(),
+            clients: HashMap::new(),
+            releases: VecDeque::new(),
+            sweep_at: SteadyMs(0),
+        };
+        if let Err(error) = consumer.serve(inbox).await {
+            tracing::debug!(group, topic, "polling has ended: {error}");
+        }
+    }
+
+    fn membership(&self) -> &Membership {
+        &self.feed.membership
+    }
+
+    fn now(&self) -> SteadyMs {
+        self.membership().core.clock.steady()
+    }
+
+    fn after(&self, time_ms: u64) -> SteadyMs {
+        self.membership().core.clock.steady_after(time_ms)
+    }
+
+    async fn serve(&mut self, inbox: &mut mpsc::Receiver<Command>) -> Result<()> {
+        let stop = self.membership().core.stop.clone();
+        let member = Arc::clone(&self.membership().member);
+        let mut commands = Vec::from_iter(inbox.recv().await);
+        loop {
+            for command in commands.drain(..) {
+                self.handle(command).await?;
+            }
+            self.membership().expire_leases().await;
+            let now = self.now();
+            if now >= self.sweep_at {
+                self.sweep_at = SteadyMs(now.0 + SWEEP_INTERVAL_MS);
+                self.forget_stale_handles();
+                self.expire_clients(now).await?;
+            }
+            while let Some((_, handles)) = self.releases.pop_front_if(|(due, _)| *due <= now) {
+                self.release(handles).await?;
+            }
+            self.answer_polls(now).await?;
+            if self.clients.is_empty() && self.polls.is_empty() && member.load().messages == 0 {
+                return Ok(());
+            }
+            let wake_at = (self.polls.iter().map(|waiting| waiting.until))
+                .chain(self.releases.front().map(|(due, _)| *due))
+                .chain([self.feed.wake_at, member.first_deadline()])
+                .fold(self.sweep_at, SteadyMs::min);
+            tokio::select! {
+                () = stop.cancelled() => return Err(Error::stopping()),
+                _ = inbox.recv_many(&mut commands, COMMANDS_PER_ROUND) => {}
+                () = member.notify.notified() => {}
+                () = self.feed.sleep_towards(wake_at) => {}
+            }
+        }
+    }
+
+    async fn handle(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::Poll(poll, reply) => match self.admit(&poll).await {
+                Ok(()) => {
+                    let until = self.after(poll.wait.as_millis() as u64);
+                    self.polls.push_back(WaitingPoll { poll, until, reply });
+                }
+                Err(error) => _ = reply.send(Err(error)),
+            },
+            Command::Settle(handle, outcome, reply) => {
+                let settled = self.settle(handle, outcome).await;
+                _ = reply.send(settled);
+            }
+            Command::Undelivered(handles) => self.release(handles).await?,
+            Command::Presence { client, presence: Presence::Alive } => {
+                let now = self.now();
+                if let Some(known) = self.clients.get_mut(&*client) {
+                    known.heard_at = now;
+                }
+            }
+            Command::Presence { client, presence: Presence::Stopping } => self.note_stopping(&client),
+        }
+        Ok(())
+    }
+
+    /// Checks that a poll can be served, and notes its client.
+    async fn admit(&mut self, poll: &Poll) -> Result<()> {
+        if self.polls.len().max(self.clients.len()) >= MAX_SESSIONS {
+            return Err(Error::Limit(format!(
+                "{MAX_SESSIONS} clients are polling {} for this group already",
+                self.topic
+            )));
+        }
+        let is_ordered = self.membership().with_group(|group| group.batches_keys);
+        self.membership().core.require_serving(is_ordered)?;
+        self.subscribe(poll).await?;
+
+        let now = self.now();
+        let is_new = !self.clients.contains_key(&*poll.client);
+        let client = self.clients.entry(poll.client.as_str().into()).or_default();
+        client.polled_at = now;
+        client.heard_at = now;
+        if let Some(attempt_id) = &poll.attempt_id {
+            // The client has given up on any earlier poll with this attempt id, and never got its
+            // answer.
+            let lost_answer = client.last_attempt.take_if(|(id, _)| id == attempt_id);
+            self.end_polls(|earlier| {
+                earlier.poll.client == poll.client && earlier.poll.attempt_id == poll.attempt_id
+            });
+            if let Some((_, handles)) = lost_answer {
+                self.release(handles).await?;
+            }
+        }
+        if is_new {
+            self.show_clients();
+        }
+        Ok(())
+    }
+
+    /// Subscribes with a poll's filter, unless the member reads with that filter already.
+    async fn subscribe(&self, poll: &Poll) -> Result<()> {
+        let membership = self.membership();
+        let (config, is_active) = membership.with_group(|group| {
+            let config = group.topics.get(&self.topic).cloned();
+            let state = group.state_of(&membership.member);
+            let is_active =
+                state.zip(config.as_ref()).is_some_and(|(state, config)| state.is_active_on(config));
+            (config, is_active)
+        });
+        if let Some(config) = &config
+            && is_active
+            && (config.stored.filter == poll.filter
+                || Filter::from_wire(&poll.filter).is_ok_and(|filter| filter == config.filter))
+        {
+            return Ok(());
+        }
+        let subscription = Subscription {
+            topic: self.topic.clone(),
+            filter: Some(poll.filter.clone()),
+            start: None,
+            // Clients that poll have no revisions, so they go by the group's.
+            revision: config.map_or(0, |config| config.stored.revision),
+            keeps_stored_terms: false,
+        };
+        let now = self.now();
+        let other = self.clients.iter().find(|(id, client)| ***id != poll.client && client.is_connected(now));
+        let other =
+            other.map(|(id, _)| format!("{id} (which counts as connected for 30 s after its last poll)"));
+        for outcome in membership.subscribe(vec![subscription], other.as_deref()).await {
+            outcome?;
+        }
+        Ok(())
+    }
+
+    /// Answers some of the waiting polls with nothing.
+    fn end_polls(&mut self, is_over: impl Fn(&WaitingPoll) -> bool) {
+        for waiting in std::mem::take(&mut self.polls) {
+            if is_over(&waiting) {
+                _ = waiting.reply.send(Ok(PollAnswer::default()));
+            } else {
+                self.polls.push_back(waiting);
+            }
+        }
+    }
+
+    /// Leases messages to the waiting polls, oldest first, and then ends those whose wait is over.
+    async fn answer_polls(&mut self, now: SteadyMs) -> Result<()> {
+        self.polls.retain(|waiting| !waiting.reply.is_closed());
+        if self.polls.is_empty() {
+            // A round with no credit leases nothing, and still finds out if the session must end.
+            self.feed.next(Load::default(), None).await?;
+        }
+        let mut grace_ms = 0;
+        while let Some(waiting) = self.polls.pop_front() {
+            let (leases, may_have_more) = self.lease_for(&waiting.poll).await?;
+            if leases.is_empty() {
+                // All polls have the same filter, so there is nothing for the others either.
+                self.polls.push_front(waiting);
+                grace_ms = if may_have_more { SEARCH_GRACE_MS } else { 0 };
+                break;
+            }
+            let answer = self.hand_out(waiting.poll, leases);
+            _ = waiting.reply.send(Ok(answer));
+        }
+        self.end_polls(|waiting| waiting.until.0 + grace_ms <= now.0);
+        Ok(())
+    }
+
+    /// Leases rounds until a poll is full or a round brings nothing. Also returns whether another
+    /// round might.
+    async fn lease_for(&mut self, poll: &Poll) -> Result<(Vec<LeasedMessages>, bool)> {
+        let wanted = Load { messages: poll.max_messages as u64, bytes: PAGE_BYTES as u64 };
+        let mut credit = self.membership().member.load().plus(wanted);
+        credit.messages = credit.messages.min(MAX_CREDIT_MESSAGES.into());
+        let lease_ms = poll.lease.map_or(LONGEST_RENEWAL_MS, |lease| lease.as_millis() as u64);
+        let mut leases = Vec::new();
+        let mut leased = 0;
+        loop {
+            let round = self.feed.next(credit, Some(lease_ms)).await?;
+            if round.leases.is_empty() {
+                return Ok((leases, round.may_have_more));
+            }
+            leased += round.leases.iter().map(|lease| lease.messages.len() as u64).sum::<u64>();
+            leases.extend(round.leases);
+            // A reset between two rounds lowers the member's load, which must not make room for
+            // more than was asked for.
+            let room = wanted.messages - leased;
+            credit.messages = credit.messages.min(self.membership().member.load().messages + room);
+            if room == 0 {
+                return Ok((leases, true));
+            }
+        }
+    }
+
+    /// Gives each leased message a handle.
+    fn hand_out(&mut self, poll: Poll, leases: Vec<LeasedMessages>) -> PollAnswer {
+        let renewed_by = poll.lease.is_none().then(|| ClientId::from(poll.client.as_str()));
+        let mut messages = Vec::new();
+        let mut handles = Vec::new();
+        for lease in leases {
+            for stored in lease.messages {
+                let handle = Uuid::new_v4();
+                let target = HandleTarget {
+                    lease: lease.id,
+                    offset: Offset(stored.offset),
+                    renewed_by: renewed_by.clone(),
+                };
+                self.handles.insert(handle, target);
+                handles.push(handle);
+                let queue = lease.queue.or(stored.origin.as_ref().map(|origin| origin.queue)).unwrap_or(0);
+                messages.push(Polled { handle: handle.simple().to_string(), queue, stored });
+            }
+        }
+        let now = self.now();
+        if let Some(client) = self.clients.get_mut(&*poll.client) {
+            client.polled_at = now;
+            if let Some(attempt_id) = poll.attempt_id {
+                client.last_attempt = Some((attempt_id, handles.clone()));
+            }
+        }
+        PollAnswer { messages, undelivered: Some((self.commands.clone(), handles)) }
+    }
+
+    async fn settle(&mut self, handle: ReceiptHandle, outcome: PollOutcome) -> Result<()> {
+        self.membership().expire_leases().await;
+        let target = self.handles.remove(&handle).ok_or_else(stale_handle)?;
+        let HandleTarget { lease, offset, .. } = target;
+        if !self.membership().holds(lease, offset) {
+            return Err(stale_handle());
+        }
+        let mut settlement = Settlement::default();
+        match outcome {
+            PollOutcome::Handled => settlement.acknowledged.insert(offset..offset + 1),
+            PollOutcome::Failed(failure) => settlement.failed.push((offset, failure)),
+            PollOutcome::Hide(time) if target.renewed_by.is_some() => {
+                let retry = Retry::AfterMs(time.max(SHORTEST_RETRY).as_millis() as u64);
+                settlement
+                    .failed
+                    .push((offset, Failure { error: "its listener reported a failure".into(), retry }));
+            }
+            PollOutcome::Hide(time) => {
+                settlement.extended.push((offset, self.after(time.as_millis() as u64)));
+                self.handles.insert(handle, target);
+            }
+        }
+        self.membership().settle(vec![(lease, settlement)]).await
+    }
+
+    /// Gives messages back at no cost of an attempt.
+    async fn release(&mut self, handles: Vec<ReceiptHandle>) -> Result<()> {
+        self.settle_each(handles, |settlement, offset| settlement.released.insert(offset..offset + 1)).await
+    }
+
+    /// Ends some handles, and settles the message of each as `describe` says.
+    async fn settle_each(
+        &mut self,
+        handles: Vec<ReceiptHandle>,
+        describe: fn(&mut Settlement, Offset),
+    ) -> Result<()> {
+        let mut settlements = Vec::new();
+        for handle in handles {
+            let Some(target) = self.handles.remove(&handle) else { continue };
+            let mut settlement = Settlement::default();
+            describe(&mut settlement, target.offset);
+            settlements.push((target.lease, settlement));
+        }
+        self.membership().settle(settlements).await
+    }
+
+    /// The handles of the leases that last for as long as one of some clients lives.
+    fn handles_renewed_by(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<ReceiptHandle> {
+        let renewed =
+            self.handles.iter().filter(|(_, target)| target.renewed_by.as_deref().is_some_and(&is_wanted));
+        renewed.map(|(handle, _)| *handle).collect()
+    }
+
+    fn note_stopping(&mut self, client: &str) {
+        self.end_polls(|waiting| waiting.poll.client == client);
+        let known = self.clients.remove(client);
+        if known.is_some() {
+            let handles = self.handles_renewed_by(|id| id == client);
+            self.releases.push_back((self.after(STOP_GRACE_MS), handles));
+            self.show_clients();
+        }
+    }
+
+    /// Drops the handles whose leases have ended without a word from their clients.
+    fn forget_stale_handles(&mut self) {
+        let membership = &self.feed.membership;
+        if self.handles.len() as u64 > membership.member.load().messages {
+            self.handles.retain(|_, target| membership.holds(target.lease, target.offset));
+        }
+    }
+
+    /// Forgets the clients that hold nothing and have stopped polling, and those that have died.
+    /// The messages of a client that has died are treated like those of a lost session.
+    async fn expire_clients(&mut self, now: SteadyMs) -> Result<()> {
+        if self.clients.values().all(|client| client.is_connected(now)) {
+            return Ok(());
+        }
+        let holders: BTreeSet<_> =
+            self.handles.values().filter_map(|target| target.renewed_by.clone()).collect();
+        let is_gone = |id: &ClientId, client: &mut Client| {
+            let has_died = now.0 - client.heard_at.0 >= CLIENT_SILENCE_MS;
+            !client.is_connected(now) && (has_died || !holders.contains(id))
+        };
+        let gone: BTreeSet<_> = self.clients.extract_if(is_gone).map(|(id, _)| id).collect();
+        self.show_clients();
+        let lost = self.handles_renewed_by(|id| gone.contains(id));
+        self.settle_each(lost, |settlement, offset| settlement.lost.insert(offset..offset + 1)).await
+    }
+
+    /// Lists some of the clients as the member's address, for `group describe`.
+    fn show_clients(&self) {
+        let shown: Vec<_> = self.clients.keys().take(CLIENTS_SHOWN).map(|id| &**id).collect();
+        let membership = self.membership();
+        membership.with_group(|group| {
+            if let Some(state) = group.state_of(&membership.member) {
+                state.address = shown.join(", ");
+            }
+        });
+    }
+}
