@@ -19,6 +19,11 @@ pub(crate) struct Timeline {
     periods: Vec<ClockPeriod>,
 }
 
+struct Steps {
+    back_ms: i64,
+    forward_ms: i64,
+}
+
 impl Default for Timeline {
     fn default() -> Self {
         Self { periods: vec![ClockPeriod { start: 0, steady_ms: i64::MIN, skew_ms: 0, uptime: None }] }
@@ -57,35 +62,39 @@ impl Timeline {
         SteadyMs(steady_ms.max(period.steady_ms).min(self.end_ms(index)))
     }
 
-    /// The lowest and the highest skew that the wall clock may have had at some moment, where `steady_in` gives that
-    /// moment for a period. The skew `present_ms` counts too, and so a difference from it is a step of the clock.
-    fn skews_at(&self, present_ms: i64, steady_in: impl Fn(&ClockPeriod) -> i64) -> (i64, i64) {
-        let mut lowest_ms = present_ms;
-        let mut highest_ms = present_ms;
-        for (index, period) in self.periods.iter().enumerate() {
+    /// The furthest that the wall clock may have been set back, and forward, at any time since some past moment.
+    /// `steady_in` gives that moment for a period; a reading of the clock can fall in several.
+    fn steps_since(&self, present_skew_ms: i64, steady_in: impl Fn(&ClockPeriod) -> i64) -> Steps {
+        let mut lowest_later_ms = present_skew_ms;
+        let mut highest_later_ms = present_skew_ms;
+        let mut steps = Steps { back_ms: 0, forward_ms: 0 };
+        let unless_noise = |step_ms: i64| if step_ms < SMALLEST_STEP_MS as i64 { 0 } else { step_ms };
+        for (index, period) in self.periods.iter().enumerate().rev() {
             let start_ms = period.steady_ms.saturating_sub_unsigned(SMALLEST_STEP_MS);
             let end_ms = self.end_ms(index).saturating_add_unsigned(SMALLEST_STEP_MS);
-            let is_step = period.skew_ms.abs_diff(present_ms) >= SMALLEST_STEP_MS;
-            if is_step && (start_ms..=end_ms).contains(&steady_in(period)) {
-                lowest_ms = lowest_ms.min(period.skew_ms);
-                highest_ms = highest_ms.max(period.skew_ms);
+            if (start_ms..=end_ms).contains(&steady_in(period)) {
+                let back_ms = unless_noise(period.skew_ms.saturating_sub(lowest_later_ms));
+                let forward_ms = unless_noise(highest_later_ms.saturating_sub(period.skew_ms));
+                steps.back_ms = steps.back_ms.max(back_ms);
+                steps.forward_ms = steps.forward_ms.max(forward_ms);
             }
+            lowest_later_ms = lowest_later_ms.min(period.skew_ms);
+            highest_later_ms = highest_later_ms.max(period.skew_ms);
         }
-        (lowest_ms, highest_ms)
+        steps
     }
 
     /// Takes a past reading of the wall clock, and moves it back if the clock has been set back since.
     pub(crate) fn by_present_clock(&self, reading_ms: i64, present_skew_ms: i64) -> i64 {
-        let (_, highest_ms) =
-            self.skews_at(present_skew_ms, |period| reading_ms.saturating_sub(period.skew_ms));
-        reading_ms.saturating_sub(highest_ms.saturating_sub(present_skew_ms))
+        let steps = self.steps_since(present_skew_ms, |period| reading_ms.saturating_sub(period.skew_ms));
+        reading_ms.saturating_sub(steps.back_ms)
     }
 
     /// Takes a past time by the present wall clock, and moves it back if the clock has been set forward since. The
     /// result is not later than the store time of any message that came after that time.
     pub(crate) fn by_clock_of_the_time(&self, time_ms: i64, present_skew_ms: i64) -> i64 {
-        let (lowest_ms, _) = self.skews_at(present_skew_ms, |_| time_ms.saturating_sub(present_skew_ms));
-        time_ms.saturating_sub(present_skew_ms.saturating_sub(lowest_ms))
+        let steps = self.steps_since(present_skew_ms, |_| time_ms.saturating_sub(present_skew_ms));
+        time_ms.saturating_sub(steps.forward_ms)
     }
 
     /// Makes store times fit for a search by the wall clock, in that they never fall along the log. A store time is

@@ -135,11 +135,17 @@ async fn a_clock_that_was_wrong_and_is_right_again_makes_a_deletion_remove_nothi
         advance(ms(1000));
         eventually!(cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.is_ok());
         advance(ms(1000));
+        if wrong == A {
+            clocks[A].step_ms(-step_ms);
+            cluster.send_numbers("other", 0..1).await;
+        }
         switch(&mut cluster, A, B).await;
         cluster.mq = Client::new(&cluster.nameserver).unwrap();
         cluster.send_numbers("t", 10..20).await;
 
-        clocks[wrong].step_ms(-step_ms);
+        if wrong == B {
+            clocks[B].step_ms(-step_ms);
+        }
         advance(HOUR * 2);
         reunite(&mut cluster, A).await;
         eventually!(cluster.nodes[B].status().await.unheard_groups.is_empty());
