@@ -1,6 +1,7 @@
 use mrmq_proto::Invalid;
-use mrmq_proto::v1::TopicLayout;
+use mrmq_proto::v1::{self, TopicLayout};
 use mrmq_transport::access::Denied;
+use tonic::{Code, Status};
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -28,6 +29,16 @@ pub enum Error {
     Store(#[from] mrmq_store::Error),
     #[error(transparent)]
     Io(#[from] std::io::Error),
+    #[error(
+        "a part of the broker has panicked, so the broker stops; start it again, and report the panic that its log \
+         shows as a bug"
+    )]
+    Panicked,
+    #[error(
+        "the broker did not finish stopping within {0:?}, most likely because its disk hangs; it recovers from its \
+         log when it is started again"
+    )]
+    ShutdownTimeout(std::time::Duration),
 }
 
 /// What an operator can do about a store's error, where that takes a command that the store knows nothing of.
@@ -74,5 +85,34 @@ impl Error {
                     | mrmq_store::Error::Unconfirmed(_)
             )
         )
+    }
+}
+
+/// The codes of our own gRPC API. A refused send is also stored with its code, so that a resend gets the same answer.
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        use mrmq_store::Error as Store;
+        let code = match &error {
+            Error::Invalid(_) => Code::InvalidArgument,
+            Error::Denied(_) => Code::PermissionDenied,
+            Error::NotFound(_) | Error::Store(Store::Trimmed) => Code::NotFound,
+            Error::Layout { held, .. } if held.is_deleted() => Code::NotFound,
+            Error::Conflict(_) | Error::Layout { .. } => Code::FailedPrecondition,
+            Error::Limit(_) | Error::Store(Store::Busy | Store::Io { .. } | Store::DiskFull { .. }) => {
+                Code::ResourceExhausted
+            }
+            Error::TryAgain(_) | Error::Store(Store::Stopped(_) | Store::ReplicaAway) => Code::Aborted,
+            Error::Store(Store::FlushTimeout(_) | Store::ReplicaTimeout) => Code::DeadlineExceeded,
+            Error::Store(Store::Unconfirmed(_)) => Code::Unknown,
+            damage if damage.is_damage() => Code::DataLoss,
+            Error::Store(_) | Error::Io(_) | Error::Panicked | Error::ShutdownTimeout(_) => Code::Internal,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+impl From<Error> for v1::Refusal {
+    fn from(error: Error) -> Self {
+        Status::from(error).into()
     }
 }

@@ -2,9 +2,9 @@
 
 use mrmq_store::{Indexer, Logged, MessageRecord, Position, StateMachine};
 
-use crate::envelope::Queued;
-pub use crate::grpc::consume::reencode_receipt;
-use crate::{filter, state};
+use crate::model::envelope::Queued;
+use crate::model::{filter, state};
+pub use crate::protocol::grpc::consume::reencode_receipt;
 
 #[derive(Debug, PartialEq)]
 pub struct Filter(filter::Filter);

@@ -1,48 +1,47 @@
 //! The broker of mini-RocketMQ: it stores messages and runs their delivery.
 //!
-//! A message comes in through `grpc` or `apache`, is checked and appended by `publish`, and is leased to a
-//! consumer by `delivery`. Everything durable is an `event` in the log, and `state` is their sum.
-//! `spread` shares topics, groups and subscriptions with the other masters.
-//! `run` opens the store as a master or a slave, and `replication` keeps the two in step.
+//! The modules are listed from the bottom up, and each imports only those before it. `tests/layers.rs` checks that.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `error`, `limits`, `clock`, `config`, `metrics`, `lifecycle` | what every part may need |
+//! | `model` | the events of the log, and the state that they add up to |
+//! | `offline` | reading a log that no broker is running on |
+//! | `log` | the one door to the store |
+//! | `cluster` | name servers, other brokers, and the catalog that all masters share |
+//! | `publish` | sends, delayed messages and transactions |
+//! | `delivery` | consumer groups, leases, retries and dead letters |
+//! | `retention` | removing old data |
+//! | `replication` | keeping a master and its slaves on one log |
+//! | `api` | every operation, with its rights |
+//! | `protocol` | translation between each protocol and `api` |
+//! | `node` | makes the parts, wires them, and starts and stops them |
 
-mod admin;
-mod apache;
+mod api;
 mod clock;
 mod cluster;
 mod config;
-mod core;
 mod delivery;
-mod dump;
-mod envelope;
 mod error;
-mod event;
-mod filter;
-#[cfg(test)]
-mod frozen_events;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-mod grpc;
-mod keys;
+mod lifecycle;
 mod limits;
+mod log;
 mod metrics;
+mod model;
+mod node;
+mod offline;
+mod protocol;
 mod publish;
-mod registration;
 mod replication;
 mod retention;
-mod run;
 #[cfg(test)]
 mod seeded;
-mod set_aside;
-mod signals;
-mod spread;
-mod state;
-mod timers;
-mod topics;
-mod transactions;
 
 pub use clock::{SystemClock, TimeSource, Uptime};
 pub use config::{Config, Role, parse_duration};
-pub use dump::{DumpedRecord, dump, repair};
 pub use error::Error;
-pub use run::Broker;
-pub use set_aside::{LeftOut, LostKind, LostMessage, SetAside};
+pub use node::Broker;
+pub use offline::dump::{DumpedRecord, dump, repair};
+pub use offline::set_aside::{LeftOut, LostKind, LostMessage, SetAside};

@@ -1,26 +1,15 @@
-//! What the broker tells Prometheus. Most of it is read from the state when it is asked for.
+//! The counters that the parts of the broker add to. `node::monitoring` reports them to Prometheus.
 
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use mrmq_proto::v1::{GroupSummary, GroupUsage, Role, TopicUsage, Usage};
-use mrmq_transport::access::Principal;
-use mrmq_transport::server::{Labels, Monitored, Scrape};
-use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
-use crate::core::Core;
-
-/// Each labelled metric has at most this many series: those of the topics and groups that hold the most.
-const MAX_SERIES: usize = 500;
-
-/// It outlasts each `Core`, so that a change of role does not reset it.
+/// The counters outlast each run, so that a change of role does not reset them.
 #[derive(Debug)]
 pub(crate) struct Metrics {
-    pub core: Mutex<Weak<Core>>,
     pub send_seconds: Histogram,
-    flush_seconds: Histogram,
+    pub flush_seconds: Histogram,
     pub replication_seconds: Histogram,
     pub received: Counter,
     pub failed_sends: Counter,
@@ -31,18 +20,15 @@ pub(crate) struct Metrics {
 impl Default for Metrics {
     fn default() -> Self {
         // From 100 µs to 6.5 s.
-        let [send_seconds, flush_seconds, replication_seconds] =
-            [(); 3].map(|()| Histogram::new(exponential_buckets(1e-4, 2.0, 17)));
-        let (core, received, failed_sends, delivered, failed_deliveries) = Default::default();
+        let durations = || Histogram::new(exponential_buckets(1e-4, 2.0, 17));
         Self {
-            core,
-            send_seconds,
-            flush_seconds,
-            replication_seconds,
-            received,
-            failed_sends,
-            delivered,
-            failed_deliveries,
+            send_seconds: durations(),
+            flush_seconds: durations(),
+            replication_seconds: durations(),
+            received: Counter::default(),
+            failed_sends: Counter::default(),
+            delivered: Counter::default(),
+            failed_deliveries: Counter::default(),
         }
     }
 }
@@ -51,170 +37,4 @@ impl mrmq_store::Observer for Metrics {
     fn on_flush(&self, took: Duration) {
         self.flush_seconds.observe(took.as_secs_f64());
     }
-}
-
-impl Metrics {
-    fn running(&self) -> Option<Arc<Core>> {
-        self.core.lock().upgrade().filter(|core| !core.stop.is_cancelled())
-    }
-}
-
-impl Monitored for Metrics {
-    /// A master whose disk is full, or whose slave is away, is ready: its consumers need it.
-    fn unreadiness(&self) -> Option<String> {
-        let Some(core) = self.running() else { return Some("it is opening or closing its store".into()) };
-        match core.info().role() {
-            _ if core.store.failure().is_some() => Some("its disk has failed".into()),
-            Role::Restoring => Some("it is restoring itself from its slave".into()),
-            Role::Slave if !core.replication.has_surveyed() => Some("it is looking for its master".into()),
-            _ => (!core.cluster.has_been_listed()).then(|| "no name server has listed it yet".into()),
-        }
-    }
-
-    async fn measure(&self, reader: &Principal, scrape: &mut Scrape) {
-        scrape.add(
-            "send_seconds",
-            "From a send's arrival until it is as safe as configured",
-            self.send_seconds.clone(),
-        );
-        scrape.add("flush_seconds", "One sync of the CommitLog", self.flush_seconds.clone());
-        scrape.add(
-            "replication_seconds",
-            "From sending a slave some log until it holds it; sampled",
-            self.replication_seconds.clone(),
-        );
-        scrape.add("messages_received", "Messages stored for producers", self.received.clone());
-        scrape.add(
-            "sends_failed",
-            "Requests or frames that were refused, or whose outcome is unknown",
-            self.failed_sends.clone(),
-        );
-        scrape.add("messages_delivered", "Messages leased to consumers", self.delivered.clone());
-        scrape.add(
-            "deliveries_failed",
-            "Deliveries that failed or timed out",
-            self.failed_deliveries.clone(),
-        );
-        let Some(core) = self.running() else { return };
-        let status = core.status();
-        let info = status.broker.unwrap_or_default();
-        let labels =
-            vec![("broker", info.name.clone()), ("id", info.id.to_string()), ("version", status.version)];
-        scrape.gauges("broker_info", "Which broker this is", [(labels, 1)]);
-        scrape.gauge("master", "Whether it is its group's master", core.is_master.into());
-        scrape.gauge("term", "Rises with each promotion", info.term);
-        scrape.gauge(
-            "store_failed",
-            "Whether a failed write or sync has stopped it",
-            (!status.failure.is_empty()).into(),
-        );
-        scrape.gauge(
-            "replication_broken",
-            "Whether its slave or its master is away",
-            core.problem().is_some().into(),
-        );
-        scrape.gauge(
-            "unheard_broker_groups",
-            "Broker groups that it must hear from before it trims the topics that they share",
-            status.unheard_groups.len() as u64,
-        );
-        scrape.gauge(
-            "set_aside_messages",
-            "Messages that it has cut from its log, and that nobody has sent again",
-            status.set_aside.iter().map(|set_aside| set_aside.messages).sum(),
-        );
-        let lags = status.slaves.iter().map(|slave| (vec![("slave", slave.id.to_string())], slave.lag_bytes));
-        scrape.gauges("replication_lag_bytes", "How far each connected slave is behind", lags);
-        scrape.gauge("timers", "Delayed messages and retries that wait", status.timers);
-        scrape.gauge("transactions_undecided", "Half messages that wait", status.transactions);
-        let max_checks = core.config.max_transaction_checks;
-        let exhausted = core
-            .store
-            .state()
-            .transactions
-            .undecided
-            .values()
-            .filter(|half| half.checks >= max_checks)
-            .count();
-        scrape.gauge(
-            "transactions_exhausted",
-            "Those of them that only an operator will end",
-            exhausted as u64,
-        );
-        if let Ok(usage) = core.usage(reader).await {
-            measure_disk(&usage, scrape);
-            // A slave would only repeat its master's figures.
-            if core.is_master || info.stands_in {
-                measure_backlogs(&usage, core.list_groups(reader), scrape);
-            }
-        }
-    }
-}
-
-fn measure_disk(usage: &Usage, scrape: &mut Scrape) {
-    scrape.gauge("log_bytes", "The length of the CommitLog", usage.log_bytes);
-    scrape.gauge("disk_bytes", "The size of the file system that holds it", usage.disk_bytes);
-    scrape.gauge("disk_available_bytes", "What is free there", usage.available_bytes);
-    scrape.gauge("disk_full", "Whether sends are refused for want of space", usage.refuses_sends.into());
-    scrape.gauge("retention_seconds", "The broker's fileReservedTime", usage.retention_ms / 1000);
-}
-
-fn measure_backlogs(usage: &Usage, mut groups: Vec<GroupSummary>, scrape: &mut Scrape) {
-    let topics = |figure: fn(&TopicUsage) -> u64| {
-        usage
-            .topics
-            .iter()
-            .take(MAX_SERIES)
-            .map(move |topic| (vec![("topic", topic.topic.clone())], figure(topic)))
-    };
-    scrape.counters(
-        "topic_messages",
-        "Messages that have entered the topic's queues",
-        topics(|topic| topic.received),
-    );
-    scrape.gauges("topic_bytes", "What the topic has in the log", topics(|topic| topic.bytes));
-
-    let backlogs = || usage.groups.iter().filter(|backlog| !backlog.is_dead_letters);
-    let of_backlogs = |figure: fn(&GroupUsage) -> u64| {
-        let labels = |backlog: &GroupUsage| -> Labels {
-            vec![("group", backlog.group.clone()), ("topic", backlog.topic.clone())]
-        };
-        backlogs().take(MAX_SERIES).map(move |backlog| (labels(backlog), figure(backlog)))
-    };
-    scrape.gauges(
-        "group_lag_messages",
-        "Messages and due retries that the group has yet to consume",
-        of_backlogs(|backlog| backlog.messages),
-    );
-    scrape.gauges(
-        "group_lag_seconds",
-        "The age of the oldest of them",
-        of_backlogs(|backlog| backlog.oldest_ms / 1000),
-    );
-    scrape.gauges("group_held_bytes", "Their size", of_backlogs(|backlog| backlog.bytes));
-    scrape.counters(
-        "group_done_messages",
-        "Messages that the group is done with",
-        of_backlogs(|backlog| backlog.done),
-    );
-
-    let omitted =
-        [usage.topics.len(), backlogs().count(), groups.len()].map(|count| count.saturating_sub(MAX_SERIES));
-    scrape.gauge(
-        "series_omitted",
-        "Topics and groups that are left out, to bound the labels",
-        omitted.iter().sum::<usize>() as u64,
-    );
-    groups.sort_by_key(|group| std::cmp::Reverse((group.missed > 0, group.dead > 0, group.lag)));
-    let of_groups = |figure: fn(&GroupSummary) -> u64| {
-        groups.iter().take(MAX_SERIES).map(move |group| (vec![("group", group.group.clone())], figure(group)))
-    };
-    scrape.gauges("group_members", "Its connected members", of_groups(|group| group.member_ids.len() as u64));
-    scrape.gauges("group_retrying", "Its messages that wait for a retry", of_groups(|group| group.retrying));
-    scrape.gauges("group_dead_letters", "Its dead letters", of_groups(|group| group.dead));
-    scrape.counters(
-        "group_missed_messages",
-        "Messages that expired, were removed or were given up before it had handled them",
-        of_groups(|group| group.missed),
-    );
 }

@@ -79,6 +79,8 @@ pub struct Config {
     /// A client that answers no ping for this long loses its sessions. The SDK stops starting orderly
     /// messages after 8 s without contact, so two thirds of this must be longer than that.
     pub client_silence_limit: Duration,
+    /// A broker that has been told to stop, and has not closed its store after this long, gives up with an error.
+    pub shutdown_timeout: Duration,
     pub time: Arc<dyn TimeSource>,
 }
 
@@ -112,6 +114,7 @@ impl Config {
             transaction_check_interval: Duration::from_secs(60),
             max_transaction_checks: 15,
             client_silence_limit: Duration::from_secs(15),
+            shutdown_timeout: Duration::from_secs(30),
             time: Arc::new(SystemClock::default()),
         }
     }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use mrmq_store::MessageRecord;
 
 use crate::clock::SteadyMs;
-use crate::core::Core;
-use crate::state::Timeline;
+use crate::log::Log;
+use crate::model::state::Timeline;
 
 /// Tells which messages are past a maximum age, as of the moment at which it was made.
 pub(super) struct Expiry {
@@ -18,9 +18,9 @@ pub(super) struct Expiry {
 }
 
 impl Expiry {
-    pub(super) fn now(core: &Core, max_age: Duration) -> Self {
-        let state = core.store.state();
-        Self { oldest: core.steady_in_log(&state).before(max_age), timeline: Arc::clone(&state.timeline) }
+    pub(super) fn now(log: &Log, max_age: Duration) -> Self {
+        let state = log.store.state();
+        Self { oldest: log.steady_now(&state).before(max_age), timeline: Arc::clone(&state.timeline) }
     }
 
     pub(super) fn covers(&self, message: &MessageRecord) -> bool {

@@ -6,14 +6,15 @@ use mrmq_proto::limits::clip_error;
 use mrmq_proto::v1;
 use mrmq_store::{Offset, QueueKey, Reader, Unit};
 
-use super::policy::{MAX_DELAY_MS, Policy};
 use crate::clock::SteadyMs;
-use crate::core::Core;
-use crate::envelope::Queued;
+use crate::delivery::Delivery;
 use crate::error::{Error, Result};
-use crate::event::{CursorRef, Envelope, Event, Progress};
 use crate::limits::{MAX_TIMERS, PAGE_BYTES, PAGE_MESSAGES};
-use crate::state::{Catalog, Due, Failing, GroupName, State};
+use crate::log::store_time_ms;
+use crate::model::envelope::Queued;
+use crate::model::event::{CursorRef, Envelope, Event, Progress};
+use crate::model::policy::{MAX_DELAY_MS, Policy};
+use crate::model::state::{Catalog, Due, Failing, GroupName, State};
 
 /// How long a message waits in place if its failure could not be logged.
 const UNLOGGED_PAUSE_MS: u64 = 1000;
@@ -119,7 +120,7 @@ impl DeliveryFailure {
     }
 }
 
-impl Core {
+impl Delivery {
     /// Logs each failure. One that cannot be logged costs no attempt, and waits a moment in place.
     pub(super) async fn log_failures(
         self: &Arc<Self>,
@@ -128,7 +129,7 @@ impl Core {
     ) -> Vec<(DeliveryFailure, Disposition)> {
         self.metrics.failed_deliveries.inc_by(failures.len() as u64);
         let mut logged = Vec::new();
-        if !self.is_master {
+        if !self.log.is_master() {
             // A slave cannot write. The message stays unacknowledged, for the master to count its
             // failures.
             let wait_ms = policy.wait_ms(1, false, &self.config).unwrap_or(MAX_DELAY_MS);
@@ -163,23 +164,26 @@ impl Core {
         policy: Policy,
         failures: Vec<DeliveryFailure>,
     ) -> Result<Vec<Disposition>> {
-        let (mut page, bytes) = self.read(move |log| Ok(read_page(log, failures))).await?;
-        let core = Arc::clone(self);
-        self.write(bytes, move |writer| {
-            if writer.is_short_of_space()? {
-                // A retry in place takes no room on the disk.
-                for (failure, _) in &mut page {
-                    failure.in_place = true;
+        let (mut page, bytes) = self.log.read(move |log| Ok(read_page(log, failures))).await?;
+        let delivery = Arc::clone(self);
+        self.log
+            .write(bytes, move |writer| {
+                if writer.is_short_of_space()? {
+                    // A retry in place takes no room on the disk.
+                    for (failure, _) in &mut page {
+                        failure.in_place = true;
+                    }
                 }
-            }
-            let now_ms = core.clock.store_time_ms(writer)?;
-            Ok(writer.append(now_ms, |unit, state| {
-                page.iter()
-                    .map(|(failure, envelope)| core.log_failure(unit, state, &policy, failure, envelope))
-                    .collect()
-            })?)
-        })
-        .await
+                let now_ms = store_time_ms(&delivery.clock, writer)?;
+                Ok(writer.append(now_ms, |unit, state| {
+                    page.iter()
+                        .map(|(failure, envelope)| {
+                            delivery.log_failure(unit, state, &policy, failure, envelope)
+                        })
+                        .collect()
+                })?)
+            })
+            .await
     }
 
     /// Decides, on the writer, what becomes of one failed message, and logs that.

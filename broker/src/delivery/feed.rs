@@ -16,7 +16,7 @@ use super::membership::Membership;
 use crate::clock::SteadyMs;
 use crate::error::{Error, Result};
 use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
-use crate::signals::{Interest, Listener};
+use crate::log::signals::{Interest, Listener};
 
 const PAGE: Load = Load { messages: PAGE_MESSAGES as u64, bytes: PAGE_BYTES as u64 };
 /// A round draws on at most this many queues. The next round begins with the rest.
@@ -62,7 +62,7 @@ pub(super) struct Feed {
 impl Feed {
     pub(super) fn new(membership: Membership) -> Self {
         Self {
-            listener: membership.core.signals.listener(&membership.member.notify),
+            listener: membership.delivery.log.signals.listener(&membership.member.notify),
             listening_for: None,
             membership,
             wake_at: SteadyMs::NEVER,
@@ -75,11 +75,11 @@ impl Feed {
     /// member is woken again. `timeout_ms` takes the place of the consume timeout, for a member
     /// that does not prefetch.
     pub(super) async fn next(&mut self, credit: Load, timeout_ms: Option<u64>) -> Result<Round> {
-        let core = Arc::clone(&self.membership.core);
+        let delivery = Arc::clone(&self.membership.delivery);
         let member = Arc::clone(&self.membership.member);
         let group = self.membership.group();
         let room = credit.less(member.load()).map(|room| room.min(PAGE));
-        let claims = Arc::new(core.with_group(&group, |group| self.claim(group, room, credit))?);
+        let claims = Arc::new(delivery.groups.with_group(&group, |group| self.claim(group, room, credit))?);
         let mut pages = Vec::new();
         if let Some(room) = room
             && !claims.is_empty()
@@ -87,13 +87,13 @@ impl Feed {
             let claims = Arc::clone(&claims);
             let expand = !member.options.accepts_compressed;
             pages = if claims.iter().all(|claim| claim.is_fresh) {
-                read_pages(core.store.reader(), &claims, room.bytes, expand)
+                read_pages(delivery.log.store.reader(), &claims, room.bytes, expand)
             } else {
-                core.read(move |log| Ok(read_pages(log, &claims, room.bytes, expand))).await?
+                delivery.log.read(move |log| Ok(read_pages(log, &claims, room.bytes, expand))).await?
             };
             member.wake();
         }
-        Ok(core.with_group(&group, |group| self.grant(group, &claims, pages, timeout_ms)))
+        Ok(delivery.groups.with_group(&group, |group| self.grant(group, &claims, pages, timeout_ms)))
     }
 
     /// Sleeps until a time, or not so long that a jump of the clock would be missed.
@@ -101,7 +101,7 @@ impl Feed {
         if time == SteadyMs::NEVER {
             return std::future::pending().await;
         }
-        let now = self.membership.core.clock.steady();
+        let now = self.membership.delivery.clock.steady();
         let sleep_ms = time.0.saturating_sub(now.0).clamp(1, LONGEST_SLEEP_MS);
         tokio::time::sleep(Duration::from_millis(sleep_ms as u64)).await;
     }
@@ -113,7 +113,7 @@ impl Feed {
     /// when some are offered, nothing is claimed until the member has settled all that it holds,
     /// and then they are the only claim.
     fn claim(&mut self, group: &mut LiveGroup, room: Option<Load>, credit: Load) -> Result<Vec<Claim>> {
-        let Membership { core, member, .. } = &self.membership;
+        let Membership { delivery, member, .. } = &self.membership;
         let state = group.members.get(&member.id).filter(|state| state.member == *member);
         let state = state.ok_or_else(replaced_error)?;
         if state.must_rejoin {
@@ -137,7 +137,7 @@ impl Feed {
             return Ok(Vec::new());
         }
 
-        let now = core.clock.steady();
+        let now = delivery.clock.steady();
         let queue_count = state.queues.len();
         let share = credit.share(queue_count);
         let max_offers = QUEUES_PER_ROUND.min(room.messages as usize);
@@ -146,7 +146,7 @@ impl Feed {
         for index in (first..queue_count).chain(0..first) {
             let key = state.queues[index];
             let queue = group.queues.get_mut(&key).expect("only queues that exist are assigned");
-            let offer = queue.offer(member, core.store.reader().end_offset(key), share, now);
+            let offer = queue.offer(member, delivery.log.store.reader().end_offset(key), share, now);
             self.wake_at = self.wake_at.min(queue.wake_at);
             let Some(offer) = offer else { continue };
             let is_alone = offer.isolation == Isolation::Alone;
@@ -168,7 +168,7 @@ impl Feed {
         let mut claims = Vec::with_capacity(offers.len());
         for (key, offer) in offers {
             let queue = group.queues.get_mut(&key).expect("the queue has just made an offer");
-            let expiry = queue.max_age.map(|max_age| Expiry::now(core, max_age));
+            let expiry = queue.max_age.map(|max_age| Expiry::now(&delivery.log, max_age));
             claims.push(Claim { expiry, ..queue.claim(member, offer, limit) });
         }
         Ok(claims)
@@ -182,7 +182,7 @@ impl Feed {
         pages: Vec<Page>,
         timeout_ms: Option<u64>,
     ) -> Round {
-        let Membership { core, member, .. } = &self.membership;
+        let Membership { delivery, member, .. } = &self.membership;
         let consume_timeout_ms = self.membership.consume_timeout_ms(group);
         let mut round = Round { consume_timeout_ms, may_have_more: !claims.is_empty(), ..Round::default() };
         let issuer = group.issuer();
@@ -205,14 +205,14 @@ impl Feed {
                 LeaseStage::Prefetched
             } else {
                 LeaseStage::Started {
-                    deadline: core.clock.steady_after(timeout_ms.unwrap_or(consume_timeout_ms)),
+                    deadline: delivery.clock.steady_after(timeout_ms.unwrap_or(consume_timeout_ms)),
                 }
             };
-            let grant = queue.grant(member, claim, page, stage, core.clock.steady());
+            let grant = queue.grant(member, claim, page, stage, delivery.clock.steady());
             if grant.messages.is_empty() {
                 continue;
             }
-            core.metrics.delivered.inc_by(grant.messages.len() as u64);
+            delivery.metrics.delivered.inc_by(grant.messages.len() as u64);
             self.holds_poison_candidate |= claim.isolation == Isolation::Alone;
             round.leases.push(LeasedMessages {
                 id: issuer.lease_id(queue, grant.epoch),

@@ -9,9 +9,9 @@ use mrmq_store::{Offset, QueueKey, QueueReader, Reader};
 
 use super::expiry::Expiry;
 use super::member::Load;
-use super::subscribe::Terms;
-use crate::envelope::Queued;
 use crate::error::{Error, Result};
+use crate::model::envelope::Queued;
+use crate::model::subscription::SubscriptionConfig;
 
 /// One read gives up its claim after passing over this much that is filtered out or has expired.
 const MAX_SKIPPED_BYTES: u64 = 8 << 20;
@@ -25,7 +25,7 @@ pub(super) struct Claim {
     pub limit: Load,
     /// How many messages to lease. In order by key that may be fewer than are read.
     pub max_leased: u64,
-    pub config: Arc<Terms>,
+    pub config: Arc<SubscriptionConfig>,
     /// The queue holds the group's retries, which have passed the filter already.
     pub is_retry: bool,
     pub isolation: Isolation,

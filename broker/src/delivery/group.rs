@@ -7,15 +7,15 @@ use std::sync::atomic::Ordering;
 use mrmq_proto::names::DEAD_LETTER_PREFIX;
 use mrmq_store::QueueKey;
 
+use super::Groups;
 use super::assignment::{Placement, Readers};
 use super::leases::QueueLeases;
 use super::member::{Issuer, LeaseId, Member, Order};
-use super::policy::Policy;
 use super::stalls::Activity;
-use super::subscribe::Terms;
-use crate::core::Core;
-use crate::event::{Progress, offset_ranges};
-use crate::state::{Catalog, ChangeScope, GroupName};
+use crate::model::event::{Progress, offset_ranges};
+use crate::model::policy::Policy;
+use crate::model::state::{Catalog, ChangeScope, GroupName};
+use crate::model::subscription::SubscriptionConfig;
 
 /// Warnings that wait to be sent to one member. More are dropped.
 const MAX_WARNINGS: usize = 16;
@@ -24,7 +24,7 @@ pub(crate) struct LiveGroup {
     pub name: String,
     /// By member id.
     pub members: BTreeMap<String, MemberState>,
-    pub topics: BTreeMap<String, Arc<Terms>>,
+    pub topics: BTreeMap<String, Arc<SubscriptionConfig>>,
     pub queues: BTreeMap<QueueKey, QueueLeases>,
     pub paused: bool,
     /// The group's `ordered` setting: a lease in order by key may hold several messages of one key.
@@ -80,7 +80,7 @@ impl MemberState {
     }
 
     /// Whether the member reads a topic at the group's revision. On a lower one it stands by.
-    pub(crate) fn is_active_on(&self, config: &Terms) -> bool {
+    pub(crate) fn is_active_on(&self, config: &SubscriptionConfig) -> bool {
         self.revisions.get(&config.stored.topic) == Some(&config.stored.revision)
     }
 
@@ -96,7 +96,7 @@ impl MemberState {
         }
     }
 
-    pub(super) fn warn_if_standing_by(&mut self, config: &Terms) {
+    pub(super) fn warn_if_standing_by(&mut self, config: &SubscriptionConfig) {
         let topic = &config.stored.topic;
         let revision = config.stored.revision;
         if let Some(own) = self.revisions.get(topic)
@@ -132,8 +132,8 @@ impl LiveGroup {
 
     /// Brings the group up to date with the log. It is rebuilt only if the catalog has changed in
     /// one of its `scopes`.
-    pub(super) fn refresh(&mut self, core: &Core) {
-        let state = core.state();
+    pub(super) fn refresh(&mut self, groups: &Groups) {
+        let state = groups.log.state();
         let catalog = &state.catalog;
         let is_outdated = match self.catalog_version {
             Some(version) => catalog.scopes_changed_since(version).any(|scope| self.scopes.contains(scope)),
@@ -141,12 +141,13 @@ impl LiveGroup {
         };
         self.catalog_version = Some(catalog.version);
         if is_outdated {
-            self.issuer = Issuer { log_epoch: state.lineage.started.epoch.id, is_slave: !core.is_master };
-            self.is_suspended = core.delivery.is_held.load(Ordering::SeqCst);
+            self.issuer =
+                Issuer { log_epoch: state.lineage.started.epoch.id, is_slave: !groups.log.is_master() };
+            self.is_suspended = groups.is_held.load(Ordering::SeqCst);
             self.refresh_settings(catalog);
             self.refresh_subscriptions(catalog);
             self.refresh_scopes();
-            self.refresh_queues(catalog, core);
+            self.refresh_queues(catalog, groups);
             self.warn_of_missed(catalog);
             self.assign();
         }
@@ -197,7 +198,7 @@ impl LiveGroup {
                 self.topics.insert(topic.clone(), known);
                 continue;
             }
-            match Terms::parse(subscription.terms.clone()) {
+            match SubscriptionConfig::parse(subscription.terms.clone()) {
                 Ok(config) => {
                     for state in self.members.values_mut() {
                         state.warn_if_standing_by(&config);
@@ -238,7 +239,7 @@ impl LiveGroup {
 
     /// Makes a lease table for each queue of each subscription. A table lasts, with its leases, for
     /// as long as its queue exists and its subscription is not reset.
-    fn refresh_queues(&mut self, catalog: &Catalog, core: &Core) {
+    fn refresh_queues(&mut self, catalog: &Catalog, groups: &Groups) {
         let mut old = std::mem::take(&mut self.queues);
         for (topic, config) in &self.topics {
             let group = &catalog.groups[&self.name];
@@ -253,10 +254,10 @@ impl LiveGroup {
                     QueueLeases::new(&view, subscription.terms.cursor_ref(view.queue), Arc::clone(config))
                 });
                 queue.config = Arc::clone(config);
-                queue.max_age = core.config.max_age_of(layout);
+                queue.max_age = groups.config.max_age_of(layout);
                 queue.batches_keys = self.batches_keys;
-                queue.placement = Placement::of(view.queue, layout, &core.config.name);
-                queue.adopt_done(view.done(core.store.reader()));
+                queue.placement = Placement::of(view.queue, layout, &groups.config.name);
+                queue.adopt_done(view.done(groups.log.store.reader()));
                 self.queues.insert(view.key, queue);
             }
         }
@@ -293,7 +294,7 @@ impl LiveGroup {
         }
     }
 
-    fn readers_of(&self, config: &Terms) -> Readers {
+    fn readers_of(&self, config: &SubscriptionConfig) -> Readers {
         let mut readers = Readers::default();
         if self.paused || self.is_suspended {
             return readers;

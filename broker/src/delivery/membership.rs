@@ -8,19 +8,20 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::SharedGroup;
-use super::check_retry_policy;
 use super::group::{LiveGroup, MemberState};
 use super::leases::Release;
 use super::member::{Member, Order, Sharing};
-use crate::core::Core;
+use crate::delivery::Delivery;
 use crate::error::{Error, Result};
-use crate::event::{Event, GroupSet};
-use crate::limits::{MAX_GROUPS, MAX_SESSIONS};
-use crate::state::{Catalog, Entry, EntryName, GroupName};
+use crate::limits::MAX_SESSIONS;
+use crate::model::event::{Event, GroupSet};
+use crate::model::policy::check_retry_policy;
+use crate::model::state::ensure_group;
+use crate::model::state::{Catalog, Entry, GroupName};
 
 /// A member's place in its group. Dropping it takes the member out of the group, and frees its leases.
 pub(super) struct Membership {
-    pub core: Arc<Core>,
+    pub delivery: Arc<Delivery>,
     pub member: Arc<Member>,
     /// The member's group in the log. A broadcast instance has one of its own.
     pub group_name: String,
@@ -40,54 +41,36 @@ pub(super) enum Departure {
     Lost,
 }
 
-/// The event that stores a group as it is, or a new one.
-pub(crate) fn ensure_group(catalog: &Catalog, name: &str) -> Result<GroupSet> {
-    if let Some(group) = catalog.groups.get(name) {
-        return Ok(group.event(name));
-    }
-    if catalog.groups.len() >= MAX_GROUPS {
-        return Err(Error::Limit(format!("a broker can hold at most {MAX_GROUPS} groups; delete some")));
-    }
-    let stamp = catalog.first_stamp(&EntryName::Group(name.into()), 0);
-    let mut set = GroupSet { group: name.into(), stamp, ..GroupSet::default() };
-    // An instance has neither retries nor dead letters. Its ids stay 0, which no topic has.
-    if !GroupName(name).is_instance() {
-        set.retry_topic = catalog.next_topic_id().0;
-        set.dead_letter_topic = set.retry_topic + 1;
-    }
-    Ok(set)
-}
-
 impl Membership {
-    pub(super) async fn join(core: Arc<Core>, member: Member) -> Result<Self> {
+    pub(super) async fn join(delivery: Arc<Delivery>, member: Member) -> Result<Self> {
         let name = check_member(&member)?;
-        let session = Arc::clone(&core.delivery.sessions).try_acquire_owned();
+        let session = Arc::clone(&delivery.sessions).try_acquire_owned();
         let session = session.map_err(|_| {
             Error::Limit(format!("{MAX_SESSIONS} consumers are connected already; close some"))
         })?;
 
         let is_orderly = member.options.order == Order::ByQueue;
-        core.require_serving(is_orderly)?;
-        core.catch_up_after_start().await;
-        core.create_group_on_join(&name).await?;
-        let membership = core.delivery.membership.lock().await;
-        core.require_serving(is_orderly)?;
-        if !core.state().catalog.groups.contains_key(&name) {
+        delivery.log.require_serving(is_orderly)?;
+        delivery.spread.catch_up_after_start().await;
+        delivery.create_group_on_join(&name).await?;
+        let membership = delivery.groups.membership.lock().await;
+        delivery.log.require_serving(is_orderly)?;
+        if !delivery.log.state().catalog.groups.contains_key(&name) {
             return Err(Error::TryAgain(format!("the group {name} was just deleted")));
         }
         let member = Arc::new(member);
         // The entry stays locked until the member is in, so that upkeep cannot drop the group as idle.
-        let entry = core
-            .delivery
+        let entry = delivery
             .groups
+            .by_name
             .entry(name.clone())
             .or_insert_with(|| Arc::new(Mutex::new(LiveGroup::new(&name))));
         let group = Arc::clone(&entry);
-        core.with_group(&group, |group| group.admit(&member, &core.state().catalog))?;
+        delivery.groups.with_group(&group, |group| group.admit(&member, &delivery.log.state().catalog))?;
         drop(entry);
         drop(membership);
         Ok(Self {
-            core,
+            delivery,
             member,
             group_name: name,
             departure: Departure::Disconnected,
@@ -101,7 +84,7 @@ impl Membership {
     }
 
     pub(super) fn with_group<T>(&self, act: impl FnOnce(&mut LiveGroup) -> T) -> T {
-        self.core.with_group(&self.group, act)
+        self.delivery.groups.with_group(&self.group, act)
     }
 
     pub(super) fn consume_timeout_ms(&self, group: &LiveGroup) -> u64 {
@@ -111,18 +94,18 @@ impl Membership {
     /// Leaves at the member's own wish. Returns once the group's progress is in the log, or, for an unnamed broadcast
     /// instance, once its group is deleted.
     pub(super) async fn leave(mut self) -> Result<()> {
-        let core = Arc::clone(&self.core);
+        let delivery = Arc::clone(&self.delivery);
         let name = self.group_name.clone();
         self.departure = Departure::Left;
         drop(self);
         if !GroupName(&name).is_unnamed_instance() {
-            return core.save_progress().await;
+            return delivery.groups.save_progress().await;
         }
-        let _membership = core.delivery.membership.lock().await;
-        if core.delivery.has_members(&name) {
+        let _membership = delivery.groups.membership.lock().await;
+        if delivery.groups.has_members(&name) {
             return Ok(());
         }
-        core.record(|_| Ok(vec![Event::GroupDeleted(name)])).await
+        delivery.log.write_or_overlay(|_| Ok(vec![Event::GroupDeleted(name)])).await
     }
 }
 
@@ -189,14 +172,14 @@ impl LiveGroup {
     }
 }
 
-impl Core {
+impl Delivery {
     async fn create_group_on_join(&self, name: &str) -> Result<()> {
-        let exists = |name: &str| self.state().catalog.groups.contains_key(name);
+        let exists = |name: &str| self.log.state().catalog.groups.contains_key(name);
         if exists(name) {
             return Ok(());
         }
         if !GroupName(name).is_unnamed_instance() {
-            self.catch_up().await;
+            self.spread.catch_up().await;
             let base = GroupName(name).base();
             if !self.config.auto_create_groups && !exists(base) && !exists(name) {
                 return Err(Error::NotFound(format!(
@@ -209,7 +192,7 @@ impl Core {
 
     /// Makes a group, with no settings of its own, on every master that does not have it.
     pub(crate) async fn create_group(&self, name: &str) -> Result<()> {
-        let GroupSet { stamp, settings, .. } = ensure_group(&self.state().catalog, name)?;
-        self.introduce(vec![Entry::Group { name: name.into(), stamp, settings }]).await.map(drop)
+        let GroupSet { stamp, settings, .. } = ensure_group(&self.log.state().catalog, name)?;
+        self.spread.introduce(vec![Entry::Group { name: name.into(), stamp, settings }]).await.map(drop)
     }
 }

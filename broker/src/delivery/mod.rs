@@ -9,7 +9,7 @@
 //!   a member that is stuck.
 //! - A member's `feed` claims free offsets, reads them (`fetch`) and leases what it read.
 //!   `settling` takes the member's answers. A `failure` is logged before anything follows it.
-//!   Acknowledgements are saved in batches, here.
+//!   `groups` saves acknowledgements in batches.
 //! - `stream` and `polling` are the two ways in. Each is a task that drives one `membership` and
 //!   its feed.
 
@@ -19,10 +19,10 @@ mod failure;
 mod feed;
 mod fetch;
 mod group;
+mod groups;
 mod leases;
 mod member;
 mod membership;
-mod policy;
 mod polling;
 #[cfg(test)]
 mod properties;
@@ -31,217 +31,62 @@ mod stalls;
 mod stream;
 mod subscribe;
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
-use dashmap::DashMap;
-use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 pub(crate) use failure::{Cause, Failure, Retry};
 pub(crate) use feed::LeasedMessages;
 pub(crate) use group::LiveGroup;
+pub(crate) use groups::Groups;
 pub(crate) use leases::{QueueLeases, Settlement};
 pub(crate) use member::{Issuer, LeaseId, Load, Member, MemberOptions, Order, Sharing};
-pub(crate) use membership::ensure_group;
-pub(crate) use policy::{Policy, check_retry_policy};
 pub(crate) use polling::{Poll, PollAnswer, PollOutcome, Polled, Presence, require_consumer};
 pub(crate) use stream::{StreamRequest, StreamSession, StreamUpdate};
-pub(crate) use subscribe::{Terms, Wanted, offsets_at_time};
+pub(crate) use subscribe::Wanted;
 
-use crate::clock::SteadyMs;
-use crate::core::Core;
-use crate::error::Result;
-use crate::event::{Event, Progress};
+use crate::clock::Clock;
+use crate::cluster::spread::Spread;
+use crate::config::Config;
+use crate::lifecycle::Lifecycle;
 use crate::limits::MAX_SESSIONS;
-use crate::state::GroupName;
+use crate::log::Log;
+use crate::metrics::Metrics;
+use groups::SharedGroup;
 
-const SAVE_INTERVAL: Duration = Duration::from_millis(200);
-/// How long an unnamed broadcast instance has to come back after its session is lost.
-const UNNAMED_INSTANCE_GRACE_MS: i64 = 60_000;
-/// Unnamed instances are looked for once in this many saves.
-const SAVES_PER_SWEEP: usize = 10;
-
-type SharedGroup = Arc<Mutex<LiveGroup>>;
-
+/// What consumers join, subscribe and settle through.
 pub(crate) struct Delivery {
-    /// The groups that have members, or have something in memory that the log does not.
-    groups: DashMap<String, SharedGroup>,
-    /// The groups that have been used since upkeep last found nothing to do for them, by their
-    /// addresses. Upkeep looks at no others, so a group that is only connected costs nothing. A
-    /// group's own lock is taken before this one.
-    upkeep_list: Mutex<HashMap<usize, SharedGroup>>,
+    config: Arc<Config>,
+    clock: Clock,
+    log: Arc<Log>,
+    groups: Arc<Groups>,
+    spread: Arc<Spread>,
+    metrics: Arc<Metrics>,
+    lifecycle: Arc<Lifecycle>,
     sessions: Arc<Semaphore>,
     pop_consumers: polling::PopConsumers,
-    /// Held from checking who is connected until the change to the catalog that depends on it is
-    /// stored.
-    pub membership: tokio::sync::Mutex<()>,
-    /// Held while progress is on its way to the log, so that a second saver waits for it too.
-    saving: tokio::sync::Mutex<()>,
-    /// Nothing is leased while consumers move between a slave and its master.
-    is_held: AtomicBool,
-}
-
-impl Default for Delivery {
-    fn default() -> Self {
-        Self {
-            groups: DashMap::new(),
-            upkeep_list: Mutex::default(),
-            sessions: Arc::new(Semaphore::new(MAX_SESSIONS)),
-            pop_consumers: polling::PopConsumers::default(),
-            membership: tokio::sync::Mutex::new(()),
-            saving: tokio::sync::Mutex::new(()),
-            is_held: AtomicBool::new(false),
-        }
-    }
 }
 
 impl Delivery {
-    fn live(&self, group: &str) -> Option<SharedGroup> {
-        self.groups.get(group).map(|live| Arc::clone(&live))
-    }
-
-    /// Stops leasing and asks the members for what they have prefetched, or starts leasing again.
-    pub(crate) fn set_held(&self, is_held: bool) {
-        let was_held = self.is_held.swap(is_held, Ordering::SeqCst);
-        if was_held != is_held {
-            for live in &self.groups {
-                live.lock().set_suspended(is_held);
-            }
+    pub(crate) fn new(
+        config: Arc<Config>,
+        clock: Clock,
+        log: Arc<Log>,
+        groups: Arc<Groups>,
+        spread: Arc<Spread>,
+        metrics: Arc<Metrics>,
+        lifecycle: Arc<Lifecycle>,
+    ) -> Self {
+        Self {
+            config,
+            clock,
+            log,
+            groups,
+            spread,
+            metrics,
+            lifecycle,
+            sessions: Arc::new(Semaphore::new(MAX_SESSIONS)),
+            pop_consumers: polling::PopConsumers::default(),
         }
-    }
-
-    pub(crate) fn has_leases(&self) -> bool {
-        self.groups
-            .iter()
-            .any(|live| live.lock().members.values().any(|state| state.member.load().messages > 0))
-    }
-
-    /// Ends every session, and returns whether there were any.
-    pub(crate) fn disconnect_members(&self) -> bool {
-        let mut had_members = false;
-        for live in &self.groups {
-            for state in live.lock().members.values_mut() {
-                state.disconnect();
-                had_members = true;
-            }
-        }
-        had_members
-    }
-
-    /// Forgets all that is not in the state. There must be no members.
-    pub(crate) fn forget(&self) {
-        self.groups.clear();
-        self.upkeep_list.lock().clear();
-    }
-
-    pub(crate) fn has_members(&self, group: &str) -> bool {
-        self.live(group).is_some_and(|live| !live.lock().members.is_empty())
-    }
-
-    /// Whether a connected member of a group has subscribed to a topic.
-    pub(crate) fn has_readers(&self, group: &str, topic: &str) -> bool {
-        self.live(group)
-            .is_some_and(|live| live.lock().members.values().any(|state| state.revisions.contains_key(topic)))
-    }
-}
-
-impl Core {
-    /// Locks a group, brings it up to date with the log, and acts on it. Every change to a group
-    /// goes through here.
-    fn with_group<T>(&self, shared: &SharedGroup, act: impl FnOnce(&mut LiveGroup) -> T) -> T {
-        let mut group = shared.lock();
-        group.refresh(self);
-        if !group.is_listed_for_upkeep {
-            group.is_listed_for_upkeep = true;
-            self.delivery.upkeep_list.lock().insert(Arc::as_ptr(shared).addr(), Arc::clone(shared));
-        }
-        act(&mut group)
-    }
-
-    /// Looks at a group as it is now, whether or not it has members.
-    pub(crate) fn inspect_group<T>(&self, name: &str, look: impl FnOnce(&LiveGroup) -> T) -> T {
-        if let Some(shared) = self.delivery.live(name) {
-            return self.with_group(&shared, |group| look(group));
-        }
-        let mut group = LiveGroup::new(name);
-        group.refresh(self);
-        look(&group)
-    }
-
-    /// Returns once all that has been acknowledged so far is in the log.
-    pub(crate) async fn save_progress(&self) -> Result<()> {
-        let _saving = self.delivery.saving.lock().await;
-        let groups: Vec<_> = self.delivery.upkeep_list.lock().values().cloned().collect();
-        let unsaved: Vec<_> = groups.iter().map(|shared| shared.lock().unsaved_progress()).collect();
-        let time_ms = self.clock.wall_ms();
-        let event = |(_, progress): &(_, Progress)| Event::Progress(Progress { time_ms, ..progress.clone() });
-        let events: Vec<_> = unsaved.iter().flatten().map(event).collect();
-        if !events.is_empty() {
-            self.record(|_| Ok(events)).await?;
-        }
-        for (shared, saved) in groups.iter().zip(unsaved) {
-            shared.lock().note_saved(saved);
-            self.keep_up(shared);
-        }
-        Ok(())
-    }
-
-    /// Checks a group for stalled members. If nothing more is to be done for the group, takes it
-    /// off the upkeep list, and if it has no members either, drops it from memory.
-    fn keep_up(&self, shared: &SharedGroup) {
-        let address = Arc::as_ptr(shared).addr();
-        let mut group = shared.lock();
-        group.refresh(self);
-        group.check_stalls(self.clock.steady());
-        if !group.needs_upkeep() {
-            group.is_listed_for_upkeep = false;
-            self.delivery.upkeep_list.lock().remove(&address);
-        } else if group.is_idle() {
-            // A join locks the map and then the group, so this must too. A member may join in
-            // between.
-            let name = group.name.clone();
-            drop(group);
-            let is_idle = |_: &String, live: &SharedGroup| Arc::ptr_eq(live, shared) && live.lock().is_idle();
-            self.delivery.groups.remove_if(&name, is_idle);
-            if self.delivery.live(&name).is_none_or(|live| !Arc::ptr_eq(&live, shared)) {
-                self.delivery.upkeep_list.lock().remove(&address);
-            }
-        }
-    }
-
-    pub(crate) async fn run_group_upkeep(self: Arc<Self>) {
-        let mut absent_since = HashMap::new();
-        let mut was_failing = false;
-        for round in (0..SAVES_PER_SWEEP).cycle().take_while(|_| self.store.failure().is_none()) {
-            tokio::time::sleep(SAVE_INTERVAL).await;
-            let mut outcome = self.save_progress().await;
-            if round == 0 && self.is_master {
-                outcome = outcome.and(self.forget_absent_instances(&mut absent_since).await);
-            }
-            if let Err(error) = &outcome
-                && !was_failing
-            {
-                tracing::warn!("consumers' progress is not being saved: {error}");
-            }
-            was_failing = outcome.is_err();
-        }
-    }
-
-    /// Deletes the unnamed broadcast instances that lost their sessions and have not come back.
-    async fn forget_absent_instances(&self, absent_since: &mut HashMap<String, SteadyMs>) -> Result<()> {
-        let _membership = self.delivery.membership.lock().await;
-        let groups = self.state().catalog.groups.clone();
-        let now = self.clock.steady();
-        let absent = groups
-            .keys()
-            .filter(|name| GroupName(name).is_unnamed_instance() && !self.delivery.has_members(name));
-        *absent_since =
-            absent.map(|name| (name.clone(), absent_since.get(name).copied().unwrap_or(now))).collect();
-        let expired = absent_since.iter().filter(|(_, since)| now.0 - since.0 >= UNNAMED_INSTANCE_GRACE_MS);
-        let deletions: Vec<_> = expired.map(|(name, _)| Event::GroupDeleted(name.clone())).collect();
-        if deletions.is_empty() { Ok(()) } else { self.record(|_| Ok(deletions)).await }
     }
 }

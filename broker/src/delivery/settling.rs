@@ -21,7 +21,7 @@ impl Membership {
         let mut failures = Vec::new();
         let mut inherited = Vec::new();
         self.with_group(|group| {
-            let deadline = self.core.clock.steady_after(self.consume_timeout_ms(group));
+            let deadline = self.delivery.clock.steady_after(self.consume_timeout_ms(group));
             let shows_progress = settlements.iter().any(|(_, settlement)| settlement.shows_progress());
             for (id, settlement) in settlements {
                 if id.issuer != group.issuer() {
@@ -54,8 +54,8 @@ impl Membership {
     /// group. They count only as far as that broker's log agreed with this one: beyond a fork, the
     /// same offset is another message.
     async fn acknowledge_inherited(&self, acknowledged: Vec<(LeaseId, RangeSet<Offset>)>) -> Result<()> {
-        let lineage = Arc::clone(&self.core.state().lineage);
-        let with_ends = self.core.read(move |log| {
+        let lineage = Arc::clone(&self.delivery.log.state().lineage);
+        let with_ends = self.delivery.log.read(move |log| {
             let mut with_ends = Vec::new();
             for (id, offsets) in acknowledged {
                 if let Some(fork) = lineage.end_of_epoch(id.issuer.log_epoch) {
@@ -83,7 +83,7 @@ impl Membership {
             member.forget_deadlines();
             return;
         }
-        let now = self.core.clock.steady();
+        let now = self.delivery.clock.steady();
         if member.first_deadline() > now {
             return;
         }
@@ -120,11 +120,11 @@ impl Membership {
             return None;
         }
         let policy = self.with_group(|group| group.policy.overridden_by(&self.member.options.retry));
-        let core = Arc::clone(&self.core);
+        let delivery = Arc::clone(&self.delivery);
         let group = self.group();
-        Some(self.core.tasks.spawn(async move {
-            let logged = core.log_failures(policy, failures).await;
-            core.with_group(&group, |group| {
+        Some(self.delivery.lifecycle.spawn(async move {
+            let logged = delivery.log_failures(policy, failures).await;
+            delivery.groups.with_group(&group, |group| {
                 for (failure, disposition) in logged {
                     if let Some(queue) = group.queue(failure.queue, failure.cursor.generation) {
                         queue.resolve_failure(failure.offset, disposition);

@@ -14,7 +14,7 @@ use super::leases::Settlement;
 use super::member::{LeaseId, Load, Member};
 use super::membership::{Departure, Membership};
 use crate::clock::SteadyMs;
-use crate::core::Core;
+use crate::delivery::Delivery;
 use crate::error::{Error, Result};
 use crate::limits::{MAX_CREDIT_BYTES, MAX_SUBSCRIPTIONS_PER_GROUP};
 
@@ -59,13 +59,13 @@ impl StreamSession {
     /// Joins a member to its group, and serves it until it leaves, its requests end, or the broker
     /// stops.
     pub(crate) async fn run(
-        core: Arc<Core>,
+        delivery: Arc<Delivery>,
         member: Member,
         first: StreamRequest,
         requests: impl Stream<Item = Result<StreamRequest>> + Unpin,
         updates: mpsc::Sender<StreamUpdate>,
     ) -> Result<()> {
-        let feed = Feed::new(Membership::join(core, member).await?);
+        let feed = Feed::new(Membership::join(delivery, member).await?);
         let mut session = Self { feed, updates, credit: FIRST_CREDIT, announced_timeout_ms: None };
         let outcome = session.serve(first, requests).await;
         let mut membership = session.feed.membership;
@@ -90,7 +90,7 @@ impl StreamSession {
         first: StreamRequest,
         mut requests: impl Stream<Item = Result<StreamRequest>> + Unpin,
     ) -> Result<Departure> {
-        let stop = self.feed.membership.core.stop.clone();
+        let stop = self.feed.membership.delivery.lifecycle.stop.clone();
         let member = Arc::clone(&self.feed.membership.member);
         let stopping = stop.cancelled();
         let replaced = member.replaced.cancelled();
@@ -213,7 +213,7 @@ impl StreamSession {
         self.announced_timeout_ms = consume_timeout_ms;
         let sent =
             self.updates.send(StreamUpdate { consume_timeout_ms, subscribed, ..StreamUpdate::default() });
-        membership.core.stop.run_until_cancelled(sent).await;
+        membership.delivery.lifecycle.stop.run_until_cancelled(sent).await;
         Ok(())
     }
 }

@@ -1,62 +1,26 @@
 //! Subscribing: agreeing on a filter and a mode, and settling where the group starts.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
 use futures_util::future::join_all;
 use mrmq_proto::v1;
 use mrmq_proto::v1::start_position::Position as Start;
-use mrmq_proto::{Invalid, MessageView, names, require};
-use mrmq_store::{Offset, QueueKey, Reader};
+use mrmq_proto::{names, require};
 use mrmq_transport::access::{Principal, Resource, Right};
 
 use super::member::Order;
 use super::membership::Membership;
-use crate::core::Core;
-use crate::envelope::tag_hash;
+use crate::cluster::spread::{describe_losses, unread_of};
+use crate::delivery::Delivery;
 use crate::error::{Error, Result};
-use crate::event::{Envelope, Event, Subscribed};
-use crate::filter::Filter;
 use crate::limits::MAX_SUBSCRIPTIONS_PER_GROUP;
-use crate::spread::{describe_losses, unread_of};
-use crate::state::{EntryName, GroupName, Timeline, next_change};
-
-/// How a group reads a topic.
-pub(crate) struct Terms {
-    pub stored: Subscribed,
-    pub(super) filter: Filter,
-    /// Sorted. A message whose hash is not here cannot pass a tag filter.
-    pub(super) tag_hashes: Option<Vec<u32>>,
-}
-
-impl Terms {
-    pub(crate) fn parse(stored: Subscribed) -> Result<Self, Invalid> {
-        let filter = Filter::from_wire(&stored.filter).map_err(|error| Invalid(error.to_string()))?;
-        let mut tag_hashes: Option<Vec<_>> =
-            filter.tag_list().map(|tags| tags.iter().map(|tag| tag_hash(Some(tag))).collect());
-        tag_hashes.iter_mut().for_each(|hashes| hashes.sort_unstable());
-        Ok(Self { stored, filter, tag_hashes })
-    }
-
-    /// Whether the two have the same filter and mode.
-    pub(crate) fn agrees_with(&self, other: &Self) -> bool {
-        self.stored.orderly == other.stored.orderly && self.filter == other.filter
-    }
-
-    pub(crate) fn passes(&self, message: &MessageView<'_>, envelope: &Envelope) -> bool {
-        self.filter.passes(message, envelope)
-    }
-}
-
-impl fmt::Display for Terms {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, {}", if self.stored.orderly { "orderly" } else { "concurrent" }, self.filter)
-    }
-}
+use crate::model::event::{Event, Subscribed};
+use crate::model::state::{EntryName, GroupName, next_change};
+use crate::model::subscription::SubscriptionConfig;
 
 /// A subscription that a member or an operator asks for, once it has been checked.
 pub(crate) struct Wanted {
-    pub terms: Terms,
+    pub terms: SubscriptionConfig,
     /// It applies only if the group has never subscribed to the topic.
     start: Option<Start>,
     keeps_stored_terms: bool,
@@ -73,7 +37,12 @@ impl Wanted {
             "{} cannot consume its own dead letters; use another group, or `mrmq dlq resend`",
             mode.group
         );
-        let terms = Terms::parse(Subscribed { topic, filter: filter.unwrap_or_default(), revision, ..mode })?;
+        let terms = SubscriptionConfig::parse(Subscribed {
+            topic,
+            filter: filter.unwrap_or_default(),
+            revision,
+            ..mode
+        })?;
         Ok(Self { terms, start: start.and_then(|start| start.position), keeps_stored_terms })
     }
 
@@ -99,7 +68,7 @@ impl Membership {
         subscriptions: Vec<v1::Subscription>,
         other_client: Option<&str>,
     ) -> Vec<Result<Option<i64>>> {
-        let core = &self.core;
+        let delivery = &self.delivery;
         let mode = Subscribed {
             group: self.group_name.clone(),
             orderly: self.member.options.order == Order::ByQueue,
@@ -115,18 +84,18 @@ impl Membership {
             Ok(wanted)
         };
         let checked: Vec<Result<Wanted>> = subscriptions.into_iter().map(check).collect();
-        let added = core.add_subscriptions(checked.iter().flatten().collect()).await;
+        let added = delivery.add_subscriptions(checked.iter().flatten().collect()).await;
 
-        let _membership = core.delivery.membership.lock().await;
+        let _membership = delivery.groups.membership.lock().await;
         let agree = async |wanted: Result<Wanted>| {
             let wanted = wanted?;
             let terms = &wanted.terms.stored;
-            if core.state().catalog.subscription(&terms.group, &terms.topic).is_none() {
+            if delivery.log.state().catalog.subscription(&terms.group, &terms.topic).is_none() {
                 return Err(why_not_added(&added, &terms.topic));
             }
             self.check_models_agree(&terms.topic)?;
             if self.must_replace_config(&wanted, other_client)? {
-                core.replace_terms(terms.clone()).await?;
+                delivery.replace_terms(terms.clone()).await?;
             }
             Ok(wanted.terms.stored)
         };
@@ -177,7 +146,7 @@ impl Membership {
                 return Ok(true);
             }
             if asked.keeps_stored_terms && !wanted.agrees_with(current) {
-                return Err(self.core.refuse_other_terms(&self.member.principal, current, wanted));
+                return Err(self.delivery.refuse_other_terms(&self.member.principal, current, wanted));
             }
             if *revision < current.stored.revision {
                 return Ok(false);
@@ -185,7 +154,7 @@ impl Membership {
             if wanted.agrees_with(current) {
                 // The log notes that a group keeps order by key, so that a change of layout waits for it to drain.
                 let is_newly_by_key = wanted.stored.polled && !current.stored.polled;
-                return Ok(is_newly_by_key && self.core.is_master);
+                return Ok(is_newly_by_key && self.delivery.log.is_master());
             }
             let mut readers = group.members.values().filter(|state| state.is_active_on(current));
             let other_reader = readers
@@ -203,7 +172,7 @@ impl Membership {
     fn check_models_agree(&self, topic: &str) -> Result<()> {
         let name = GroupName(&self.group_name);
         let base = name.base();
-        let has_readers = |group: &str| self.core.delivery.has_readers(group, topic);
+        let has_readers = |group: &str| self.delivery.groups.has_readers(group, topic);
         let conflict = |theirs: &str, ours: &str| {
             Err(Error::Conflict(format!(
                 "members of {base} read {topic} in {theirs} mode, and this one asks for {ours}; make them agree, or use another group"
@@ -213,7 +182,13 @@ impl Membership {
             if has_readers(base) {
                 return conflict("clustering", "broadcast");
             }
-        } else if self.core.state().catalog.family(base).any(|(other, _)| other != base && has_readers(other))
+        } else if self
+            .delivery
+            .log
+            .state()
+            .catalog
+            .family(base)
+            .any(|(other, _)| other != base && has_readers(other))
         {
             return conflict("broadcast", "clustering");
         }
@@ -230,35 +205,20 @@ fn why_not_added(added: &Result<()>, topic: &str) -> Error {
     }
 }
 
-/// The offset in each queue of its first message at or after a time on the wall clock.
-pub(crate) fn offsets_at_time(
-    log: &Reader,
-    timeline: &Timeline,
-    queues: &[QueueKey],
-    time_ms: i64,
-) -> Vec<Result<Offset>> {
-    let wall_time = timeline.wall_times();
-    let find = |queue: &QueueKey| {
-        let Some(mut queue) = log.queue(*queue) else { return Ok(Offset(0)) };
-        Ok(queue.offset_at_time(time_ms, |message| wall_time(message.position, message.store_time_ms))?)
-    };
-    queues.iter().map(find).collect()
-}
-
-impl Core {
+impl Delivery {
     /// Makes, on every master, those of one group's subscriptions that the cluster does not have.
     pub(crate) async fn add_subscriptions(&self, mut wanted: Vec<&Wanted>) -> Result<()> {
         let is_new = |wanted: &&Wanted| {
             let terms = &wanted.terms.stored;
-            self.state().catalog.subscription(&terms.group, &terms.topic).is_none()
+            self.log.state().catalog.subscription(&terms.group, &terms.topic).is_none()
         };
         wanted.retain(is_new);
         if wanted.iter().any(|wanted| EntryName::of(&wanted.terms.stored).is_shared()) {
-            self.catch_up().await;
+            self.spread.catch_up().await;
             wanted.retain(is_new);
         }
         let Some(first) = wanted.first() else { return Ok(()) };
-        let state = self.state();
+        let state = self.log.state();
         let subscribed =
             state.catalog.groups.get(&first.terms.stored.group).map_or(0, |group| group.subscriptions.len());
         if subscribed + wanted.len() > MAX_SUBSCRIPTIONS_PER_GROUP {
@@ -277,27 +237,33 @@ impl Core {
             })
         };
         let entries = wanted.into_iter().map(entry).collect();
-        self.introduce(entries).await.map(drop)
+        self.spread.introduce(entries).await.map(drop)
     }
 
     /// Stores another filter, mode or revision for a subscription. Its start and its progress stay.
     pub(crate) async fn replace_terms(&self, terms: Subscribed) -> Result<()> {
         let now_ms = self.clock.wall_ms();
-        self.decide(move |state| {
-            let Some(old) = state.catalog.subscription(&terms.group, &terms.topic) else {
-                return Err(Error::TryAgain(format!("{} or its group was just deleted", terms.topic)));
-            };
-            let Subscribed { start_time_ms, generation, mut stamp, .. } = old.terms.clone();
-            stamp.change = next_change(stamp.change, now_ms);
-            Ok(vec![Event::Subscribed(Subscribed { start_time_ms, generation, stamp, ..terms })])
-        })
-        .await
+        self.log
+            .write_events(move |state| {
+                let Some(old) = state.catalog.subscription(&terms.group, &terms.topic) else {
+                    return Err(Error::TryAgain(format!("{} or its group was just deleted", terms.topic)));
+                };
+                let Subscribed { start_time_ms, generation, mut stamp, .. } = old.terms.clone();
+                stamp.change = next_change(stamp.change, now_ms);
+                Ok(vec![Event::Subscribed(Subscribed { start_time_ms, generation, stamp, ..terms })])
+            })
+            .await
     }
 
     /// The refusal for a filter or mode that differs from the stored one, and has no higher revision.
-    pub(crate) fn refuse_other_terms(&self, by: &Principal, held: &Terms, wanted: &Terms) -> Error {
+    pub(crate) fn refuse_other_terms(
+        &self,
+        by: &Principal,
+        held: &SubscriptionConfig,
+        wanted: &SubscriptionConfig,
+    ) -> Error {
         let Subscribed { group, topic, revision, .. } = &held.stored;
-        let unread = unread_of(&self.state(), self.store.reader(), &EntryName::of(&held.stored));
+        let unread = unread_of(&self.log.state(), self.log.store.reader(), &EntryName::of(&held.stored));
         let at_stake = match describe_losses(&unread, by) {
             Some(losses) => format!(", with {losses} on {} at stake", self.config.name),
             None => String::new(),

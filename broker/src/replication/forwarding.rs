@@ -5,28 +5,29 @@ use mrmq_proto::v1::{QueueProgress, SlaveProgress, SubscriptionProgress};
 use mrmq_proto::{names, require};
 use mrmq_store::{Offset, QueueKey};
 
-use crate::core::Core;
-use crate::delivery::{Terms, ensure_group};
+use super::Leader;
 use crate::error::Result;
-use crate::event::{CursorRef, Event, Progress, Subscribed, offset_ranges, stored_range};
 use crate::limits::MAX_SUBSCRIPTIONS_PER_GROUP;
-use crate::state::{Catalog, EntryName, GroupName};
+use crate::model::event::{CursorRef, Event, Progress, Subscribed, offset_ranges, stored_range};
+use crate::model::state::ensure_group;
+use crate::model::state::{Catalog, EntryName, GroupName};
+use crate::model::subscription::SubscriptionConfig;
 
-impl Core {
+impl Leader {
     /// On the master: takes a slave's progress as acknowledgements, as far as the two logs agree.
     pub(crate) async fn accept_progress(&self, progress: SlaveProgress) -> Result<()> {
-        let _membership = self.delivery.membership.lock().await;
-        let state = self.store.state();
+        let _membership = self.groups.membership.lock().await;
+        let state = self.log.store.state();
         let Some(agreed_end) = state.lineage.end_of_epoch(progress.epoch) else { return Ok(()) };
         let accept = async |forwarded: SubscriptionProgress| {
             let terms = Subscribed::from(forwarded.terms.unwrap_or_default());
             names::check_group(GroupName(&terms.group).base())?;
             names::check_readable_topic(&terms.topic)?;
             require!(terms.group.len() <= 256, "the instance's name is too long");
-            let terms = Terms::parse(terms)?.stored;
+            let terms = SubscriptionConfig::parse(terms)?.stored;
             let topic = state.catalog.readable(&terms.topic).filter(|(id, _)| id.0 == forwarded.topic_id);
             let owner = state.catalog.groups.get(&terms.group).cloned();
-            let clip = self.read(move |log| {
+            let clip = self.log.read(move |log| {
                 let clip = |QueueProgress { queue, done }| {
                     let (topic, queues) = topic?;
                     let key = match queue {
@@ -43,10 +44,11 @@ impl Core {
             });
             let done = clip.await?;
             let now_ms = self.clock.wall_ms();
-            self.decide(move |state| {
-                progress_events(&state.catalog, terms, forwarded.generation, done, now_ms)
-            })
-            .await
+            self.log
+                .write_events(move |state| {
+                    progress_events(&state.catalog, terms, forwarded.generation, done, now_ms)
+                })
+                .await
         };
         join_all(progress.subscriptions.into_iter().map(accept)).await.into_iter().collect()
     }
@@ -92,9 +94,9 @@ fn progress_events(
     Ok(events)
 }
 
-/// Every subscription that differs in `supposed` from what is `logged`.
-pub(super) fn progress_beyond(logged: &Catalog, supposed: &Catalog) -> Vec<SubscriptionProgress> {
-    let subscriptions = supposed.groups.values().flat_map(|group| group.subscriptions.values());
+/// Every subscription that differs in `overlay` from what is `logged`.
+pub(super) fn progress_beyond(logged: &Catalog, overlay: &Catalog) -> Vec<SubscriptionProgress> {
+    let subscriptions = overlay.groups.values().flat_map(|group| group.subscriptions.values());
     let changed = subscriptions.filter_map(|subscription| {
         let terms = &subscription.terms;
         let before = logged.subscription(&terms.group, &terms.topic);
@@ -106,7 +108,7 @@ pub(super) fn progress_beyond(logged: &Catalog, supposed: &Catalog) -> Vec<Subsc
             done: cursor.done.iter().cloned().map(stored_range).collect(),
         });
         Some(SubscriptionProgress {
-            topic_id: supposed.readable(&terms.topic).map_or(0, |(id, _)| id.0),
+            topic_id: overlay.readable(&terms.topic).map_or(0, |(id, _)| id.0),
             generation: before.map(|_| terms.generation),
             queues: queues.collect(),
             terms: Some(terms.status()),

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::history::{History, Plan};
-use crate::core::Core;
+use super::{Follower, Replication, Side};
 use crate::error::{Error, Result};
 use crate::limits::PAGE_BYTES;
 
@@ -29,15 +29,15 @@ fn silent(who: &str, limit: Duration) -> Error {
     Error::TryAgain(format!("the {who} has been silent for {limit:?}"))
 }
 
-impl Core {
+impl Replication {
     /// The source's end: checks the follower's log against this one, and streams the rest.
     pub(crate) async fn feed_follower(
         self: Arc<Self>,
         mut requests: impl Stream<Item = Result<FollowRequest>> + Unpin,
         pieces: mpsc::Sender<LogPiece>,
     ) -> Result<()> {
-        let patience = self.config.slave_timeout;
-        let first = timeout(patience, requests.next()).await.ok().flatten().transpose()?;
+        let silence_limit = self.config.slave_timeout;
+        let first = timeout(silence_limit, requests.next()).await.ok().flatten().transpose()?;
         let theirs = first
             .and_then(|first| first.follower)
             .ok_or_else(|| Invalid("the first request must describe the follower".into()))?;
@@ -57,14 +57,18 @@ impl Core {
         let (sent, mut held) = (AtomicU64::new(theirs.end), theirs.end);
         // One piece at a time is timed: where it ends, and when it was sent.
         let timed = Mutex::new(None::<(u64, Instant)>);
-        let slave = self.is_master.then(|| self.admit_slave(&theirs)).transpose()?;
+        let slave = match &self.side {
+            Side::Leader(leader) => Some(leader.admit_slave(&theirs)?),
+            Side::Follower(_) => None,
+        };
         let acknowledging = async {
             loop {
                 if let Some(slave) = &slave {
                     slave.holds(Position(held))?;
                 }
-                let Some(request) =
-                    timeout(patience, requests.next()).await.map_err(|_| silent("slave", patience))?
+                let Some(request) = timeout(silence_limit, requests.next())
+                    .await
+                    .map_err(|_| silent("slave", silence_limit))?
                 else {
                     return Ok(());
                 };
@@ -82,7 +86,7 @@ impl Core {
         tokio::select! {
             outcome = acknowledging => outcome,
             outcome = self.send_pieces(&sent, &timed, &pieces) => outcome,
-            () = self.closed.cancelled() => Err(Error::stopping()),
+            () = self.lifecycle.closed.cancelled() => Err(Error::stopping()),
         }
     }
 
@@ -94,19 +98,19 @@ impl Core {
     ) -> Result<()> {
         let mut next = Position(sent.load(Ordering::Relaxed));
         while let Ok(slot) = pieces.reserve().await {
-            if self.is_master {
-                drop(timeout(self.config.slave_timeout / 4, self.store.copyable_beyond(next)).await);
+            if self.log.is_master() {
+                drop(timeout(self.config.slave_timeout / 4, self.log.store.copyable_beyond(next)).await);
             }
-            let end = self.store.copyable_end();
-            if !self.is_master && next >= end {
+            let end = self.log.store.copyable_end();
+            if !self.log.is_master() && next >= end {
                 break;
             }
             let piece;
             (piece, next) = match end - next < RECENT_BYTES {
-                true => self.store.reader().log_chunk(next, end, PAGE_BYTES)?,
+                true => self.log.store.reader().log_chunk(next, end, PAGE_BYTES)?,
                 // The copy makes this thread, rather than the connection's, wait for the disk.
                 false => {
-                    let read = self.read(move |log| {
+                    let read = self.log.read(move |log| {
                         let (piece, next) = log.log_chunk(next, end, PAGE_BYTES)?;
                         Ok((LogChunk { bytes: Bytes::copy_from_slice(&piece.bytes), ..piece }, next))
                     });
@@ -124,29 +128,32 @@ impl Core {
         }
         Ok(())
     }
+}
 
+impl Follower {
     pub(super) async fn set_partial(&self, is_partial: bool) -> Result<()> {
-        Ok(self.store.submit(0, move |writer| writer.set_partial(is_partial)).await?.wait().await??)
+        Ok(self.log.store.submit(0, move |writer| writer.set_partial(is_partial)).await?.wait().await??)
     }
 
     /// The follower's end: copies until the source has no more, or the link breaks.
     pub(super) async fn follow(&self, source: &LogSummary, mine: LogSummary) -> Result<()> {
-        let (patience, broken) = (self.config.slave_timeout, |status| Error::TryAgain(describe(&status)));
+        let (silence_limit, broken) =
+            (self.config.slave_timeout, |status| Error::TryAgain(describe(&status)));
         let may_lack_acknowledged = mine.end < if source.is_master() { source.confirmed } else { source.end };
         let mut is_partial = mine.partial || may_lack_acknowledged;
         self.set_partial(is_partial).await?;
-        source.epochs.clone_into(&mut self.replication.source_epochs.lock());
+        source.epochs.clone_into(&mut self.source_epochs.lock());
         let (requests, outbound) = mpsc::channel(PIECES_IN_FLIGHT);
         drop(requests.try_send(FollowRequest { held: mine.end, follower: Some(mine) }));
-        let mut client = self.connect(source.address())?.replica();
-        let opened = timeout(patience, client.follow(ReceiverStream::new(outbound))).await;
-        let mut pieces = opened.map_err(|_| silent("master", patience))?.map_err(broken)?.into_inner();
+        let mut client = self.peers.dialer().connect(source.address())?.replica();
+        let opened = timeout(silence_limit, client.follow(ReceiverStream::new(outbound))).await;
+        let mut pieces = opened.map_err(|_| silent("master", silence_limit))?.map_err(broken)?.into_inner();
 
         let (queued, mut in_order) = mpsc::channel(PIECES_IN_FLIGHT);
         let copying = async move {
-            while let Some(piece) = timeout(patience, pieces.message())
+            while let Some(piece) = timeout(silence_limit, pieces.message())
                 .await
-                .map_err(|_| silent("master", patience))?
+                .map_err(|_| silent("master", silence_limit))?
                 .map_err(broken)?
             {
                 let piece = LogChunk {
@@ -154,7 +161,7 @@ impl Core {
                     bytes: piece.bytes,
                     next_segment_bytes: piece.next_segment_bytes,
                 };
-                let job = self.store.submit(piece.bytes.len(), move |writer| {
+                let job = self.log.store.submit(piece.bytes.len(), move |writer| {
                     writer.append_copy(&piece).map(|()| writer.end())
                 });
                 drop(queued.send(job.await?).await);
@@ -168,8 +175,8 @@ impl Core {
                     self.set_partial(false).await?;
                     is_partial = false;
                 }
-                self.replication.has_followed.fetch_or(source.is_master(), Ordering::Relaxed);
-                self.replication.set_problem(None);
+                self.has_followed.fetch_or(source.is_master(), Ordering::Relaxed);
+                self.status.set_problem(None);
                 // If the stream has broken, its other half will say why.
                 drop(requests.send(FollowRequest { follower: None, held }).await);
             }

@@ -8,16 +8,18 @@ use mrmq_transport::describe;
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::Follower;
+use super::follower::GroupLogs;
 use super::history::{History, Plan};
-use super::seek::Survey;
+use super::leader::begin_epoch;
+use super::replicates_synchronously;
 use crate::cluster::PEER_TIMEOUT;
-use crate::core::Core;
 use crate::error::{Error, Result};
-use crate::event::Pairing;
-use crate::run::Next;
+use crate::lifecycle::Next;
+use crate::model::event::Pairing;
 
 /// How long a live master has to step down and come back as a source of its log.
-const STEP_DOWN_PATIENCE: Duration = Duration::from_secs(6);
+const STEP_DOWN_TIMEOUT: Duration = Duration::from_secs(6);
 
 type Promotion = (PromoteRequest, oneshot::Sender<Result<u64>>);
 
@@ -34,29 +36,18 @@ impl Default for Promotions {
     }
 }
 
-impl Core {
+impl Follower {
     /// Returns the term at which this broker is, or is about to be, the master.
     pub(crate) async fn promote(&self, request: PromoteRequest) -> Result<u64> {
-        if self.is_master {
-            if !request.alone {
-                return Err(Error::Conflict(format!(
-                    "broker {} is already the master of {}",
-                    self.config.id(),
-                    self.config.name
-                )));
-            }
-            return self.run_alone().await.map(|()| self.store.state().lineage.term());
-        }
         let (reply, outcome) = oneshot::channel();
-        self.replication
-            .promotions
+        self.promotions
             .asked
             .try_send((request, reply))
             .map_err(|_| Error::Conflict("a promotion is under way".into()))?;
         tokio::select! {
             biased;
             outcome = outcome => outcome.map_err(|_| Error::stopping())?,
-            () = self.closed.cancelled() => Err(Error::stopping()),
+            () = self.lifecycle.closed.cancelled() => Err(Error::stopping()),
         }
     }
 
@@ -64,35 +55,33 @@ impl Core {
         self: &Arc<Self>,
         PromoteRequest { alone, force }: PromoteRequest,
     ) -> Result<u64> {
-        let survey = match self.gather_log().await {
-            Err(Error::Conflict(_)) if force => self.survey().await?,
+        let logs = match self.gather_log().await {
+            Err(Error::Conflict(_)) if force => self.probe_peers().await?,
             gathered => gathered?,
         };
-        if survey.mine.headless {
+        if logs.mine.headless {
             return Err(Error::Conflict(
                 "this broker has too little of its group's log to make anything of it".into(),
             ));
         }
-        if let Some(doubt) = self.doubt(&survey).filter(|_| !force) {
+        if !force && let Some(risk) = self.promotion_risk(&logs) {
             return Err(Error::Conflict(format!(
-                "{doubt}; bring that broker back, or pass --force to go on without what it has"
+                "{risk}; bring that broker back, or pass --force to go on without what it has"
             )));
         }
-        let terms = survey
+        let terms = logs
             .peers
             .iter()
-            .chain([&survey.mine])
+            .chain([&logs.mine])
             .map(History::term)
-            .chain(self.peers().into_iter().map(|listed| listed.term));
-        let (term, sync, progress) = (
-            terms.max().unwrap_or(0).saturating_add(1),
-            self.replicates_synchronously(),
-            self.stand_down().await?,
-        );
-        let core = Arc::clone(self);
+            .chain(self.peers.same_group().into_iter().map(|listed| listed.term));
+        let term = terms.max().unwrap_or(0).saturating_add(1);
+        let sync = replicates_synchronously(&self.config, &self.log);
+        let progress = self.stand_down().await?;
+        let follower = Arc::clone(self);
         let mut pairing = Pairing { sync, alone: sync && alone, ..Pairing::default() };
         if !alone {
-            let lineage = Arc::clone(&self.store.state().lineage);
+            let lineage = Arc::clone(&self.log.store.state().lineage);
             pairing.expected = lineage.pairing.expected.clone();
             if !lineage.epochs.is_empty() {
                 pairing.expect(lineage.started.broker_id, lineage.started.address.clone());
@@ -100,56 +89,68 @@ impl Core {
             pairing.expected.retain(|slave| slave.id != self.config.id());
         }
         // The store is flushed when it closes, before anything is written at the new term.
-        self.store.submit(0, move |writer| core.begin_epoch(writer, term, pairing)).await?.wait().await??;
-        self.restart(Next::Lead { progress, expects_slave: false });
+        self.log
+            .store
+            .submit(0, move |writer| {
+                begin_epoch(&follower.config, &follower.peers.address, writer, term, pairing)
+            })
+            .await?
+            .wait()
+            .await??;
+        self.lifecycle.restart(Next::Lead { progress, expects_slave: false });
         Ok(term)
     }
 
     /// Copies whatever the others have and this broker lacks. A live master steps down first, so that it loses nothing.
-    async fn gather_log(&self) -> Result<Survey> {
-        let (mut survey, deadline) = (self.survey().await?, Instant::now() + STEP_DOWN_PATIENCE);
-        if let Some(master) = survey.master().cloned() {
-            if survey.mine.plan(&master) != Plan::Copy {
+    async fn gather_log(&self) -> Result<GroupLogs> {
+        let (mut logs, deadline) = (self.probe_peers().await?, Instant::now() + STEP_DOWN_TIMEOUT);
+        if let Some(master) = logs.master().cloned() {
+            if logs.mine.plan(&master) != Plan::Copy {
                 return Err(Error::Conflict(
                     "the master is up, and this broker is not following it; see `mrmq cluster status`".into(),
                 ));
             }
-            let mut client = self.connect(master.address())?.replica();
+            let mut client = self.peers.connection(master.address())?.replica();
             let stepped_down = timeout(PEER_TIMEOUT, client.step_down(StepDownRequest {})).await;
             stepped_down
                 .map_err(|_| Error::Conflict("the master is up, and does not answer".into()))?
                 .map_err(|status| Error::Conflict(describe(&status)))?;
-            while !survey.peers.iter().any(|peer| peer.id() == master.id() && !peer.is_master()) {
+            while !logs.peers.iter().any(|peer| peer.id() == master.id() && !peer.is_master()) {
                 if Instant::now() >= deadline {
                     return Err(Error::Conflict("the master has not handed over its log; try again".into()));
                 }
                 sleep(Duration::from_millis(20)).await;
-                survey = self.survey().await?;
+                logs = self.probe_peers().await?;
             }
         }
-        while let Some(better) = survey.better() {
-            if survey.mine.plan(better) != Plan::Copy {
+        while let Some(better) = logs.better() {
+            if logs.mine.plan(better) != Plan::Copy {
                 return Err(Error::Conflict(format!(
                     "broker {} has a newer log; promote that one, or pass --force",
                     better.id()
                 )));
             }
-            self.follow(better, survey.mine.clone()).await?;
-            survey = self.survey().await?;
+            self.follow(better, logs.mine.clone()).await?;
+            logs = self.probe_peers().await?;
         }
-        Ok(survey)
+        Ok(logs)
     }
 
     /// Why a broker that has not answered may hold acknowledged messages that this one does not. This broker has
-    /// already copied all that the brokers which did answer have.
-    fn doubt(&self, survey: &Survey) -> Option<&'static str> {
-        let lineage = Arc::clone(&self.store.state().lineage);
+    /// already copied all that the brokers which did answer have, so `None` means that a promotion loses nothing.
+    ///
+    /// Nothing is lost if the old master has answered. If it is away, one of two things must be known instead. Either
+    /// it stopped cleanly, which a slave sees as a mark at the end of the log. Or it acknowledged nothing without a
+    /// slave that is this broker or has answered. Both hold only if the master has not gone on alone since this broker
+    /// last copied from it, which is what `is_informed` rules out.
+    fn promotion_risk(&self, logs: &GroupLogs) -> Option<&'static str> {
+        let lineage = Arc::clone(&self.log.store.state().lineage);
         let pairing = &lineage.pairing;
-        let has_answered = |id: u32| survey.related().any(|peer| peer.id() == id);
+        let has_answered = |id: u32| logs.related().any(|peer| peer.id() == id);
         if lineage.epochs.is_empty() {
             return Some("this broker has nothing of its group's log, and another may");
         }
-        if survey.mine.partial {
+        if logs.mine.partial {
             return Some("this broker has not finished copying its group's log");
         }
         let has_paired_slave_answered = pairing.slave_id.is_some_and(has_answered);
@@ -160,8 +161,8 @@ impl Core {
         if has_answered(lineage.started.broker_id) {
             return None;
         }
-        // The master is away, so it depends on how that ended.
-        if lineage.has_stopped && self.replication.is_informed() {
+        // The master is away.
+        if lineage.has_stopped && self.is_informed() {
             return None;
         }
         if !pairing.sync {
@@ -171,7 +172,7 @@ impl Core {
         if pairing.alone || !is_paired_slave && !has_paired_slave_answered {
             return Some("the master did not wait for this slave, which may lack acknowledged messages");
         }
-        let may_have_run_alone = is_paired_slave && !self.replication.is_informed();
+        let may_have_run_alone = is_paired_slave && !self.is_informed();
         may_have_run_alone
             .then_some("the master may have run --alone while this slave was stopped or cut off")
     }

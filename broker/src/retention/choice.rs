@@ -10,7 +10,7 @@ use rangemap::RangeSet;
 use super::needs::Needs;
 use crate::error::Result;
 use crate::limits::MAX_SURVIVORS;
-use crate::state::State;
+use crate::model::state::State;
 
 const FREED_PER_COPIED: u64 = 10;
 /// The same while space is short, or the log is over its size.
@@ -20,7 +20,7 @@ const SURVIVOR_OVERHEAD_BYTES: u64 = 80;
 /// How many waiting messages are read to guess the size of them all.
 const SAMPLES: usize = 32;
 
-pub(super) struct Circumstances {
+pub(super) struct TrimInputs {
     pub segments: Vec<Range<Position>>,
     /// Nothing after this may go.
     pub limit: Position,
@@ -41,7 +41,7 @@ pub(super) enum Choice {
     Trim(Position, Trim),
 }
 
-struct Pricer<'a> {
+struct TrimCost<'a> {
     log: &'a Reader,
     kept: BTreeMap<QueueKey, RangeSet<Offset>>,
     /// Of the timers and the undecided transactions.
@@ -51,15 +51,10 @@ struct Pricer<'a> {
     freed_per_copied: u64,
 }
 
-pub(super) fn choose(
-    log: &Reader,
-    state: &State,
-    needs: &Needs,
-    circumstances: &Circumstances,
-) -> Result<Choice> {
-    let Circumstances { segments, limit, wanted, may_roll, image_bytes, room_bytes } = circumstances;
+pub(super) fn choose(log: &Reader, state: &State, needs: &Needs, inputs: &TrimInputs) -> Result<Choice> {
+    let TrimInputs { segments, limit, wanted, may_roll, image_bytes, room_bytes } = inputs;
     let Some((last, sealed)) = segments.split_last() else { return Ok(Choice::Wait) };
-    let mut pricer = Pricer {
+    let mut cost = TrimCost {
         log,
         kept: needs.kept(log, &state.catalog),
         waiting: Vec::new(),
@@ -76,36 +71,31 @@ pub(super) fn choose(
     let in_order_of_preference = (enough..ends.len()).chain((0..enough).rev()).filter(is_tried);
     // Listing the timers is the dearest part, so it is left until the messages alone would allow a trim.
     let affordable: Vec<_> =
-        in_order_of_preference.map(|index| ends[index]).filter(|end| pricer.is_fair(*end)).collect();
-    let may_roll = *may_roll && pricer.would_drop_from(last) && pricer.is_fair(last.end);
+        in_order_of_preference.map(|index| ends[index]).filter(|end| cost.is_worthwhile(*end)).collect();
+    let may_roll = *may_roll && cost.would_drop_from(last) && cost.is_worthwhile(last.end);
     if !affordable.is_empty() || may_roll {
-        pricer.waiting =
-            state.timers.positions().chain(state.transactions.undecided.keys().copied()).collect();
+        cost.waiting = state.timers.positions().chain(state.transactions.undecided.keys().copied()).collect();
     }
     // Units do not pack segments tightly, so half the room is left over, unless not even one segment could then go.
     let step_towards = |goal: Position| {
-        let fitting = ends.partition_point(|end| *end <= goal && pricer.costs_at_most(*end, room_bytes / 2));
-        ends[..fitting]
-            .last()
-            .or(ends.first().filter(|end| pricer.costs_at_most(**end, *room_bytes)))
-            .copied()
+        let fitting = ends.partition_point(|end| *end <= goal && cost.costs_at_most(*end, room_bytes / 2));
+        ends[..fitting].last().or(ends.first().filter(|end| cost.costs_at_most(**end, *room_bytes))).copied()
     };
-    Ok(match affordable.into_iter().find(|end| pricer.is_fair(*end)).and_then(step_towards) {
+    Ok(match affordable.into_iter().find(|end| cost.is_worthwhile(*end)).and_then(step_towards) {
         Some(start) => {
             let kept = |key| {
-                pricer
-                    .kept
+                cost.kept
                     .get(&key)
-                    .map_or(vec![crate::state::EVERY_OFFSET], |kept| kept.iter().cloned().collect())
+                    .map_or(vec![crate::model::state::EVERY_OFFSET], |kept| kept.iter().cloned().collect())
             };
-            Choice::Trim(start, log.plan_trim(start, std::mem::take(&mut pricer.waiting), kept)?)
+            Choice::Trim(start, log.plan_trim(start, std::mem::take(&mut cost.waiting), kept)?)
         }
-        None if may_roll && pricer.is_fair(last.end) => Choice::Roll,
+        None if may_roll && cost.is_worthwhile(last.end) => Choice::Roll,
         None => Choice::Wait,
     })
 }
 
-impl Pricer<'_> {
+impl TrimCost<'_> {
     /// What each queue would need copied from before a position.
     fn kept_before(&self, end: Position) -> impl Iterator<Item = Extent> {
         self.kept.iter().filter_map(move |(key, kept)| {
@@ -129,7 +119,7 @@ impl Pricer<'_> {
         })
     }
 
-    fn is_fair(&self, end: Position) -> bool {
+    fn is_worthwhile(&self, end: Position) -> bool {
         self.costs_at_most(end, (end - self.start) / self.freed_per_copied)
     }
 

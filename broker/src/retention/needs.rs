@@ -7,11 +7,11 @@ use std::time::Duration;
 use mrmq_store::{Offset, Position, QueueKey, Reader, Trim};
 use rangemap::RangeSet;
 
+use super::Retention;
 use crate::clock::SteadyMs;
-use crate::core::Core;
 use crate::error::Result;
-use crate::event::{Attendance, DeadLettersCleared, Event, stored_range};
-use crate::state::{Catalog, EVERY_OFFSET, Group, GroupName, State, Topic};
+use crate::model::event::{Attendance, DeadLettersCleared, Event, stored_range};
+use crate::model::state::{Catalog, EVERY_OFFSET, Group, GroupName, State, Topic};
 
 /// Where the times that matter fall in one queue.
 #[derive(Clone, Copy, Default)]
@@ -61,15 +61,15 @@ impl Loss {
 impl Needs {
     /// If space `is_short`, age keeps nothing that has a group. Nothing is kept from before `over_size`.
     pub(super) fn survey(
-        core: &Core,
+        retention: &Retention,
         log: &Reader,
         state: &State,
         is_short: bool,
         over_size: Option<Position>,
     ) -> Result<Self> {
-        let config = &core.config;
+        let config = &retention.config;
         let catalog = &state.catalog;
-        let now = core.clock.steady();
+        let now = retention.clock.steady();
         let mut rules = HashMap::new();
         for topic in catalog.topics.values() {
             let Some(id) = topic.id else { continue };
@@ -88,7 +88,7 @@ impl Needs {
                 rules.entry(id).and_modify(|rule| rule.keeps_young = false);
             }
         }
-        for id in core.unheard_by_topic(catalog).into_iter().filter_map(|(topic, _)| topic.id) {
+        for id in retention.spread.unheard_by_topic(catalog).into_iter().filter_map(|(topic, _)| topic.id) {
             rules.entry(id).and_modify(|rule| rule.keeps_all = true);
         }
         // Retries and dead letters are kept only for as long as they are wanted.

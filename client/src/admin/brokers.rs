@@ -8,10 +8,9 @@ use futures_util::future::join_all;
 use mrmq_proto::v1::{self, BrokerGroup, BrokerInfo, BrokerStatus, Role, Standing};
 use tokio::time::timeout;
 
-use super::asking::Scope;
 use super::{Admin, ByBroker, Safety, route_deadline};
 use crate::routes::Broker;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// How long a broker has to give its status before it counts as down.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
@@ -153,66 +152,31 @@ impl Admin {
     /// Makes the cluster forget a broker group. Unless it is forced, it must be up and read-only, and hold
     /// nothing that is unread.
     pub async fn retire_broker(&self, name: &str, safety: Safety) -> Result<()> {
-        if safety == Safety::Checked {
-            self.check_retirement(name).await?;
-        }
         self.take_out(name, Standing::Retired, safety).await
     }
 
     /// Lets a read-only or retired broker group be given queues again. [`Self::update_topic`] extends a topic to it.
     pub async fn admit_broker(&self, name: &str) -> Result<()> {
-        self.set_standing(name, Standing::Active).await
+        self.set_standing(name, Standing::Active, Safety::Checked).await
     }
 
-    async fn check_retirement(&self, name: &str) -> Result<()> {
-        if !self.known_groups(name).await?.get(name).is_some_and(Result::is_ok) {
-            let why = format!("{name} is down; bring it back, or pass --force to give up what it holds");
-            return Err(Error::new(ErrorKind::Conflict, why));
-        }
-        let master = self.cluster.broker(name, route_deadline()).await?;
-        master
-            .answer(master.connection.admin().check_retirement(v1::CheckRetirementRequest {}))
-            .await
-            .map(drop)
-    }
-
-    /// Every broker group, provided that `name` is one.
-    async fn known_groups(&self, name: &str) -> Result<ByBroker<Result<BrokerStatus>>> {
-        let brokers = self.cluster_status().await?.brokers;
-        let is_remembered = brokers
-            .values()
-            .flatten()
-            .flat_map(|status| &status.broker_groups)
-            .any(|group| group.name == name);
-        if is_remembered || brokers.contains_key(name) {
-            return Ok(brokers);
-        }
-        Err(Error::new(
-            ErrorKind::NotFound,
-            format!("there is no broker group {name:?}; see `mrmq cluster status`"),
-        ))
-    }
-
-    async fn set_standing(&self, name: &str, standing: Standing) -> Result<()> {
-        let groups = self.known_groups(name).await?;
-        let is_active = |status: &BrokerStatus| {
-            status.broker.as_ref().is_some_and(|broker| broker.standing() == Standing::Active)
-        };
-        if standing != Standing::Active
-            && !groups.iter().any(|(other, status)| other != name && status.as_ref().is_ok_and(is_active))
-        {
-            return Err(Error::new(
-                ErrorKind::Conflict,
-                format!("no other broker group is up to take the sends of {name}; add one first"),
-            ));
-        }
-        let request = BrokerGroup { name: name.into(), standing: standing.into() };
-        // A master that is down hears of it when it is back.
-        self.ask(Scope::Cluster, call!(set_standing, request.clone())).await.map(drop)
+    /// The master that is asked judges the change, and spreads it to the others. The group's own master is asked if
+    /// it is up, since only that one can tell what the group holds.
+    async fn set_standing(&self, name: &str, standing: Standing, safety: Safety) -> Result<()> {
+        let mut masters = self.cluster_status().await?.brokers;
+        masters.retain(|_, status| status.is_ok());
+        let asked = masters.get_key_value(name).or(masters.first_key_value());
+        let (asked, _) =
+            asked.ok_or_else(|| Error::unavailable("no master is up; see `mrmq cluster status`"))?;
+        let master = self.cluster.broker(asked, route_deadline()).await?;
+        let request =
+            BrokerGroup { name: name.into(), standing: standing.into(), force: safety == Safety::Forced };
+        master.answer(master.connection.admin().set_standing(request)).await?;
+        Ok(())
     }
 
     async fn take_out(&self, name: &str, standing: Standing, safety: Safety) -> Result<()> {
-        self.set_standing(name, standing).await?;
+        self.set_standing(name, standing, safety).await?;
         for layout in self.list_topics().await?.iter().filter(|layout| layout.queues_on(name) > 0) {
             self.update_topic(&layout.topic, None, safety).await?;
         }

@@ -12,9 +12,9 @@ use super::{Lease, LeaseStage, QueueLeases, Slot};
 use crate::clock::SteadyMs;
 use crate::delivery::fetch::{Claim, Isolation, Page, ReadStop};
 use crate::delivery::member::{Load, Member, Order};
-use crate::envelope::Queued;
 use crate::limits::MAX_FAILING_PER_QUEUE;
-use crate::state::Failing;
+use crate::model::envelope::Queued;
+use crate::model::state::Failing;
 
 /// The most that one claim sets aside when a filter may pass few of them.
 const FILTERED_CLAIM_OFFSETS: u64 = 65_536;

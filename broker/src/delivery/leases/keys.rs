@@ -17,9 +17,9 @@ use rangemap::{RangeMap, RangeSet};
 use super::{QueueLeases, Slot, each_offset, overlap};
 use crate::clock::SteadyMs;
 use crate::delivery::member::{Member, Order};
-use crate::envelope::Queued;
 use crate::limits::{MAX_KEY_RUNS_PER_QUEUE, PAGE_MESSAGES};
-use crate::state::EVERY_OFFSET;
+use crate::model::envelope::Queued;
+use crate::model::state::EVERY_OFFSET;
 
 /// How many of a key's messages are freed at once where a lease may hold several.
 const KEY_BATCH_MESSAGES: usize = 32;

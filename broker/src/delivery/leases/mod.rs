@@ -35,10 +35,10 @@ pub(super) use self::settle::Release;
 pub(crate) use self::settle::Settlement;
 use super::assignment::Placement;
 use super::member::{Load, Member};
-use super::subscribe::Terms;
 use crate::clock::SteadyMs;
-use crate::event::CursorRef;
-use crate::state::{EVERY_OFFSET, Failing, QueueView};
+use crate::model::event::CursorRef;
+use crate::model::state::{EVERY_OFFSET, Failing, QueueView};
+use crate::model::subscription::SubscriptionConfig;
 
 /// The state of an offset. An offset with no slot is free to be claimed.
 #[derive(Clone, PartialEq, Eq)]
@@ -89,7 +89,7 @@ impl Lease {
 pub(crate) struct QueueLeases {
     pub key: QueueKey,
     pub cursor: CursorRef,
-    pub config: Arc<Terms>,
+    pub config: Arc<SubscriptionConfig>,
     /// The members that may take new leases. Others may still hold old ones.
     pub assignees: Vec<Arc<Member>>,
     /// The messages that are retried in place, as in the log, and those that cannot be read.
@@ -120,7 +120,7 @@ pub(crate) struct QueueLeases {
 }
 
 impl QueueLeases {
-    pub(super) fn new(view: &QueueView<'_>, cursor: CursorRef, config: Arc<Terms>) -> Self {
+    pub(super) fn new(view: &QueueView<'_>, cursor: CursorRef, config: Arc<SubscriptionConfig>) -> Self {
         Self {
             key: view.key,
             cursor,

@@ -13,7 +13,7 @@ use super::{Lease, LeaseStage, QueueLeases, Slot, each_offset};
 use crate::clock::SteadyMs;
 use crate::delivery::failure::{Cause, DeliveryFailure, Disposition, Failure};
 use crate::delivery::member::{Member, Order};
-use crate::state::EVERY_OFFSET;
+use crate::model::state::EVERY_OFFSET;
 
 /// What a member says about messages that it holds under one lease id. Offsets that it does not
 /// hold are ignored.

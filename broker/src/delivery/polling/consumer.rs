@@ -13,15 +13,15 @@ use uuid::Uuid;
 
 use super::{Poll, PollAnswer, PollOutcome, Polled, Presence, stale_handle};
 use crate::clock::SteadyMs;
-use crate::core::Core;
+use crate::delivery::Delivery;
 use crate::delivery::failure::{Failure, Retry};
 use crate::delivery::feed::{Feed, LeasedMessages};
 use crate::delivery::leases::Settlement;
 use crate::delivery::member::{LeaseId, Load, Member, MemberOptions, Order};
 use crate::delivery::membership::Membership;
 use crate::error::{Error, Result};
-use crate::filter::Filter;
 use crate::limits::{MAX_SESSIONS, PAGE_BYTES};
+use crate::model::filter::Filter;
 
 /// A client counts as connected for this long after a poll. Until then, another cannot change the
 /// filter.
@@ -118,13 +118,13 @@ fn shared_member(group: &str) -> Member {
 impl PopConsumer {
     /// Serves until nobody has polled for a while, or the broker stops.
     pub(super) async fn run(
-        core: &Arc<Core>,
+        delivery: &Arc<Delivery>,
         group: &str,
         topic: &str,
         commands: mpsc::Sender<Command>,
         inbox: &mut mpsc::Receiver<Command>,
     ) {
-        let membership = match Membership::join(Arc::clone(core), shared_member(group)).await {
+        let membership = match Membership::join(Arc::clone(delivery), shared_member(group)).await {
             Ok(membership) => membership,
             Err(error) => {
                 if let Some(Command::Poll(_, reply)) = inbox.recv().await {
@@ -153,15 +153,15 @@ impl PopConsumer {
     }
 
     fn now(&self) -> SteadyMs {
-        self.membership().core.clock.steady()
+        self.membership().delivery.clock.steady()
     }
 
     fn after(&self, time_ms: u64) -> SteadyMs {
-        self.membership().core.clock.steady_after(time_ms)
+        self.membership().delivery.clock.steady_after(time_ms)
     }
 
     async fn serve(&mut self, inbox: &mut mpsc::Receiver<Command>) -> Result<()> {
-        let stop = self.membership().core.stop.clone();
+        let stop = self.membership().delivery.lifecycle.stop.clone();
         let member = Arc::clone(&self.membership().member);
         let mut commands = Vec::from_iter(inbox.recv().await);
         loop {
@@ -229,7 +229,7 @@ impl PopConsumer {
             )));
         }
         let is_ordered = self.membership().with_group(|group| group.batches_keys);
-        self.membership().core.require_serving(is_ordered)?;
+        self.membership().delivery.log.require_serving(is_ordered)?;
         self.subscribe(poll).await?;
 
         let now = self.now();

@@ -18,7 +18,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use self::consumer::{Command, PopConsumer, ReceiptHandle};
 use super::failure::Failure;
-use crate::core::Core;
+use crate::delivery::Delivery;
 use crate::error::{Error, Result};
 use crate::limits::{MAX_LEASE, MAX_SESSIONS};
 
@@ -104,7 +104,7 @@ fn stale_handle() -> Error {
     )
 }
 
-impl Core {
+impl Delivery {
     pub(crate) async fn poll(
         self: &Arc<Self>,
         by: &Principal,
@@ -140,26 +140,26 @@ impl Core {
     /// The inbox of the consumer for a group and a topic, which is started if there is none.
     fn pop_consumer(self: &Arc<Self>, group: &str, topic: &str) -> Result<mpsc::Sender<Command>> {
         let key = (group.to_owned(), topic.to_owned());
-        let mut consumers = self.delivery.pop_consumers.0.lock();
+        let mut consumers = self.pop_consumers.0.lock();
         if let Some(running) = consumers.get(&key) {
             return Ok(running.clone());
         }
         if consumers.len() >= MAX_SESSIONS {
             return Err(Error::Limit(format!("{MAX_SESSIONS} subscriptions are being polled already")));
         }
-        if self.stop.is_cancelled() {
+        if self.lifecycle.stop.is_cancelled() {
             return Err(Error::stopping());
         }
         let (commands, mut inbox) = mpsc::channel(COMMAND_BACKLOG);
         consumers.insert(key.clone(), commands.clone());
-        let core = Arc::clone(self);
+        let delivery = Arc::clone(self);
         let own_commands = commands.clone();
-        self.tasks.spawn(async move {
+        self.lifecycle.spawn(async move {
             let (group, topic) = &key;
-            PopConsumer::run(&core, group, topic, own_commands, &mut inbox).await;
+            PopConsumer::run(&delivery, group, topic, own_commands, &mut inbox).await;
             // The inbox is dropped only after this, so a poll that it drops unanswered finds the
             // next consumer.
-            core.delivery.pop_consumers.0.lock().remove(&key);
+            delivery.pop_consumers.0.lock().remove(&key);
         });
         Ok(commands)
     }
@@ -179,7 +179,7 @@ impl Core {
             "a lease can be at most 12 hours"
         );
         let handle = handle.parse().map_err(|_| stale_handle())?;
-        let consumer = self.delivery.pop_consumers.0.lock().get(&(group.into(), topic.into())).cloned();
+        let consumer = self.pop_consumers.0.lock().get(&(group.into(), topic.into())).cloned();
         let consumer = consumer.ok_or_else(stale_handle)?;
         let (reply, settled) = oneshot::channel();
         _ = consumer.send(Command::Settle(handle, outcome, reply)).await;
@@ -191,7 +191,7 @@ impl Core {
         if !by.may(Right::Consume, Resource::Group(group)) {
             return;
         }
-        let consumers: Vec<_> = (self.delivery.pop_consumers.0.lock())
+        let consumers: Vec<_> = (self.pop_consumers.0.lock())
             .range((group.to_owned(), String::new())..)
             .take_while(|((of_group, _), _)| of_group == group)
             .filter(|((_, topic), _)| by.may_read(topic))

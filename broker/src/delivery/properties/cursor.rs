@@ -12,10 +12,11 @@ use crate::clock::SteadyMs;
 use crate::delivery::failure::Disposition;
 use crate::delivery::fetch::{Isolation, Page};
 use crate::delivery::leases::{LeaseStage, POISON_LOSSES, Release};
-use crate::delivery::{Failure, Load, Member, MemberOptions, Order, QueueLeases, Retry, Settlement, Terms};
-use crate::envelope::Queued;
-use crate::event::{Envelope, Event, GroupSet, Progress, Subscribed};
-use crate::state::{Failing, State};
+use crate::delivery::{Failure, Load, Member, MemberOptions, Order, QueueLeases, Retry, Settlement};
+use crate::model::envelope::Queued;
+use crate::model::event::{Envelope, Event, GroupSet, Progress, Subscribed};
+use crate::model::state::{Failing, State};
+use crate::model::subscription::SubscriptionConfig;
 
 const END: u64 = 24;
 const MEMBERS: usize = 2;
@@ -110,9 +111,14 @@ pub(super) fn subscribed_state(orderly: bool) -> State {
     // Dead letters are the one topic that can be made without a store.
     let topic = format!("{DEAD_LETTER_PREFIX}source");
     for group in ["source", "g"] {
-        logged.suppose(Event::GroupSet(GroupSet { group: group.into(), ..Default::default() }));
+        logged.apply_unlogged(Event::GroupSet(GroupSet { group: group.into(), ..Default::default() }));
     }
-    logged.suppose(Event::Subscribed(Subscribed { group: "g".into(), topic, orderly, ..Default::default() }));
+    logged.apply_unlogged(Event::Subscribed(Subscribed {
+        group: "g".into(),
+        topic,
+        orderly,
+        ..Default::default()
+    }));
     logged
 }
 
@@ -120,7 +126,7 @@ pub(super) fn leases_from(logged: &State, members: &[Arc<Member>]) -> QueueLease
     let group = &logged.catalog.groups["g"];
     let subscription = group.subscriptions.values().next().unwrap();
     let view = logged.catalog.queues_of(group, subscription).next().unwrap();
-    let terms = Arc::new(Terms::parse(subscription.terms.clone()).unwrap());
+    let terms = Arc::new(SubscriptionConfig::parse(subscription.terms.clone()).unwrap());
     let mut leases = QueueLeases::new(&view, subscription.terms.cursor_ref(view.queue), terms);
     leases.adopt_done(view.cursor.iter().flat_map(|cursor| cursor.done.iter().cloned()));
     // Both hold it, as in a hand-over, so only the table keeps them apart.
@@ -249,7 +255,7 @@ impl Group {
     }
 
     fn log_done(&mut self, done: impl IntoIterator<Item = Range<Offset>>) {
-        self.logged.suppose(Event::Progress(Progress::new(self.leases.cursor.clone(), done)));
+        self.logged.apply_unlogged(Event::Progress(Progress::new(self.leases.cursor.clone(), done)));
     }
 
     fn settle(&mut self, in_place: bool) {

@@ -15,9 +15,9 @@ use crate::delivery::failure::Disposition;
 use crate::delivery::fetch::Page;
 use crate::delivery::leases::LeaseStage;
 use crate::delivery::{Failure, Load, Member, MemberOptions, Order, QueueLeases, Retry, Settlement};
-use crate::envelope::Queued;
-use crate::event::Envelope;
-use crate::state::Failing;
+use crate::model::envelope::Queued;
+use crate::model::event::Envelope;
+use crate::model::state::Failing;
 
 #[derive(Clone, Debug)]
 enum Step {

@@ -1,0 +1,114 @@
+//! Promoting a broker, and draining, retiring and admitting a broker group.
+
+use mrmq_proto::names;
+use mrmq_proto::v1::Standing;
+use mrmq_proto::v1::{BrokerGroupEntry, BrokerInfo, PromoteRequest};
+use mrmq_transport::access::{EVERY_TOPIC, Right};
+
+use super::Api;
+use super::Caller;
+use super::caller::by_force;
+use crate::cluster::spread::Safety;
+use crate::cluster::spread::{describe_losses, unread_of};
+use crate::error::{Error, Result};
+use crate::model::state::EntryName;
+use crate::model::state::{Entry, next_change};
+
+impl Api {
+    /// Returns the term at which this broker is, or is about to be, the master.
+    pub(crate) async fn promote(&self, by: &Caller, request: PromoteRequest) -> Result<u64> {
+        by.principal.require(Right::Admin, EVERY_TOPIC)?;
+        let term = self.parts.replication.promote(request).await?;
+        let alone = if request.alone { ", to go on alone" } else { "" };
+        let forced = by_force(Safety::of_flag(request.force));
+        by.audit(format_args!("made this broker the master at term {term}{alone}{forced}"));
+        Ok(term)
+    }
+
+    /// Sets a broker group's standing on every master. It takes effect on a topic when the topic is next updated.
+    pub(crate) async fn set_standing(
+        &self,
+        by: &Caller,
+        name: &str,
+        standing: Standing,
+        safety: Safety,
+    ) -> Result<()> {
+        by.principal.require(Right::Admin, EVERY_TOPIC)?;
+        names::check_broker(name)?;
+        self.parts.log.require_master()?;
+        self.parts.spread.catch_up().await;
+        let state = self.parts.log.store.state();
+        let catalog = &state.catalog;
+        let masters = self.parts.peers.masters();
+        let is_up = masters.iter().any(|master| master.name == name);
+        let is_in_a_layout = catalog.topics.values().any(|topic| topic.layout.queues_on(name) > 0);
+        let known = catalog.broker_groups.get(name);
+        if known.is_none() && !is_up && !is_in_a_layout {
+            return Err(Error::NotFound(format!(
+                "there is no broker group {name:?}; see `mrmq cluster status`"
+            )));
+        }
+        if standing == Standing::Retired && safety == Safety::Checked {
+            // Only the group's own master can count what the group holds.
+            if name == self.parts.config.name {
+                self.check_retirement(by).await?;
+            } else if is_up {
+                return Err(Error::Conflict(format!(
+                    "only the master of {name} can tell that it holds nothing; ask it"
+                )));
+            } else {
+                return Err(Error::Conflict(format!(
+                    "{name} is down; bring it back, or pass --force to give up what it holds"
+                )));
+            }
+        }
+        let can_take_sends = |master: &BrokerInfo| {
+            master.name != name && catalog.standing_of(&master.name) == Standing::Active
+        };
+        if standing != Standing::Active && !masters.iter().any(can_take_sends) {
+            return Err(Error::Conflict(format!(
+                "no other broker group is up to take the sends of {name}; add one first"
+            )));
+        }
+        let change = next_change(known.map_or(0, |known| known.change), self.parts.clock.wall_ms());
+        let entry = BrokerGroupEntry { name: name.into(), standing: standing.into(), change };
+        self.parts.spread.spread(&[Entry::BrokerGroup(entry)]).await?;
+        let done = match standing {
+            Standing::Active => "admitted",
+            Standing::ReadOnly => "drained",
+            Standing::Retired => "retired",
+        };
+        by.audit(format_args!("{done} the broker group {name}{}", by_force(safety)));
+        Ok(())
+    }
+
+    /// Whether this broker group can leave the cluster without loss. The error says what is in the way, and what to do about it.
+    pub(crate) async fn check_retirement(&self, by: &Caller) -> Result<()> {
+        by.principal.require(Right::Admin, EVERY_TOPIC)?;
+        self.parts.log.require_master()?;
+        self.parts.spread.catch_up().await;
+        self.parts.groups.save_progress().await?;
+        let name = &self.parts.config.name;
+        let state = self.parts.log.store.state();
+        let refuse = |why: &str| {
+            Err(Error::Conflict(format!("{name} {why}, or pass --force to give up what it holds")))
+        };
+
+        let is_in_a_layout = state.catalog.topics.values().any(|topic| topic.layout.queues_on(name) > 0);
+        if is_in_a_layout || state.catalog.standing_of(name) == Standing::Active {
+            return refuse("still takes sends; run `mrmq cluster drain` first");
+        }
+        let unheard = self.parts.spread.unheard_groups();
+        if !unheard.is_empty() {
+            let unheard = unheard.join(" and ");
+            return refuse(&format!(
+                "has not heard from {unheard} which groups read its topics; bring {unheard} back"
+            ));
+        }
+        let unread = unread_of(&state, self.parts.log.store.reader(), &EntryName::BrokerGroup(name.clone()));
+        match describe_losses(&unread, &by.principal) {
+            Some(losses) => refuse(&format!("holds {losses}; let them be consumed")),
+            None => Ok(()),
+        }
+    }
+}

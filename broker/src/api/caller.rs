@@ -1,0 +1,27 @@
+//! Who makes a call, and the log line that each administrative change leaves.
+
+use std::fmt::Display;
+
+use mrmq_transport::access::Principal;
+
+use crate::cluster::spread::Safety;
+
+#[derive(Clone)]
+pub(crate) struct Caller {
+    pub principal: Principal,
+    /// The `host:port` that the call came from.
+    pub address: String,
+}
+
+impl Caller {
+    /// `change` is in the past tense, and quotes any name that has not been checked.
+    pub(super) fn audit(&self, change: impl Display) {
+        let key = self.principal.key().unwrap_or("anonymous");
+        tracing::info!(key, from = self.address, "an operator {change}");
+    }
+}
+
+/// The end of an audit line, for a change that may have been forced.
+pub(super) fn by_force(safety: Safety) -> &'static str {
+    if safety == Safety::Forced { ", by force" } else { "" }
+}

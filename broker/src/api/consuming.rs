@@ -1,0 +1,75 @@
+//! Consuming, by stream and by poll. The delivery engine checks the rights to each group and topic as it is used.
+
+use std::sync::Arc;
+
+use futures_util::Stream;
+use mrmq_proto::v1::GroupSettings;
+use mrmq_transport::access::{Principal, Resource, Right};
+use tokio::sync::mpsc;
+
+use super::Api;
+use super::Caller;
+use crate::delivery::{
+    Member, MemberOptions, Poll, PollAnswer, PollOutcome, Presence, StreamRequest, StreamSession,
+    StreamUpdate,
+};
+use crate::error::Result;
+
+impl Api {
+    /// Joins a member to its group, and serves it until it leaves, its requests end, or the broker stops.
+    pub(crate) async fn consume(
+        &self,
+        by: Caller,
+        options: MemberOptions,
+        first: StreamRequest,
+        requests: impl Stream<Item = Result<StreamRequest>> + Unpin,
+        updates: mpsc::Sender<StreamUpdate>,
+    ) -> Result<()> {
+        let member = Member::new(options, by.address, by.principal);
+        StreamSession::run(Arc::clone(&self.parts.delivery), member, first, requests, updates).await
+    }
+
+    pub(crate) async fn poll(
+        &self,
+        by: &Principal,
+        group: &str,
+        topic: &str,
+        poll: Poll,
+    ) -> Result<PollAnswer> {
+        self.parts.delivery.poll(by, group, topic, poll).await
+    }
+
+    /// The error is `NotFound` for any handle that is not current, and then nothing changes.
+    pub(crate) async fn settle_polled(
+        &self,
+        by: &Principal,
+        group: &str,
+        topic: &str,
+        handle: &str,
+        outcome: PollOutcome,
+    ) -> Result<()> {
+        self.parts.delivery.settle_polled(by, group, topic, handle, outcome).await
+    }
+
+    /// Notes that a client which polls for a group is alive, or that it is stopping.
+    pub(crate) async fn note_poller(&self, by: &Principal, group: &str, client: &str, presence: Presence) {
+        self.parts.delivery.note_poller(by, group, client, presence).await;
+    }
+
+    /// The settings by which a client is to consume. A group that does not exist yet has the defaults.
+    pub(crate) fn consumer_settings(&self, by: &Principal, group: &str) -> Result<GroupSettings> {
+        by.require(Right::Consume, Resource::Group(group))?;
+        let state = self.parts.log.state();
+        Ok(state.catalog.groups.get(group).map(|group| group.settings.clone()).unwrap_or_default())
+    }
+
+    /// For an adapter's own warnings. Unlike `describe_group`, this checks no rights.
+    pub(crate) fn has_group(&self, group: &str) -> bool {
+        self.parts.log.state().catalog.groups.contains_key(group)
+    }
+
+    /// The adapter must have checked the caller's rights to the topic before it acts on the answer.
+    pub(crate) fn has_subscription(&self, group: &str, topic: &str) -> bool {
+        self.parts.log.state().catalog.subscription(group, topic).is_some()
+    }
+}

@@ -1,0 +1,164 @@
+//! Listing, resending and purging a group's dead letters.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use mrmq_proto::MessageView;
+use mrmq_proto::v1::{ClearDeadLettersResponse, DeadLetterPage, Origin};
+use mrmq_store::Offset;
+use mrmq_transport::access::Right;
+use rangemap::RangeSet;
+
+use super::Api;
+use super::Caller;
+use super::groups::family_names;
+use crate::error::{Error, Result};
+use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
+use crate::log::store_time_ms;
+use crate::model::envelope::Queued;
+use crate::model::event::{DeadLettersCleared, Envelope, Event, stored_range};
+use crate::model::state::EVERY_OFFSET;
+
+/// Stands for a damaged dead letter, so that it is listed with the others and can be purged. It has no topic to be
+/// resent to.
+fn unreadable(offset: Offset, error: &Error) -> Queued {
+    let origin = Origin { error: format!("this dead letter cannot be read: {error}"), ..Origin::default() };
+    Queued {
+        offset,
+        store_time_ms: 0,
+        envelope: Envelope { origin: Some(origin.into()), ..Envelope::default() },
+    }
+}
+
+impl Api {
+    /// One page of the dead letters among `offsets`, and the offsets that are left to read.
+    async fn read_dead_letters(
+        &self,
+        name: &str,
+        offsets: Range<Offset>,
+    ) -> Result<(Vec<Queued>, Option<Range<Offset>>)> {
+        let state = self.parts.log.store.state();
+        family_names(&state.catalog, name)?;
+        let Some(group) = state.catalog.groups.get(name).map(Arc::clone) else {
+            return Ok(Default::default());
+        };
+        self.parts
+            .log
+            .read(move |log| {
+                let Some(mut queue) = log.queue(group.dead_letter_queue()) else {
+                    return Ok(Default::default());
+                };
+                let end = offsets.end.min(queue.end_offset());
+                let (offsets, mut page, mut bytes) = (offsets.start.min(end)..end, Vec::new(), 0);
+                for offset in group
+                    .cleared_dead_letters
+                    .gaps(&offsets)
+                    .flat_map(|gap| gap.start.0..gap.end.0)
+                    .map(Offset)
+                {
+                    if bytes >= PAGE_BYTES || page.len() >= PAGE_MESSAGES {
+                        return Ok((page, Some(offset..end)));
+                    }
+                    let queued = match Queued::read(&mut queue, offset) {
+                        Err(error) if error.is_damage() => unreadable(offset, &error),
+                        read => read?,
+                    };
+                    bytes += queued.envelope.size_bytes();
+                    page.push(queued);
+                }
+                Ok((page, None))
+            })
+            .await
+    }
+
+    pub(crate) async fn list_dead_letters(
+        &self,
+        by: &Caller,
+        group: &str,
+        from: Offset,
+    ) -> Result<DeadLetterPage> {
+        self.require_group(by, Right::Consume, group)?;
+        let (mut page, rest) = self.read_dead_letters(group, from..EVERY_OFFSET.end).await?;
+        // Some may be of a topic that has been deleted, which the group no longer reads. An unreadable one has none.
+        let may_see = |origin: &Origin| origin.topic.is_empty() || by.principal.may_read(&origin.topic);
+        page.retain(|letter| letter.envelope.origin.as_deref().is_none_or(may_see));
+        let expand = |mut queued: Queued| {
+            queued.envelope.message = MessageView::expand(queued.envelope.message)?;
+            let failures = queued.envelope.failures;
+            Ok(queued.into_wire(failures))
+        };
+        Ok(DeadLetterPage {
+            messages: page.into_iter().map(expand).collect::<Result<_>>()?,
+            next_offset: rest.map(|rest| rest.start.0),
+        })
+    }
+
+    /// Clears one page. A resent message enters the group's own retry queue, so no other group sees it.
+    pub(crate) async fn clear_dead_letters(
+        &self,
+        by: &Caller,
+        group: String,
+        resend: bool,
+        message_ids: HashSet<String>,
+        offsets: Range<Offset>,
+    ) -> Result<ClearDeadLettersResponse> {
+        self.require_group(by, Right::Admin, &group)?;
+        let (mut page, rest) = self.read_dead_letters(&group, offsets).await?;
+        page.retain(|queued| {
+            message_ids.is_empty() || queued.envelope.view().is_ok_and(|view| message_ids.contains(view.id()))
+        });
+        let mut response = ClearDeadLettersResponse { rest: rest.map(stored_range), ..Default::default() };
+        if page.is_empty() {
+            return Ok(response);
+        }
+        let bytes = page.iter().map(|queued| queued.envelope.message.len()).sum();
+        let clock = self.parts.clock.clone();
+        let name = group.clone();
+        let clearing = self.parts.log.write(bytes, move |writer| {
+            let found = writer
+                .state()
+                .catalog
+                .groups
+                .get(&group)
+                .map(Arc::clone)
+                .ok_or_else(|| Error::no_group(&group))?;
+            if resend {
+                writer.require_room()?;
+            }
+            let now_ms = store_time_ms(&clock, writer)?;
+            Ok(writer.append(now_ms, |unit, state| {
+                let (mut cleared, mut orphaned) = (RangeSet::new(), 0);
+                for Queued { offset, envelope, .. } in
+                    page.iter().filter(|queued| !found.cleared_dead_letters.contains(&queued.offset))
+                {
+                    if resend {
+                        let topic = envelope
+                            .origin
+                            .as_ref()
+                            .map(|origin| &origin.topic)
+                            .filter(|topic| found.subscriptions.contains_key(*topic));
+                        let Some((topic_id, _)) = topic.and_then(|topic| state.catalog.readable(topic))
+                        else {
+                            orphaned += 1;
+                            continue;
+                        };
+                        Envelope { failures: 0, ..envelope.clone() }
+                            .publish(unit, found.retry_queue(topic_id));
+                    }
+                    cleared.insert(*offset..*offset + 1);
+                }
+                let count = cleared.iter().map(|range| range.end - range.start).sum();
+                let offsets = cleared.into_iter().map(stored_range).collect();
+                Event::DeadLettersCleared(DeadLettersCleared { group: group.clone(), offsets }).log(unit);
+                (count, orphaned)
+            })?)
+        });
+        (response.cleared, response.orphaned) = clearing.await?;
+        if response.cleared > 0 {
+            let done = if resend { "resent" } else { "purged" };
+            by.audit(format_args!("{done} {} dead letters of the group {name}", response.cleared));
+        }
+        Ok(response)
+    }
+}

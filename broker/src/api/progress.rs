@@ -1,0 +1,259 @@
+//! Moving a group's place by hand: resetting it, and skipping what blocks a queue.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
+
+use mrmq_proto::require;
+use mrmq_proto::v1::{Move, Moves};
+use mrmq_store::{Offset, QueueKey, Reader};
+use mrmq_transport::access::Right;
+
+use super::Api;
+use super::Caller;
+use super::caller::by_force;
+use super::groups::family_names;
+use crate::cluster::spread::Safety;
+use crate::delivery::{Cause, QueueLeases};
+use crate::error::{Error, Result};
+use crate::log::offsets_at_time;
+use crate::model::event::{CursorRef, Event, Progress, Subscribed, WaitingDropped};
+use crate::model::state::Catalog;
+
+/// Some of a group's queues.
+pub(crate) struct Selection {
+    pub group: String,
+    pub topic: Option<String>,
+    pub queue: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum ResetTo {
+    Offset(Offset),
+    TimeMs(i64),
+    Last,
+}
+
+impl fmt::Display for Selection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the group {}", self.group)?;
+        if let Some(topic) = &self.topic {
+            write!(f, " on the topic {topic}")?;
+        }
+        if let Some(queue) = self.queue {
+            write!(f, " in queue {queue}")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for ResetTo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Offset(offset) => write!(f, "offset {offset}"),
+            Self::TimeMs(time_ms) => write!(f, "the time {time_ms}"),
+            Self::Last => f.write_str("the end"),
+        }
+    }
+}
+
+pub(crate) struct Reset {
+    pub to: ResetTo,
+    pub safety: Safety,
+    pub drops_retries: bool,
+    pub is_dry_run: bool,
+}
+
+/// Where a reset moves one of a group's cursors.
+struct Step {
+    queue: QueueKey,
+    cursor: CursorRef,
+    from: Offset,
+    to: Offset,
+}
+
+impl Api {
+    /// Picks something from the lease table of each selected queue.
+    fn select<T>(&self, selection: &Selection, pick: impl Fn(&QueueLeases) -> Option<T>) -> Result<Vec<T>> {
+        let Selection { group, topic, queue } = selection;
+        let catalog = &self.parts.log.state().catalog;
+        let names = family_names(catalog, group)?;
+        if let Some(topic) = topic
+            .as_ref()
+            .filter(|topic| names.iter().all(|name| catalog.subscription(name, topic).is_none()))
+        {
+            return Err(Error::not_subscribed(group, topic));
+        }
+        let is_selected = |leases: &&QueueLeases| {
+            topic.as_ref().is_none_or(|topic| *topic == leases.cursor.topic)
+                && queue.is_none_or(|queue| Some(queue) == leases.cursor.queue)
+        };
+        let pick_from = |name: &String| {
+            self.parts.groups.inspect_group(name, |live| {
+                live.queues.values().filter(is_selected).filter_map(&pick).collect::<Vec<_>>()
+            })
+        };
+        Ok(names.iter().flat_map(pick_from).collect())
+    }
+
+    pub(crate) async fn reset_group(
+        &self,
+        by: &Caller,
+        selection: &Selection,
+        reset: Reset,
+    ) -> Result<Moves> {
+        self.require_group(by, Right::Admin, &selection.group)?;
+        let moves = self.move_progress(selection, &reset).await?;
+        if !reset.is_dry_run {
+            let skipped: u64 = moves.moves.iter().map(|moved| moved.skipped).sum();
+            let dropped = if reset.drops_retries { moves.retries } else { 0 };
+            by.audit(format_args!(
+                "reset {selection} to {}{}, skipping {skipped} unread messages and dropping {dropped} retries",
+                reset.to,
+                by_force(reset.safety)
+            ));
+        }
+        Ok(moves)
+    }
+
+    async fn move_progress(&self, selection: &Selection, reset: &Reset) -> Result<Moves> {
+        require!(
+            !reset.drops_retries || selection.queue.is_none(),
+            "retries are kept for a whole topic, so those of one queue cannot be dropped; leave the queue out"
+        );
+        // A reset rebuilds all of a subscription's lease tables from the log, the unselected ones too.
+        self.parts.groups.save_progress().await?;
+        let mut steps = self.plan_reset(selection, reset.to).await?;
+        let state = self.parts.log.state();
+        let skipped_by = |step: &Step| count_unread(&state.catalog, self.parts.log.store.reader(), step);
+        let moves: Vec<_> = steps
+            .iter()
+            .map(|step| Move { skipped: skipped_by(step), ..moved(&step.cursor, step.from, step.to) })
+            .collect();
+        let (retries, retry_steps) = self.pending_retries(selection)?;
+        if reset.is_dry_run {
+            return Ok(Moves { moves, retries });
+        }
+        let skipped: u64 = moves.iter().map(|moved| moved.skipped).sum();
+        if skipped > 0 && reset.safety == Safety::Checked && !matches!(reset.to, ResetTo::Last) {
+            return Err(Error::Conflict(format!(
+                "that place lies ahead of the group {}, so the reset would skip {skipped} unread messages on {}; \
+                 nothing was changed, and --force goes ahead",
+                selection.group, self.parts.config.name
+            )));
+        }
+        if reset.drops_retries {
+            steps.extend(retry_steps);
+        }
+        self.parts.log.write_events(move |state| reset_events(&state.catalog, steps)).await?;
+        Ok(Moves { moves, retries })
+    }
+
+    async fn plan_reset(&self, selection: &Selection, to: ResetTo) -> Result<Vec<Step>> {
+        let mut steps =
+            self.select(selection, |leases| leases.cursor.queue.map(|_| self.step_to_end(leases)))?;
+        match to {
+            ResetTo::Last => {}
+            ResetTo::Offset(offset) => {
+                for step in &mut steps {
+                    step.to = step.to.min(offset);
+                }
+            }
+            ResetTo::TimeMs(time_ms) => {
+                let queues: Vec<_> = steps.iter().map(|step| step.queue).collect();
+                let timeline = Arc::clone(&self.parts.log.state().timeline);
+                let offsets = self
+                    .parts
+                    .log
+                    .read(move |log| Ok(offsets_at_time(log, &timeline, &queues, time_ms)))
+                    .await?;
+                for (step, offset) in steps.iter_mut().zip(offsets) {
+                    step.to = offset?;
+                }
+            }
+        }
+        Ok(steps)
+    }
+
+    fn step_to_end(&self, leases: &QueueLeases) -> Step {
+        let to = self.parts.log.store.reader().end_offset(leases.key);
+        Step { queue: leases.key, cursor: leases.cursor.clone(), from: leases.first_not_done(), to }
+    }
+
+    /// How many retries of the selected topics are pending, and the steps that would drop them.
+    fn pending_retries(&self, selection: &Selection) -> Result<(u64, Vec<Step>)> {
+        let state = self.parts.log.state();
+        let every_queue =
+            Selection { group: selection.group.clone(), topic: selection.topic.clone(), queue: None };
+        let of_queue = |leases: &QueueLeases| {
+            let step = self.step_to_end(leases);
+            let pending = leases.lag(step.to) + state.timers.count_for(leases.key);
+            (leases.cursor.queue.is_none() && pending > 0).then_some((pending, step))
+        };
+        let (counts, steps): (Vec<u64>, _) = self.select(&every_queue, of_queue)?.into_iter().unzip();
+        Ok((counts.iter().sum(), steps))
+    }
+
+    pub(crate) async fn skip_blocked(&self, by: &Caller, selection: &Selection) -> Result<Vec<Move>> {
+        self.require_group(by, Right::Admin, &selection.group)?;
+        let failures = self.select(selection, |leases| {
+            let (offset, failing) = leases.blockage()?;
+            Some(leases.failure_at(offset, Cause::Skipped { error: failing.error.clone() }))
+        })?;
+        let mut moves = Vec::new();
+        for failure in failures {
+            moves.push(moved(&failure.cursor, failure.offset, failure.offset + 1));
+            self.parts.delivery.skip(failure).await?;
+        }
+        if !moves.is_empty() {
+            by.audit(format_args!("skipped {} messages that blocked {selection}", moves.len()));
+        }
+        Ok(moves)
+    }
+}
+
+/// How many messages that the group has yet to read lie before the step's end.
+fn count_unread(catalog: &Catalog, log: &Reader, step: &Step) -> u64 {
+    let CursorRef { group, topic, queue, .. } = &step.cursor;
+    let Some((group, subscription)) = catalog.groups.get(group).zip(catalog.subscription(group, topic))
+    else {
+        return 0;
+    };
+    let view = catalog.queues_of(group, subscription).find(|view| view.queue == *queue);
+    view.map_or(0, |view| view.unread_below(log, step.to))
+}
+
+/// Each subscription that a step moves gets a new generation, so that what is leased from before is withdrawn.
+fn reset_events(catalog: &Catalog, steps: Vec<Step>) -> Result<Vec<Event>> {
+    let generation = catalog.next_generation();
+    let mut renewed = BTreeSet::new();
+    let mut events = Vec::new();
+    for Step { queue, cursor, to, .. } in steps {
+        let subscription = catalog.subscription(&cursor.group, &cursor.topic);
+        let Some(subscription) = subscription.filter(|found| found.terms.generation == cursor.generation)
+        else {
+            return Err(Error::Conflict("the group changed just now; try again".into()));
+        };
+        let is_first_step = renewed.insert((cursor.group.clone(), cursor.topic.clone()));
+        if is_first_step {
+            events.push(Event::Subscribed(Subscribed { generation, ..subscription.terms.clone() }));
+        }
+        if cursor.queue.is_none() {
+            events.push(Event::WaitingDropped(WaitingDropped::of_queue(queue)));
+        }
+        let progress = Progress::moving(CursorRef { generation, ..cursor }, std::iter::once(Offset(0)..to));
+        events.push(Event::Progress(Progress { is_external: true, ..progress }));
+    }
+    Ok(events)
+}
+
+fn moved(cursor: &CursorRef, from: Offset, to: Offset) -> Move {
+    Move {
+        group: cursor.group.clone(),
+        topic: cursor.topic.clone(),
+        queue: cursor.queue,
+        from_offset: from.0,
+        to_offset: to.0,
+        skipped: 0,
+    }
+}

@@ -1,0 +1,109 @@
+//! Sending messages, and cancelling delayed ones.
+
+use std::sync::Arc;
+
+use futures_util::stream::{self, BoxStream, Stream, StreamExt};
+use mrmq_proto::limits::REMEMBERED_FRAMES;
+use mrmq_proto::v1::SendResult;
+use mrmq_transport::access::Principal;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+use super::Api;
+use super::Caller;
+use crate::error::{Error, Result};
+use crate::model::state::FrameId;
+use crate::publish::{PendingFrame, ProducerSession, Publish};
+
+/// What one stream may have waiting for the disk, so that it cannot fill the queue that all producers share.
+const STREAM_BYTES: usize = 8 << 20;
+
+/// The sends that a producer has packed together under one sequence number.
+pub(crate) struct Frame {
+    pub id: FrameId,
+    pub sends: Vec<Publish>,
+}
+
+/// The answer to one frame of a stream.
+pub(crate) struct FrameOutcome {
+    pub sequence: u64,
+    /// One result for each send. After an error, nothing of the frame was stored, unless the outcome is unknown.
+    pub results: Result<Vec<SendResult>>,
+}
+
+/// A frame that has been read from its stream, and has yet to be answered.
+struct Unanswered {
+    sequence: u64,
+    pending: Result<PendingFrame>,
+    /// The frame's share of [`STREAM_BYTES`].
+    _room: OwnedSemaphorePermit,
+}
+
+impl Api {
+    fn producer_session(&self, by: &Caller) -> Result<ProducerSession> {
+        let publisher = Arc::clone(&self.publishing()?.publisher);
+        Ok(ProducerSession::new(publisher, by.principal.clone(), by.address.clone()))
+    }
+
+    /// Stores one send. The caller's address becomes the born host of its messages.
+    pub(crate) async fn send(&self, by: &Caller, publish: Publish) -> Result<SendResult> {
+        self.producer_session(by)?.publish(publish).await
+    }
+
+    /// Stores a stream's frames in order, and answers each. The answers end after the first frame that fails.
+    pub(crate) fn send_stream(
+        self: &Arc<Self>,
+        by: Caller,
+        frames: impl Stream<Item = Result<Frame>> + Unpin + Send + 'static,
+    ) -> Result<BoxStream<'static, FrameOutcome>> {
+        if self.parts.lifecycle.stop.is_cancelled() {
+            return Err(Error::stopping());
+        }
+        let (unanswered, in_order) = mpsc::channel(REMEMBERED_FRAMES);
+        self.parts.lifecycle.spawn_until_stop(Arc::clone(self).submit_frames(by, frames, unanswered));
+        let outcomes = stream::unfold(Some((Arc::clone(self), in_order)), async |open| {
+            let (api, mut in_order) = open?;
+            let frame = in_order.recv().await?;
+            let results = async { frame.pending?.results(&api.publishing()?.publisher).await }.await;
+            let still_open = results.is_ok().then_some((api, in_order));
+            Some((FrameOutcome { sequence: frame.sequence, results }, still_open))
+        });
+        Ok(outcomes.fuse().boxed())
+    }
+
+    /// Hands frames to the writer as they come, without waiting for their outcomes.
+    async fn submit_frames(
+        self: Arc<Self>,
+        by: Caller,
+        mut frames: impl Stream<Item = Result<Frame>> + Unpin,
+        unanswered: mpsc::Sender<Unanswered>,
+    ) {
+        let session = self.producer_session(&by);
+        let room = Arc::new(Semaphore::new(STREAM_BYTES));
+        while let Some(frame) = frames.next().await {
+            let Ok(slot) = unanswered.reserve().await else { return };
+            let messages = frame.iter().flat_map(|frame| &frame.sends).flat_map(|send| &send.messages);
+            let bytes = messages.map(|message| message.len()).sum::<usize>().min(STREAM_BYTES);
+            let Ok(room) = Arc::clone(&room).acquire_many_owned(bytes as u32).await else { return };
+            let sequence = frame.as_ref().map_or(0, |frame| frame.id.sequence);
+            let pending = match (frame, &session) {
+                (Ok(frame), Ok(session)) => session.publish_frame(frame.id, frame.sends).await,
+                (Ok(_), Err(_)) => Err(self.parts.log.not_master()),
+                (Err(error), _) => Err(error),
+            };
+            let has_failed = pending.is_err();
+            slot.send(Unanswered { sequence, pending, _room: room });
+            if has_failed {
+                return;
+            }
+        }
+    }
+
+    /// The id of a delayed message that is waiting to enter `topic`.
+    pub(crate) async fn delayed_id(&self, by: &Principal, handle: &str, topic: &str) -> Result<String> {
+        self.publishing()?.delayed.delayed_id(by, handle, topic).await
+    }
+
+    pub(crate) async fn cancel_delayed(&self, by: &Principal, handle: &str) -> Result<()> {
+        self.publishing()?.delayed.cancel_delayed(by, handle).await
+    }
+}

@@ -1,0 +1,165 @@
+//! Ending and listing transactions, and handing their checks to producers.
+
+use std::future::ready;
+use std::ops::Bound;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use mrmq_proto::v1::{PendingTransaction, TransactionCheck, WatchTransactionsRequest};
+use mrmq_transport::access::{Principal, Resource, Right};
+use mrmq_transport::{Connection, Pool};
+use tokio::time::sleep;
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::Api;
+use super::Caller;
+use crate::cluster::Peers;
+use crate::error::Result;
+use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
+use crate::publish::{CheckerKind, read_half};
+
+/// How often the list of other masters is looked at anew, for a client that hears only from this broker.
+const RELAY_PAUSE: Duration = Duration::from_secs(1);
+
+/// One client's connections to the other masters. Its lasting streams would use up the shared connections.
+#[derive(Clone)]
+pub(crate) struct CheckRelay(Pool);
+
+impl Api {
+    /// The first decision about a transaction stands.
+    pub(crate) async fn end_transaction(&self, by: &Principal, handle: &str, commit: bool) -> Result<()> {
+        self.publishing()?.transactions.end_transaction(by, handle, commit).await
+    }
+
+    /// Like [`Self::end_transaction`], for a person who decides in the producer's place.
+    pub(crate) async fn end_transaction_as_operator(
+        &self,
+        by: &Caller,
+        handle: &str,
+        commit: bool,
+    ) -> Result<()> {
+        self.end_transaction(&by.principal, handle, commit).await?;
+        let done = if commit { "committed" } else { "rolled back" };
+        by.audit(format_args!("{done} the transaction {handle:?}"));
+        Ok(())
+    }
+
+    /// This master's checks of a producer group's transactions, in the topics that the caller may send to.
+    pub(crate) fn watch_transactions(
+        &self,
+        by: &Principal,
+        producer_group: String,
+        kind: CheckerKind,
+    ) -> Result<BoxStream<'static, TransactionCheck>> {
+        let checks = self.publishing()?.transactions.checkers.join(producer_group, kind, by.clone())?;
+        Ok(ReceiverStream::new(checks)
+            .take_until(self.parts.lifecycle.stop.clone().cancelled_owned())
+            .boxed())
+    }
+
+    pub(crate) fn new_check_relay(&self) -> CheckRelay {
+        CheckRelay(Pool::new(self.parts.peers.dialer().clone()))
+    }
+
+    /// The checks of every other master, for a client that keeps a stream only to this broker.
+    pub(crate) fn relay_checks(
+        &self,
+        by: &Principal,
+        producer_group: String,
+        relay: CheckRelay,
+    ) -> BoxStream<'static, TransactionCheck> {
+        let peers = Arc::clone(&self.parts.peers);
+        let request = WatchTransactionsRequest { producer_group };
+        let checks = stream::repeat_with(move || watch_other_masters(Arc::clone(&peers), &relay.0, &request));
+        // The other masters judge this broker's rights, not the client's.
+        let by = by.clone();
+        checks
+            .flatten()
+            .filter(move |check| ready(by.may(Right::Send, Resource::Topic(&check.topic))))
+            .boxed()
+    }
+
+    /// One page of undecided transactions, of one producer group or of all.
+    pub(crate) async fn list_transactions(
+        &self,
+        by: &Principal,
+        group: Option<&str>,
+        after_handle: Option<&str>,
+    ) -> Result<Vec<PendingTransaction>> {
+        let after = after_handle.map(|handle| self.parts.log.parse_handle(handle)).transpose()?;
+        let after = after.map_or(Bound::Unbounded, |(_, position)| Bound::Excluded(position));
+        let undecided = self.parts.log.store.state().transactions.undecided.clone();
+        let (mut page, mut bytes) = (Vec::new(), 0);
+        for (&position, half) in undecided.range((after, Bound::Unbounded)) {
+            if bytes >= PAGE_BYTES || page.len() >= PAGE_MESSAGES {
+                break;
+            }
+            if group.is_none_or(|group| group == half.producer_group)
+                && by.may(Right::Admin, Resource::Topic(&half.topic))
+            {
+                // A damaged one is listed with no message, since its handle is needed to roll it back.
+                let message = match read_half(&self.parts.log, position).await {
+                    Err(error) if error.is_damage() => Bytes::new(),
+                    read => read?,
+                };
+                bytes += message.len();
+                page.push(PendingTransaction {
+                    handle: self.parts.log.handle(half.store_time_ms, position),
+                    producer_group: half.producer_group.clone(),
+                    topic: half.topic.clone(),
+                    message,
+                    store_time_ms: half.store_time_ms,
+                    checks: half.checks,
+                    checks_exhausted: half.checks >= self.parts.config.max_transaction_checks,
+                });
+            }
+        }
+        Ok(page)
+    }
+}
+
+fn other_masters(peers: &Peers) -> Vec<String> {
+    peers
+        .masters()
+        .into_iter()
+        .map(|master| master.address)
+        .filter(|address| *address != peers.address)
+        .collect()
+}
+
+/// Ends, after a pause, when the list of masters changes or any of them hangs up.
+fn watch_other_masters(
+    peers: Arc<Peers>,
+    connections: &Pool,
+    request: &WatchTransactionsRequest,
+) -> BoxStream<'static, TransactionCheck> {
+    let addresses = other_masters(&peers);
+    let watches = addresses.iter().filter_map(|address| connections.connection(address).ok());
+    let checks = stream::select_all(watches.map(|connection| watch(connection, request.clone())));
+    let has_changed = async move {
+        while other_masters(&peers) == addresses {
+            sleep(RELAY_PAUSE).await;
+        }
+    };
+    let pause = stream::once(async { sleep(RELAY_PAUSE).await }).filter_map(|()| ready(None));
+    checks
+        .chain(stream::pending())
+        .scan((), |(), check| ready(check))
+        .take_until(has_changed)
+        .chain(pause)
+        .boxed()
+}
+
+/// `None` marks its end.
+fn watch(
+    connection: Connection,
+    request: WatchTransactionsRequest,
+) -> BoxStream<'static, Option<TransactionCheck>> {
+    let opened = async move {
+        connection.messaging().watch_transactions(request).await.map(tonic::Response::into_inner)
+    };
+    let checks = stream::once(opened).flat_map(|checks| stream::iter(checks).flatten());
+    checks.map(Result::ok).chain(stream::iter([None])).boxed()
+}

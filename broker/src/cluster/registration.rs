@@ -1,0 +1,203 @@
+//! Staying registered with every name server, and learning from them of other brokers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use imbl::OrdMap;
+use imbl::ordmap::DiffItem;
+use mrmq_proto::v1::{BrokerGroupEntry, BrokerInfo, GetRoutesRequest, Registration, Role};
+use mrmq_transport::{Backoff, Dialer, describe};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status};
+
+use super::peers::{Listing, answer_of};
+use crate::cluster::Peers;
+use crate::cluster::spread::Adopt;
+use crate::cluster::spread::Spread;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::lifecycle::Lifecycle;
+use crate::lifecycle::Next;
+use crate::log::Log;
+use crate::model::state::Entry;
+
+/// Keeps one registration well within a gRPC message.
+const LAYOUTS_PER_REGISTRATION: usize = 512;
+/// How long a name server may take to drop this broker's own last run.
+const NAME_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What the name servers say of the other brokers of this broker's group.
+pub(crate) enum GroupPeers {
+    /// One is listed, or is remembered as absent.
+    Known,
+    None,
+    NoAnswer,
+}
+
+/// It is an error if a listed broker has this broker's name and id.
+pub(crate) async fn look_for_peers(config: &Config, dialer: &Dialer, address: &str) -> Result<GroupPeers> {
+    let ask = async |nameserver: &String| {
+        let mut client = dialer.connect(nameserver).ok()?.name_server();
+        // No topic has an empty name, so this asks for no layouts.
+        answer_of(client.get_routes(GetRoutesRequest { topics: vec![String::new()] })).await
+    };
+    let is_self = |broker: &BrokerInfo| {
+        broker.address == address || Some(&broker.address) == config.published_address.as_ref()
+    };
+    let deadline = Instant::now() + NAME_TIMEOUT;
+    loop {
+        let answers: Vec<_> =
+            join_all(config.nameservers.iter().map(ask)).await.into_iter().flatten().collect();
+        let mut listed = answers.iter().flat_map(|routes| &routes.brokers);
+        match listed.find(|broker| broker.name == config.name && broker.id == config.id() && !is_self(broker))
+        {
+            Some(holder) if Instant::now() >= deadline => {
+                return Err(Error::Conflict(holder.name_is_taken()));
+            }
+            Some(_) => sleep(NAME_TIMEOUT / 20).await,
+            None if answers.is_empty() => return Ok(GroupPeers::NoAnswer),
+            None => {
+                let mut known = answers.iter().flat_map(|routes| routes.brokers.iter().chain(&routes.absent));
+                let has_peer = known.any(|broker| broker.name == config.name && broker.id != config.id());
+                return Ok(if has_peer { GroupPeers::Known } else { GroupPeers::None });
+            }
+        }
+    }
+}
+
+/// Tells the name servers of this broker, and passes on what they say of the others.
+pub(crate) struct Registrar {
+    config: Arc<Config>,
+    log: Arc<Log>,
+    peers: Arc<Peers>,
+    spread: Arc<Spread>,
+    lifecycle: Arc<Lifecycle>,
+}
+
+impl Registrar {
+    pub(crate) fn new(
+        config: Arc<Config>,
+        log: Arc<Log>,
+        peers: Arc<Peers>,
+        spread: Arc<Spread>,
+        lifecycle: Arc<Lifecycle>,
+    ) -> Self {
+        Self { config, log, peers, spread, lifecycle }
+    }
+
+    /// Keeps the broker registered with one name server. `unlisted` is dropped once the first attempt is over.
+    pub(crate) async fn stay_registered(
+        self: Arc<Self>,
+        nameserver: String,
+        mut unlisted: Option<mpsc::Sender<()>>,
+    ) {
+        let (mut backoff, mut refused_since) = (Backoff::default(), None);
+        loop {
+            let on_listed = || {
+                unlisted = None;
+                backoff.reset();
+            };
+            let Err(status) = self.register(&nameserver, on_listed).await;
+            self.peers.lose_nameserver(&nameserver);
+            unlisted = None;
+            let is_refused = status.code() == Code::AlreadyExists;
+            let is_news = backoff.is_fresh() || is_refused && refused_since.is_none();
+            refused_since = is_refused.then(|| refused_since.unwrap_or_else(Instant::now));
+            // A broker that no name server has ever listed is the newcomer, and must not wait for the name.
+            if refused_since.is_some_and(|since| since.elapsed() >= NAME_TIMEOUT)
+                && !self.peers.has_been_listed()
+            {
+                return self.lifecycle.restart(Next::Exit(Error::Conflict(status.message().into())));
+            }
+            if is_news {
+                tracing::warn!(nameserver, "not registered, and trying again: {}", describe(&status));
+            }
+            sleep(backoff.next_pause()).await;
+        }
+    }
+
+    async fn register(
+        &self,
+        nameserver: &str,
+        mut on_listed: impl FnMut(),
+    ) -> Result<std::convert::Infallible, Status> {
+        let (outbound, registrations) = mpsc::channel(1);
+        let listen = async {
+            let mut client = self.peers.dialer().connect(nameserver).map_err(Error::from)?.name_server();
+            let mut updates = client.register(ReceiverStream::new(registrations)).await?.into_inner();
+            while let Some(routes) = updates.message().await? {
+                self.peers
+                    .note_listing(nameserver, Listing { brokers: routes.brokers, absent: routes.absent });
+                if self.log.is_master() {
+                    self.learn_from_listing().await;
+                } else {
+                    self.peers.note_masters_listing();
+                }
+                on_listed();
+            }
+            Err(Status::unavailable("the name server has stopped"))
+        };
+        tokio::select! {
+            result = listen => result,
+            never = self.announce(outbound) => never,
+        }
+    }
+
+    async fn learn_from_listing(&self) {
+        let state = self.log.store.state();
+        let (term, id) = (state.lineage.term(), self.config.id());
+        let is_successor = |peer: &&BrokerInfo| {
+            peer.term > term || peer.term == term && peer.role() == Role::Master && peer.id < id
+        };
+        if let Some(successor) = self.peers.same_group().iter().find(is_successor) {
+            return self
+                .lifecycle
+                .step_down(&format!("broker {} is at term {}", successor.id, successor.term));
+        }
+        // A slave with no log may only have had its name mistyped.
+        let new_groups = self.peers.listed(|broker| {
+            (broker.role() != Role::Slave || broker.stands_in)
+                && !state.catalog.broker_groups.contains_key(&broker.name)
+        });
+        let entry = |BrokerInfo { name, standing, .. }| {
+            Entry::BrokerGroup(BrokerGroupEntry { name, standing, change: 0 })
+        };
+        if let Err(error) =
+            self.spread.merge(new_groups.into_iter().map(entry).collect(), Adopt::IfAbsent).await
+        {
+            tracing::warn!("a broker group was not noted: {error}");
+        }
+    }
+
+    /// Sends the broker's details and layouts, then each change, with heartbeats in between.
+    async fn announce<Never>(&self, outbound: mpsc::Sender<Registration>) -> Never {
+        let mut changes = self.log.signals.catalog_version.subscribe();
+        let (mut announced_info, mut announced, mut heartbeat_is_due) = (None, OrdMap::new(), true);
+        let mut heartbeats = tokio::time::interval(self.config.heartbeat_interval);
+        loop {
+            let topics = self.log.store.state().catalog.topics.clone();
+            let changed = announced.diff(&topics).filter_map(|change| match change {
+                DiffItem::Add(_, topic) | DiffItem::Update { new: (_, topic), .. } => {
+                    Some(topic.layout.clone())
+                }
+                DiffItem::Remove(..) => None,
+            });
+            let mut changed: Vec<_> = changed.collect();
+            announced = topics;
+            let mut broker = Some(self.peers.info())
+                .filter(|info| announced_info.replace(info.clone()).as_ref() != Some(info));
+            while std::mem::take(&mut heartbeat_is_due) || !changed.is_empty() || broker.is_some() {
+                let layouts = changed.split_off(changed.len().saturating_sub(LAYOUTS_PER_REGISTRATION));
+                // If the stream has broken, its other half will say why.
+                drop(outbound.send(Registration { broker: broker.take(), layouts }).await);
+            }
+            tokio::select! {
+                _ = changes.changed() => {}
+                _ = heartbeats.tick() => heartbeat_is_due = true,
+            }
+        }
+    }
+}

@@ -1,0 +1,343 @@
+//! Watching the catalogs of the other broker groups, and letting them watch this one.
+//!
+//! A master has *heard* a broker group once it has merged the whole catalog of that group's master. Until then, the
+//! group may know of a subscriber that this master does not, so this master removes nothing of the topics that the
+//! two share. It must hear every group again after it has been away itself, but not after the other has been.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
+use mrmq_proto::require;
+use mrmq_proto::v1::{BrokerInfo, CatalogUpdate, Role, Standing, WatchCatalogRequest};
+use mrmq_transport::Backoff;
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, mpsc, watch};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_stream::StreamMap;
+use tonic::Streaming;
+
+use super::Spread;
+use super::{Adopt, decode_entries, encode_entries};
+use crate::cluster::PEER_TIMEOUT;
+use crate::error::{Error, Result};
+use crate::model::state::{Catalog, Topic};
+
+/// Keeps one update well within a gRPC message.
+const ENTRIES_PER_UPDATE: usize = 256;
+/// A master has been away if, for this long, it was frozen or reached neither a name server nor another group.
+const AWAY_AFTER: Duration = Duration::from_secs(10);
+const CONTACT_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// The pause before a catalog that could not be merged is asked for again.
+const REFUSED_PAUSE: Duration = Duration::from_secs(5);
+
+/// Which broker groups this master has heard.
+pub(super) struct Hearing {
+    /// By broker group.
+    links: watch::Sender<BTreeMap<String, Link>>,
+    heard: Mutex<Heard>,
+    first_catch_up: OnceCell<()>,
+}
+
+struct Heard {
+    /// By broker group: the version of this master's catalog when it last had all of that group's.
+    versions: BTreeMap<String, u64>,
+    last_contact: Instant,
+}
+
+/// The watch on one broker group.
+struct Link {
+    /// The broker that is watched.
+    address: String,
+    role: Role,
+    state: LinkState,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum LinkState {
+    /// The first attempt is under way.
+    Opening,
+    /// All that the other broker has sent is merged, and that was its whole catalog.
+    Current {
+        is_from_master: bool,
+    },
+    Broken,
+    /// Some of its entries could not be merged.
+    Refused,
+}
+
+impl Default for Hearing {
+    fn default() -> Self {
+        let heard = Heard { versions: BTreeMap::new(), last_contact: Instant::now() };
+        Self { links: watch::Sender::default(), heard: Mutex::new(heard), first_catch_up: OnceCell::new() }
+    }
+}
+
+impl Hearing {
+    /// Returns whether that has made the master forget what it had heard, because it has been away.
+    fn note_contact(&self, has_nameserver: bool) -> bool {
+        let has_peer =
+            self.links.borrow().values().any(|link| matches!(link.state, LinkState::Current { .. }));
+        let mut heard = self.heard.lock();
+        let must_forget = heard.last_contact.elapsed() >= AWAY_AFTER && !heard.versions.is_empty();
+        if must_forget {
+            heard.versions.clear();
+        }
+        if has_nameserver || has_peer {
+            heard.last_contact = Instant::now();
+        }
+        must_forget
+    }
+
+    fn note_link(&self, group: &str, state: LinkState, catalog_version: u64) {
+        match state {
+            LinkState::Current { is_from_master: true } => {
+                self.heard.lock().versions.insert(group.into(), catalog_version);
+            }
+            LinkState::Refused => {
+                self.heard.lock().versions.remove(group);
+            }
+            LinkState::Opening | LinkState::Current { is_from_master: false } | LinkState::Broken => {}
+        }
+        self.links.send_modify(|links| {
+            if let Some(link) = links.get_mut(group) {
+                link.state = state;
+            }
+        });
+    }
+
+    fn versions(&self) -> BTreeMap<String, u64> {
+        let heard = self.heard.lock();
+        if heard.last_contact.elapsed() < AWAY_AFTER { heard.versions.clone() } else { BTreeMap::new() }
+    }
+}
+
+impl Spread {
+    /// For each topic that this master may remove nothing of, the broker groups that it has yet to hear.
+    pub(crate) fn unheard_by_topic<'a>(&self, catalog: &'a Catalog) -> Vec<(&'a Topic, Vec<&'a str>)> {
+        let heard = self.hearing.versions();
+        let mut waiting = Vec::new();
+        for (name, topic) in catalog.topics.iter().filter(|(_, topic)| topic.readable_queues > 0) {
+            let is_heard = |group: &str| {
+                group == self.config.name
+                    || heard.get(group).is_some_and(|version| *version >= topic.hosted_since)
+            };
+            let unheard: Vec<_> = catalog.hosts_of(name).filter(|group| !is_heard(group)).collect();
+            if !unheard.is_empty() {
+                waiting.push((&**topic, unheard));
+            }
+        }
+        waiting
+    }
+
+    /// The broker groups that this master must hear before it removes anything of some topic.
+    pub(crate) fn unheard_groups(&self) -> Vec<String> {
+        let state = self.log.store.state();
+        let by_topic = self.unheard_by_topic(&state.catalog);
+        let groups: BTreeSet<_> = by_topic.into_iter().flat_map(|(_, groups)| groups).collect();
+        groups.into_iter().map(str::to_owned).collect()
+    }
+
+    /// Waits a moment for this master to hear every master that is listed, so that what it decides next goes by the
+    /// cluster's catalog. It waits only just after it, or another master, has come up.
+    pub(crate) async fn catch_up(&self) {
+        let state = self.log.store.state();
+        let mut groups = state.catalog.broker_groups.values();
+        let has_others =
+            groups.any(|group| group.name != self.config.name && group.standing() != Standing::Retired);
+        let is_settled = |links: &BTreeMap<String, Link>| {
+            let has_tried = |master: &BrokerInfo| {
+                let link = links.get(&master.name).filter(|link| link.address == master.address);
+                master.name == self.config.name || link.is_some_and(|link| link.state != LinkState::Opening)
+            };
+            (self.peers.has_been_listed() || !has_others) && self.peers.masters().iter().all(has_tried)
+        };
+        if self.log.is_master() {
+            drop(timeout(PEER_TIMEOUT, self.hearing.links.subscribe().wait_for(is_settled)).await);
+        }
+    }
+
+    /// Like [`Self::catch_up`], but only once in the master's run. Sends, members and timers wait for this, since
+    /// anything that they did to a topic or a group that was deleted in this master's absence would keep it alive.
+    pub(crate) async fn catch_up_after_start(&self) {
+        self.hearing.first_catch_up.get_or_init(|| self.catch_up()).await;
+    }
+
+    /// On a master: keeps a watch on each other broker group, through its master or the slave that stands in.
+    pub(crate) async fn watch_catalogs(self: Arc<Self>) {
+        let mut listings = self.peers.listing_changes();
+        let mut watches = StreamMap::new();
+        let mut checks = tokio::time::interval(CONTACT_CHECK_INTERVAL);
+        checks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                Some((group, state)) = watches.next() => {
+                    let group: String = group;
+                    self.hearing.note_link(&group, state, self.log.store.state().catalog.version);
+                    continue;
+                }
+                _ = listings.changed() => {}
+                _ = checks.tick() => {}
+            }
+            if self.hearing.note_contact(self.peers.has_nameserver()) {
+                // What is on its way through these may be as old as the absence.
+                watches.clear();
+            }
+            self.follow_listing(&mut watches);
+        }
+    }
+
+    fn follow_listing(self: &Arc<Self>, watches: &mut StreamMap<String, BoxStream<'static, LinkState>>) {
+        let mut sources = self.peers.serving_brokers();
+        sources.retain(|broker| {
+            broker.name != self.config.name && (broker.role() == Role::Master || broker.stands_in)
+        });
+        self.hearing.links.send_modify(|links| {
+            let mut old_links = std::mem::take(links);
+            for source in sources {
+                let group = source.name.clone();
+                let is_same = |link: &Link| link.address == source.address && link.role == source.role();
+                if let Some(link) = old_links.remove(&group).filter(is_same)
+                    && watches.contains_key(&group)
+                {
+                    links.insert(group, link);
+                    continue;
+                }
+                let link =
+                    Link { address: source.address.clone(), role: source.role(), state: LinkState::Opening };
+                links.insert(group.clone(), link);
+                watches.insert(group, Watch::start(Arc::clone(self), source));
+            }
+            for group in old_links.keys() {
+                watches.remove(group);
+            }
+        });
+    }
+
+    /// Sends a watcher the whole catalog and then each change, until it hangs up.
+    pub(crate) async fn feed_watcher(
+        &self,
+        broker_group: &str,
+        updates: mpsc::Sender<CatalogUpdate>,
+    ) -> Result<()> {
+        require!(
+            broker_group == self.config.name,
+            "this broker is of {}, not of {broker_group:?}",
+            self.config.name
+        );
+        let mut changes = self.log.signals.catalog_version.subscribe();
+        let mut sent_serial = 0;
+        let mut has_sent_all = false;
+        while let Ok(slot) = updates.reserve().await {
+            let state = self.log.store.state();
+            let mut entries = Vec::new();
+            for (serial, entry) in state.catalog.changed_since(sent_serial).take(ENTRIES_PER_UPDATE) {
+                sent_serial = serial;
+                entries.push(entry);
+            }
+            if entries.is_empty() && has_sent_all {
+                drop(state);
+                tokio::select! {
+                    _ = changes.changed() => continue,
+                    () = updates.closed() => break,
+                }
+            }
+            has_sent_all = entries.len() < ENTRIES_PER_UPDATE;
+            let entries =
+                encode_entries(state.catalog.with_dependencies(entries), &self.log.read_wall_clock());
+            slot.send(CatalogUpdate {
+                entries: Some(entries),
+                is_complete: has_sent_all,
+                is_from_master: self.log.is_master(),
+            });
+        }
+        Ok(())
+    }
+}
+
+/// One master's watch on one broker. It opens its stream again whenever that breaks.
+struct Watch {
+    spread: Arc<Spread>,
+    source: BrokerInfo,
+    updates: Option<Streaming<CatalogUpdate>>,
+    backoff: Backoff,
+    /// The pause before the stream is opened.
+    pause: Duration,
+    last_refusal: Option<String>,
+}
+
+impl Watch {
+    /// The state of the link, each time that it changes or more has been merged.
+    fn start(spread: Arc<Spread>, source: BrokerInfo) -> BoxStream<'static, LinkState> {
+        let watch = Self {
+            spread,
+            source,
+            updates: None,
+            backoff: Backoff::default(),
+            pause: Duration::ZERO,
+            last_refusal: None,
+        };
+        stream::unfold(watch, async |mut watch| Some((watch.next_state().await, watch))).boxed()
+    }
+
+    async fn next_state(&mut self) -> LinkState {
+        // The entries behind one that is refused are merged all the same.
+        let mut refusal = None;
+        let is_from_master = loop {
+            let Some(update) = self.next_update().await else {
+                self.pause = self.backoff.next_pause();
+                return if refusal.is_some() { LinkState::Refused } else { LinkState::Broken };
+            };
+            let merged = match decode_entries(
+                update.entries.unwrap_or_default(),
+                &self.spread.log.read_wall_clock(),
+            ) {
+                Ok(entries) => self.spread.merge(entries, Adopt::Always).await,
+                Err(error) => Err(error),
+            };
+            refusal = refusal.or(merged.err());
+            if update.is_complete {
+                break update.is_from_master;
+            }
+        };
+        if let Some(error) = refusal {
+            self.refuse(&error);
+            return LinkState::Refused;
+        }
+        self.backoff.reset();
+        self.last_refusal = None;
+        LinkState::Current { is_from_master }
+    }
+
+    /// `None` if the stream has broken, or cannot be opened.
+    async fn next_update(&mut self) -> Option<CatalogUpdate> {
+        let mut updates = match self.updates.take() {
+            Some(open) => open,
+            None => {
+                sleep(self.pause).await;
+                let request = WatchCatalogRequest { broker_group: self.source.name.clone() };
+                let connection = self.spread.peers.dialer().connect(&self.source.address).ok()?;
+                let mut peer = connection.peer().max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES);
+                peer.watch_catalog(request).await.ok()?.into_inner()
+            }
+        };
+        let update = updates.message().await.ok()??;
+        self.updates = Some(updates);
+        Some(update)
+    }
+
+    fn refuse(&mut self, error: &Error) {
+        let refusal = error.to_string();
+        if self.last_refusal.as_ref() != Some(&refusal) {
+            tracing::warn!(
+                "the catalog of {} is not merged whole, so shared topics are not trimmed: {refusal}",
+                self.source.name
+            );
+        }
+        self.last_refusal = Some(refusal);
+        self.updates = None;
+        self.pause = REFUSED_PAUSE;
+    }
+}

@@ -1,0 +1,142 @@
+//! Keeping keys in order across a change of layout: keyed sends are held while orderly groups catch up.
+
+use std::time::Duration;
+
+use dashmap::DashMap;
+use futures_util::future::join_all;
+use mrmq_proto::v1::{BrokerInfo, LayoutVersion, TopicLayout, TopicRequest};
+use mrmq_store::{Offset, QueueKey, Reader};
+use mrmq_transport::describe;
+use tokio::time::{Instant, timeout};
+use tonic::{Code, Status};
+
+use super::Topics;
+use crate::cluster::PEER_TIMEOUT;
+use crate::error::{Error, Result};
+use crate::model::state::Catalog;
+
+/// Short enough for a held send to get through within a producer's default timeout.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(1500);
+/// How long a drained topic stays held if its new layout never comes.
+const HOLD_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The topics whose keyed sends are refused while their layout is changed.
+#[derive(Default)]
+pub(crate) struct KeyedHolds(DashMap<String, (Option<LayoutVersion>, Instant)>);
+
+impl KeyedHolds {
+    pub(crate) fn release(&self, topic: &str) {
+        self.0.remove(topic);
+    }
+
+    pub(crate) fn is_held(&self, layout: &TopicLayout) -> bool {
+        self.0.get(&layout.topic).is_some_and(|hold| hold.0 == layout.version && Instant::now() < hold.1)
+    }
+}
+
+impl Topics {
+    /// On success, every master goes on holding keyed sends until it has the next layout.
+    pub(super) async fn drain_everywhere(&self, layout: &TopicLayout, masters: &[BrokerInfo]) -> Result<()> {
+        let drains = layout.shards.iter().map(|shard| self.drain_on(&shard.broker, masters, &layout.topic));
+        let drained = join_all(drains).await.into_iter().collect::<Result<()>>();
+        if drained.is_err() {
+            join_all(masters.iter().map(|master| release_on(self, master, &layout.topic))).await;
+        }
+        drained
+    }
+
+    async fn drain_on(&self, broker: &str, masters: &[BrokerInfo], topic: &str) -> Result<()> {
+        if broker == self.config.name {
+            return self.drain_topic(topic).await;
+        }
+        let drain = async {
+            let master = masters
+                .iter()
+                .find(|master| master.name == broker)
+                .ok_or_else(|| Status::unavailable("it is down"))?;
+            let mut peer = self.peers.connection(&master.address)?.peer();
+            let drained = timeout(
+                DRAIN_TIMEOUT + PEER_TIMEOUT,
+                peer.drain_topic(TopicRequest { topic: topic.into(), force: false }),
+            )
+            .await;
+            drained.map_err(|_| Status::unavailable("it does not answer"))?.map(drop)
+        };
+        drain.await.map_err(|status| match status.code() {
+            Code::FailedPrecondition => Error::Conflict(describe(&status)),
+            _ => Error::Conflict(format!(
+                "{broker} may hold ordered messages of {topic} that are not yet consumed, and {}; bring it back, or pass --force",
+                describe(&status)
+            )),
+        })
+    }
+
+    /// Holds keyed sends, and waits for every orderly group to consume what was sent before.
+    pub(crate) async fn drain_topic(&self, topic: &str) -> Result<()> {
+        let Some(version) =
+            self.log.store.state().catalog.live_topic(topic).map(|(found, _)| found.layout.version)
+        else {
+            return Ok(());
+        };
+        let holds = &self.keyed_holds.0;
+        holds.retain(|_, (_, until)| Instant::now() < *until);
+        holds.insert(topic.into(), (version, Instant::now() + HOLD_TIMEOUT));
+        let drained = self.wait_for_orderly_groups(topic).await;
+        if drained.is_err() {
+            holds.remove(topic);
+        }
+        drained
+    }
+
+    async fn wait_for_orderly_groups(&self, topic: &str) -> Result<()> {
+        // Through the writer, so that the ends include every send that got in before the hold.
+        let name = topic.to_owned();
+        let ends = self.log.write(0, move |writer| {
+            let (topic, queues) = writer.state().catalog.readable(&name).unwrap_or_default();
+            Ok((0..queues).map(|queue| writer.end_offset(QueueKey { topic, queue })).collect::<Vec<_>>())
+        });
+        let (ends, deadline) = (ends.await?, Instant::now() + DRAIN_TIMEOUT);
+        loop {
+            self.members.save_progress().await?;
+            let Some(group) =
+                orderly_group_behind(self.log.store.reader(), &self.log.store.state().catalog, topic, &ends)
+            else {
+                return Ok(());
+            };
+            if Instant::now() >= deadline {
+                return Err(Error::Conflict(format!(
+                    "the orderly group {group} has yet to consume some of {topic}, and a new layout could reorder its \
+                     keys; let it catch up, or pass --force"
+                )));
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+}
+
+/// A master that cannot be told lets its hold run out.
+async fn release_on(topics: &Topics, master: &BrokerInfo, topic: &str) {
+    if let Ok(connection) = topics.peers.connection(&master.address) {
+        drop(
+            timeout(
+                PEER_TIMEOUT,
+                connection.peer().release_topic(TopicRequest { topic: topic.into(), force: false }),
+            )
+            .await,
+        );
+    }
+}
+
+fn orderly_group_behind(log: &Reader, catalog: &Catalog, topic: &str, ends: &[Offset]) -> Option<String> {
+    let (name, _) = catalog.groups.iter().find(|(_, group)| {
+        let orderly = group
+            .subscriptions
+            .get(topic)
+            .filter(|subscription| subscription.terms.orderly || subscription.terms.polled);
+        orderly.is_some_and(|subscription| {
+            let mut queues = catalog.queues_of(group, subscription).zip(ends);
+            queues.any(|(queue, end)| queue.done(log).gaps(&(Offset(0)..*end)).next().is_some())
+        })
+    })?;
+    Some(name.clone())
+}

@@ -1,0 +1,168 @@
+//! Creating, changing and deleting topics. The master that is asked does it for all of them, through `spread`.
+
+mod drain;
+
+use std::sync::Arc;
+
+use mrmq_proto::names;
+use mrmq_proto::v1::{Retention, Shard, TopicLayout};
+use mrmq_transport::access::Principal;
+
+pub(crate) use self::drain::KeyedHolds;
+use crate::cluster::Members;
+use crate::cluster::Peers;
+use crate::cluster::spread::Safety;
+use crate::cluster::spread::Spread;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::log::Log;
+use crate::model::state::{Entry, EntryName};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Creator {
+    FirstSend,
+    /// With the number of queues on each broker group, if not the usual.
+    Operator(Option<u32>),
+}
+
+/// The layouts among some entries.
+fn layouts(entries: Vec<Entry>) -> impl Iterator<Item = TopicLayout> {
+    entries.into_iter().filter_map(|entry| match entry {
+        Entry::Topic { layout, .. } => Some(layout),
+        _ => None,
+    })
+}
+
+/// The operations on topics.
+pub(crate) struct Topics {
+    config: Arc<Config>,
+    log: Arc<Log>,
+    peers: Arc<Peers>,
+    spread: Arc<Spread>,
+    members: Arc<dyn Members>,
+    pub keyed_holds: KeyedHolds,
+}
+
+impl Topics {
+    pub(crate) fn new(
+        config: Arc<Config>,
+        log: Arc<Log>,
+        peers: Arc<Peers>,
+        spread: Arc<Spread>,
+        members: Arc<dyn Members>,
+    ) -> Self {
+        Self { config, log, peers, spread, members, keyed_holds: KeyedHolds::default() }
+    }
+
+    /// Returns the topic's layout, which is the one that it has if it exists anywhere.
+    pub(crate) async fn create_topic(&self, topic: &str, creator: Creator) -> Result<TopicLayout> {
+        let layout = match self.live_layout(topic).await {
+            Err(Error::NotFound(_)) => self.first_layout(topic, creator)?,
+            existing => existing?,
+        };
+        let held = self.spread.introduce(vec![self.entry_with(layout)]).await?;
+        let live = layouts(held).find(|layout| !layout.is_deleted());
+        live.ok_or_else(|| Error::TryAgain(format!("{topic} was deleted just now; try again")))
+    }
+
+    fn first_layout(&self, topic: &str, creator: Creator) -> Result<TopicLayout> {
+        let queues = match creator {
+            Creator::FirstSend if !self.config.auto_create_topics => return Err(Error::no_topic(topic)),
+            Creator::FirstSend | Creator::Operator(None) => self.config.default_queues,
+            Creator::Operator(Some(queues)) => queues,
+        };
+        let shards = self.peers.active_broker_groups()?.into_iter().map(|broker| Shard { broker, queues });
+        // Only a deletion raises the incarnation, so two brokers that create one topic while apart agree on it.
+        let deletions = self.log.store.state().catalog.deletions_of(&EntryName::Topic(topic.into()));
+        let layout = TopicLayout::new(topic, deletions.saturating_add(1), 1, shards.collect());
+        layout.check()?;
+        Ok(layout)
+    }
+
+    /// The topic's entry, with another layout.
+    fn entry_with(&self, layout: TopicLayout) -> Entry {
+        let state = self.log.store.state();
+        let last_deletion =
+            state.catalog.topics.get(&layout.topic).and_then(|held| held.last_deletion.clone());
+        Entry::Topic { layout, last_deletion }
+    }
+
+    /// Sets the number of queues on each broker group, extends the topic to new groups, and takes it off those
+    /// that are not active.
+    pub(crate) async fn update_topic(
+        &self,
+        topic: &str,
+        queues: Option<u32>,
+        safety: Safety,
+    ) -> Result<TopicLayout> {
+        let old = self.live_layout(topic).await?;
+        let usual_queues = queues.or(old.shards.iter().map(|shard| shard.queues).max()).unwrap_or(1);
+        let shard = |broker: String| {
+            let kept = Some(old.queues_on(&broker)).filter(|kept| *kept > 0 && queues.is_none());
+            Shard { queues: kept.unwrap_or(usual_queues), broker }
+        };
+        // A group that only the layout knows of stays in it.
+        let catalog = &self.log.store.state().catalog;
+        let unknown = old
+            .shards
+            .iter()
+            .map(|shard| &shard.broker)
+            .filter(|broker| !catalog.broker_groups.contains_key(*broker));
+        let shards = self.peers.active_broker_groups()?.into_iter().chain(unknown.cloned()).map(shard);
+        let new = old.successor(shards.collect(), old.retention);
+        new.check()?;
+        if new.shards == old.shards {
+            return Ok(old);
+        }
+        if safety == Safety::Checked {
+            self.drain_everywhere(&old, &self.peers.masters()).await?;
+        }
+        self.spread_layout(new).await
+    }
+
+    /// Replaces the fields that are set. With 0, one goes back to the broker's setting.
+    pub(crate) async fn set_retention(&self, topic: &str, change: Retention) -> Result<TopicLayout> {
+        let old = self.live_layout(topic).await?;
+        let (held, merge) =
+            (old.retention.unwrap_or_default(), |new: Option<u64>, old| new.or(old).filter(|ms| *ms > 0));
+        let retention = Retention {
+            keep_ms: merge(change.keep_ms, held.keep_ms),
+            max_age_ms: merge(change.max_age_ms, held.max_age_ms),
+        };
+        self.spread_layout(old.successor(old.shards.clone(), Some(retention))).await
+    }
+
+    /// Returns the topic's tombstone.
+    pub(crate) async fn delete_topic(
+        &self,
+        by: &Principal,
+        topic: &str,
+        safety: Safety,
+    ) -> Result<TopicLayout> {
+        let layout = self.live_layout(topic).await?;
+        let name = EntryName::Topic(topic.into());
+        self.spread.delete(by, &name, std::slice::from_ref(&name), safety).await?;
+        Ok(TopicLayout::tombstone(topic, layout.deletions().saturating_add(1)))
+    }
+
+    async fn spread_layout(&self, layout: TopicLayout) -> Result<TopicLayout> {
+        let held = self.spread.spread(&[self.entry_with(layout.clone())]).await?;
+        if layouts(held).any(|held| held.version > layout.version) {
+            return Err(Error::Conflict(format!(
+                "{} was changed by someone else just now; look, and try again",
+                layout.topic
+            )));
+        }
+        Ok(layout)
+    }
+
+    /// The layout that the cluster has for a topic.
+    pub(crate) async fn live_layout(&self, topic: &str) -> Result<TopicLayout> {
+        names::check_topic(topic)?;
+        self.log.require_master()?;
+        self.spread.catch_up().await;
+        let state = self.log.store.state();
+        let (found, _) = state.catalog.live_topic(topic).ok_or_else(|| Error::no_topic(topic))?;
+        Ok(found.layout.clone())
+    }
+}

@@ -1,0 +1,245 @@
+//! The one door to the store: the state, reading and writing.
+//!
+//! Every write is a *job*, a closure that the store's writer thread runs in log order with the newest state at hand.
+//! [`Log::submit`] queues a job, and the other ways to write are shorthands that end there:
+//!
+//! | Method | Adds |
+//! |---|---|
+//! | [`Log::write`] | waits until the job is confirmed |
+//! | [`Log::write_events`] | appends the events that a function draws from the state, as one unit |
+//! | [`Log::write_or_overlay`] | on a slave that stands in, applies those events to the overlay instead |
+//!
+//! Only replication queues jobs on a follower, to copy its master's log, and it asks the store directly.
+
+mod follower;
+mod key_index;
+pub(crate) mod signals;
+mod time;
+
+use std::sync::Arc;
+
+use mrmq_proto::{Handle, require};
+use mrmq_store::{Confirmation, Position, Reader, Store};
+use parking_lot::Mutex;
+
+pub(crate) use self::follower::FollowerState;
+use self::signals::Signals;
+pub(crate) use self::time::{WallReading, clock_has_stepped, offsets_at_time, resume_clock, store_time_ms};
+use crate::clock::{Clock, SteadyMs};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::lifecycle::Lifecycle;
+use crate::model::event::Event;
+use crate::model::state::State;
+
+pub(crate) type Writer = mrmq_store::Writer<State>;
+
+/// A broker's role is fixed for a run. To change it, the broker closes its store and opens it again.
+#[derive(Clone)]
+pub(crate) enum Role {
+    Master,
+    /// A slave, or a broker that must restore its log before it can be the master.
+    Follower(Arc<FollowerState>),
+}
+
+/// While sends are refused for want of disk space, this says what holds the space.
+#[derive(Default)]
+pub(crate) struct Shortage(Mutex<Option<String>>);
+
+impl Shortage {
+    pub(crate) fn cause(&self) -> Option<String> {
+        self.0.lock().clone()
+    }
+
+    /// Returns the earlier cause.
+    pub(crate) fn replace(&self, cause: Option<String>) -> Option<String> {
+        std::mem::replace(&mut *self.0.lock(), cause)
+    }
+}
+
+/// The store of one run, and the rules for using it in the run's role.
+pub(crate) struct Log {
+    config: Arc<Config>,
+    clock: Clock,
+    lifecycle: Arc<Lifecycle>,
+    pub store: Store<State>,
+    pub signals: Arc<Signals>,
+    role: Role,
+    pub shortage: Shortage,
+}
+
+impl Log {
+    pub(crate) fn new(
+        config: Arc<Config>,
+        clock: Clock,
+        lifecycle: Arc<Lifecycle>,
+        store: Store<State>,
+        signals: Arc<Signals>,
+        role: Role,
+    ) -> Self {
+        Self { config, clock, lifecycle, store, signals, role, shortage: Shortage::default() }
+    }
+
+    pub(crate) fn is_master(&self) -> bool {
+        matches!(self.role, Role::Master)
+    }
+
+    /// Whether this is a slave that takes consumers, because its master is away.
+    pub(crate) fn stands_in(&self) -> bool {
+        matches!(&self.role, Role::Follower(follower) if follower.stands_in())
+    }
+
+    /// The state as consumers see it. Use this for groups, subscriptions and progress, which a slave that stands in
+    /// changes in its overlay. `store.state()` is what the log alone adds up to, and is the same in all else.
+    pub(crate) fn state(&self) -> Arc<State> {
+        if let Role::Follower(follower) = &self.role
+            && let Some(overlay) = follower.overlay()
+        {
+            return overlay;
+        }
+        self.store.state()
+    }
+
+    pub(crate) fn require_master(&self) -> Result<()> {
+        if self.is_master() { Ok(()) } else { Err(self.not_master()) }
+    }
+
+    /// A follower's refusal of a request that needs the master.
+    pub(crate) fn not_master(&self) -> Error {
+        let mut text = format!("this is not the master of {}", self.config.name);
+        if let Role::Follower(follower) = &self.role
+            && let Some(problem) = follower.problem()
+        {
+            text = format!("{text}: {problem}");
+        }
+        Error::TryAgain(text)
+    }
+
+    /// Refuses a consumer unless this broker is the master or stands in for it. An orderly group needs the master.
+    pub(crate) fn require_serving(&self, orderly: bool) -> Result<()> {
+        if !self.stands_in() {
+            return self.require_master();
+        }
+        if orderly {
+            let name = &self.config.name;
+            return Err(Error::TryAgain(format!(
+                "an orderly group waits for the master of {name}, which is away"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Queues a job that holds about `bytes` of memory. Jobs run in the order in which they were queued.
+    pub(crate) async fn submit<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        job: impl FnOnce(&mut Writer) -> Result<T> + Send + 'static,
+    ) -> Result<Confirmation<Result<T>>> {
+        self.require_master()?;
+        Ok(self.store.submit(bytes, job).await?)
+    }
+
+    /// Runs a job, and answers once all that the job saw and wrote is confirmed.
+    pub(crate) async fn write<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        job: impl FnOnce(&mut Writer) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.submit(bytes, job).await?.wait().await?
+    }
+
+    /// Logs, as one unit, the events that `decide` draws from the state on the writer.
+    pub(crate) async fn write_events(
+        &self,
+        decide: impl FnOnce(&State) -> Result<Vec<Event>> + Send + 'static,
+    ) -> Result<()> {
+        self.write(0, |writer| append_events(writer, &decide(writer.state())?)).await
+    }
+
+    /// For events about groups, subscriptions and progress, which a slave that stands in keeps in memory.
+    pub(crate) async fn write_or_overlay(
+        &self,
+        decide: impl FnOnce(&State) -> Result<Vec<Event>> + Send + 'static,
+    ) -> Result<()> {
+        match &self.role {
+            Role::Master => self.write_events(decide).await,
+            Role::Follower(follower) => follower.change_overlay(decide),
+        }
+    }
+
+    /// A job calls this before a write that a producer will rely on. Such a write must reach the slave if the master
+    /// needs one, and must come before the mark of a clean stop.
+    pub(crate) fn require_replicated_write(&self, writer: &mut Writer) -> Result<()> {
+        if self.lifecycle.stop.is_cancelled() {
+            return Err(Error::stopping());
+        }
+        Ok(writer.require_replica()?)
+    }
+
+    /// If a write was refused for want of disk space, says what holds the space.
+    pub(crate) fn explain_shortage(&self, error: Error) -> Error {
+        match error {
+            Error::Store(full) if full.is_disk_full() => Error::Limit(
+                self.shortage.cause().unwrap_or_else(|| format!("{full}; see `mrmq cluster usage`")),
+            ),
+            other => other,
+        }
+    }
+
+    /// Reads the log on a thread that may wait for the disk.
+    pub(crate) async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Reader) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let reader = self.store.reader().clone();
+        match tokio::task::spawn_blocking(move || read(&reader)).await {
+            Ok(outcome) => outcome,
+            Err(error) => {
+                if error.is_panic() {
+                    self.lifecycle.note_panic();
+                }
+                Err(Error::stopping())
+            }
+        }
+    }
+
+    pub(crate) fn read_wall_clock(&self) -> WallReading {
+        WallReading::take(&self.clock, Arc::clone(&self.store.state().timeline))
+    }
+
+    /// The present in the steady time of the log, by which the ages of messages are measured.
+    pub(crate) fn steady_now(&self, state: &State) -> SteadyMs {
+        match self.role {
+            Role::Master => self.clock.steady(),
+            Role::Follower(_) => self.clock.steady_of_master(state.timeline.skew_ms()),
+        }
+    }
+
+    /// The text by which a client names the delayed or half message at `position`.
+    pub(crate) fn handle(&self, time_ms: i64, position: Position) -> String {
+        Handle { broker: self.config.name.clone(), time_ms, position: position.0 }.to_string()
+    }
+
+    pub(crate) fn parse_handle(&self, text: &str) -> Result<(i64, Position)> {
+        let Handle { broker, time_ms, position } = text.parse()?;
+        require!(
+            broker == self.config.name,
+            "that handle is for {broker}, and this is {}; ask that broker",
+            self.config.name
+        );
+        Ok((time_ms, Position(position)))
+    }
+}
+
+/// Appends events as one unit, if there are any.
+pub(crate) fn append_events(writer: &mut Writer, events: &[Event]) -> Result<()> {
+    if !events.is_empty() {
+        // Only messages carry a store time.
+        writer.append(0, |unit, _| {
+            for event in events {
+                event.log(unit);
+            }
+        })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,11 @@
+//! What the log holds, and what it adds up to. Nothing here waits, locks or talks to the network.
+
+pub(crate) mod envelope;
+pub(crate) mod event;
+pub(crate) mod filter;
+#[cfg(test)]
+mod frozen_events;
+pub(crate) mod policy;
+pub(crate) mod search_keys;
+pub(crate) mod state;
+pub(crate) mod subscription;

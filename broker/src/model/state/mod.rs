@@ -1,0 +1,159 @@
+//! All that the broker knows for certain: the sum of the events in its log.
+//!
+//! The maps are persistent, so a clone costs a few pointers. The writer changes its own copy, and
+//! everyone else reads the clone that was taken at the last confirmed batch, with no lock.
+
+mod catalog;
+mod entries;
+mod lineage;
+mod producers;
+mod runs;
+mod timeline;
+mod timers;
+mod transactions;
+
+use std::sync::Arc;
+
+use mrmq_proto::v1;
+use mrmq_store::{Indexer, Logged, Position, QueueKey, StateMachine};
+
+pub(crate) use catalog::{
+    Catalog, ChangeScope, EVERY_OFFSET, Failing, Group, GroupName, QueueView, Subscription, Topic,
+};
+pub(crate) use entries::{Entry, EntryName, ensure_group, next_change};
+pub(crate) use lineage::EpochHistory;
+pub(crate) use producers::FrameId;
+pub(crate) use timeline::Timeline;
+pub(crate) use timers::{Due, TimerId};
+pub(crate) use transactions::Half;
+
+use crate::model::event::{Event, WaitingDropped};
+
+#[derive(Clone, Default)]
+pub(crate) struct State {
+    pub lineage: Arc<EpochHistory>,
+    pub timeline: Arc<Timeline>,
+    pub catalog: Catalog,
+    pub timers: timers::Timers,
+    pub transactions: transactions::Transactions,
+    pub producers: producers::Producers,
+}
+
+impl State {
+    /// Applies an event of the delivery engine that is not in the log. The engine deletes only instances, which
+    /// have no queues.
+    pub(crate) fn apply_unlogged(&mut self, event: Event) {
+        match event {
+            Event::GroupSet(set) => self.catalog.set_group(set),
+            Event::GroupDeleted(instance) => drop(self.catalog.delete_group(&instance)),
+            Event::Subscribed(subscribed) => self.catalog.subscribe(subscribed),
+            Event::Progress(progress) => self.catalog.note_progress(progress),
+            _ => debug_assert!(
+                false,
+                "only the delivery engine's own events can be applied without being logged"
+            ),
+        }
+    }
+
+    /// Drops some queues, and every message that was waiting to enter them.
+    fn remove_queues(&mut self, queues: &mut Indexer, is_removed: impl Fn(QueueKey) -> bool) {
+        queues.remove_queues(&is_removed);
+        self.timers.remove_for(&is_removed, Position(u64::MAX));
+        self.transactions.remove_for(&is_removed, Position(u64::MAX));
+    }
+
+    fn drop_waiting(&mut self, dropped: WaitingDropped) {
+        self.timers.remove_for(|queue| dropped.covers(queue), Position(dropped.before));
+        self.transactions.remove_for(|queue| dropped.covers(queue), Position(dropped.before));
+    }
+
+    fn delete_group(&mut self, queues: &mut Indexer, group: &str) {
+        if let Some(is_removed) = self.catalog.delete_group(group) {
+            self.remove_queues(queues, is_removed);
+        }
+    }
+
+    fn delete_entry(&mut self, queues: &mut Indexer, tombstone: v1::Tombstone) {
+        let name = EntryName::from(tombstone.name.unwrap_or_default());
+        match &name {
+            EntryName::Group(group) => self.delete_group(queues, group),
+            EntryName::Subscription { group, topic } => {
+                // The retry queue itself stays, because a later subscription uses the same one.
+                if let Some(retry_queue) = self.catalog.unsubscribe(group, topic) {
+                    self.drop_waiting(WaitingDropped::of_queue(retry_queue));
+                }
+            }
+            EntryName::BrokerGroup(_) | EntryName::Topic(_) => return,
+        }
+        self.catalog.add_tombstone(name, tombstone.stamp.unwrap_or_default());
+    }
+}
+
+impl StateMachine for State {
+    fn apply(&mut self, position: Position, event: &[u8], queues: &mut Indexer) -> Result<(), String> {
+        match Event::decode(event)? {
+            Event::Started(started) => {
+                self.lineage.start(started);
+                self.catalog.note_change(ChangeScope::Everything);
+            }
+            Event::Paired(pairing) => Arc::make_mut(&mut self.lineage).pairing = pairing,
+            Event::Replicated(position) => Arc::make_mut(&mut self.lineage).replicated = Position(position),
+            Event::Stopped(()) => Arc::make_mut(&mut self.lineage).has_stopped = true,
+            Event::BrokerGroupSet(group) => self.catalog.set_broker_group(group),
+            Event::Trimmed(start) => {
+                self.producers.forget_before(Position(start));
+                self.catalog.note_change(ChangeScope::Everything);
+            }
+            Event::Attended(attendance) => self.catalog.note_attendance(attendance),
+            Event::ClockStepped(skew_ms) => self.timeline.set_first_skew(skew_ms),
+            Event::ClockSet(period) => {
+                self.timeline.begin_period(period);
+                queues.restart_store_times();
+            }
+            Event::Counters(counters) => self.catalog.set_counters(counters),
+            Event::TopicSet(set) => {
+                if let Some(is_removed) = self.catalog.set_topic(set) {
+                    self.remove_queues(queues, is_removed);
+                }
+            }
+            Event::GroupSet(set) => self.catalog.set_group(set),
+            Event::GroupDeleted(group) => self.delete_group(queues, &group),
+            Event::EntryDeleted(tombstone) => self.delete_entry(queues, tombstone),
+            Event::WaitingDropped(dropped) => self.drop_waiting(dropped),
+            Event::Subscribed(subscribed) => self.catalog.subscribe(subscribed),
+            Event::Progress(progress) => self.catalog.note_progress(progress),
+            Event::FailedInPlace(failed) => self.catalog.note_failure(failed),
+            Event::DeadLettersCleared(cleared) => self.catalog.clear_dead_letters(cleared),
+            Event::TimerSet(timer) => self.timers.set(position, &timer),
+            Event::TimerEnded(ended) => {
+                self.timers.end(TimerId { due_ms: ended.due_ms, position: Position(ended.position) })
+            }
+            Event::HalfStored(half) => self.transactions.store(position, half),
+            Event::HalfChecked(checked) => self.transactions.note_check(checked),
+            Event::HalfDecided(decided) => self.transactions.decide(decided),
+            Event::FrameStored(frame) => self.producers.note_frame(position, &frame)?,
+        }
+        Ok(())
+    }
+
+    fn keys(record: Logged<'_>, emit: &mut dyn FnMut(u32)) {
+        crate::model::search_keys::search_keys(record, emit);
+    }
+
+    fn snapshot(&self, emit: &mut dyn FnMut(&[u8])) {
+        let events = self
+            .lineage
+            .snapshot()
+            .chain(self.timeline.snapshot())
+            .chain(self.catalog.snapshot())
+            .chain(self.timers.snapshot())
+            .chain(self.transactions.snapshot())
+            .chain(self.producers.snapshot());
+        let mut buffer = Vec::new();
+        for event in events {
+            buffer.clear();
+            event.encode(&mut buffer);
+            emit(&buffer);
+        }
+    }
+}

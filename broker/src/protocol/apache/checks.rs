@@ -1,0 +1,60 @@
+//! Asking their producers about transactions. They have no producer groups, so any producer of the topic may be asked.
+
+use futures_util::stream::{self, StreamExt};
+use mrmq_proto::apache::telemetry_command::Command;
+use mrmq_proto::apache::{MessageType, RecoverOrphanedTransactionCommand, Resource, SystemProperties};
+use mrmq_proto::names;
+use mrmq_proto::v1::TransactionCheck;
+use mrmq_transport::access::Principal;
+
+use super::Adapter;
+use super::message::outgoing;
+use super::namespace::Name;
+use super::telemetry::{Outbound, command};
+use crate::api::CheckRelay;
+use crate::publish::CheckerKind;
+
+/// A topic that a producer sends to.
+pub(super) struct SentTopic {
+    pub full_name: String,
+    /// The producer's own words for the topic, which a check repeats.
+    given: Resource,
+}
+
+impl SentTopic {
+    pub(super) fn new(name: &Name<'_>, given: &Resource) -> Self {
+        Self { full_name: name.full().into(), given: given.clone() }
+    }
+}
+
+impl Adapter {
+    /// With `others`, it passes on the checks of every master.
+    pub(super) async fn pass_checks_on(
+        self,
+        by: Principal,
+        watched: SentTopic,
+        kind: CheckerKind,
+        others: Option<CheckRelay>,
+        outbound: Outbound,
+    ) {
+        let group = names::producers_of_topic(&watched.full_name);
+        // A slave, and a master that has too many checkers already, has no checks of its own to pass on.
+        let own = self.api.watch_transactions(&by, group.clone(), kind).ok();
+        let relayed = others.map(|relay| self.api.relay_checks(&by, group, relay));
+        let mut checks = stream::select_all(own.into_iter().chain(relayed));
+        while let Some(TransactionCheck { handle, topic, message, .. }) = checks.next().await {
+            let known =
+                SystemProperties { message_type: MessageType::Transaction.into(), ..Default::default() };
+            let topic = if topic == watched.full_name {
+                watched.given.clone()
+            } else {
+                Resource { name: topic, ..Default::default() }
+            };
+            if let Ok(message) = outgoing(Some(topic), &message, known) {
+                let check =
+                    RecoverOrphanedTransactionCommand { message: Some(message), transaction_id: handle };
+                drop(outbound.send(Ok(command(Command::RecoverOrphanedTransactionCommand(check)))).await);
+            }
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! The adapter for the protocol of Apache RocketMQ's 5.x SDKs. It translates, and holds no delivery rules.
+
+mod checks;
+mod message;
+mod namespace;
+mod receive;
+mod route;
+mod send;
+mod status;
+mod telemetry;
+
+use std::sync::Arc;
+
+use futures_util::stream::BoxStream;
+use mrmq_proto::apache::messaging_service_server::{MessagingService, MessagingServiceServer};
+use mrmq_proto::apache::{self as wire, Resource};
+use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
+use mrmq_transport::access::Principal;
+use mrmq_transport::server::{DialledLoopback, Peer, RELAYED_HEADER, SIGNED_HEADER};
+use tonic::metadata::MetadataMap;
+use tonic::{Request, Response, Status, Streaming};
+
+use self::namespace::{Name, RefusalLog, Scope};
+use self::status::status_of;
+use crate::api::Api;
+use crate::delivery::Presence;
+
+/// Marks a call that one broker has passed on to another, so that it goes no further.
+const FORWARDED_HEADER: &str = "x-mrmq-forwarded";
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[derive(Clone)]
+pub(crate) struct Adapter {
+    api: Arc<Api>,
+    producers: Arc<telemetry::Producers>,
+    namespace_log: Arc<RefusalLog>,
+}
+
+pub(crate) fn service(api: &Arc<Api>) -> MessagingServiceServer<Adapter> {
+    let adapter = Adapter { api: Arc::clone(api), producers: Arc::default(), namespace_log: Arc::default() };
+    MessagingServiceServer::new(adapter).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
+}
+
+/// Who is calling, and by what way.
+struct Caller {
+    principal: Principal,
+    /// The headers that prove who it is.
+    proof: MetadataMap,
+    client_id: String,
+    scope: Scope,
+    address: String,
+    dialled_loopback: bool,
+    is_forwarded: bool,
+    /// It has a lasting stream only to its access point.
+    stays_at_access_point: bool,
+    is_rust: bool,
+}
+
+impl Adapter {
+    fn caller<T>(&self, request: &Request<T>) -> Caller {
+        let header = |name| request.metadata().get(name).and_then(|value| value.to_str().ok());
+        let address = Peer::address_of(request);
+        let (relayed, is_rust) = (
+            header(RELAYED_HEADER),
+            header("x-mq-language").is_some_and(|language| language.eq_ignore_ascii_case("rust")),
+        );
+        let mut proof = MetadataMap::new();
+        for name in ["authorization", SIGNED_HEADER] {
+            request.metadata().get(name).into_iter().for_each(|value| _ = proof.insert(name, value.clone()));
+        }
+        Caller {
+            principal: Principal::of(request),
+            proof,
+            client_id: header("x-mq-client-id").unwrap_or(&address).into(),
+            scope: Scope::of(request.metadata(), self.api.config().ignore_namespaces),
+            address,
+            dialled_loopback: relayed
+                .map_or(request.extensions().get::<DialledLoopback>().is_some(), |dialled| {
+                    dialled == "loopback"
+                }),
+            is_forwarded: header(FORWARDED_HEADER).is_some(),
+            stays_at_access_point: is_rust || relayed.is_some(),
+            is_rust,
+        }
+    }
+}
+
+impl Caller {
+    fn name_of<'a>(&'a self, resource: &'a Option<Resource>) -> Name<'a> {
+        self.scope.resolve(resource.as_ref())
+    }
+}
+
+#[tonic::async_trait]
+impl MessagingService for Adapter {
+    async fn query_route(
+        &self,
+        request: Request<wire::QueryRouteRequest>,
+    ) -> Reply<wire::QueryRouteResponse> {
+        let queues =
+            self.route(&self.caller(&request), &request.get_ref().topic, &request.get_ref().endpoints).await;
+        Ok(Response::new(wire::QueryRouteResponse {
+            status: status_of(&queues),
+            message_queues: queues.unwrap_or_default(),
+        }))
+    }
+
+    async fn query_assignment(
+        &self,
+        request: Request<wire::QueryAssignmentRequest>,
+    ) -> Reply<wire::QueryAssignmentResponse> {
+        let assignments = self.assignments(&self.caller(&request), request.get_ref()).await;
+        Ok(Response::new(wire::QueryAssignmentResponse {
+            status: status_of(&assignments),
+            assignments: assignments.unwrap_or_default(),
+        }))
+    }
+
+    type TelemetryStream = BoxStream<'static, Result<wire::TelemetryCommand, Status>>;
+
+    async fn telemetry(
+        &self,
+        request: Request<Streaming<wire::TelemetryCommand>>,
+    ) -> Reply<Self::TelemetryStream> {
+        Ok(Response::new(self.converse(self.caller(&request), request.into_inner())))
+    }
+
+    async fn heartbeat(&self, request: Request<wire::HeartbeatRequest>) -> Reply<wire::HeartbeatResponse> {
+        self.note_presence(&self.caller(&request), &request.get_ref().group, Presence::Alive).await;
+        Ok(Response::new(wire::HeartbeatResponse { status: status_of(&Ok(())) }))
+    }
+
+    async fn notify_client_termination(
+        &self,
+        request: Request<wire::NotifyClientTerminationRequest>,
+    ) -> Reply<wire::NotifyClientTerminationResponse> {
+        self.note_presence(&self.caller(&request), &request.get_ref().group, Presence::Stopping).await;
+        Ok(Response::new(wire::NotifyClientTerminationResponse { status: status_of(&Ok(())) }))
+    }
+
+    async fn send_message(
+        &self,
+        request: Request<wire::SendMessageRequest>,
+    ) -> Reply<wire::SendMessageResponse> {
+        Ok(Response::new(self.send(&self.caller(&request), request.into_inner().messages).await))
+    }
+
+    async fn end_transaction(
+        &self,
+        request: Request<wire::EndTransactionRequest>,
+    ) -> Reply<wire::EndTransactionResponse> {
+        Ok(Response::new(wire::EndTransactionResponse {
+            status: status_of(&self.end(&self.caller(&request), request.into_inner()).await),
+        }))
+    }
+
+    async fn recall_message(
+        &self,
+        request: Request<wire::RecallMessageRequest>,
+    ) -> Reply<wire::RecallMessageResponse> {
+        let id = self.recall(&self.caller(&request), request.into_inner()).await;
+        Ok(Response::new(wire::RecallMessageResponse {
+            status: status_of(&id),
+            message_id: id.unwrap_or_default(),
+        }))
+    }
+
+    type ReceiveMessageStream = BoxStream<'static, Result<wire::ReceiveMessageResponse, Status>>;
+
+    async fn receive_message(
+        &self,
+        request: Request<wire::ReceiveMessageRequest>,
+    ) -> Reply<Self::ReceiveMessageStream> {
+        let deadline = request
+            .metadata()
+            .get("grpc-timeout")
+            .and_then(|value| receive::parse_timeout(value.to_str().ok()?));
+        Ok(Response::new(self.receive(self.caller(&request), request.into_inner(), deadline).await))
+    }
+
+    async fn ack_message(
+        &self,
+        request: Request<wire::AckMessageRequest>,
+    ) -> Reply<wire::AckMessageResponse> {
+        Ok(Response::new(self.acknowledge(&self.caller(&request), request.into_inner()).await))
+    }
+
+    async fn change_invisible_duration(
+        &self,
+        request: Request<wire::ChangeInvisibleDurationRequest>,
+    ) -> Reply<wire::ChangeInvisibleDurationResponse> {
+        // Python keeps the handle before it looks at the status.
+        let status = status_of(&self.hide(&self.caller(&request), request.get_ref()).await);
+        Ok(Response::new(wire::ChangeInvisibleDurationResponse {
+            status,
+            receipt_handle: request.into_inner().receipt_handle,
+        }))
+    }
+
+    async fn forward_message_to_dead_letter_queue(
+        &self,
+        request: Request<wire::ForwardMessageToDeadLetterQueueRequest>,
+    ) -> Reply<wire::ForwardMessageToDeadLetterQueueResponse> {
+        Ok(Response::new(wire::ForwardMessageToDeadLetterQueueResponse {
+            status: status_of(&self.dead_letter(&self.caller(&request), request.get_ref()).await),
+        }))
+    }
+}

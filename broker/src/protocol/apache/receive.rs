@@ -1,0 +1,248 @@
+//! Receiving, and saying what became of a message.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use mrmq_proto::apache::receive_message_response::Content;
+use mrmq_proto::apache::{
+    self as wire, Code, FilterType, MessageType, ReceiveMessageRequest, ReceiveMessageResponse, Resource,
+    SystemProperties,
+};
+use mrmq_proto::limits::MAX_SENDS_PER_FRAME;
+use mrmq_proto::v1::filter::Expression;
+use mrmq_proto::{names, v1};
+
+use super::message::{duration, outgoing, timestamp};
+use super::namespace::Name;
+use super::status::{Outcome, not_found_as, overall, refusal, status_of, with_code};
+use super::{Adapter, Caller};
+use crate::delivery::{Failure, Poll, PollAnswer, PollOutcome, Polled, Presence, Retry, require_consumer};
+use crate::error::Error;
+use crate::limits::MAX_LEASE;
+use crate::model::filter::Filter;
+
+const SHORTEST_INVISIBLE: Duration = Duration::from_secs(10);
+pub(super) const USUAL_WAIT: Duration = Duration::from_secs(20);
+/// Left of a call's deadline for its answer to get back.
+const DEADLINE_MARGIN: Duration = Duration::from_millis(500);
+/// A SimpleConsumer polls one broker at a time, and gets round all the others in this long.
+const ROUND_OF_BROKERS: Duration = Duration::from_millis(800);
+
+/// gRPC writes a call's deadline as up to eight digits and a unit.
+pub(super) fn parse_timeout(text: &str) -> Option<Duration> {
+    let (digits, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let units_ns = [
+        ("H", 3_600_000_000_000),
+        ("M", 60_000_000_000),
+        ("S", 1_000_000_000),
+        ("m", 1_000_000),
+        ("u", 1000),
+        ("n", 1),
+    ];
+    Duration::from_nanos(units_ns.iter().find(|(name, _)| *name == unit)?.1).checked_mul(digits.parse().ok()?)
+}
+
+pub(super) fn filter_of(expression: Option<&wire::FilterExpression>) -> Outcome<v1::Filter> {
+    let expression = expression.map(|given| match given.r#type() {
+        FilterType::Sql => Expression::Sql(given.expression.clone()),
+        FilterType::Tag | FilterType::Unspecified => Expression::Tags(given.expression.clone()),
+    });
+    let filter = v1::Filter { expression };
+    Filter::from_wire(&filter).map(|_| filter).map_err(with_code(Code::IllegalFilterExpression))
+}
+
+fn invisible(time: Option<prost_types::Duration>, allowed: RangeInclusive<Duration>) -> Outcome<Duration> {
+    let why = format_args!("the invisible duration must be from {} s to 12 h", allowed.start().as_secs());
+    duration(time.unwrap_or_default())
+        .filter(|time| allowed.contains(time))
+        .ok_or(refusal(Code::IllegalInvisibleTime, why))
+}
+
+impl Adapter {
+    pub(super) async fn receive(
+        &self,
+        caller: Caller,
+        request: ReceiveMessageRequest,
+        deadline: Option<Duration>,
+    ) -> BoxStream<'static, Result<ReceiveMessageResponse, tonic::Status>> {
+        let topic = request.message_queue.as_ref().and_then(|queue| queue.topic.clone());
+        let name = caller.name_of(&topic);
+        let answer = self.poll(&caller, &request, &name, deadline).await.and_then(|batch| {
+            let messages = batch
+                .messages
+                .iter()
+                .map(|polled| self.message(&topic, &name, &request, polled))
+                .collect::<Outcome<Vec<_>>>()?;
+            if messages.is_empty() {
+                Err(refusal(Code::MessageNotFound, "no new message"))
+            } else {
+                Ok((messages, batch))
+            }
+        });
+        let status = status_of(&answer).map(Content::Status);
+        let ((messages, batch), now) = (answer.unwrap_or_default(), timestamp(self.api.now_ms()));
+        // The batch counts as delivered only if the stream gets as far as its last frame.
+        let last = std::iter::once_with(move || {
+            batch.deliver();
+            Content::DeliveryTimestamp(now)
+        });
+        let frames = status.into_iter().chain(messages.into_iter().map(Content::Message)).chain(last);
+        stream::iter(frames.map(|content| Ok(ReceiveMessageResponse { content: Some(content) }))).boxed()
+    }
+
+    async fn poll(
+        &self,
+        caller: &Caller,
+        request: &ReceiveMessageRequest,
+        topic: &Name<'_>,
+        deadline: Option<Duration>,
+    ) -> Outcome<PollAnswer> {
+        let group = caller.name_of(&request.group);
+        self.check_topic_is_not_left_behind(caller, topic).await?;
+        require_consumer(&caller.principal, group.full(), topic.full())?;
+        names::check_group(group.full()).map_err(with_code(Code::IllegalConsumerGroup))?;
+        self.check_group_is_not_left_behind(&group, topic)?;
+        let filter = filter_of(request.filter_expression.as_ref())?;
+        let lease = (!request.auto_renew)
+            .then(|| invisible(request.invisible_duration, SHORTEST_INVISIBLE..=MAX_LEASE))
+            .transpose()?;
+        let other_brokers = self.hosts(caller, topic.full()).await?.len().saturating_sub(1) as u32;
+        let limits = [
+            request.long_polling_timeout.and_then(duration).or(Some(USUAL_WAIT)),
+            deadline.map(|deadline| deadline.saturating_sub(DEADLINE_MARGIN)),
+            ROUND_OF_BROKERS.checked_div(other_brokers).filter(|_| !request.auto_renew),
+        ];
+        let (wait, max_messages) =
+            (limits.into_iter().flatten().min().unwrap_or_default(), request.batch_size.max(0) as usize);
+        let attempt_id = request.attempt_id.clone().filter(|id| !id.is_empty());
+        let poll = Poll { client: caller.client_id.clone(), filter, max_messages, wait, lease, attempt_id };
+        self.warn_if_group_starts_anew(&group);
+        self.api
+            .poll(&caller.principal, group.full(), topic.full(), poll)
+            .await
+            .map_err(not_found_as(Code::ConsumerGroupNotFound))
+    }
+
+    fn message(
+        &self,
+        topic: &Option<Resource>,
+        name: &Name<'_>,
+        request: &ReceiveMessageRequest,
+        polled: &Polled,
+    ) -> Outcome<wire::Message> {
+        let Polled { handle, queue, stored } = polled;
+        let is_dead_letter = name.full().starts_with(names::DEAD_LETTER_PREFIX);
+        let (origin, first_place) = (
+            stored.origin.as_ref().filter(|_| is_dead_letter),
+            stored.origin.as_ref().filter(|_| !is_dead_letter),
+        );
+        let known = SystemProperties {
+            message_type: if stored.transactional {
+                MessageType::Transaction
+            } else {
+                MessageType::Unspecified
+            }
+            .into(),
+            born_host: stored.born_host.clone(),
+            store_timestamp: Some(timestamp(stored.store_time_ms)),
+            store_host: self.api.address().into(),
+            delivery_timestamp: (stored.due_time_ms != 0).then(|| timestamp(stored.due_time_ms)),
+            receipt_handle: Some(handle.clone()),
+            queue_id: *queue as i32,
+            queue_offset: Some(first_place.map_or(stored.offset, |origin| origin.offset) as i64),
+            invisible_duration: request.invisible_duration,
+            delivery_attempt: Some(stored.attempt.min(i32::MAX as u32) as i32),
+            dead_letter_queue: origin.map(|origin| wire::DeadLetterQueue {
+                topic: name.shorten(&origin.topic).into(),
+                message_id: String::new(),
+            }),
+            ..Default::default()
+        };
+        outgoing(topic.clone(), &stored.message, known)
+    }
+
+    pub(super) async fn note_presence(&self, caller: &Caller, group: &Option<Resource>, presence: Presence) {
+        let group = caller.name_of(group);
+        self.api.note_poller(&caller.principal, group.full(), &caller.client_id, presence).await;
+    }
+
+    /// Their PushConsumers try again for ever on any code but INVALID_RECEIPT_HANDLE.
+    async fn settle(
+        &self,
+        caller: &Caller,
+        group: &Option<Resource>,
+        topic: &Option<Resource>,
+        handle: &str,
+        outcome: PollOutcome,
+    ) -> Outcome<()> {
+        self.api
+            .settle_polled(
+                &caller.principal,
+                caller.name_of(group).full(),
+                caller.name_of(topic).full(),
+                handle,
+                outcome,
+            )
+            .await
+            .map_err(not_found_as(Code::InvalidReceiptHandle))
+    }
+
+    pub(super) async fn acknowledge(
+        &self,
+        caller: &Caller,
+        request: wire::AckMessageRequest,
+    ) -> wire::AckMessageResponse {
+        if request.entries.len() > MAX_SENDS_PER_FRAME {
+            let status = refusal(
+                Code::BadRequest,
+                format_args!("a request can acknowledge at most {MAX_SENDS_PER_FRAME} messages"),
+            );
+            return wire::AckMessageResponse { status: Some(status), entries: Vec::new() };
+        }
+        let acknowledge = async |wire::AckMessageEntry { message_id, receipt_handle }| {
+            let status = status_of(
+                &self
+                    .settle(caller, &request.group, &request.topic, &receipt_handle, PollOutcome::Handled)
+                    .await,
+            );
+            wire::AckMessageResultEntry { message_id, receipt_handle, status }
+        };
+        let entries = join_all(request.entries.iter().cloned().map(acknowledge).collect::<Vec<_>>()).await;
+        wire::AckMessageResponse { status: overall(entries.iter().map(|entry| &entry.status)), entries }
+    }
+
+    pub(super) async fn hide(
+        &self,
+        caller: &Caller,
+        request: &wire::ChangeInvisibleDurationRequest,
+    ) -> Outcome<()> {
+        let time = invisible(request.invisible_duration, Duration::ZERO..=MAX_LEASE)?;
+        self.settle(caller, &request.group, &request.topic, &request.receipt_handle, PollOutcome::Hide(time))
+            .await
+    }
+
+    /// They try this again for ever on any code but OK, so a stale handle is no error.
+    pub(super) async fn dead_letter(
+        &self,
+        caller: &Caller,
+        request: &wire::ForwardMessageToDeadLetterQueueRequest,
+    ) -> Outcome<()> {
+        let failure = Failure { error: "its listener failed on every attempt".into(), retry: Retry::Never };
+        match self
+            .api
+            .settle_polled(
+                &caller.principal,
+                caller.name_of(&request.group).full(),
+                caller.name_of(&request.topic).full(),
+                &request.receipt_handle,
+                PollOutcome::Failed(failure),
+            )
+            .await
+        {
+            Ok(()) | Err(Error::NotFound(_)) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+}

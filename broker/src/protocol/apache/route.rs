@@ -1,0 +1,83 @@
+//! Routes. Their clients choose only a broker, never a queue, so each broker group is listed as one queue.
+
+use std::net::IpAddr;
+
+use mrmq_proto::apache::{
+    self as wire, AddressScheme, Code, MessageQueue, MessageType, Permission, Resource,
+};
+use mrmq_proto::names;
+use mrmq_transport::server::is_loopback_host;
+
+use super::status::{Outcome, ensure, with_code};
+use super::{Adapter, Caller};
+use crate::api::Host;
+
+const EVERY_TYPE: [MessageType; 4] =
+    [MessageType::Normal, MessageType::Fifo, MessageType::Delay, MessageType::Transaction];
+
+fn endpoints(address: &str) -> wire::Endpoints {
+    let (host, port) = address.rsplit_once(':').unwrap_or_default();
+    let host = host.trim_matches(['[', ']']);
+    let scheme = match host.parse() {
+        Ok(IpAddr::V4(_)) => AddressScheme::IPv4,
+        Ok(IpAddr::V6(_)) => AddressScheme::IPv6,
+        Err(_) => AddressScheme::DomainName,
+    };
+    wire::Endpoints {
+        scheme: scheme.into(),
+        addresses: vec![wire::Address { host: host.into(), port: port.parse().unwrap_or(0) }],
+    }
+}
+
+impl Adapter {
+    pub(super) async fn hosts(&self, caller: &Caller, topic: &str) -> Outcome<Vec<Host>> {
+        names::check_readable_topic(topic).map_err(with_code(Code::IllegalTopic))?;
+        Ok(self.api.hosts(&caller.principal, topic).await?)
+    }
+
+    pub(super) async fn route(
+        &self,
+        caller: &Caller,
+        topic: &Option<Resource>,
+        dialled: &Option<wire::Endpoints>,
+    ) -> Outcome<Vec<MessageQueue>> {
+        let name = caller.name_of(topic);
+        self.check_topic_is_not_left_behind(caller, &name).await?;
+        caller.principal.require_sight(name.full()).map_err(with_code(Code::Unauthorized))?;
+        // Java names the host that it dialled only here.
+        let named = dialled.iter().flat_map(|endpoints| &endpoints.addresses).next();
+        let dialled_loopback =
+            named.map_or(caller.dialled_loopback, |address| is_loopback_host(&address.host));
+        let hosts = self.hosts(caller, name.full()).await?;
+        ensure(!hosts.is_empty(), Code::InternalServerError, "every broker of the topic is down")?;
+        let queue = |Host { broker, takes_sends }| {
+            let address = if dialled_loopback && !broker.published_address.is_empty() {
+                &broker.published_address
+            } else {
+                &broker.address
+            };
+            MessageQueue {
+                topic: topic.clone(),
+                id: 0,
+                permission: if takes_sends { Permission::ReadWrite } else { Permission::Read }.into(),
+                broker: Some(wire::Broker { endpoints: Some(endpoints(address)), name: broker.name }),
+                accept_message_types: EVERY_TYPE.map(i32::from).into(),
+            }
+        };
+        Ok(hosts.into_iter().map(queue).collect())
+    }
+
+    /// Every member polls every broker.
+    pub(super) async fn assignments(
+        &self,
+        caller: &Caller,
+        request: &wire::QueryAssignmentRequest,
+    ) -> Outcome<Vec<wire::Assignment>> {
+        names::check_group(caller.name_of(&request.group).full())
+            .map_err(with_code(Code::IllegalConsumerGroup))?;
+        let queues = self.route(caller, &request.topic, &request.endpoints).await?.into_iter();
+        Ok(queues
+            .map(|queue| wire::Assignment { message_queue: Some(MessageQueue { id: -1, ..queue }) })
+            .collect())
+    }
+}

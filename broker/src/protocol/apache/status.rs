@@ -1,0 +1,71 @@
+//! Outcomes as these SDKs expect them: a code in the response.
+
+use std::fmt::Display;
+
+use mrmq_proto::apache::{Code, Status};
+use mrmq_store::Error as Store;
+
+use crate::error::Error;
+
+pub(super) type Outcome<T> = Result<T, Status>;
+
+pub(super) fn refusal(code: Code, why: impl Display) -> Status {
+    Status { code: code.into(), message: why.to_string() }
+}
+
+pub(super) fn ensure(holds: bool, code: Code, why: impl Display) -> Outcome<()> {
+    if holds { Ok(()) } else { Err(refusal(code, why)) }
+}
+
+/// For `map_err`.
+pub(super) fn with_code<E: Display>(code: Code) -> impl FnOnce(E) -> Status {
+    move |error| refusal(code, error)
+}
+
+/// For `map_err`: gives what was not found the code that says what it was.
+pub(super) fn not_found_as(code: Code) -> impl FnOnce(Error) -> Status {
+    move |error| if matches!(error, Error::NotFound(_)) { refusal(code, error) } else { error.into() }
+}
+
+pub(super) fn status_of<T>(outcome: &Outcome<T>) -> Option<Status> {
+    Some(outcome.as_ref().map_or_else(Status::clone, |_| refusal(Code::Ok, "OK")))
+}
+
+/// Another broker's answer.
+pub(super) fn outcome_of(status: Option<Status>) -> Outcome<()> {
+    Some(status.unwrap_or_default()).filter(|status| status.code() != Code::Ok).map_or(Ok(()), Err)
+}
+
+/// The status of a whole request. Python reads no other, so a code that all entries share must be here.
+pub(super) fn overall<'a>(mut entries: impl Iterator<Item = &'a Option<Status>>) -> Option<Status> {
+    let first = entries.next().cloned().unwrap_or_else(|| status_of(&Ok(())));
+    let code = |status: &Option<Status>| status.as_ref().map(|status| status.code);
+    if entries.all(|entry| code(entry) == code(&first)) {
+        first
+    } else {
+        Some(refusal(Code::MultipleResults, "see each entry's status"))
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match &error {
+            Error::Invalid(_) => Code::BadRequest,
+            Error::Denied(_) => Code::Unauthorized,
+            Error::NotFound(_) => Code::TopicNotFound,
+            Error::Layout { held, .. } if held.is_deleted() => Code::TopicNotFound,
+            Error::Conflict(_) => Code::PreconditionFailed,
+            Error::Limit(_) | Error::Store(Store::Busy) => Code::TooManyRequests,
+            Error::Store(Store::ReplicaAway) => Code::HaNotAvailable,
+            Error::Store(Store::FlushTimeout(_)) => Code::MasterPersistenceTimeout,
+            Error::Store(Store::ReplicaTimeout) => Code::SlavePersistenceTimeout,
+            Error::Layout { .. }
+            | Error::TryAgain(_)
+            | Error::Store(_)
+            | Error::Io(_)
+            | Error::Panicked
+            | Error::ShutdownTimeout(_) => Code::InternalServerError,
+        };
+        refusal(code, error)
+    }
+}

@@ -1,0 +1,190 @@
+//! A client's lasting stream: it is told its settings there, and a producer is asked about its transactions.
+//! No other call depends on it, since several SDKs do not open it again when it breaks.
+
+use std::collections::BTreeSet;
+
+use dashmap::DashMap;
+use futures_util::stream::{BoxStream, StreamExt};
+use mrmq_proto::apache::retry_policy::Strategy;
+use mrmq_proto::apache::settings::PubSub;
+use mrmq_proto::apache::telemetry_command::Command;
+use mrmq_proto::apache::{self as wire, Code, RetryPolicy, Settings, TelemetryCommand};
+use mrmq_proto::names;
+use mrmq_transport::access::{Resource, Right};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use super::checks::SentTopic;
+use super::receive::{USUAL_WAIT, filter_of};
+use super::status::{Outcome, status_of, with_code};
+use super::{Adapter, Caller};
+use crate::limits::MAX_LEASE;
+use crate::model::policy::Policy;
+use crate::publish::CheckerKind;
+
+/// A topic counts once for being in a producer's settings, and once for being sent a transaction.
+const MAX_WATCHES: usize = 512;
+const BATCH_MESSAGES: i32 = 32;
+
+pub(super) type Outbound = mpsc::Sender<Result<TelemetryCommand, Status>>;
+
+/// The open streams, by client id. Each can be told of a topic that its settings did not name.
+#[derive(Default)]
+pub(super) struct Producers(DashMap<String, mpsc::Sender<SentTopic>>);
+
+impl Producers {
+    pub(super) fn note_topic(&self, client_id: &str, topic: SentTopic) {
+        // If there is no room, its next transaction says so again.
+        if let Some(stream) = self.0.get(client_id) {
+            drop(stream.try_send(topic));
+        }
+    }
+}
+
+fn wire_duration(ms: u64) -> prost_types::Duration {
+    prost_types::Duration { seconds: (ms / 1000) as i64, nanos: (ms % 1000) as i32 * 1_000_000 }
+}
+
+pub(super) fn command(command: Command) -> TelemetryCommand {
+    TelemetryCommand { status: status_of(&Ok(())), command: Some(command) }
+}
+
+impl Adapter {
+    pub(super) fn converse(
+        &self,
+        caller: Caller,
+        inbound: Streaming<TelemetryCommand>,
+    ) -> BoxStream<'static, Result<TelemetryCommand, Status>> {
+        let ((outbound, commands), adapter) = (mpsc::channel(1), self.clone());
+        self.api.lifecycle().spawn_until_stop(async move {
+            let (noted, topics) = mpsc::channel(8);
+            adapter.producers.0.insert(caller.client_id.clone(), noted.clone());
+            tokio::select! {
+                outcome = adapter.answer(&caller, inbound, topics, &outbound) => if let Err(refusal) = outcome {
+                    drop(outbound.send(Err(Status::invalid_argument(refusal.message))).await);
+                },
+                () = outbound.closed() => {}
+            }
+            adapter.producers.0.remove_if(&caller.client_id, |_, stream| stream.same_channel(&noted));
+        });
+        ReceiverStream::new(commands).boxed()
+    }
+
+    /// Ends when the client has no more to say, because Java's `close` waits for that, or with bad settings.
+    async fn answer(
+        &self,
+        caller: &Caller,
+        mut inbound: Streaming<TelemetryCommand>,
+        mut noted: mpsc::Receiver<SentTopic>,
+        outbound: &Outbound,
+    ) -> Outcome<()> {
+        let (mut watched, mut watchers) = (BTreeSet::new(), JoinSet::new());
+        let others = caller.stays_at_access_point.then(|| self.api.new_check_relay());
+        loop {
+            let (topics, kind) = tokio::select! {
+                Some(topic) = noted.recv() => (vec![topic], CheckerKind::Sender),
+                next = inbound.next() => match next {
+                    Some(Ok(TelemetryCommand { command: Some(Command::Settings(settings)), .. })) => {
+                        (self.tell_settings(caller, settings, outbound).await?, CheckerKind::TopicOnly)
+                    }
+                    Some(Ok(_)) => continue,
+                    Some(Err(_)) | None => return Ok(()),
+                },
+            };
+            for topic in topics {
+                if watched.len() >= MAX_WATCHES
+                    || !caller.principal.may(Right::Send, Resource::Topic(&topic.full_name))
+                {
+                    continue;
+                }
+                let is_new = watched.insert((topic.full_name.clone(), kind));
+                if is_new {
+                    let others = others.clone();
+                    watchers.spawn(self.clone().pass_checks_on(
+                        caller.principal.clone(),
+                        topic,
+                        kind,
+                        others,
+                        outbound.clone(),
+                    ));
+                }
+            }
+        }
+    }
+
+    /// Returns the topics that the client says it sends to.
+    async fn tell_settings(
+        &self,
+        caller: &Caller,
+        settings: Settings,
+        outbound: &Outbound,
+    ) -> Outcome<Vec<SentTopic>> {
+        let settings = self.settings(caller, settings)?;
+        let topics = match &settings.pub_sub {
+            Some(PubSub::Publishing(publishing)) => publishing
+                .topics
+                .iter()
+                .map(|given| SentTopic::new(&caller.scope.resolve(Some(given)), given))
+                .collect(),
+            _ => Vec::new(),
+        };
+        drop(outbound.send(Ok(command(Command::Settings(settings)))).await);
+        Ok(topics)
+    }
+
+    /// Fills in a client's own settings.
+    fn settings(&self, caller: &Caller, mut settings: Settings) -> Outcome<Settings> {
+        settings.metric = Some(wire::Metric { on: false });
+        match &mut settings.pub_sub {
+            Some(PubSub::Publishing(publishing)) => {
+                publishing
+                    .topics
+                    .iter()
+                    .try_for_each(|topic| names::check_topic(caller.scope.resolve(Some(topic)).full()))
+                    .map_err(with_code(Code::IllegalTopic))?;
+                (publishing.max_body_size, publishing.validate_message_type) =
+                    (self.api.config().max_body_bytes as i32, true);
+                let backoff = wire::ExponentialBackoff {
+                    initial: Some(wire_duration(10)),
+                    max: Some(wire_duration(1000)),
+                    multiplier: 2.0,
+                };
+                settings.backoff_policy = Some(RetryPolicy {
+                    max_attempts: 3,
+                    strategy: Some(Strategy::ExponentialBackoff(backoff)),
+                });
+            }
+            Some(PubSub::Subscription(subscription)) => {
+                let group_name = caller.name_of(&subscription.group);
+                let name = group_name.full();
+                let group = self
+                    .api
+                    .consumer_settings(&caller.principal, name)
+                    .map_err(with_code(Code::Unauthorized))?;
+                names::check_group(name).map_err(with_code(Code::IllegalConsumerGroup))?;
+                for entry in &subscription.subscriptions {
+                    names::check_readable_topic(caller.name_of(&entry.topic).full())
+                        .map_err(with_code(Code::IllegalTopic))?;
+                    filter_of(entry.expression.as_ref())?;
+                }
+                (subscription.fifo, subscription.receive_batch_size) =
+                    (Some(group.ordered()), Some(BATCH_MESSAGES));
+                subscription.long_polling_timeout = Some(wire_duration(USUAL_WAIT.as_millis() as u64));
+                let (attempts, waits_ms) =
+                    Policy(group.retry.unwrap_or_default()).schedule_ms(self.api.config());
+                // Their clients cannot ask for a message to be hidden for longer.
+                let next = waits_ms
+                    .into_iter()
+                    .map(|ms| wire_duration(ms.min(MAX_LEASE.as_millis() as u64)))
+                    .collect();
+                let strategy = Some(Strategy::CustomizedBackoff(wire::CustomizedBackoff { next }));
+                settings.backoff_policy =
+                    Some(RetryPolicy { max_attempts: attempts.min(i32::MAX as u32) as i32, strategy });
+            }
+            None => {}
+        }
+        Ok(settings)
+    }
+}

@@ -1,0 +1,201 @@
+//! Translates the `Consume` stream, `Receive` and `Settle` to and from the delivery engine's types.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use mrmq_proto::v1::settle_request::Outcome;
+use mrmq_proto::{Invalid, MessageView, require, v1};
+use mrmq_store::{Offset, QueueKey, TopicId};
+use mrmq_transport::access::Principal;
+use mrmq_transport::server::Peer;
+use tokio::sync::mpsc;
+use tonic::{Request, Streaming};
+
+use super::messaging::decoded;
+use super::{Replies, Reply, Service, given};
+use crate::api::{Api, Caller};
+use crate::delivery::{
+    Failure, Issuer, LeaseId, LeasedMessages, Load, MemberOptions, Order, Poll, PollOutcome, Polled, Retry,
+    Settlement, Sharing, StreamRequest, StreamUpdate,
+};
+use crate::error::Result;
+use crate::model::event::offset_ranges;
+use crate::protocol::caller_of;
+
+/// Responses that may wait for a consumer to read them.
+const RESPONSE_BACKLOG: usize = 2;
+const DEFAULT_LEASE_MS: u64 = 30_000;
+const RECEIPT_BYTES: usize = 33;
+
+impl Service {
+    pub(super) fn open_consume_stream(
+        &self,
+        request: Request<Streaming<v1::ConsumeRequest>>,
+    ) -> Reply<Replies<v1::ConsumeResponse>> {
+        let by = caller_of(&request);
+        let (updates, outbound) = mpsc::channel(RESPONSE_BACKLOG);
+        let session = run_session(Arc::clone(&self.0), by, decoded(request.into_inner()), updates);
+        let updates = self.stream_of(outbound, self.0.lifecycle().spawn(session))?;
+        Ok(updates.map(|updates| updates.map_ok(consume_response).boxed()))
+    }
+
+    pub(super) async fn receive_messages(
+        &self,
+        request: Request<v1::ReceiveRequest>,
+    ) -> Result<v1::ReceiveResponse> {
+        let client = Peer::address_of(&request);
+        let by = Principal::of(&request);
+        let request = request.into_inner();
+        let poll = Poll {
+            client,
+            filter: request.filter.unwrap_or_default(),
+            max_messages: request.max_messages as usize,
+            wait: Duration::from_millis(request.wait_ms),
+            lease: Some(Duration::from_millis(request.lease_ms.unwrap_or(DEFAULT_LEASE_MS))),
+            attempt_id: None,
+        };
+        let answer = self.0.poll(&by, &request.group, &request.topic, poll).await?;
+        let mut messages = Vec::new();
+        for Polled { handle, queue, mut stored } in answer.deliver() {
+            stored.message = MessageView::expand(stored.message)?;
+            messages.push(v1::Received { handle, queue, stored: Some(stored) });
+        }
+        Ok(v1::ReceiveResponse { messages })
+    }
+
+    pub(super) async fn settle_message(
+        &self,
+        request: Request<v1::SettleRequest>,
+    ) -> Result<v1::SettleResponse> {
+        let by = Principal::of(&request);
+        let v1::SettleRequest { group, topic, handle, outcome } = request.into_inner();
+        let outcome = match outcome {
+            None => PollOutcome::Handled,
+            Some(Outcome::ExtendMs(ms)) => PollOutcome::Hide(Duration::from_millis(ms)),
+            Some(Outcome::Failure(failed)) => PollOutcome::Failed(failure(failed)),
+        };
+        self.0.settle_polled(&by, &group, &topic, &handle, outcome).await?;
+        Ok(v1::SettleResponse {})
+    }
+}
+
+/// Takes the member from the stream's first request, and hands the stream to the engine.
+async fn run_session(
+    api: Arc<Api>,
+    by: Caller,
+    mut requests: impl Stream<Item = Result<v1::ConsumeRequest>> + Unpin,
+    updates: mpsc::Sender<StreamUpdate>,
+) -> Result<()> {
+    let first = api.lifecycle().stop.run_until_cancelled(requests.next()).await.flatten();
+    let Some(mut first) = first.transpose()? else { return Ok(()) };
+    let join = first.join.take();
+    let join = join.ok_or_else(|| Invalid("the first request has no join; name the group there".into()))?;
+    let requests = requests.map(|request| stream_request(request?));
+    api.consume(by, member_options(join), stream_request(first)?, requests, updates).await
+}
+
+fn member_options(join: v1::Join) -> MemberOptions {
+    MemberOptions {
+        member_id: given(join.member_id),
+        sharing: match join.broadcast {
+            Some(broadcast) => Sharing::Broadcast { instance: given(broadcast.instance) },
+            None => Sharing::Clustering,
+        },
+        order: if join.orderly { Order::ByQueue } else { Order::Concurrent },
+        retry: join.retry.unwrap_or_default(),
+        prefetches: join.prefetches,
+        accepts_compressed: join.accepts_compressed,
+        ..MemberOptions::new(join.group)
+    }
+}
+
+fn stream_request(request: v1::ConsumeRequest) -> Result<StreamRequest> {
+    let v1::ConsumeRequest { join, credit, reports, unsubscribe, subscribe, leave } = request;
+    require!(join.is_none(), "only the first request may have a join; open another stream for another group");
+    Ok(StreamRequest {
+        credit: credit.map(|credit| Load { messages: credit.messages.into(), bytes: credit.bytes }),
+        settlements: reports.into_iter().map(settlement).collect::<Result<_>>()?,
+        unsubscribe,
+        subscribe,
+        leave,
+    })
+}
+
+fn settlement(report: v1::Report) -> Result<(LeaseId, Settlement)> {
+    let id = decode_receipt(&report.receipt)
+        .ok_or_else(|| Invalid("a report's receipt is not one; copy it from the lease".into()))?;
+    let settlement = Settlement {
+        started: offset_ranges(report.started).collect(),
+        acknowledged: offset_ranges(report.acknowledged).collect(),
+        failed: report.failed.into_iter().map(|failed| (Offset(failed.offset), failure(failed))).collect(),
+        released: offset_ranges(report.released).collect(),
+        ..Settlement::default()
+    };
+    Ok((id, settlement))
+}
+
+fn failure(failure: v1::Failure) -> Failure {
+    let retry = match failure.retry_after_ms {
+        _ if failure.dead_letter => Retry::Never,
+        Some(wait_ms) => Retry::AfterMs(wait_ms),
+        None => Retry::ByPolicy,
+    };
+    Failure { error: failure.error, retry }
+}
+
+fn consume_response(update: StreamUpdate) -> v1::ConsumeResponse {
+    let subscribed = |(topic, outcome): (String, Result<Option<i64>>)| match outcome {
+        Ok(start_time_ms) => v1::Subscribed { topic, refusal: None, start_time_ms },
+        Err(error) => v1::Subscribed { topic, refusal: Some(error.into()), start_time_ms: None },
+    };
+    let lease = |LeasedMessages { id, topic, queue, messages }| v1::Lease {
+        receipt: encode_receipt(id),
+        topic,
+        queue,
+        messages,
+    };
+    v1::ConsumeResponse {
+        consume_timeout_ms: update.consume_timeout_ms.unwrap_or(0),
+        subscribed: update.subscribed.into_iter().map(subscribed).collect(),
+        revoked: update.revoked.into_iter().map(encode_receipt).collect(),
+        leases: update.leases.into_iter().map(lease).collect(),
+        warnings: update.warnings,
+    }
+}
+
+/// A member may bring a receipt to a broker of another version, so this layout must not change.
+fn encode_receipt(id: LeaseId) -> Bytes {
+    let mut bytes = Vec::with_capacity(RECEIPT_BYTES);
+    bytes.put_u64(id.issuer.log_epoch);
+    bytes.put_u64(id.generation);
+    bytes.put_u64(id.lease_epoch);
+    bytes.put_u32(id.queue.topic.0);
+    bytes.put_u32(id.queue.queue);
+    bytes.put_u8(id.issuer.is_slave.into());
+    bytes.into()
+}
+
+fn decode_receipt(mut bytes: &[u8]) -> Option<LeaseId> {
+    if bytes.len() < RECEIPT_BYTES {
+        return None;
+    }
+    let log_epoch = bytes.get_u64();
+    let generation = bytes.get_u64();
+    let lease_epoch = bytes.get_u64();
+    let topic = TopicId(bytes.get_u32());
+    let queue = bytes.get_u32();
+    let is_slave = bytes.get_u8() != 0;
+    Some(LeaseId {
+        issuer: Issuer { log_epoch, is_slave },
+        generation,
+        queue: QueueKey { topic, queue },
+        lease_epoch,
+    })
+}
+
+#[cfg(feature = "fuzzing")]
+pub fn reencode_receipt(bytes: &[u8]) -> Option<Vec<u8>> {
+    decode_receipt(bytes).map(|id| encode_receipt(id).into())
+}

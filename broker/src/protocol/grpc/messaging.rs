@@ -1,0 +1,154 @@
+//! The `Messaging` service.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use mrmq_proto::v1::messaging_server::Messaging;
+use mrmq_proto::v1::{self, Decision, SendFrame, SendReply, send_request};
+use mrmq_proto::{Invalid, require};
+use mrmq_transport::access::Principal;
+use tonic::{Code, Request, Response, Status, Streaming};
+
+use super::{Replies, Reply, Service, given, reply};
+use crate::api::{Frame, FrameOutcome};
+use crate::error::{Error, Result};
+use crate::model::state::FrameId;
+use crate::protocol::caller_of;
+use crate::publish::CheckerKind;
+use crate::publish::{Delay, Publish};
+
+/// A stream's requests, which end if it breaks, and fail if one of them cannot be decoded.
+pub(super) fn decoded<T: Send + 'static>(requests: Streaming<T>) -> BoxStream<'static, Result<T>> {
+    let is_malformed = |status: &Status| {
+        status.code() == Code::OutOfRange
+            || status.code() == Code::Internal && std::error::Error::source(status).is_none()
+    };
+    let decoded = requests.scan((), move |(), request| {
+        std::future::ready(match request {
+            Ok(request) => Some(Ok(request)),
+            Err(status) if is_malformed(&status) => Some(Err(Invalid(format!(
+                "the request is malformed ({}); encode it as mrmq.v1 says",
+                status.message()
+            ))
+            .into())),
+            Err(_) => None,
+        })
+    });
+    decoded.boxed()
+}
+
+impl From<v1::SendRequest> for Publish {
+    fn from(request: v1::SendRequest) -> Self {
+        let v1::SendRequest { topic, messages, queue, layout, delay, transaction_group } = request;
+        let delay = delay.map(|delay| match delay {
+            send_request::Delay::DelayLevel(level) => Delay::Level(level),
+            send_request::Delay::DelayMs(ms) => Delay::For(Duration::from_millis(ms)),
+            send_request::Delay::DeliverAtMs(time_ms) => Delay::UntilMs(time_ms),
+        });
+        Self {
+            topic,
+            messages,
+            queue,
+            layout,
+            delay,
+            transaction_group: given(transaction_group),
+            first_check: None,
+        }
+    }
+}
+
+fn frame(frame: SendFrame) -> Result<Frame> {
+    let SendFrame { producer_id, sequence, sends } = frame;
+    let producer =
+        producer_id[..].try_into().map_err(|_| Invalid("the producer id must be 16 bytes".into()))?;
+    require!(sequence > 0, "frames are numbered from 1");
+    Ok(Frame { id: FrameId { producer, sequence }, sends: sends.into_iter().map(Publish::from).collect() })
+}
+
+/// A frame that was certainly not stored, and may be sent again, is answered with an interruption. Any other failure
+/// ends the stream with an error.
+fn send_reply(FrameOutcome { sequence, results }: FrameOutcome) -> Result<SendReply, Status> {
+    match results {
+        Ok(results) => Ok(SendReply { sequence, results, interruption: None }),
+        Err(error) if error.outcome_is_unknown() || matches!(error, Error::Invalid(_)) => Err(error.into()),
+        Err(error) => {
+            let layout = if let Error::Layout { held, .. } = &error { Some((**held).clone()) } else { None };
+            let interruption = v1::Interruption { refusal: Some(error.into()), layout };
+            Ok(SendReply { sequence, results: Vec::new(), interruption: Some(interruption) })
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Messaging for Service {
+    async fn send(&self, request: Request<v1::SendRequest>) -> Reply<v1::SendResult> {
+        let by = caller_of(&request);
+        reply(self.0.send(&by, request.into_inner().into()).await)
+    }
+
+    type SendStreamStream = Replies<SendReply>;
+
+    async fn send_stream(&self, request: Request<Streaming<SendFrame>>) -> Reply<Self::SendStreamStream> {
+        let by = caller_of(&request);
+        let frames = decoded(request.into_inner()).map(|decoded| frame(decoded?));
+        Ok(Response::new(self.0.send_stream(by, frames)?.map(send_reply).boxed()))
+    }
+
+    async fn cancel_delayed(
+        &self,
+        request: Request<v1::CancelDelayedRequest>,
+    ) -> Reply<v1::CancelDelayedResponse> {
+        reply(
+            self.0
+                .cancel_delayed(&Principal::of(&request), &request.get_ref().handle)
+                .await
+                .map(|()| v1::CancelDelayedResponse {}),
+        )
+    }
+
+    async fn end_transaction(
+        &self,
+        request: Request<v1::EndTransactionRequest>,
+    ) -> Reply<v1::EndTransactionResponse> {
+        let by = caller_of(&request);
+        let request = request.get_ref();
+        require!(
+            request.decision() != Decision::Unspecified,
+            "the decision is missing; use COMMIT or ROLLBACK"
+        );
+        let commit = request.decision() == Decision::Commit;
+        if request.by_operator {
+            self.0.end_transaction_as_operator(&by, &request.handle, commit).await?;
+        } else {
+            self.0.end_transaction(&by.principal, &request.handle, commit).await?;
+        }
+        reply(Ok(v1::EndTransactionResponse {}))
+    }
+
+    type WatchTransactionsStream = Replies<v1::TransactionCheck>;
+
+    async fn watch_transactions(
+        &self,
+        request: Request<v1::WatchTransactionsRequest>,
+    ) -> Reply<Self::WatchTransactionsStream> {
+        let by = Principal::of(&request);
+        let checks =
+            self.0.watch_transactions(&by, request.into_inner().producer_group, CheckerKind::Sender)?;
+        Ok(Response::new(checks.map(Ok).boxed()))
+    }
+
+    async fn receive(&self, request: Request<v1::ReceiveRequest>) -> Reply<v1::ReceiveResponse> {
+        reply(self.receive_messages(request).await)
+    }
+
+    async fn settle(&self, request: Request<v1::SettleRequest>) -> Reply<v1::SettleResponse> {
+        reply(self.settle_message(request).await)
+    }
+
+    type ConsumeStream = Replies<v1::ConsumeResponse>;
+
+    async fn consume(&self, request: Request<Streaming<v1::ConsumeRequest>>) -> Reply<Self::ConsumeStream> {
+        self.open_consume_stream(request)
+    }
+}

@@ -1,0 +1,73 @@
+//! The adapter for our own gRPC API. It translates, and holds no rules.
+
+mod admin;
+pub(crate) mod consume;
+mod messaging;
+mod peer;
+mod replica;
+
+use std::sync::Arc;
+
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt};
+use mrmq_proto::limits::MAX_GRPC_MESSAGE_BYTES;
+use mrmq_proto::v1::{admin_server, messaging_server, peer_server, replica_server};
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::service::Routes;
+use tonic::{Response, Status};
+
+use crate::api::Api;
+use crate::error::{Error, Result};
+
+pub(super) const SERVICES: [&str; 4] = [
+    messaging_server::SERVICE_NAME,
+    admin_server::SERVICE_NAME,
+    peer_server::SERVICE_NAME,
+    replica_server::SERVICE_NAME,
+];
+
+#[derive(Clone)]
+struct Service(Arc<Api>);
+
+type Reply<T> = Result<Response<T>, Status>;
+
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
+
+impl Service {
+    /// What a task sends, and then its error if it has one. Replies point into the log, which may be cut once the
+    /// store has closed, so none is sent after that.
+    fn stream_of<T: Send + 'static>(
+        &self,
+        sent: mpsc::Receiver<T>,
+        task: JoinHandle<Result<()>>,
+    ) -> Reply<Replies<T>> {
+        let closed = self.0.lifecycle().closed.clone();
+        let sent = ReceiverStream::new(sent).take_while(move |_| std::future::ready(!closed.is_cancelled()));
+        let failure = task
+            .map(|ended| stream::iter(ended.unwrap_or_else(|_| Err(Error::stopping())).err()))
+            .flatten_stream();
+        Ok(Response::new(sent.map(Ok).chain(failure.map(|error| Err(error.into()))).boxed()))
+    }
+}
+
+fn reply<T>(result: Result<T>) -> Reply<T> {
+    Ok(Response::new(result?))
+}
+
+/// In proto3, an empty string is how a field is left out.
+fn given(text: String) -> Option<String> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+pub(super) fn routes(api: &Arc<Api>) -> Routes {
+    let service = Service(Arc::clone(api));
+    let messaging = messaging_server::MessagingServer::new(service.clone());
+    let peer = peer_server::PeerServer::new(service.clone());
+    let replica = replica_server::ReplicaServer::new(service.clone());
+    Routes::new(admin_server::AdminServer::new(service))
+        .add_service(messaging.max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES))
+        .add_service(peer.max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES))
+        .add_service(replica.max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES))
+}

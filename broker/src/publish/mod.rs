@@ -1,0 +1,9 @@
+//! How messages enter queues: at once, after a delay, or when their transaction commits. Only a master does this.
+
+mod publisher;
+mod timers;
+mod transactions;
+
+pub(crate) use self::publisher::{Delay, PendingFrame, ProducerSession, Publish, Publisher};
+pub(crate) use self::timers::DelayedMessages;
+pub(crate) use self::transactions::{CheckerKind, TransactionCoordinator, read_half};

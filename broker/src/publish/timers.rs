@@ -1,0 +1,147 @@
+//! Moves delayed messages and retries into their queues when they fall due.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use mrmq_store::Reader;
+use mrmq_transport::access::{Principal, Resource, Right};
+
+use super::publisher::require_sender;
+use crate::clock::Clock;
+use crate::cluster::spread::Spread;
+use crate::error::{Error, Result};
+use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
+use crate::log::Log;
+use crate::log::append_events;
+use crate::log::clock_has_stepped;
+use crate::log::store_time_ms;
+use crate::model::event::Envelope;
+use crate::model::state::TimerId;
+
+/// The longest sleep, and so how late a step of the wall clock is noticed.
+const LONGEST_SLEEP_MS: i64 = 200;
+const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
+
+/// Fires and cancels timers. Each timer holds a delayed message or a retry.
+pub(crate) struct DelayedMessages {
+    clock: Clock,
+    log: Arc<Log>,
+    spread: Arc<Spread>,
+}
+
+impl DelayedMessages {
+    pub(crate) fn new(clock: Clock, log: Arc<Log>, spread: Arc<Spread>) -> Self {
+        Self { clock, log, spread }
+    }
+
+    pub(crate) async fn run_timers(self: Arc<Self>) {
+        self.spread.catch_up_after_start().await;
+        let mut earliest = self.log.signals.earliest_timers.subscribe();
+        // Timers whose records are damaged. They stay in the log, and must not hold up the rest.
+        let mut unreadable = Vec::new();
+        while self.log.store.failure().is_none() {
+            earliest.mark_unchanged();
+            let pause = self.fire_due_timers(&mut unreadable).await.unwrap_or_else(|error| {
+                if self.log.shortage.cause().is_none() {
+                    tracing::warn!("delayed messages are held up: {error}");
+                }
+                PAUSE_AFTER_ERROR
+            });
+            if !pause.is_zero() {
+                drop(tokio::time::timeout(pause, earliest.changed()).await);
+            }
+        }
+    }
+
+    /// Fires one page of timers, and returns how long to sleep.
+    async fn fire_due_timers(&self, unreadable: &mut Vec<TimerId>) -> Result<Duration> {
+        let state = self.log.store.state();
+        if clock_has_stepped(&self.clock, &state.timeline) {
+            let clock = self.clock.clone();
+            self.log.write(0, move |writer| store_time_ms(&clock, writer)).await?;
+        }
+
+        let (wall_ms, steady) = (self.clock.wall_ms(), self.clock.steady());
+        let mut due = state.timers.due(wall_ms, steady, PAGE_MESSAGES + unreadable.len());
+        due.retain(|id| !unreadable.contains(id));
+        if due.is_empty() {
+            let waits = state.timers.earliest_ms().into_iter().zip([wall_ms, steady.0]);
+            let waits =
+                waits.filter_map(|(due_ms, now_ms)| Some(due_ms? - now_ms)).filter(|wait_ms| *wait_ms > 0);
+            return Ok(Duration::from_millis(waits.fold(LONGEST_SLEEP_MS, i64::min) as u64));
+        }
+        drop(state);
+
+        let (mut messages, mut bytes) = (Vec::new(), 0);
+        for (id, envelope) in self.log.read(move |log| Ok(read_page(log, due))).await? {
+            match envelope {
+                Ok(envelope) => {
+                    bytes += envelope.message.len();
+                    messages.push((id, envelope));
+                }
+                Err(error) => {
+                    tracing::error!("a delayed message cannot be delivered: {error}");
+                    unreadable.push(id);
+                }
+            }
+        }
+        let clock = self.clock.clone();
+        self.log
+            .write(bytes, move |writer| {
+                writer.require_room()?;
+                let now_ms = store_time_ms(&clock, writer)?;
+                Ok(writer.append(now_ms, |unit, state| {
+                    // One that was cancelled since it was read is no longer pending.
+                    for (id, envelope) in &messages {
+                        if let Some(queue) = state.timers.queue_of(*id) {
+                            id.ended().log(unit);
+                            envelope.publish(unit, queue);
+                        }
+                    }
+                })?)
+            })
+            .await?;
+        Ok(Duration::ZERO)
+    }
+
+    /// The id of a delayed message that is waiting to enter `topic`.
+    pub(crate) async fn delayed_id(&self, by: &Principal, handle: &str, topic: &str) -> Result<String> {
+        by.require(Right::Send, Resource::Topic(topic))?;
+        let ((due_ms, position), state) = (self.log.parse_handle(handle)?, self.log.store.state());
+        let queue = state.timers.queue_of(TimerId { due_ms, position });
+        if queue.is_none_or(|queue| state.catalog.live_topic(topic).is_none_or(|(_, id)| id != queue.topic)) {
+            return Err(Error::NotFound(format!(
+                "that message is not waiting for {topic}: it has been delivered or cancelled"
+            )));
+        }
+        self.log.read(move |log| Ok(Envelope::read_held(log, position)?.view()?.id().to_owned())).await
+    }
+
+    pub(crate) async fn cancel_delayed(self: &Arc<Self>, by: &Principal, handle: &str) -> Result<()> {
+        let (due_ms, position) = self.log.parse_handle(handle)?;
+        let (id, delayed, by) = (TimerId { due_ms, position }, Arc::clone(self), by.clone());
+        self.log
+            .write(0, move |writer| {
+                delayed.log.require_replicated_write(writer)?;
+                // Retries are timers too, but they are for no topic, and not a producer's to cancel.
+                let state = writer.state();
+                let topic = state.timers.queue_of(id).and_then(|queue| state.catalog.topic_name(queue.topic));
+                let topic = topic.ok_or_else(|| {
+                    Error::NotFound("that message is not waiting: it has been delivered or cancelled".into())
+                })?;
+                require_sender(&by, topic)?;
+                append_events(writer, &[id.ended()])
+            })
+            .await
+    }
+}
+
+fn read_page(log: &Reader, due: Vec<TimerId>) -> Vec<(TimerId, Result<Envelope>)> {
+    let mut bytes = 0;
+    let read = |id: TimerId| {
+        let envelope = (bytes < PAGE_BYTES).then(|| Envelope::read_held(log, id.position))?;
+        bytes += envelope.as_ref().map_or(0, |envelope| envelope.message.len());
+        Some((id, envelope))
+    };
+    due.into_iter().map_while(read).collect()
+}

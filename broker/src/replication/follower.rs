@@ -1,0 +1,290 @@
+//! What a broker does while it is not the master: find the one that is, or find that it should be.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use mrmq_proto::Invalid;
+use mrmq_proto::v1::Epoch;
+use mrmq_proto::v1::{DescribeLogRequest, LogSummary, Role as Listed};
+use mrmq_store::Position;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::history::{History, Plan};
+use super::promotion::Promotions;
+use super::{replicates_synchronously, summarise};
+use crate::cluster::Peers;
+use crate::cluster::answer_of;
+use crate::config::Config;
+use crate::config::Role;
+use crate::delivery::Groups;
+use crate::error::{Error, Result};
+use crate::lifecycle::Lifecycle;
+use crate::lifecycle::Next;
+use crate::log::FollowerState;
+use crate::log::Log;
+
+const ROUND_PAUSE: Duration = Duration::from_millis(100);
+/// How long a master that can do without its slave's answer waits for it.
+const SLAVE_ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// This broker's log, and those of the others that answered.
+pub(super) struct GroupLogs {
+    pub mine: LogSummary,
+    pub peers: Vec<LogSummary>,
+}
+
+impl GroupLogs {
+    pub(super) fn master(&self) -> Option<&LogSummary> {
+        self.peers.iter().filter(|peer| peer.is_master()).max_by_key(|peer| peer.term())
+    }
+
+    /// The logs that are, or could become, the same as this one.
+    pub(super) fn related(&self) -> impl Iterator<Item = &LogSummary> {
+        self.peers.iter().filter(|peer| self.mine.plan(peer) != Plan::Refuse)
+    }
+
+    /// A log that has something which this one should have.
+    pub(super) fn better(&self) -> Option<&LogSummary> {
+        let is_better = |peer: &&LogSummary| match self.mine.plan(peer) {
+            Plan::Copy => peer.end > self.mine.end,
+            plan => matches!(plan, Plan::SetAside(_) | Plan::Adopt),
+        };
+        self.peers.iter().filter(is_better).max_by_key(|peer| (peer.term(), peer.end))
+    }
+}
+
+fn unrelated(other: &LogSummary) -> Error {
+    Error::Conflict(format!(
+        "this broker and the one at {} both have messages, in unrelated stores; give one an empty --data-dir, \
+         or another --name",
+        other.address()
+    ))
+}
+
+/// The side of replication that every broker but the master runs.
+pub(crate) struct Follower {
+    pub(super) config: Arc<Config>,
+    pub(super) log: Arc<Log>,
+    pub(super) status: Arc<FollowerState>,
+    pub(super) peers: Arc<Peers>,
+    pub(super) groups: Arc<Groups>,
+    pub(super) lifecycle: Arc<Lifecycle>,
+    pub(super) promotions: Promotions,
+    /// The first round of probes is over.
+    has_probed: AtomicBool,
+    /// This broker has copied from a master, and has been connected to a name server ever since that ended.
+    pub(super) has_followed: AtomicBool,
+    /// The epochs of the log that this broker last copied from.
+    pub(super) source_epochs: Mutex<Vec<Epoch>>,
+    /// The broker has logged that it is a slave in spite of its settings.
+    has_told_role: AtomicBool,
+}
+
+impl Follower {
+    pub(crate) fn new(
+        config: Arc<Config>,
+        log: Arc<Log>,
+        status: Arc<FollowerState>,
+        peers: Arc<Peers>,
+        groups: Arc<Groups>,
+        lifecycle: Arc<Lifecycle>,
+    ) -> Self {
+        Self {
+            config,
+            log,
+            status,
+            peers,
+            groups,
+            lifecycle,
+            promotions: Promotions::default(),
+            has_probed: AtomicBool::new(false),
+            has_followed: AtomicBool::new(false),
+            source_epochs: Mutex::default(),
+            has_told_role: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn has_probed(&self) -> bool {
+        self.has_probed.load(Ordering::Relaxed)
+    }
+
+    /// Whether this follower can rule out that its master has gone on without it.
+    pub(crate) fn is_informed(&self) -> bool {
+        self.has_followed.load(Ordering::Relaxed) && !self.peers.master_went_without_slave()
+    }
+
+    pub(super) async fn log_summary(&self) -> Result<LogSummary> {
+        let job = self.log.store.submit(0, |writer| (writer.state().clone(), writer.end())).await?;
+        let (state, end) = job.wait().await?;
+        Ok(summarise(&self.log, &self.peers, &state, end, &self.source_epochs.lock()))
+    }
+
+    /// `hold_off` is how long this broker will not become the master, unless it is promoted.
+    pub(crate) async fn run(self: Arc<Self>, hold_off: Duration) {
+        let mut leads_from = Instant::now() + hold_off;
+        let waits_for_slave_until = Instant::now() + SLAVE_ANSWER_TIMEOUT;
+        let mut promotions = self.promotions.requests.lock().await;
+        loop {
+            let round = async {
+                if let Err(error) = self.run_once(&mut leads_from, waits_for_slave_until).await {
+                    self.status.set_problem(Some(format!("not replicating: {error}")));
+                }
+                sleep(ROUND_PAUSE).await;
+            };
+            // A promotion first closes the link to the old master.
+            let promotion = tokio::select! {
+                () = round => None,
+                promotion = promotions.recv() => promotion,
+            };
+            if let Some((request, reply)) = promotion {
+                drop(reply.send(self.take_over(request).await));
+            }
+        }
+    }
+
+    pub(super) async fn probe_peers(&self) -> Result<GroupLogs> {
+        let lineage = Arc::clone(&self.log.store.state().lineage);
+        // The addresses in the log serve when no name server does.
+        let remembered = [lineage.started.address.clone(), lineage.pairing.slave_address.clone()];
+        let mut addresses: BTreeSet<_> =
+            self.peers.same_group().into_iter().map(|peer| peer.address).chain(remembered).collect();
+        addresses.remove(&self.peers.address);
+        let ask = async |address: String| {
+            let mut client = self.peers.connection(&address).ok()?.replica();
+            let peer = answer_of(client.describe_log(DescribeLogRequest {})).await?;
+            let is_peer = peer
+                .broker
+                .as_ref()
+                .is_some_and(|broker| broker.name == self.config.name && broker.id != self.config.id());
+            is_peer.then_some(peer)
+        };
+        let peers = join_all(addresses.into_iter().map(ask)).await.into_iter().flatten().collect();
+        Ok(GroupLogs { mine: self.log_summary().await?, peers })
+    }
+
+    /// One round: probes the other brokers of the group, and acts on what they say.
+    ///
+    /// If one of them is the master, this broker copies its log until the link breaks. If none is, and this broker is
+    /// not the one that should be, it may stand in. If it is the one that should be, it first copies whatever another
+    /// broker has beyond its own log, and then restarts as the master.
+    async fn run_once(&self, leads_from: &mut Instant, waits_for_slave_until: Instant) -> Result<()> {
+        let logs = self.probe_peers().await?;
+        let should_lead = logs.master().is_none() && self.is_designated(&logs);
+        let role = if should_lead { Listed::Restoring } else { Listed::Slave };
+        self.peers.change_own_status(|status| status.role = role);
+        self.has_probed.store(true, Ordering::Relaxed);
+        if let Some(master) = logs.master() {
+            // Unless the master is about to give way, in which case it must not find a stand-in gone.
+            if !matches!(logs.mine.plan(master), Plan::Keep | Plan::Refuse) {
+                self.hand_back(master).await?;
+            }
+            let has_told_role = self.has_told_role.swap(true, Ordering::Relaxed);
+            if self.config.role() != Role::Slave && !has_told_role {
+                tracing::info!(
+                    "broker {} is the master at term {}, so this one is its slave, whatever brokerRole says",
+                    master.id(),
+                    master.term()
+                );
+            }
+            return self.catch_up_with(master, &logs.mine).await;
+        }
+        if !self.peers.has_nameserver() {
+            // This broker may be the one that is cut off, and would not hear of it if the master went on alone.
+            self.has_followed.store(false, Ordering::Relaxed);
+        }
+        if !should_lead {
+            self.set_standing_in(self.should_stand_in(&logs));
+            if let Some(stranger) = logs.peers.iter().find(|peer| logs.mine.plan(peer) == Plan::Refuse) {
+                return Err(unrelated(stranger));
+            }
+            return Err(Error::TryAgain(format!("the master of {} is away", self.config.name)));
+        }
+        if let Some(better) = logs.better() {
+            *leads_from = Instant::now();
+            return self.catch_up_with(better, &logs.mine).await;
+        }
+        let slave_id = self.log.store.state().lineage.pairing.slave_id;
+        let has_answered = logs.peers.iter().any(|peer| slave_id.is_none_or(|id| id == peer.id()));
+        // An empty store that went ahead would be a second store, which could never be joined with its slave's.
+        let has_lost_its_log = logs.mine.epochs.is_empty()
+            && !(self.peers.same_group().is_empty() && self.peers.absent_from_same_group().is_empty());
+        if logs.mine.headless || !has_answered && (has_lost_its_log || self.may_lack_acknowledged()) {
+            return Err(Error::TryAgain(
+                "this master may lack acknowledged messages, and waits for its slave; if that is gone for good, \
+                 run `mrmq cluster promote --force --alone`"
+                    .into(),
+            ));
+        }
+        if Instant::now() >= *leads_from && (has_answered || Instant::now() >= waits_for_slave_until) {
+            self.lifecycle
+                .restart(Next::Lead { progress: self.stand_down().await?, expects_slave: has_answered });
+        }
+        Ok(())
+    }
+
+    /// One slave serves consumers, and only from a log whose messages are all confirmed.
+    fn should_stand_in(&self, GroupLogs { mine, peers }: &GroupLogs) -> bool {
+        let is_ahead_in_line = |peer: &LogSummary| {
+            let is_slave = peer.broker.as_ref().is_some_and(|broker| broker.role() == Listed::Slave);
+            is_slave && !peer.partial && peer.id() < mine.id() && mine.plan(peer) != Plan::Refuse
+        };
+        let is_chosen = match mine.confirming_slave {
+            Some(id) => id == mine.id(),
+            None => !peers.iter().any(is_ahead_in_line),
+        };
+        let listed_terms = self.peers.same_group().into_iter().map(|listed| listed.term);
+        let is_outdated = listed_terms.chain(peers.iter().map(History::term)).any(|term| term > mine.term());
+        is_chosen && !is_outdated && !mine.partial && !mine.epochs.is_empty()
+    }
+
+    /// The newest log that can be seen says who the master is. Until there has been a promotion, the settings do.
+    fn is_designated(&self, logs: &GroupLogs) -> bool {
+        let newest = logs
+            .related()
+            .fold(&logs.mine, |newest, peer| if peer.term() > newest.term() { peer } else { newest });
+        let is_outdated = self.peers.same_group().iter().any(|listed| listed.term > newest.term());
+        !is_outdated
+            && if newest.term() == 0 {
+                self.config.role() != Role::Slave
+            } else {
+                newest.master_id == self.config.id()
+            }
+    }
+
+    pub(super) fn may_lack_acknowledged(&self) -> bool {
+        let lineage = &self.log.store.state().lineage;
+        self.log.store.is_partial()
+            || replicates_synchronously(&self.config, &self.log)
+                && !lineage.pairing.alone
+                && !lineage.is_whole()
+    }
+
+    /// Takes one step towards holding what `source` does.
+    pub(super) async fn catch_up_with(&self, source: &LogSummary, mine: &LogSummary) -> Result<()> {
+        match mine.plan(source) {
+            // A master that finds its follower's log should stand gives way.
+            Plan::Copy | Plan::Keep => return self.follow(source, mine.clone()).await,
+            Plan::SetAside(fork) => self.lifecycle.restart(Next::SetAside(fork)),
+            Plan::Adopt => {
+                let store_id = source
+                    .store_id
+                    .parse()
+                    .map_err(|_| Invalid("the other broker's store id is malformed".into()))?;
+                let start = Position(source.start);
+                self.lifecycle.restart(Next::Adopt {
+                    store_id,
+                    first_segment: start..start + source.first_segment_bytes,
+                });
+            }
+            Plan::Refuse => {
+                return Err(unrelated(source));
+            }
+        }
+        Ok(())
+    }
+}
