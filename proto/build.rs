@@ -1,13 +1,21 @@
+use std::path::{Path, PathBuf};
+
 use prost::Message;
-use prost_types::field_descriptor_proto::Type;
+use prost_types::FileDescriptorSet;
+use prost_types::field_descriptor_proto::{Label, Type};
+
+const LOG_PACKAGE: &str = "mrmq.log.v1";
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=mrmq");
     println!("cargo::rerun-if-changed=apache");
     let has_server = std::env::var_os("CARGO_FEATURE_SERVER").is_some();
-    let roots = ["mrmq/v1/peer.proto", "mrmq/v1/replica.proto", "apache/rocketmq/v2/messaging.proto"];
-    let mut files = protox::compile(&roots[..if has_server { 3 } else { 2 }], ["."])?;
-    let out_dir = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
+    let mut roots = vec!["mrmq/v1/peer.proto", "mrmq/v1/replica.proto"];
+    if has_server {
+        roots.extend(["apache/rocketmq/v2/messaging.proto", "mrmq/log/v1/log.proto"]);
+    }
+    let mut files = protox::compile(roots, ["."])?;
+    let out_dir = PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out_dir.join("descriptors.bin"), files.encode_to_vec())?;
 
     // On the wire, a nested message and a byte string are the same. Generating `Message` fields as
@@ -20,6 +28,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
     }
 
+    if has_server {
+        generate_log_types(files.clone(), &out_dir)?;
+        files.file.retain(|file| file.package() != LOG_PACKAGE);
+    }
+
     tonic_prost_build::configure()
         .codec_path("crate::codec::Codec")
         .bytes(".")
@@ -30,4 +43,35 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .build_transport(false)
         .compile_fds(files)?;
     Ok(())
+}
+
+/// Writes `log_types.rs`, which defines the `log_types!` macro.
+fn generate_log_types(mut files: FileDescriptorSet, out_dir: &Path) -> std::io::Result<()> {
+    // The log always holds a nested message that is not marked `optional`, even an empty one. Proto3
+    // cannot say so, but prost does that for a required field, and generates it without an `Option`.
+    let log_files = files.file.iter_mut().filter(|file| file.package() == LOG_PACKAGE);
+    let messages = log_files.flat_map(|file| &mut file.message_type);
+    for field in messages.flat_map(|message| &mut message.field) {
+        // A field that is marked `optional` is in a oneof of its own.
+        let is_unmarked = field.label() == Label::Optional && field.oneof_index.is_none();
+        if field.r#type() == Type::Message && is_unmarked {
+            field.set_label(Label::Required);
+        }
+    }
+
+    let log_dir = out_dir.join("log");
+    std::fs::create_dir_all(&log_dir)?;
+    tonic_prost_build::Config::new()
+        .out_dir(&log_dir)
+        .extern_path(".mrmq.v1", "::mrmq_proto::v1")
+        .bytes([".mrmq.log.v1.Envelope"])
+        .boxed(".mrmq.log.v1.Envelope.origin")
+        .compile_fds(files)?;
+    let types = std::fs::read_to_string(log_dir.join(format!("{LOG_PACKAGE}.rs")))?;
+    let definition = format!(
+        "/// Defines the types of `mrmq/log/v1/log.proto` in the calling module.\n\
+         #[macro_export]\n\
+         macro_rules! log_types {{ () => {{\n{types}}} }}\n"
+    );
+    std::fs::write(out_dir.join("log_types.rs"), definition)
 }

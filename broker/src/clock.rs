@@ -26,12 +26,10 @@ pub trait TimeSource: Debug + Send + Sync + 'static {
 }
 
 /// A reading of a clock that never steps, and that outlasts the process.
-#[derive(Clone, PartialEq, prost::Message)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Uptime {
     /// Readings can be compared only if they have the same id.
-    #[prost(string, tag = 1)]
     pub boot_id: String,
-    #[prost(sint64, tag = 2)]
     pub ms: i64,
 }
 

@@ -27,6 +27,11 @@ pub mod apache {
     include!(concat!(env!("OUT_DIR"), "/apache.rocketmq.v2.rs"));
 }
 
+// The log's types are a macro, not a module, so that they belong to the broker's crate. There they
+// can have methods and conversions that use the store's types, which this crate does not know.
+#[cfg(feature = "server")]
+include!(concat!(env!("OUT_DIR"), "/log_types.rs"));
+
 /// Every `.proto` file, as an encoded `FileDescriptorSet`.
 #[cfg(feature = "server")]
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

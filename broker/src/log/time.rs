@@ -7,7 +7,7 @@ use mrmq_store::{Offset, QueueKey, Reader};
 use super::{Writer, append_events};
 use crate::clock::{Clock, SMALLEST_STEP_MS, TimeSource, Uptime};
 use crate::error::Result;
-use crate::model::event::{ClockPeriod, Event};
+use crate::model::event::{self, ClockPeriod, Event};
 use crate::model::state::Timeline;
 
 /// One reading of the wall clock, with the steps that the clock has taken before it.
@@ -87,7 +87,8 @@ fn new_period(clock: &Clock, timeline: &Timeline, wall_ms: i64) -> Option<ClockP
     if timeline.last_logged_period().is_some_and(is_in_period) {
         return None;
     }
-    Some(ClockPeriod { start: 0, steady_ms, skew_ms, uptime: clock.uptime() })
+    let uptime = clock.uptime().map(|Uptime { boot_id, ms }| event::Uptime { boot_id, ms });
+    Some(ClockPeriod { start: 0, steady_ms, skew_ms, uptime })
 }
 
 /// Whether the wall clock has taken a step that the log has yet to note.

@@ -1,40 +1,19 @@
-//! What the broker writes in the CommitLog, as protobuf. These types are the store format: never
-//! change a tag or reuse one.
+//! What the broker writes in the CommitLog. `proto/mrmq/log/v1/log.proto` defines and documents the format.
 
-use bytes::Bytes;
 use mrmq_proto::v1;
 use mrmq_store::{Offset, Position, QueueKey, TopicId, Unit};
 use prost::Message;
 
-use crate::clock::Uptime;
+pub use generated::Uptime;
+pub(crate) use generated::{
+    Attendance, ClockPeriod, Counters, CursorRef, DeadLettersCleared, Envelope, FailedInPlace, FrameStored,
+    GroupSet, HalfChecked, HalfDecided, HalfStored, Held, Pairing, Progress, QueueRef, Started, Subscribed,
+    TimerEnded, TimerSet, TopicSet, WaitingDropped,
+};
 
-/// The payload of a message record: what the producer sent, and what has happened to it since.
-#[derive(Clone, Message)]
-pub(crate) struct Envelope {
-    /// An encoded [`v1::Message`].
-    #[prost(bytes = "bytes", tag = 1)]
-    pub message: Bytes,
-    /// The address that it was sent from. The host that stored it is in the [`Started`] before it.
-    #[prost(bytes = "bytes", tag = 2)]
-    pub born_host: Bytes,
-    #[prost(int64, tag = 3)]
-    pub due_time_ms: i64,
-    /// Deliveries that failed before this copy was made.
-    #[prost(uint32, tag = 4)]
-    pub failures: u32,
-    #[prost(message, optional, boxed, tag = 5)]
-    pub origin: Option<Box<v1::Origin>>,
-    /// It has outlived several sessions, so it is leased alone.
-    #[prost(bool, tag = 6)]
-    pub suspect: bool,
-    /// The position of the timer or half message that this was published from.
-    #[prost(uint64, optional, tag = 7)]
-    pub source: Option<u64>,
-    #[prost(bool, tag = 8)]
-    pub transactional: bool,
-    /// How much larger it is with its body expanded.
-    #[prost(uint32, tag = 9)]
-    pub saved_bytes: u32,
+#[allow(clippy::all, rustdoc::all)]
+mod generated {
+    mrmq_proto::log_types!();
 }
 
 #[derive(Clone, Message)]
@@ -47,6 +26,8 @@ struct Record {
 }
 
 /// A change of state. Most set a thing rather than adjust it, so that they can also make up a snapshot.
+///
+/// The kinds are those of `Event` in `log.proto`, and a test compares the two. Never change a tag or reuse one.
 #[derive(Clone, prost::Oneof)]
 pub(crate) enum Event {
     #[prost(message, tag = 1)]
@@ -129,140 +110,6 @@ impl Event {
     }
 }
 
-/// Begins an epoch.
-#[derive(Clone, Message)]
-pub(crate) struct Started {
-    #[prost(message, required, tag = 1)]
-    pub epoch: v1::Epoch,
-    #[prost(string, tag = 2)]
-    pub broker_name: String,
-    #[prost(string, tag = 3)]
-    pub address: String,
-    #[prost(uint32, tag = 4)]
-    pub broker_id: u32,
-    #[prost(bool, tag = 5)]
-    pub sync_flush: bool,
-}
-
-/// Begins a part of the log in which the wall clock takes no step, and the machine does not restart.
-#[derive(Clone, Message)]
-pub(crate) struct ClockPeriod {
-    #[prost(uint64, tag = 1)]
-    pub start: u64,
-    /// The steady time at which it began.
-    #[prost(sint64, tag = 2)]
-    pub steady_ms: i64,
-    /// How far the wall clock is ahead of steady time.
-    #[prost(sint64, tag = 3)]
-    pub skew_ms: i64,
-    /// That of the master's machine, when the period began.
-    #[prost(message, optional, tag = 4)]
-    pub uptime: Option<Uptime>,
-}
-
-/// How the master stands with its slave.
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct Pairing {
-    /// Sends wait for the slave, unless `alone` is set.
-    #[prost(bool, tag = 1)]
-    pub sync: bool,
-    #[prost(bool, tag = 2)]
-    pub alone: bool,
-    #[prost(uint32, optional, tag = 3)]
-    pub slave_id: Option<u32>,
-    #[prost(string, tag = 4)]
-    pub slave_address: String,
-    /// The position from which `sync`, `alone` and `slave_id` have held.
-    #[prost(uint64, tag = 5)]
-    pub since: u64,
-    /// Every slave that the master expects, in order of id.
-    #[prost(message, repeated, tag = 6)]
-    pub expected: Vec<v1::ExpectedSlave>,
-}
-
-#[derive(Clone, Copy, Message)]
-pub(crate) struct Counters {
-    #[prost(uint32, tag = 1)]
-    pub topic_id: u32,
-    #[prost(uint64, tag = 2)]
-    pub generation: u64,
-}
-
-/// If the topic had another id, everything under that id is deleted.
-#[derive(Clone, Message)]
-pub(crate) struct TopicSet {
-    #[prost(message, required, tag = 1)]
-    pub layout: v1::TopicLayout,
-    /// Absent for a deleted topic.
-    #[prost(uint32, optional, tag = 2)]
-    pub id: Option<u32>,
-    /// The most queues that it has ever had on this broker.
-    #[prost(uint32, tag = 3)]
-    pub readable_queues: u32,
-    #[prost(message, optional, tag = 4)]
-    pub last_deletion: Option<v1::Deletion>,
-    /// By queue, if the topic has outlived a deletion: the offset below which its messages are deleted.
-    #[prost(uint64, repeated, tag = 5)]
-    pub deleted_below: Vec<u64>,
-    /// The groups whose subscriptions have not outlived that deletion.
-    #[prost(string, repeated, tag = 6)]
-    pub ended_subscriptions: Vec<String>,
-}
-
-#[derive(Clone, Message)]
-pub(crate) struct GroupSet {
-    #[prost(string, tag = 1)]
-    pub group: String,
-    #[prost(uint32, tag = 2)]
-    pub retry_topic: u32,
-    #[prost(uint32, tag = 3)]
-    pub dead_letter_topic: u32,
-    #[prost(message, required, tag = 4)]
-    pub settings: v1::GroupSettings,
-    #[prost(message, required, tag = 5)]
-    pub stamp: v1::Stamp,
-}
-
-/// What retention knows of a group. When the group next consumes, it has been told, and is no longer away.
-#[derive(Clone, Message)]
-pub(crate) struct Attendance {
-    #[prost(string, tag = 1)]
-    pub group: String,
-    /// Messages that were removed before it had them.
-    #[prost(uint64, tag = 2)]
-    pub missed: u64,
-    /// Those of them that no member has heard of.
-    #[prost(uint64, tag = 3)]
-    pub untold: u64,
-    /// In steady time, and only of a named broadcast instance.
-    #[prost(int64, optional, tag = 4)]
-    pub away_since_ms: Option<i64>,
-}
-
-/// Keeps whatever progress the group has on the topic.
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct Subscribed {
-    #[prost(string, tag = 1)]
-    pub group: String,
-    #[prost(string, tag = 2)]
-    pub topic: String,
-    #[prost(message, required, tag = 3)]
-    pub filter: v1::Filter,
-    #[prost(bool, tag = 4)]
-    pub orderly: bool,
-    #[prost(uint32, tag = 5)]
-    pub revision: u32,
-    #[prost(int64, optional, tag = 6)]
-    pub start_time_ms: Option<i64>,
-    #[prost(uint64, tag = 7)]
-    pub generation: u64,
-    /// Clients have polled it, and those get each order key in order.
-    #[prost(bool, tag = 8)]
-    pub polled: bool,
-    #[prost(message, required, tag = 9)]
-    pub stamp: v1::Stamp,
-}
-
 impl Subscribed {
     pub(crate) fn cursor_ref(&self, queue: Option<u32>) -> CursorRef {
         CursorRef { group: self.group.clone(), topic: self.topic.clone(), generation: self.generation, queue }
@@ -295,40 +142,6 @@ impl From<v1::SubscriptionStatus> for Subscribed {
     }
 }
 
-/// Names a group's cursor on one queue. An event for a past generation changes nothing.
-#[derive(Clone, Message)]
-pub(crate) struct CursorRef {
-    #[prost(string, tag = 1)]
-    pub group: String,
-    #[prost(string, tag = 2)]
-    pub topic: String,
-    #[prost(uint64, tag = 3)]
-    pub generation: u64,
-    /// Absent for the group's retries of the topic.
-    #[prost(uint32, optional, tag = 4)]
-    pub queue: Option<u32>,
-}
-
-#[derive(Clone, Message)]
-pub(crate) struct Progress {
-    #[prost(message, required, tag = 1)]
-    pub cursor: CursorRef,
-    #[prost(message, repeated, tag = 2)]
-    pub done: Vec<v1::OffsetRange>,
-    /// `done` replaces what was done, rather than adding to it. What it adds was never delivered.
-    #[prost(bool, tag = 3)]
-    pub replace: bool,
-    /// It did not come from the delivery engine, which has to be told.
-    #[prost(bool, tag = 4)]
-    pub is_external: bool,
-    /// When it was logged, if members made it.
-    #[prost(int64, tag = 5)]
-    pub time_ms: i64,
-    /// How many of `done` the group has missed: they expired, or a broadcast instance gave up on them.
-    #[prost(uint64, tag = 6)]
-    pub missed: u64,
-}
-
 impl Progress {
     pub(crate) fn new(cursor: CursorRef, done: impl IntoIterator<Item = std::ops::Range<Offset>>) -> Self {
         Self { cursor, done: done.into_iter().map(stored_range).collect(), ..Self::default() }
@@ -338,50 +151,6 @@ impl Progress {
     pub(crate) fn moving(cursor: CursorRef, done: impl IntoIterator<Item = std::ops::Range<Offset>>) -> Self {
         Self { replace: true, ..Self::new(cursor, done) }
     }
-}
-
-/// A message failed and stays in its queue, to be tried again there.
-#[derive(Clone, Message)]
-pub(crate) struct FailedInPlace {
-    #[prost(message, required, tag = 1)]
-    pub cursor: CursorRef,
-    #[prost(uint64, tag = 2)]
-    pub offset: u64,
-    #[prost(uint32, tag = 3)]
-    pub failures: u32,
-    #[prost(string, tag = 4)]
-    pub error: String,
-    #[prost(int64, tag = 5)]
-    pub retry_at_steady_ms: i64,
-}
-
-/// They were resent, in the same unit, or purged.
-#[derive(Clone, Message)]
-pub(crate) struct DeadLettersCleared {
-    #[prost(string, tag = 1)]
-    pub group: String,
-    #[prost(message, repeated, tag = 2)]
-    pub offsets: Vec<v1::OffsetRange>,
-}
-
-#[derive(Clone, Copy, Message)]
-pub(crate) struct QueueRef {
-    #[prost(uint32, tag = 1)]
-    topic: u32,
-    #[prost(uint32, tag = 2)]
-    queue: u32,
-}
-
-/// A message that waits to enter a queue: in the log the message itself, in a snapshot the position
-/// of the event that has it.
-#[derive(Clone, Message)]
-pub(crate) struct Held {
-    #[prost(message, required, tag = 1)]
-    pub queue: QueueRef,
-    #[prost(message, optional, tag = 2)]
-    pub envelope: Option<Envelope>,
-    #[prost(uint64, optional, tag = 3)]
-    pub position: Option<u64>,
 }
 
 impl Held {
@@ -394,33 +163,6 @@ impl Held {
     }
 }
 
-#[derive(Clone, Message)]
-pub(crate) struct TimerSet {
-    #[prost(message, required, tag = 1)]
-    pub held: Held,
-    #[prost(int64, tag = 2)]
-    pub due_ms: i64,
-    /// `due_ms` is on the wall clock rather than in steady time.
-    #[prost(bool, tag = 3)]
-    pub on_wall_clock: bool,
-    /// Of a delayed message. It is absent for a retry, in a snapshot, and in format 1.
-    #[prost(int64, optional, tag = 4)]
-    pub store_time_ms: Option<i64>,
-}
-
-/// Discards the delayed messages, retries and half messages that wait to enter a topic's queues.
-#[derive(Clone, Copy, Message)]
-pub(crate) struct WaitingDropped {
-    #[prost(uint32, tag = 1)]
-    pub topic: u32,
-    /// Every queue if absent.
-    #[prost(uint32, optional, tag = 2)]
-    pub queue: Option<u32>,
-    /// Only those that were stored before this position.
-    #[prost(uint64, tag = 3)]
-    pub before: u64,
-}
-
 impl WaitingDropped {
     /// All that waits to enter one queue.
     pub(crate) fn of_queue(queue: QueueKey) -> Self {
@@ -430,63 +172,6 @@ impl WaitingDropped {
     pub(crate) fn covers(&self, queue: QueueKey) -> bool {
         queue.topic.0 == self.topic && self.queue.is_none_or(|only| only == queue.queue)
     }
-}
-
-#[derive(Clone, Copy, Message)]
-pub(crate) struct TimerEnded {
-    #[prost(int64, tag = 1)]
-    pub due_ms: i64,
-    #[prost(uint64, tag = 2)]
-    pub position: u64,
-}
-
-#[derive(Clone, Message)]
-pub(crate) struct HalfStored {
-    #[prost(message, required, tag = 1)]
-    pub held: Held,
-    #[prost(string, tag = 2)]
-    pub topic: String,
-    #[prost(string, tag = 3)]
-    pub producer_group: String,
-    #[prost(int64, tag = 4)]
-    pub store_time_ms: i64,
-    #[prost(uint32, tag = 5)]
-    pub checks: u32,
-    #[prost(int64, tag = 6)]
-    pub next_check_steady_ms: i64,
-}
-
-#[derive(Clone, Copy, Message)]
-pub(crate) struct HalfChecked {
-    #[prost(uint64, tag = 1)]
-    pub position: u64,
-    #[prost(int64, tag = 2)]
-    pub next_check_steady_ms: i64,
-}
-
-/// If it was committed, the same unit publishes it.
-#[derive(Clone, Copy, Message)]
-pub(crate) struct HalfDecided {
-    #[prost(uint64, tag = 1)]
-    pub position: u64,
-    #[prost(int64, tag = 2)]
-    pub store_time_ms: i64,
-    #[prost(bool, tag = 3)]
-    pub committed: bool,
-}
-
-/// Ends the unit that holds a producer's frame.
-#[derive(Clone, Message)]
-pub(crate) struct FrameStored {
-    #[prost(bytes = "vec", tag = 1)]
-    pub producer_id: Vec<u8>,
-    #[prost(uint64, tag = 2)]
-    pub sequence: u64,
-    #[prost(message, repeated, tag = 3)]
-    pub results: Vec<v1::SendResult>,
-    /// Only in snapshots: the position of the event that has the results.
-    #[prost(uint64, optional, tag = 4)]
-    pub position: Option<u64>,
 }
 
 impl From<QueueKey> for QueueRef {
@@ -508,4 +193,27 @@ pub(crate) fn stored_range(range: std::ops::Range<Offset>) -> v1::OffsetRange {
 /// The ranges that are not empty.
 pub(crate) fn offset_ranges(ranges: Vec<v1::OffsetRange>) -> impl Iterator<Item = std::ops::Range<Offset>> {
     ranges.into_iter().map(|range| Offset(range.start)..Offset(range.end)).filter(|range| !range.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::encoding::{WireType, encode_key};
+
+    use super::*;
+
+    #[test]
+    fn the_kinds_are_those_of_the_proto_file() {
+        // As a number, 1 tells `sint64` from `uint64`.
+        let values = [(WireType::Varint, 1), (WireType::LengthDelimited, 0)];
+        for tag in 1..1000 {
+            for (wire_type, value) in values {
+                let mut bytes = Vec::new();
+                encode_key(tag, wire_type, &mut bytes);
+                bytes.push(value);
+                let ours = Event::decode(&*bytes).ok();
+                let described = generated::Event::decode(&*bytes).ok().and_then(|event| event.kind);
+                assert_eq!(format!("{ours:?}"), format!("{described:?}"), "kind {tag}");
+            }
+        }
+    }
 }

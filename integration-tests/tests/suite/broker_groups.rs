@@ -1,5 +1,6 @@
 //! Adding a broker group to a cluster, and taking one out.
 
+use mrmq_proto::v1::{BrokerGroup, Standing};
 use serde_json::json;
 
 use crate::prelude::*;
@@ -58,4 +59,27 @@ async fn a_group_that_is_gone_for_good_is_remembered_until_it_is_retired_by_forc
     for topic in ["t", "new"] {
         assert_eq!(admin.create_topic(topic, None).await.unwrap().queue_count(), 4);
     }
+}
+
+#[tokio::test]
+async fn a_plain_grpc_caller_meets_the_rules_for_draining_and_retiring() {
+    let cluster = TestCluster::with_two_masters().await;
+    cluster.send_numbers("t", 0..64).await;
+    let set = async |asked: usize, name: &str, standing: Standing, force: bool| {
+        let request = BrokerGroup { name: name.into(), standing: standing.into(), force };
+        let answer = cluster.nodes[asked].connect().admin().set_standing(request).await;
+        answer.map(drop).map_err(|status| status.message().to_owned())
+    };
+    assert_says(set(0, "nowhere", Standing::ReadOnly, false).await.unwrap_err(), &["no broker group"]);
+    assert_says(set(1, "broker-b", Standing::Retired, false).await.unwrap_err(), &["still takes sends"]);
+    assert_says(set(0, "broker-b", Standing::Retired, false).await.unwrap_err(), &["only the master of broker-b"]);
+
+    set(0, "broker-b", Standing::ReadOnly, false).await.unwrap();
+    cluster.mq.admin().update_topic("t", None, Safety::Checked).await.unwrap();
+    assert_says(set(1, "broker-b", Standing::Retired, false).await.unwrap_err(), &["let them be consumed"]);
+    for asked in [0, 1] {
+        assert_says(set(asked, "broker-a", Standing::Retired, true).await.unwrap_err(), &["no other broker group"]);
+    }
+    set(0, "broker-b", Standing::Retired, true).await.unwrap();
+    assert_eq!(cluster.nodes[1].status().await.broker.unwrap().standing(), Standing::Retired);
 }

@@ -35,6 +35,7 @@ mod security;
 mod send_faults;
 mod sending;
 mod shapes;
+mod stopping;
 mod store_model;
 mod store_visibility;
 mod subscriptions;
