@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-const HEADING: &str = "| | Median (range) | Compared with | Ratio | Target |\n|---|--:|--:|--:|---|\n";
+const HEADING: &str = "| | Median (range) | Compared with | Ratio |\n|---|--:|--:|--:|\n";
 
 #[derive(Default)]
 pub struct Report {
     /// Each figure is measured once in each round. They are sorted.
     samples: BTreeMap<String, Vec<f64>>,
     rows: String,
+    /// How each figure stands against its target. This is printed, and stays out of the page.
+    verdicts: String,
     pub misses: usize,
 }
 
@@ -49,32 +51,34 @@ impl Report {
         (median, show(median) + &range)
     }
 
-    fn judge(&mut self, value: f64, target: impl RangeBounds<f64>) -> String {
+    fn judge(&mut self, what: &str, value: f64, target: impl RangeBounds<f64>) {
         let wanted = match (target.start_bound(), target.end_bound()) {
             (Bound::Included(least), _) => format!("≥ {least}"),
             (_, Bound::Included(most)) => format!("≤ {most}"),
-            _ => return String::new(),
+            _ => return,
         };
-        self.misses += usize::from(!target.contains(&value));
-        format!("{wanted}: {}", if target.contains(&value) { "met" } else { "**missed**" })
+        let is_met = target.contains(&value);
+        self.misses += usize::from(!is_met);
+        let verdict = if is_met { "met" } else { "MISSED" };
+        self.verdicts += &format!("{verdict}: {what}: {value:.2}, target {wanted}\n");
     }
 
     pub fn ratio(&mut self, what: &str, name: &str, other: &str, target: impl RangeBounds<f64>) {
-        let ((ours, our_spread), (theirs, their_spread)) = (self.spread(name), self.spread(other));
-        let verdict = self.judge(ours / theirs, target);
-        self.rows +=
-            &format!("| {what} | {our_spread} | {their_spread} | {:.2} | {verdict} |\n", ours / theirs);
+        let (ours, our_spread) = self.spread(name);
+        let (theirs, their_spread) = self.spread(other);
+        self.judge(what, ours / theirs, target);
+        self.rows += &format!("| {what} | {our_spread} | {their_spread} | {:.2} |\n", ours / theirs);
     }
 
     pub fn figure(&mut self, what: &str, name: &str, target: impl RangeBounds<f64>) {
         let (median, spread) = self.spread(name);
-        let verdict = self.judge(median, target);
-        self.rows += &format!("| {what} | {spread} | | | {verdict} |\n");
+        self.judge(what, median, target);
+        self.rows += &format!("| {what} | {spread} | | |\n");
     }
 
     /// Prints the table, and puts it in place of the one that follows the part's mark.
     pub fn publish(&self, part: &str) -> Result<()> {
-        println!("\n{HEADING}{}", self.rows);
+        println!("\n{HEADING}{}\n{}", self.rows, self.verdicts);
         let (path, mark) = (in_docs("performance.md"), format!("<!-- {part} -->\n"));
         let page = std::fs::read_to_string(&path)?;
         let (before, rest) = page.split_once(&mark).with_context(|| format!("the page has no {mark}"))?;

@@ -72,13 +72,19 @@ async fn a_plain_grpc_caller_meets_the_rules_for_draining_and_retiring() {
     };
     assert_says(set(0, "nowhere", Standing::ReadOnly, false).await.unwrap_err(), &["no broker group"]);
     assert_says(set(1, "broker-b", Standing::Retired, false).await.unwrap_err(), &["still takes sends"]);
-    assert_says(set(0, "broker-b", Standing::Retired, false).await.unwrap_err(), &["only the master of broker-b"]);
+    assert_says(
+        set(0, "broker-b", Standing::Retired, false).await.unwrap_err(),
+        &["only the master of broker-b"],
+    );
 
     set(0, "broker-b", Standing::ReadOnly, false).await.unwrap();
     cluster.mq.admin().update_topic("t", None, Safety::Checked).await.unwrap();
     assert_says(set(1, "broker-b", Standing::Retired, false).await.unwrap_err(), &["let them be consumed"]);
     for asked in [0, 1] {
-        assert_says(set(asked, "broker-a", Standing::Retired, true).await.unwrap_err(), &["no other broker group"]);
+        assert_says(
+            set(asked, "broker-a", Standing::Retired, true).await.unwrap_err(),
+            &["no other broker group"],
+        );
     }
     set(0, "broker-b", Standing::Retired, true).await.unwrap();
     assert_eq!(cluster.nodes[1].status().await.broker.unwrap().standing(), Standing::Retired);

@@ -239,6 +239,9 @@ async fn every_call_that_names_a_topic_or_a_group_needs_a_right_on_it() {
             if call.name() == "FindMessages" {
                 prost::encoding::string::encode(3, &"42".into(), &mut request);
             }
+            if call.name() == "ResetGroup" {
+                prost::encoding::uint64::encode(5, &0, &mut request);
+            }
             let expected =
                 if path.starts_with("/apache") { Code::Unauthenticated } else { Code::PermissionDenied };
             assert_eq!(outcome(connection.clone(), &path, request).await, expected, "{path}");
