@@ -12,7 +12,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let has_server = std::env::var_os("CARGO_FEATURE_SERVER").is_some();
     let mut roots = vec!["mrmq/v1/peer.proto", "mrmq/v1/replica.proto"];
     if has_server {
-        roots.extend(["apache/rocketmq/v2/messaging.proto", "mrmq/log/v1/log.proto"]);
+        roots.extend([
+            "apache/rocketmq/v2/messaging.proto",
+            "mrmq/log/v1/log.proto",
+        ]);
     }
     let mut files = protox::compile(roots, ["."])?;
     let out_dir = PathBuf::from(std::env::var("OUT_DIR")?);
@@ -20,7 +23,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     // On the wire, a nested message and a byte string are the same. Generating `Message` fields as
     // bytes lets a message be encoded once, by its producer, and never again.
-    let messages = files.file.iter_mut().flat_map(|file| &mut file.message_type);
+    let messages = files
+        .file
+        .iter_mut()
+        .flat_map(|file| &mut file.message_type);
     for field in messages.flat_map(|message| &mut message.field) {
         if field.type_name() == ".mrmq.v1.Message" {
             field.set_type(Type::Bytes);
@@ -49,7 +55,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 fn generate_log_types(mut files: FileDescriptorSet, out_dir: &Path) -> std::io::Result<()> {
     // The log always holds a nested message that is not marked `optional`, even an empty one. Proto3
     // cannot say so, but prost does that for a required field, and generates it without an `Option`.
-    let log_files = files.file.iter_mut().filter(|file| file.package() == LOG_PACKAGE);
+    let log_files = files
+        .file
+        .iter_mut()
+        .filter(|file| file.package() == LOG_PACKAGE);
     let messages = log_files.flat_map(|file| &mut file.message_type);
     for field in messages.flat_map(|message| &mut message.field) {
         // A field that is marked `optional` is in a oneof of its own.

@@ -44,7 +44,9 @@ impl Default for SystemClock {
 
 impl TimeSource for SystemClock {
     fn wall_ms(&self) -> i64 {
-        SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+        SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .map_or(0, |since| since.as_millis() as i64)
     }
 
     fn monotonic_ms(&self) -> i64 {
@@ -53,9 +55,15 @@ impl TimeSource for SystemClock {
 
     #[cfg(target_os = "linux")]
     fn uptime(&self) -> Option<Uptime> {
-        let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().to_owned();
+        let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .ok()?
+            .trim()
+            .to_owned();
         let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
-        Some(Uptime { boot_id, ms: time.tv_sec * 1000 + time.tv_nsec / 1_000_000 })
+        Some(Uptime {
+            boot_id,
+            ms: time.tv_sec * 1000 + time.tv_nsec / 1_000_000,
+        })
     }
 }
 
@@ -67,7 +75,10 @@ impl SteadyMs {
     pub(crate) const NEVER: Self = Self(i64::MAX);
 
     pub(crate) fn before(self, time: Duration) -> Self {
-        Self(self.0.saturating_sub_unsigned(u64::try_from(time.as_millis()).unwrap_or(u64::MAX)))
+        Self(
+            self.0
+                .saturating_sub_unsigned(u64::try_from(time.as_millis()).unwrap_or(u64::MAX)),
+        )
     }
 }
 
@@ -80,9 +91,17 @@ pub(crate) struct Clock {
 
 impl Clock {
     /// A clock whose steady time is `steady_ms` now. `uptime` is a reading that was just taken from `source`.
-    pub(crate) fn starting_at(source: Arc<dyn TimeSource>, steady_ms: i64, uptime: Option<Uptime>) -> Self {
+    pub(crate) fn starting_at(
+        source: Arc<dyn TimeSource>,
+        steady_ms: i64,
+        uptime: Option<Uptime>,
+    ) -> Self {
         let steady_origin_ms = steady_ms.saturating_sub(source.monotonic_ms());
-        Self { source, steady_origin_ms, boot_id: uptime.map(|uptime| uptime.boot_id.into()) }
+        Self {
+            source,
+            steady_origin_ms,
+            boot_id: uptime.map(|uptime| uptime.boot_id.into()),
+        }
     }
 
     pub(crate) fn wall_ms(&self) -> i64 {

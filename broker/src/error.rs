@@ -21,7 +21,10 @@ pub enum Error {
     Limit(String),
     /// The sender's idea of a topic differs from `held`, which has no shards if the topic is not here.
     #[error("{reason}")]
-    Layout { reason: String, held: Box<TopicLayout> },
+    Layout {
+        reason: String,
+        held: Box<TopicLayout>,
+    },
     /// Nothing was done, and the same request may succeed shortly.
     #[error("{0}")]
     TryAgain(String),
@@ -55,7 +58,9 @@ impl Error {
     }
 
     pub(crate) fn no_group(group: &str) -> Self {
-        Self::NotFound(format!("there is no group {group:?}; `mrmq group list` shows those that exist"))
+        Self::NotFound(format!(
+            "there is no group {group:?}; `mrmq group list` shows those that exist"
+        ))
     }
 
     pub(crate) fn not_subscribed(group: &str, topic: &str) -> Self {
@@ -65,7 +70,9 @@ impl Error {
     }
 
     pub(crate) fn no_topic(topic: &str) -> Self {
-        Self::NotFound(format!("there is no topic {topic:?}; create it with `mrmq topic create`"))
+        Self::NotFound(format!(
+            "there is no topic {topic:?}; create it with `mrmq topic create`"
+        ))
     }
 
     pub(crate) fn is_damage(&self) -> bool {
@@ -98,14 +105,19 @@ impl From<Error> for Status {
             Error::NotFound(_) | Error::Store(Store::Trimmed) => Code::NotFound,
             Error::Layout { held, .. } if held.is_deleted() => Code::NotFound,
             Error::Conflict(_) | Error::Layout { .. } => Code::FailedPrecondition,
-            Error::Limit(_) | Error::Store(Store::Busy | Store::Io { .. } | Store::DiskFull { .. }) => {
+            Error::Limit(_)
+            | Error::Store(Store::Busy | Store::Io { .. } | Store::DiskFull { .. }) => {
                 Code::ResourceExhausted
             }
-            Error::TryAgain(_) | Error::Store(Store::Stopped(_) | Store::ReplicaAway) => Code::Aborted,
+            Error::TryAgain(_) | Error::Store(Store::Stopped(_) | Store::ReplicaAway) => {
+                Code::Aborted
+            }
             Error::Store(Store::FlushTimeout(_) | Store::ReplicaTimeout) => Code::DeadlineExceeded,
             Error::Store(Store::Unconfirmed(_)) => Code::Unknown,
             damage if damage.is_damage() => Code::DataLoss,
-            Error::Store(_) | Error::Io(_) | Error::Panicked | Error::ShutdownTimeout(_) => Code::Internal,
+            Error::Store(_) | Error::Io(_) | Error::Panicked | Error::ShutdownTimeout(_) => {
+                Code::Internal
+            }
         };
         Self::new(code, error.to_string())
     }

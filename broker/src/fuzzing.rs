@@ -19,7 +19,9 @@ impl Filter {
     }
 
     pub fn matches(&self, tag: Option<&str>, properties: &[(&str, Option<&str>)]) -> bool {
-        self.0.matches(tag, |name| properties.iter().find(|(key, _)| *key == name)?.1)
+        self.0.matches(tag, |name| {
+            properties.iter().find(|(key, _)| *key == name)?.1
+        })
     }
 }
 
@@ -28,7 +30,12 @@ impl Filter {
 pub struct State(state::State);
 
 impl StateMachine for State {
-    fn apply(&mut self, position: Position, event: &[u8], queues: &mut Indexer) -> Result<(), String> {
+    fn apply(
+        &mut self,
+        position: Position,
+        event: &[u8],
+        queues: &mut Indexer,
+    ) -> Result<(), String> {
         self.0.apply(position, event, queues)
     }
 
@@ -43,5 +50,13 @@ impl StateMachine for State {
 
 /// The id of the message in a record, if it can be read.
 pub fn message_id(record: MessageRecord) -> Option<String> {
-    Some(Queued::decode(record).ok()?.envelope.view().ok()?.id().into())
+    Some(
+        Queued::decode(record)
+            .ok()?
+            .envelope
+            .view()
+            .ok()?
+            .id()
+            .into(),
+    )
 }

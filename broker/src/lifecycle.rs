@@ -22,13 +22,19 @@ const STEP_DOWN_HOLD_OFF: Duration = Duration::from_secs(10);
 /// What the broker does in its next run.
 pub(crate) enum Next {
     /// It is the master. `progress` is what consumers did on this broker while it was a slave.
-    Lead { progress: SlaveProgress, expects_slave: bool },
+    Lead {
+        progress: SlaveProgress,
+        expects_slave: bool,
+    },
     /// It is a follower, at least until it has probed the rest of its broker group, and at least for this long.
     Follow { hold_off: Duration },
     /// It sets its log aside from this position on, and is then a follower.
     SetAside(Position),
     /// It empties its log, to become a copy of a log that begins with this segment, and is then a follower.
-    Adopt { store_id: Uuid, first_segment: Range<Position> },
+    Adopt {
+        store_id: Uuid,
+        first_segment: Range<Position>,
+    },
     /// There is no next run: the broker exits with this error.
     Exit(Error),
 }
@@ -66,7 +72,9 @@ impl Lifecycle {
     /// Ends a master's run, for the broker to go on as a follower.
     pub(crate) fn step_down(&self, why: &str) {
         tracing::warn!("this broker is no longer the master: {why}");
-        self.restart(Next::Follow { hold_off: STEP_DOWN_HOLD_OFF });
+        self.restart(Next::Follow {
+            hold_off: STEP_DOWN_HOLD_OFF,
+        });
     }
 
     pub(crate) fn is_restarting(&self) -> bool {
@@ -108,7 +116,10 @@ impl Lifecycle {
     }
 
     /// Runs `work` in the background, and drops it when the run stops.
-    pub(crate) fn spawn_until_stop(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
+    pub(crate) fn spawn_until_stop(
+        self: &Arc<Self>,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) {
         self.spawn(self.stop.clone().run_until_cancelled_owned(work));
     }
 

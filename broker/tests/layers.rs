@@ -39,14 +39,21 @@ fn rust_files(path: &Path, files: &mut Vec<PathBuf>) {
 /// The top-level modules that a file names. `depth` is how many `super::` lead from the file to the crate's root.
 fn named_modules(source: &str, depth: usize) -> Vec<String> {
     let mut names = Vec::new();
-    for line in source.lines().filter(|line| !line.trim_start().starts_with("//")) {
+    for line in source
+        .lines()
+        .filter(|line| !line.trim_start().starts_with("//"))
+    {
         let mut line = line.to_owned();
         // An indented `use super::` is in a module of tests, and means the file itself.
         if line.starts_with("use ") {
             line = line.replace(&"super::".repeat(depth), "crate::");
         }
         for rest in line.split("crate::").skip(1) {
-            names.push(rest.chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect());
+            names.push(
+                rest.chars()
+                    .take_while(|c| c.is_alphanumeric() || *c == '_')
+                    .collect(),
+            );
         }
     }
     names
@@ -75,6 +82,7 @@ fn each_module_imports_only_those_below_it() {
 
 #[test]
 fn imports_are_found_by_either_kind_of_path() {
-    let source = "use crate::api::Api;\nuse super::super::node::Run;\nuse super::sibling;\n// crate::log\n";
+    let source =
+        "use crate::api::Api;\nuse super::super::node::Run;\nuse super::sibling;\n// crate::log\n";
     assert_eq!(named_modules(source, 2), ["api", "node"]);
 }

@@ -36,13 +36,22 @@ impl Servers {
             });
         }
         config.nameservers = vec![address.to_string()];
-        let settings = mrmq_nameserver::Config { security: config.security.clone(), ..Default::default() };
+        let settings = mrmq_nameserver::Config {
+            security: config.security.clone(),
+            ..Default::default()
+        };
         let stop_nameserver = CancellationToken::new().drop_guard();
         let serving_routes = tokio::spawn(
-            mrmq_nameserver::prepare(settings, for_nameserver, stop_nameserver.token().clone()).await?,
+            mrmq_nameserver::prepare(settings, for_nameserver, stop_nameserver.token().clone())
+                .await?,
         );
         let broker = Broker::start(config, for_broker, stop).await?;
-        Ok(Self { nameserver: address.to_string(), broker, serving_routes, stop_nameserver })
+        Ok(Self {
+            nameserver: address.to_string(),
+            broker,
+            serving_routes,
+            stop_nameserver,
+        })
     }
 
     /// The name server outlasts the broker, which would otherwise complain of losing it.
@@ -92,9 +101,19 @@ impl EmbeddedCluster {
             config.set(key, value)?;
         }
         let any_port = || TcpListener::bind("127.0.0.1:0");
-        let servers =
-            Servers::start(config, any_port().await?, any_port().await?, stop.token().clone()).await?;
-        Ok(Self { client: Client::new(&servers.nameserver)?, servers, stop, data })
+        let servers = Servers::start(
+            config,
+            any_port().await?,
+            any_port().await?,
+            stop.token().clone(),
+        )
+        .await?;
+        Ok(Self {
+            client: Client::new(&servers.nameserver)?,
+            servers,
+            stop,
+            data,
+        })
     }
 
     /// The name server's address, for `Client::new` or `NAMESRV_ADDR`.

@@ -19,13 +19,22 @@ const ROWS_PER_TABLE: usize = 1000;
 /// Writes control characters as escapes, so that text from elsewhere cannot drive the terminal.
 pub(crate) fn printable(text: &str) -> Cow<'_, str> {
     let is_unsafe = |c: char| {
-        c.is_control() && c != '\t' || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        c.is_control() && c != '\t'
+            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };
     if !text.contains(is_unsafe) {
         return text.into();
     }
     // This spelling also keeps a line of JSON valid.
-    text.chars().map(|c| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() }).collect()
+    text.chars()
+        .map(|c| {
+            if is_unsafe(c) {
+                format!("\\u{:04x}", c as u32)
+            } else {
+                c.into()
+            }
+        })
+        .collect()
 }
 
 pub(crate) fn print_line(line: impl std::fmt::Display) -> io::Result<()> {
@@ -37,7 +46,9 @@ pub(crate) fn is_stdout_closed() -> bool {
     let stdout = io::stdout();
     let mut watched = [PollFd::new(&stdout, PollFlags::OUT)];
     poll(&mut watched, Some(&Timespec::default())).is_ok()
-        && watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
+        && watched[0]
+            .revents()
+            .intersects(PollFlags::ERR | PollFlags::HUP)
 }
 
 pub(crate) fn note(line: impl std::fmt::Display) {
@@ -52,8 +63,12 @@ pub(crate) fn progress(what: &'static str, total: Option<u64>) -> ProgressBar {
     } else {
         "{spinner} {msg} {human_pos}"
     };
-    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner());
-    total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style).with_message(what)
+    let style =
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner());
+    total
+        .map_or_else(ProgressBar::no_length, ProgressBar::new)
+        .with_style(style)
+        .with_message(what)
 }
 
 pub(crate) fn show_time(time: SystemTime) -> Value {
@@ -68,8 +83,10 @@ pub(crate) fn show_time_ms(time_ms: Option<i64>) -> Value {
 
 /// Adds a message's own fields to an object.
 pub(crate) fn with_message(mut object: Value, message: &Received) -> Value {
-    let properties: Map<_, _> =
-        message.properties().map(|(name, value)| (name.to_owned(), value.into())).collect();
+    let properties: Map<_, _> = message
+        .properties()
+        .map(|(name, value)| (name.to_owned(), value.into()))
+        .collect();
     object["tag"] = json!(message.tag());
     object["keys"] = message.keys().collect();
     object["order_key"] = json!(message.order_key());
@@ -77,7 +94,9 @@ pub(crate) fn with_message(mut object: Value, message: &Received) -> Value {
     match message.text() {
         Ok(text) => object["body"] = text.into(),
         Err(_) => {
-            object["body_base64"] = base64::engine::general_purpose::STANDARD.encode(message.body()).into()
+            object["body_base64"] = base64::engine::general_purpose::STANDARD
+                .encode(message.body())
+                .into()
         }
     }
     object
@@ -101,12 +120,19 @@ pub(crate) struct Rows<'a> {
 
 impl Output {
     pub(crate) fn new(json: bool) -> Self {
-        Self { json, is_partial: false }
+        Self {
+            json,
+            is_partial: false,
+        }
     }
 
     /// One result: `object` for scripts, or `sentence` for people.
     pub(crate) fn result(self, object: Value, sentence: impl std::fmt::Display) -> io::Result<()> {
-        if self.json { print_line(object) } else { print_line(sentence) }
+        if self.json {
+            print_line(object)
+        } else {
+            print_line(sentence)
+        }
     }
 
     /// A blank line between two tables.
@@ -115,7 +141,12 @@ impl Output {
     }
 
     pub(crate) fn rows<'a>(self, columns: &'a [&'a str]) -> Rows<'a> {
-        Rows { output: self, columns, pending: Vec::new(), is_empty: true }
+        Rows {
+            output: self,
+            columns,
+            pending: Vec::new(),
+            is_empty: true,
+        }
     }
 
     pub(crate) fn table(
@@ -138,8 +169,17 @@ impl Rows<'_> {
         if self.output.json {
             return print_line(object);
         }
-        self.pending.push(self.columns.iter().map(|column| cell(column, &object[column])).collect());
-        if self.pending.len() == ROWS_PER_TABLE { self.print_pending() } else { Ok(()) }
+        self.pending.push(
+            self.columns
+                .iter()
+                .map(|column| cell(column, &object[column]))
+                .collect(),
+        );
+        if self.pending.len() == ROWS_PER_TABLE {
+            self.print_pending()
+        } else {
+            Ok(())
+        }
     }
 
     pub(crate) fn print_pending(&mut self) -> io::Result<()> {
@@ -147,7 +187,11 @@ impl Rows<'_> {
             return Ok(());
         }
         let heading = |column: &&str| {
-            column.replace("lag_ms", "lag time").trim_end_matches("_ms").replace('_', " ").to_uppercase()
+            column
+                .replace("lag_ms", "lag time")
+                .trim_end_matches("_ms")
+                .replace('_', " ")
+                .to_uppercase()
         };
         let mut table = Table::new();
         table
@@ -171,7 +215,10 @@ impl Rows<'_> {
 /// Writes a duration in a form that the flags accept.
 pub(crate) fn show_duration_ms(ms: u64) -> String {
     const DAY_MS: u64 = 24 * 3_600_000;
-    match (ms / DAY_MS, jiff::SignedDuration::from_millis((ms % DAY_MS) as i64)) {
+    match (
+        ms / DAY_MS,
+        jiff::SignedDuration::from_millis((ms % DAY_MS) as i64),
+    ) {
         (0, rest) => format!("{rest:#}"),
         (days, jiff::SignedDuration::ZERO) => format!("{days}d"),
         (days, rest) => format!("{days}d {rest:#}"),
@@ -188,9 +235,12 @@ pub(crate) fn cell(column: &str, value: &Value) -> String {
         (Value::Null, _) => String::new(),
         (Value::Bool(yes), _) => if *yes { "yes" } else { "no" }.into(),
         (Value::String(text), _) => text.clone(),
-        (Value::Array(items), _) => {
-            items.iter().take(MAX_CELL_CHARS).map(|item| cell(column, item)).collect::<Vec<_>>().join(", ")
-        }
+        (Value::Array(items), _) => items
+            .iter()
+            .take(MAX_CELL_CHARS)
+            .map(|item| cell(column, item))
+            .collect::<Vec<_>>()
+            .join(", "),
         (other, _) => other.to_string(),
     };
     match text.char_indices().nth(MAX_CELL_CHARS) {
@@ -208,6 +258,9 @@ mod tests {
     fn text_cannot_drive_a_terminal() {
         assert_eq!(printable("a\x1b[2J\u{9b}b\r"), r"a\u001b[2J\u009bb\u000d");
         let object = json!({"body": "\u{9b}\u{202e}\x1b"});
-        assert_eq!(serde_json::from_str::<Value>(&printable(&object.to_string())).unwrap(), object);
+        assert_eq!(
+            serde_json::from_str::<Value>(&printable(&object.to_string())).unwrap(),
+            object
+        );
     }
 }

@@ -42,8 +42,13 @@ async fn main() -> anyhow::Result<()> {
     let producer = mq.producer().build()?;
     for name in STEPS {
         for order in 1..=ORDERS {
-            let step = Step { order, name: name.into() };
-            producer.send(Message::json("order-steps", &step)?.order_key(order.to_string())).await?;
+            let step = Step {
+                order,
+                name: name.into(),
+            };
+            producer
+                .send(Message::json("order-steps", &step)?.order_key(order.to_string()))
+                .await?;
         }
     }
 

@@ -29,11 +29,20 @@ fn place_order(
 }
 
 fn settle(database: &Connection, message_id: &str) -> rusqlite::Result<Decision> {
-    database.execute("INSERT OR IGNORE INTO fates VALUES (?1, FALSE)", [message_id])?;
-    let committed =
-        database
-            .query_row("SELECT committed FROM fates WHERE message_id = ?1", [message_id], |row| row.get(0))?;
-    Ok(if committed { Decision::Commit } else { Decision::Rollback })
+    database.execute(
+        "INSERT OR IGNORE INTO fates VALUES (?1, FALSE)",
+        [message_id],
+    )?;
+    let committed = database.query_row(
+        "SELECT committed FROM fates WHERE message_id = ?1",
+        [message_id],
+        |row| row.get(0),
+    )?;
+    Ok(if committed {
+        Decision::Commit
+    } else {
+        Decision::Rollback
+    })
 }
 
 #[tokio::main]
@@ -42,7 +51,11 @@ async fn main() -> anyhow::Result<()> {
     database.lock().execute_batch(SCHEMA)?;
 
     let (mq, checked) = (Client::from_env()?, Arc::clone(&database));
-    let mut placed = mq.consumer("shipping", StartFrom::Last).subscribe("orders-placed").stream().await?;
+    let mut placed = mq
+        .consumer("shipping", StartFrom::Last)
+        .subscribe("orders-placed")
+        .stream()
+        .await?;
     let producer = mq
         .producer()
         .group("checkout")
@@ -52,11 +65,20 @@ async fn main() -> anyhow::Result<()> {
         .build()?;
 
     for (order, quantity) in [(1, 2), (2, -1), (3, 5)] {
-        let transaction = producer.begin(Message::new("orders-placed", order.to_string())).await?;
-        let outcome = place_order(&mut database.lock(), order, quantity, transaction.id().as_str());
+        let transaction = producer
+            .begin(Message::new("orders-placed", order.to_string()))
+            .await?;
+        let outcome = place_order(
+            &mut database.lock(),
+            order,
+            quantity,
+            transaction.id().as_str(),
+        );
         match outcome {
             Ok(()) if order == 3 => {
-                println!("order 3 is saved, and its producer forgets to say so; the broker will ask")
+                println!(
+                    "order 3 is saved, and its producer forgets to say so; the broker will ask"
+                )
             }
             Ok(()) => transaction.commit().await?,
             Err(error) => {

@@ -15,14 +15,25 @@ const TIME_TO_PAY: Duration = Duration::from_secs(2);
 async fn main() -> anyhow::Result<()> {
     let mq = Client::from_env()?;
     let producer = mq.producer().build()?;
-    let mut timeouts =
-        mq.consumer("order-closing", StartFrom::Last).subscribe("order-timeouts").stream().await?;
+    let mut timeouts = mq
+        .consumer("order-closing", StartFrom::Last)
+        .subscribe("order-timeouts")
+        .stream()
+        .await?;
 
     // The handle is text, so a shop would keep it in the order's row.
     let mut unpaid = HashMap::new();
     for order in ["1", "2"] {
-        let receipt = producer.send(Message::new("order-timeouts", order).delay(TIME_TO_PAY)).await?;
-        unpaid.insert(order, receipt.handle().context("a delayed message has a handle")?.to_owned());
+        let receipt = producer
+            .send(Message::new("order-timeouts", order).delay(TIME_TO_PAY))
+            .await?;
+        unpaid.insert(
+            order,
+            receipt
+                .handle()
+                .context("a delayed message has a handle")?
+                .to_owned(),
+        );
     }
 
     let handle = unpaid.remove("1").context("order 1 was placed")?;
@@ -35,7 +46,10 @@ async fn main() -> anyhow::Result<()> {
     while !unpaid.is_empty() {
         let timeout = timeouts.recv().await.context("the consumer is running")?;
         if unpaid.remove(timeout.text()?).is_some() {
-            println!("order {} was not paid in time, and is closed", timeout.text()?);
+            println!(
+                "order {} was not paid in time, and is closed",
+                timeout.text()?
+            );
         }
         timeout.ack();
     }

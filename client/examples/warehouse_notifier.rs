@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
-use mrmq_client::{Client, Delivery, Failure, Message, PendingSend, Producer, StartFrom, Subscription};
+use mrmq_client::{
+    Client, Delivery, Failure, Message, PendingSend, Producer, StartFrom, Subscription,
+};
 use serde::{Deserialize, Serialize};
 
 const TOPIC: &str = "goods-received";
@@ -25,7 +27,9 @@ struct GoodsReceived {
 async fn receive_goods(producer: Producer, delivery: u32) -> anyhow::Result<Vec<PendingSend>> {
     let mut handles = Vec::new();
     for channel in CHANNELS {
-        let event = Message::json(TOPIC, &GoodsReceived { delivery })?.tag(channel).key(delivery.to_string());
+        let event = Message::json(TOPIC, &GoodsReceived { delivery })?
+            .tag(channel)
+            .key(delivery.to_string());
         if delivery.is_multiple_of(2) {
             handles.push(producer.send_async(event).await?);
         } else {
@@ -58,7 +62,8 @@ async fn main() -> anyhow::Result<()> {
             .backoff([Duration::from_millis(50), Duration::from_millis(200)])
             .start(move |delivery| {
                 std::future::ready(
-                    notify(channel, &delivery).map(|()| _ = counter.fetch_add(1, Ordering::Relaxed)),
+                    notify(channel, &delivery)
+                        .map(|()| _ = counter.fetch_add(1, Ordering::Relaxed)),
                 )
             })
             .await?;
@@ -66,9 +71,16 @@ async fn main() -> anyhow::Result<()> {
     }
 
     let producer = mq.producer().build()?;
-    let tasks = (0..DELIVERIES).map(|delivery| tokio::spawn(receive_goods(producer.clone(), delivery)));
-    let handles = try_join_all(tasks).await?.into_iter().collect::<Result<Vec<_>, _>>()?;
-    println!("receipts collected: {}", try_join_all(handles.into_iter().flatten()).await?.len());
+    let tasks =
+        (0..DELIVERIES).map(|delivery| tokio::spawn(receive_goods(producer.clone(), delivery)));
+    let handles = try_join_all(tasks)
+        .await?
+        .into_iter()
+        .collect::<Result<Vec<_>, _>>()?;
+    println!(
+        "receipts collected: {}",
+        try_join_all(handles.into_iter().flatten()).await?.len()
+    );
     producer.flush().await?;
 
     let admin = mq.admin();
@@ -83,9 +95,17 @@ async fn main() -> anyhow::Result<()> {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
         let dead: Vec<_> = admin.list_dead_letters(&group).await?.try_collect().await?;
-        println!("{channel}: {} sent, {} dead", sent.load(Ordering::Relaxed), dead.len());
+        println!(
+            "{channel}: {} sent, {} dead",
+            sent.load(Ordering::Relaxed),
+            dead.len()
+        );
         for letter in dead {
-            println!("  delivery {}: {}", letter.json::<GoodsReceived>()?.delivery, letter.origin.error);
+            println!(
+                "  delivery {}: {}",
+                letter.json::<GoodsReceived>()?.delivery,
+                letter.origin.error
+            );
         }
     }
     Ok(mq.shutdown(Duration::from_secs(10)).await?)

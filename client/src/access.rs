@@ -70,15 +70,23 @@ impl Access {
         let allows_plaintext_credentials = match &*allowance.to_ascii_lowercase() {
             "true" | "1" | "yes" | "on" => true,
             "false" | "0" | "no" | "off" | "" => false,
-            _ => return Err(Error::invalid("MRMQ_ALLOW_PLAINTEXT_CREDENTIALS must be true or false")),
+            _ => {
+                return Err(Error::invalid(
+                    "MRMQ_ALLOW_PLAINTEXT_CREDENTIALS must be true or false",
+                ));
+            }
         };
         let tls = read("MRMQ_TLS_CA").as_deref().map(Trust::from);
-        Ok(Self { credentials, tls, allows_plaintext_credentials })
+        Ok(Self {
+            credentials,
+            tls,
+            allows_plaintext_credentials,
+        })
     }
 
     pub(crate) fn dialer(&self) -> Result<Dialer> {
-        let dialer =
-            Dialer::new(self.tls.as_ref())?.allowing_plaintext_credentials(self.allows_plaintext_credentials);
+        let dialer = Dialer::new(self.tls.as_ref())?
+            .allowing_plaintext_credentials(self.allows_plaintext_credentials);
         Ok(match self.credentials.clone() {
             Some(credentials) => dialer.signing_with(move || Some(credentials.clone())),
             None => dialer,

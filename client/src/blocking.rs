@@ -6,7 +6,9 @@ use std::time::Duration;
 use tokio::runtime::{Handle, Runtime};
 
 use crate::client::nameservers_from_env;
-use crate::{Access, Client, Error, Message, ProducerBuilder, ProducerStats, Receipt, Result, SendError};
+use crate::{
+    Access, Client, Error, Message, ProducerBuilder, ProducerStats, Receipt, Result, SendError,
+};
 
 /// How long a producer that is dropped waits for what it has not yet sent.
 const DROP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -41,7 +43,9 @@ impl Producer {
 
     /// A producer with default settings, that connects as [`Client::from_env`] does.
     pub fn from_env() -> Result<Self> {
-        Self::with_settings(&nameservers_from_env(), &Access::from_env()?, |builder| builder)
+        Self::with_settings(&nameservers_from_env(), &Access::from_env()?, |builder| {
+            builder
+        })
     }
 
     /// A producer with the settings that `configure` makes.
@@ -55,12 +59,17 @@ impl Producer {
             .thread_name("mrmq-producer")
             .enable_all()
             .build();
-        let runtime = runtime
-            .map_err(|error| Error::unavailable(format!("the producer's thread cannot start: {error}")))?;
+        let runtime = runtime.map_err(|error| {
+            Error::unavailable(format!("the producer's thread cannot start: {error}"))
+        })?;
         let inside = runtime.enter();
         let producer = configure(Client::with_access(nameservers, access)?.producer()).build()?;
         drop(inside);
-        Ok(Self { producer, runtime: runtime.handle().clone(), owned: Some(runtime) })
+        Ok(Self {
+            producer,
+            runtime: runtime.handle().clone(),
+            owned: Some(runtime),
+        })
     }
 
     /// See [`Producer::send`](crate::Producer::send).
@@ -79,7 +88,8 @@ impl Producer {
         message: Message,
         callback: impl FnOnce(Result<Receipt, SendError>) + Send + 'static,
     ) -> Result<(), SendError> {
-        self.runtime.block_on(self.producer.send_with_callback(message, callback))
+        self.runtime
+            .block_on(self.producer.send_with_callback(message, callback))
     }
 
     /// See [`Producer::send_oneway`](crate::Producer::send_oneway).
@@ -122,7 +132,8 @@ impl Drop for Producer {
         let flushing = thread::Builder::new()
             .spawn(move || owned.map(|runtime| runtime.block_on(producer.shutdown(DROP_TIMEOUT))));
         // A callback runs on the producer's runtime, so a drop from inside one must not wait for the flush.
-        let is_in_callback = Handle::try_current().is_ok_and(|current| current.id() == self.runtime.id());
+        let is_in_callback =
+            Handle::try_current().is_ok_and(|current| current.id() == self.runtime.id());
         if !is_in_callback && let Ok(thread) = flushing {
             _ = thread.join();
         }

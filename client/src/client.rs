@@ -71,19 +71,26 @@ impl Client {
     pub async fn shutdown(&self, timeout: Duration) -> Result<()> {
         let started = Instant::now();
         let drained = self.consumers.stop(timeout / 5 * 4).await;
-        self.producers.stop(timeout.saturating_sub(started.elapsed()).max(timeout / 5)).await.and(drained)
+        self.producers
+            .stop(timeout.saturating_sub(started.elapsed()).max(timeout / 5))
+            .await
+            .and(drained)
     }
 }
 
 pub(crate) fn nameservers_from_env() -> String {
     let set = std::env::var_os(NAMESERVER_VARIABLE).filter(|value| !value.is_empty());
-    set.map_or(DEFAULT_NAMESERVER.into(), |value| value.to_string_lossy().into_owned())
+    set.map_or(DEFAULT_NAMESERVER.into(), |value| {
+        value.to_string_lossy().into_owned()
+    })
 }
 
 pub(crate) fn require_runtime() -> Result<()> {
     let runtime = tokio::runtime::Handle::try_current();
     runtime.map(drop).map_err(|_| {
-        Error::invalid("there is no Tokio runtime here; call this inside one, or use mrmq_client::blocking")
+        Error::invalid(
+            "there is no Tokio runtime here; call this inside one, or use mrmq_client::blocking",
+        )
     })
 }
 

@@ -30,9 +30,12 @@ impl Broker {
     ) -> Result<T> {
         let name = &self.info.name;
         let answer = timeout(CALL_TIMEOUT, call).await;
-        let answer = answer
-            .map_err(|_| Error::unavailable(format!("{name} did not answer within {CALL_TIMEOUT:?}")))?;
-        answer.map(Response::into_inner).map_err(|status| Error::from_status(name, &status))
+        let answer = answer.map_err(|_| {
+            Error::unavailable(format!("{name} did not answer within {CALL_TIMEOUT:?}"))
+        })?;
+        answer
+            .map(Response::into_inner)
+            .map_err(|status| Error::from_status(name, &status))
     }
 }
 
@@ -43,7 +46,10 @@ impl Cluster {
             .into_iter()
             .map(|address| follow_nameserver(address, dialer.clone(), table.clone()))
             .collect();
-        Self { table, _watchers: watchers }
+        Self {
+            table,
+            _watchers: watchers,
+        }
     }
 
     /// Puts a layout that a broker has given into the route table, if it is newer than the one there.
@@ -56,10 +62,18 @@ impl Cluster {
         let is_clear = |table: &RouteTable| !table.groups.is_empty() || table.denial().is_some();
         _ = timeout_at(deadline, self.table.subscribe().wait_for(is_clear)).await;
         let table = self.table.borrow();
-        let mut brokers: Vec<_> =
-            table.groups.keys().filter_map(|name| table.serving_broker(name)).cloned().collect();
+        let mut brokers: Vec<_> = table
+            .groups
+            .keys()
+            .filter_map(|name| table.serving_broker(name))
+            .cloned()
+            .collect();
         brokers.sort_by_key(|broker| !table.is_listed(&broker.info));
-        if brokers.is_empty() { Err(table.why_empty()) } else { Ok(brokers) }
+        if brokers.is_empty() {
+            Err(table.why_empty())
+        } else {
+            Ok(brokers)
+        }
     }
 
     /// The master of a broker group.
@@ -80,7 +94,8 @@ impl Cluster {
     /// Waits until a broker has moved, or its group has a newer master. A connection to it may not show that.
     pub(crate) async fn superseded(&self, broker: &Broker) {
         let info = &broker.info;
-        let has_moved = |other: &Arc<Broker>| other.info.id == info.id && other.info.address != info.address;
+        let has_moved =
+            |other: &Arc<Broker>| other.info.id == info.id && other.info.address != info.address;
         let is_superseded = |table: &RouteTable| {
             let was_master = info.role() == Role::Master;
             table
@@ -94,7 +109,11 @@ impl Cluster {
     }
 
     /// Calls one broker after another until one answers.
-    pub(crate) async fn ask_any<T, F>(&self, deadline: Instant, call: impl Fn(Arc<Broker>) -> F) -> Result<T>
+    pub(crate) async fn ask_any<T, F>(
+        &self,
+        deadline: Instant,
+        call: impl Fn(Arc<Broker>) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
@@ -121,8 +140,14 @@ impl Cluster {
             return Ok(Arc::clone(layout));
         }
         let create = |broker: Arc<Broker>| async move {
-            let request = CreateTopicRequest { topic: topic.into(), queues: None, on_first_send: true };
-            broker.answer(broker.connection.admin().create_topic(request)).await
+            let request = CreateTopicRequest {
+                topic: topic.into(),
+                queues: None,
+                on_first_send: true,
+            };
+            broker
+                .answer(broker.connection.admin().create_topic(request))
+                .await
         };
         let layout = self.ask_any(deadline, create).await?;
         self.adopt(layout.clone());
@@ -141,7 +166,9 @@ impl Cluster {
             let names: Vec<_> = table.borrow_and_update().groups.keys().cloned().collect();
             running.retain(|name, _| names.binary_search(name).is_ok());
             for name in names {
-                running.entry(name.clone()).or_insert_with(|| JoinSet::from_iter([work(name)]));
+                running
+                    .entry(name.clone())
+                    .or_insert_with(|| JoinSet::from_iter([work(name)]));
             }
             // The wait cannot fail, since `self` holds the sender.
             _ = table.changed().await;

@@ -61,7 +61,13 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl Into<Arc<str>>) -> Self {
-        Self { kind, text: text.into(), undelivered: None, partial: None, may_be_stored: None }
+        Self {
+            kind,
+            text: text.into(),
+            undelivered: None,
+            partial: None,
+            may_be_stored: None,
+        }
     }
 
     pub(crate) fn invalid(text: impl Into<Arc<str>>) -> Self {
@@ -73,7 +79,10 @@ impl Error {
     }
 
     pub(crate) fn closed(what: &str) -> Self {
-        Self::new(ErrorKind::Closed, format!("the {what} has been shut down; make a new one"))
+        Self::new(
+            ErrorKind::Closed,
+            format!("the {what} has been shut down; make a new one"),
+        )
     }
 
     /// What `broker` answered, or why it did not.
@@ -96,7 +105,10 @@ impl Error {
 
     /// As the end of a send.
     pub(crate) fn of_send(self, may_be_stored: bool) -> Self {
-        Self { may_be_stored: Some(may_be_stored), ..self }
+        Self {
+            may_be_stored: Some(may_be_stored),
+            ..self
+        }
     }
 
     fn send_outcome_prefix(&self) -> &'static str {
@@ -141,7 +153,10 @@ impl Error {
     }
 
     pub(crate) fn of_partial<T: Send + Sync + 'static>(text: String, partial: Partial<T>) -> Self {
-        Self { partial: Some(Arc::new(partial)), ..Self::unavailable(text) }
+        Self {
+            partial: Some(Arc::new(partial)),
+            ..Self::unavailable(text)
+        }
     }
 }
 
@@ -154,6 +169,9 @@ impl From<Invalid> for Error {
 impl From<Undelivered> for Error {
     fn from(undelivered: Undelivered) -> Self {
         let error = Self::new(ErrorKind::Incomplete, undelivered.to_string());
-        Self { undelivered: Some(Arc::new(undelivered)), ..error }
+        Self {
+            undelivered: Some(Arc::new(undelivered)),
+            ..error
+        }
     }
 }

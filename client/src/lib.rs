@@ -43,14 +43,15 @@ pub use access::Access;
 pub use admin::{Admin, Origin};
 pub use client::Client;
 pub use consumer::{
-    BatchFailure, Consumer, ConsumerBuilder, Deliveries, Delivery, Failure, StartFrom, Subscription,
-    Unsettled,
+    BatchFailure, Consumer, ConsumerBuilder, Deliveries, Delivery, Failure, StartFrom,
+    Subscription, Unsettled,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use mrmq_proto::Invalid;
 pub use mrmq_transport::{Credentials, Trust};
 pub use producer::{
-    Decision, HalfMessage, Message, MessageId, PendingSend, Producer, ProducerBuilder, ProducerStats, Queue,
-    Receipt, SendError, Transaction, Undelivered, UndeliveredMessage, WhenFull,
+    Decision, HalfMessage, Message, MessageId, PendingSend, Producer, ProducerBuilder,
+    ProducerStats, Queue, Receipt, SendError, Transaction, Undelivered, UndeliveredMessage,
+    WhenFull,
 };
 pub use received::Received;

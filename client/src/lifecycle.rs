@@ -37,10 +37,17 @@ struct Tracked {
 
 impl Tracked {
     fn forget_ended(&mut self) {
-        let ended = self.running.extract_if(.., |lifecycle| lifecycle.outcome.borrow().is_some());
+        let ended = self
+            .running
+            .extract_if(.., |lifecycle| lifecycle.outcome.borrow().is_some());
         let unreported = ended.filter(|lifecycle| !lifecycle.is_reported.load(Ordering::Relaxed));
         let errors = unreported.filter_map(|lifecycle| lifecycle.outcome.borrow().clone()?.err());
-        self.unreported = self.unreported.take().into_iter().chain(errors).reduce(Error::merge);
+        self.unreported = self
+            .unreported
+            .take()
+            .into_iter()
+            .chain(errors)
+            .reduce(Error::merge);
     }
 }
 
@@ -61,8 +68,18 @@ impl Lifecycles {
             tracked.forget_ended();
             (tracked.running.clone(), tracked.unreported.clone())
         };
-        let outcomes = join_all(running.iter().map(|lifecycle| lifecycle.end_within(timeout))).await;
-        outcomes.into_iter().filter_map(Result::err).chain(earlier).reduce(Error::merge).map_or(Ok(()), Err)
+        let outcomes = join_all(
+            running
+                .iter()
+                .map(|lifecycle| lifecycle.end_within(timeout)),
+        )
+        .await;
+        outcomes
+            .into_iter()
+            .filter_map(Result::err)
+            .chain(earlier)
+            .reduce(Error::merge)
+            .map_or(Ok(()), Err)
     }
 }
 
@@ -94,7 +111,8 @@ impl Lifecycle {
     /// Tells the task to stop, and waits for its outcome. Of several deadlines, the earliest counts.
     async fn end_within(&self, timeout: Duration) -> Result<()> {
         let asked = deadline_after(timeout);
-        self.deadline.send_modify(|deadline| *deadline = Some(deadline.unwrap_or(asked).min(asked)));
+        self.deadline
+            .send_modify(|deadline| *deadline = Some(deadline.unwrap_or(asked).min(asked)));
         wait_for_some(&self.outcome).await
     }
 
@@ -121,7 +139,9 @@ impl Lifecycle {
     }
 
     pub(crate) fn is_time_up(&self) -> bool {
-        self.deadline.borrow().is_some_and(|deadline| deadline <= Instant::now())
+        self.deadline
+            .borrow()
+            .is_some_and(|deadline| deadline <= Instant::now())
     }
 }
 

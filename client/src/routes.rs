@@ -36,15 +36,29 @@ struct KnownLayout {
 
 /// Orders the brokers of a group: of two, the one with the higher rank is the more likely to take writes.
 fn rank(info: &BrokerInfo) -> impl Ord + use<> {
-    (info.term, info.role() == Role::Master, info.role() == Role::Restoring, std::cmp::Reverse(info.id))
+    (
+        info.term,
+        info.role() == Role::Master,
+        info.role() == Role::Restoring,
+        std::cmp::Reverse(info.id),
+    )
 }
 
 impl RouteTable {
     pub(crate) fn new(nameservers: &[String], dialer: Dialer) -> Self {
         let silent = nameservers.iter().map(|address| {
-            (address.clone(), Err(Error::unavailable(format!("{address}: it has not answered"))))
+            (
+                address.clone(),
+                Err(Error::unavailable(format!(
+                    "{address}: it has not answered"
+                ))),
+            )
         });
-        Self { nameservers: silent.collect(), dialer, ..Self::default() }
+        Self {
+            nameservers: silent.collect(),
+            dialer,
+            ..Self::default()
+        }
     }
 
     pub(crate) fn master(&self, name: &str) -> Option<&Arc<Broker>> {
@@ -53,16 +67,26 @@ impl RouteTable {
 
     /// The master, unless that is down and another broker of its group can answer for it.
     pub(crate) fn serving_broker(&self, name: &str) -> Option<&Arc<Broker>> {
-        self.groups.get(name)?.iter().find(|broker| self.is_listed(&broker.info)).or(self.master(name))
+        self.groups
+            .get(name)?
+            .iter()
+            .find(|broker| self.is_listed(&broker.info))
+            .or(self.master(name))
     }
 
     /// `None` for a topic that is unknown or deleted.
     pub(crate) fn layout(&self, topic: &str) -> Option<&Arc<TopicLayout>> {
-        self.layouts.get(topic).map(|known| &known.layout).filter(|layout| !layout.is_deleted())
+        self.layouts
+            .get(topic)
+            .map(|known| &known.layout)
+            .filter(|layout| !layout.is_deleted())
     }
 
     pub(crate) fn layouts(&self) -> impl Iterator<Item = &Arc<TopicLayout>> {
-        self.layouts.values().map(|known| &known.layout).filter(|layout| !layout.is_deleted())
+        self.layouts
+            .values()
+            .map(|known| &known.layout)
+            .filter(|layout| !layout.is_deleted())
     }
 
     fn listed(&self) -> impl Iterator<Item = &BrokerInfo> {
@@ -70,7 +94,8 @@ impl RouteTable {
     }
 
     pub(crate) fn is_listed(&self, broker: &BrokerInfo) -> bool {
-        self.listed().any(|listed| listed.id == broker.id && listed.name == broker.name)
+        self.listed()
+            .any(|listed| listed.id == broker.id && listed.name == broker.name)
     }
 
     /// The slaves that a master expects, and that no name server lists. There may be repeats.
@@ -83,7 +108,10 @@ impl RouteTable {
 
     /// The names of all the broker groups that hold queues.
     pub(crate) fn holders(&self) -> HashSet<String> {
-        self.layouts().flat_map(|layout| &layout.shards).map(|shard| shard.broker.clone()).collect()
+        self.layouts()
+            .flat_map(|layout| &layout.shards)
+            .map(|shard| shard.broker.clone())
+            .collect()
     }
 
     /// Takes in what a name server has pushed: all of its brokers, and the layouts that have changed.
@@ -93,12 +121,20 @@ impl RouteTable {
             // So a name server can take back what it said itself, as it does when a cluster starts afresh.
             let is_outdated = self.layouts.get(&layout.topic).is_some_and(|known| {
                 known.layout.version > layout.version
-                    && known.source.as_ref().is_some_and(|source| source != nameserver)
+                    && known
+                        .source
+                        .as_ref()
+                        .is_some_and(|source| source != nameserver)
             });
             if !is_outdated {
                 let topic = layout.topic.clone();
-                self.layouts
-                    .insert(topic, KnownLayout { layout: Arc::new(layout), source: Some(nameserver.into()) });
+                self.layouts.insert(
+                    topic,
+                    KnownLayout {
+                        layout: Arc::new(layout),
+                        source: Some(nameserver.into()),
+                    },
+                );
             }
         }
         // A name server that has just restarted lists no brokers, which is no reason to forget any.
@@ -106,13 +142,15 @@ impl RouteTable {
         for info in &routes.brokers {
             self.note_broker(info);
         }
-        self.nameservers.insert(nameserver.into(), Ok(routes.brokers));
+        self.nameservers
+            .insert(nameserver.into(), Ok(routes.brokers));
         self.absent.insert(nameserver.into(), routes.absent);
         self.forget_lost_masters();
         let listed: HashSet<_> = self.listed().map(|broker| broker.name.clone()).collect();
         if !is_empty && self.groups.keys().any(|name| !listed.contains(name)) {
             let holders = self.holders();
-            self.groups.retain(|name, _| listed.contains(name) || holders.contains(name));
+            self.groups
+                .retain(|name, _| listed.contains(name) || holders.contains(name));
         }
     }
 
@@ -131,8 +169,10 @@ impl RouteTable {
     }
 
     fn note_broker(&mut self, info: &BrokerInfo) {
-        let known =
-            self.groups.get(&info.name).and_then(|group| group.iter().find(|known| known.info.id == info.id));
+        let known = self
+            .groups
+            .get(&info.name)
+            .and_then(|group| group.iter().find(|known| known.info.id == info.id));
         let connection = match known {
             Some(known) if known.info == *info => return,
             Some(known) if known.info.address == info.address => Ok(known.connection.clone()),
@@ -141,7 +181,10 @@ impl RouteTable {
         if let Ok(connection) = connection {
             let group = self.groups.entry(info.name.clone()).or_default();
             group.retain(|known| known.info.id != info.id);
-            group.push(Arc::new(Broker { info: info.clone(), connection }));
+            group.push(Arc::new(Broker {
+                info: info.clone(),
+                connection,
+            }));
             group.sort_by_key(|broker| std::cmp::Reverse(rank(&broker.info)));
         }
     }
@@ -154,7 +197,13 @@ impl RouteTable {
             .get(&layout.topic)
             .is_none_or(|known| known.layout.version < layout.version || layout.version.is_none());
         if is_news {
-            self.layouts.insert(layout.topic.clone(), KnownLayout { layout: Arc::new(layout), source: None });
+            self.layouts.insert(
+                layout.topic.clone(),
+                KnownLayout {
+                    layout: Arc::new(layout),
+                    source: None,
+                },
+            );
         }
         is_news
     }
@@ -176,8 +225,15 @@ impl RouteTable {
 
     /// A name server's refusal of the access key, if there is one and no name server is connected.
     pub(crate) fn denial(&self) -> Option<Error> {
-        let errors = self.nameservers.values().map(|list| list.as_ref().err()).collect::<Option<Vec<_>>>()?;
-        errors.into_iter().find(|error| error.kind() == ErrorKind::Denied).cloned()
+        let errors = self
+            .nameservers
+            .values()
+            .map(|list| list.as_ref().err())
+            .collect::<Option<Vec<_>>>()?;
+        errors
+            .into_iter()
+            .find(|error| error.kind() == ErrorKind::Denied)
+            .cloned()
     }
 
     /// Why no broker is known.
@@ -190,7 +246,10 @@ impl RouteTable {
         if let Some(denial) = self.denial() {
             return denial;
         }
-        let causes = self.nameservers.values().filter_map(|list| Some(list.as_ref().err()?.to_string()));
+        let causes = self
+            .nameservers
+            .values()
+            .filter_map(|list| Some(list.as_ref().err()?.to_string()));
         Error::unavailable(format!(
             "no name server can be reached ({}); start one with `mrmq dev`, or correct the address",
             causes.collect::<Vec<_>>().join("; ")

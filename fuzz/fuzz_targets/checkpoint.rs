@@ -17,14 +17,19 @@ fn frozen_copy() -> TempDir {
     let dir = tempfile::tempdir().unwrap();
     for (path, bytes) in &FROZEN.files {
         let path = dir.path().join(path);
-        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, bytes)).unwrap();
+        fs::create_dir_all(path.parent().unwrap())
+            .and_then(|()| fs::write(&path, bytes))
+            .unwrap();
     }
     dir
 }
 
 libfuzzer_sys::fuzz_target!(|input: (Vec<Parts>, Vec<Edit>)| {
     let ((items, edits), mut checkpoint) = (input, FROZEN.checkpoint_header.clone());
-    for item in items.iter().flat_map(|parts| parts.resolve(&FROZEN.checkpoint_items)) {
+    for item in items
+        .iter()
+        .flat_map(|parts| parts.resolve(&FROZEN.checkpoint_items))
+    {
         checkpoint.extend((item.len() as u32).to_le_bytes());
         checkpoint.extend(item);
     }
@@ -33,11 +38,18 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<Parts>, Vec<Edit>)| {
     let dir = frozen_copy();
     fs::write(dir.path().join("checkpoint"), checkpoint).unwrap();
 
-    let last_segment =
-        FROZEN.files.iter().map(|(path, _)| path).rfind(|path| path.starts_with("commitlog")).unwrap();
+    let last_segment = FROZEN
+        .files
+        .iter()
+        .map(|(path, _)| path)
+        .rfind(|path| path.starts_with("commitlog"))
+        .unwrap();
     if let Ok(opened) = store::open(dir.path()) {
         assert_eq!(opened.written_end(), *LOG_END);
         store::read_and_close(&opened);
-        assert!(dir.path().join(last_segment).exists(), "the segment that was being written has gone");
+        assert!(
+            dir.path().join(last_segment).exists(),
+            "the segment that was being written has gone"
+        );
     }
 });

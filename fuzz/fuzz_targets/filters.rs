@@ -10,8 +10,13 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let (expression, properties) = (expression.unwrap_or_default(), [("a", a), ("b", b)]);
 
     if let Some(filter) = Filter::tags(expression) {
-        let named: Vec<_> = expression.split("||").map(str::trim).filter(|tag| !tag.is_empty()).collect();
-        let passes = named.iter().all(|named| *named == "*") || tag.is_some_and(|tag| named.contains(&tag));
+        let named: Vec<_> = expression
+            .split("||")
+            .map(str::trim)
+            .filter(|tag| !tag.is_empty())
+            .collect();
+        let passes =
+            named.iter().all(|named| *named == "*") || tag.is_some_and(|tag| named.contains(&tag));
         assert_eq!(filter.matches(tag, &properties), passes);
     }
     if let Some(filter) = Filter::sql(expression) {

@@ -29,15 +29,29 @@ impl Sent {
             bytes.extend(unit.encode(end.0 + bytes.len() as u64));
         }
         edit(&mut bytes, &self.damage);
-        let usual = self.units.last().is_some_and(|unit| unit.is_seal).then_some(SEGMENT_BYTES);
-        let next_segment_bytes = self.next_segment_bytes.map_or(usual, |bytes| bytes.map(u64::from));
-        LogChunk { start: Position(start), bytes: bytes.into(), next_segment_bytes }
+        let usual = self
+            .units
+            .last()
+            .is_some_and(|unit| unit.is_seal)
+            .then_some(SEGMENT_BYTES);
+        let next_segment_bytes = self
+            .next_segment_bytes
+            .map_or(usual, |bytes| bytes.map(u64::from));
+        LogChunk {
+            start: Position(start),
+            bytes: bytes.into(),
+            next_segment_bytes,
+        }
     }
 }
 
 libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Sent>)| {
     let ((is_trimmed, stream), dir) = (input, tempfile::tempdir().unwrap());
-    write_segment(dir.path(), first_base(is_trimmed), &segment_header(first_base(is_trimmed)));
+    write_segment(
+        dir.path(),
+        first_base(is_trimmed),
+        &segment_header(first_base(is_trimmed)),
+    );
     std::fs::write(dir.path().join("partial"), "").unwrap();
     let follower = store::open(dir.path()).unwrap();
 
@@ -48,14 +62,22 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Sent>)| {
             match writer.append_copy(&piece) {
                 // A trim in the piece may be about to remove its segment, so it is read back here.
                 Ok(()) => {
-                    assert_eq!(log.log_chunk(before, writer.end(), usize::MAX).unwrap().0.bytes, piece.bytes)
+                    assert_eq!(
+                        log.log_chunk(before, writer.end(), usize::MAX)
+                            .unwrap()
+                            .0
+                            .bytes,
+                        piece.bytes
+                    )
                 }
                 Err(Error::BadCopy(_)) => assert_eq!(writer.end(), before),
                 Err(_) => return None,
             }
             Some(writer.end())
         });
-        let Ok(Some(end)) = RUNTIME.block_on(async { job.await?.wait().await }) else { break };
+        let Ok(Some(end)) = RUNTIME.block_on(async { job.await?.wait().await }) else {
+            break;
+        };
         RUNTIME.block_on(follower.copyable_beyond(Position(end.0 - 1)));
     }
     store::read_and_close(&follower);

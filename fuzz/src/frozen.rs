@@ -6,7 +6,10 @@ use std::sync::LazyLock;
 
 use crate::log::{RECORD_HEADER_BYTES, SEGMENT_HEADER_BYTES, UNIT_HEADER_BYTES, length_at};
 
-const DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../integration-tests/frozen/format-1");
+const DIR: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../integration-tests/frozen/format-1"
+);
 /// Its magic, version, store id and last unit.
 const CHECKPOINT_HEADER_BYTES: usize = 36;
 /// Larger records are only filler.
@@ -29,22 +32,46 @@ impl Frozen {
     fn read() -> Self {
         let mut files = Vec::new();
         for dir in ["commitlog", "consumequeue"] {
-            for entry in fs::read_dir(Path::new(DIR).join(dir)).unwrap().map(Result::unwrap) {
-                files.push((Path::new(dir).join(entry.file_name()), fs::read(entry.path()).unwrap()));
+            for entry in fs::read_dir(Path::new(DIR).join(dir))
+                .unwrap()
+                .map(Result::unwrap)
+            {
+                files.push((
+                    Path::new(dir).join(entry.file_name()),
+                    fs::read(entry.path()).unwrap(),
+                ));
             }
         }
         files.sort();
-        let segments = files.iter().filter(|(path, _)| path.starts_with("commitlog"));
-        let records = segments.flat_map(|(_, segment)| records_in(segment)).collect();
-        let base = files[0].0.file_name().unwrap().to_str().unwrap().parse().unwrap();
+        let segments = files
+            .iter()
+            .filter(|(path, _)| path.starts_with("commitlog"));
+        let records = segments
+            .flat_map(|(_, segment)| records_in(segment))
+            .collect();
+        let base = files[0]
+            .0
+            .file_name()
+            .unwrap()
+            .to_str()
+            .unwrap()
+            .parse()
+            .unwrap();
 
         let checkpoint = fs::read(Path::new(DIR).join("checkpoint")).unwrap();
-        let (header, mut rest) = checkpoint[..checkpoint.len() - 4].split_at(CHECKPOINT_HEADER_BYTES);
+        let (header, mut rest) =
+            checkpoint[..checkpoint.len() - 4].split_at(CHECKPOINT_HEADER_BYTES);
         let mut checkpoint_items = Vec::new();
         while let Some(len) = length_at(rest, 0) {
             checkpoint_items.push(rest.split_off(..4 + len).unwrap()[4..].to_vec());
         }
-        Self { files, base, records, checkpoint_header: header.into(), checkpoint_items }
+        Self {
+            files,
+            base,
+            records,
+            checkpoint_header: header.into(),
+            checkpoint_items,
+        }
     }
 }
 
@@ -55,7 +82,9 @@ fn records_in(segment: &[u8]) -> Vec<Vec<u8>> {
         let mut records = &unit[UNIT_HEADER_BYTES..end];
         while let Some(len) = length_at(records, 4) {
             let record = records.split_off(..RECORD_HEADER_BYTES + len).unwrap();
-            found.extend((len <= MAX_RECORD_BYTES).then(|| record[RECORD_HEADER_BYTES - 1..].to_vec()));
+            found.extend(
+                (len <= MAX_RECORD_BYTES).then(|| record[RECORD_HEADER_BYTES - 1..].to_vec()),
+            );
         }
         unit = &unit[end.next_multiple_of(8)..];
     }

@@ -24,12 +24,19 @@ pub enum Edit {
 
 pub fn edit(bytes: &mut Vec<u8>, edits: &[Edit]) {
     for edit in edits {
-        let (Edit::Set { at, .. } | Edit::Saturate { at } | Edit::Varint { at, .. } | Edit::Truncate { at }) =
-            edit;
-        let Some(at) = usize::from(*at).checked_rem(bytes.len()) else { return };
+        let (Edit::Set { at, .. }
+        | Edit::Saturate { at }
+        | Edit::Varint { at, .. }
+        | Edit::Truncate { at }) = edit;
+        let Some(at) = usize::from(*at).checked_rem(bytes.len()) else {
+            return;
+        };
         match edit {
             Edit::Set { byte, .. } => bytes[at] = *byte,
-            Edit::Saturate { .. } => bytes[at..].iter_mut().take(8).for_each(|byte| *byte = u8::MAX),
+            Edit::Saturate { .. } => bytes[at..]
+                .iter_mut()
+                .take(8)
+                .for_each(|byte| *byte = u8::MAX),
             Edit::Varint { number, .. } => {
                 let groups = (0..9).map(|group| (number >> (7 * group)) as u8 | 0x80);
                 bytes.splice(at..=at, groups.chain([(number >> 63) as u8]));
@@ -64,7 +71,11 @@ impl Parts {
                 edit(&mut bytes, edits);
                 vec![bytes]
             }
-            Self::Run { start, len } => from(start).iter().take(usize::from(*len)).cloned().collect(),
+            Self::Run { start, len } => from(start)
+                .iter()
+                .take(usize::from(*len))
+                .cloned()
+                .collect(),
         }
     }
 }

@@ -29,8 +29,9 @@ pub(crate) fn length_at(bytes: &[u8], at: usize) -> Option<usize> {
 }
 
 fn checksum(position: u64, bytes: &[u8]) -> [u8; 4] {
-    let mut hasher =
-        crc32fast::Hasher::new_with_initial(crc32fast::hash(&STORE_ID) ^ (position ^ position >> 32) as u32);
+    let mut hasher = crc32fast::Hasher::new_with_initial(
+        crc32fast::hash(&STORE_ID) ^ (position ^ position >> 32) as u32,
+    );
     hasher.update(bytes);
     hasher.finalize().to_le_bytes()
 }
@@ -38,14 +39,32 @@ fn checksum(position: u64, bytes: &[u8]) -> [u8; 4] {
 impl Unit {
     pub fn encode(&self, position: u64) -> Vec<u8> {
         let mut records = Vec::new();
-        for record in self.records.iter().flat_map(|parts| parts.resolve(&FROZEN.records)) {
-            records.extend([0, record.len().saturating_sub(1) as u32].map(u32::to_le_bytes).concat());
+        for record in self
+            .records
+            .iter()
+            .flat_map(|parts| parts.resolve(&FROZEN.records))
+        {
+            records.extend(
+                [0, record.len().saturating_sub(1) as u32]
+                    .map(u32::to_le_bytes)
+                    .concat(),
+            );
             records.extend(record);
         }
-        let (magic, len) = (if self.is_seal { b"seal" } else { b"unit" }, records.len() as u32);
-        let mut unit =
-            [magic, &len.to_le_bytes(), &[0; 4], &self.flushed.to_le_bytes(), &[0; 4], &[0; 4], &*records]
-                .concat();
+        let (magic, len) = (
+            if self.is_seal { b"seal" } else { b"unit" },
+            records.len() as u32,
+        );
+        let mut unit = [
+            magic,
+            &len.to_le_bytes(),
+            &[0; 4],
+            &self.flushed.to_le_bytes(),
+            &[0; 4],
+            &[0; 4],
+            &*records,
+        ]
+        .concat();
         edit(&mut unit, self.edits.as_deref().unwrap_or_default());
         unit.resize(unit.len().max(UNIT_HEADER_BYTES).next_multiple_of(8), 0);
 
@@ -71,9 +90,14 @@ pub fn first_base(is_trimmed: bool) -> u64 {
 }
 
 pub fn segment_header(base: u64) -> Vec<u8> {
-    let fields =
-        [&b"mrmq-log"[..], &1u32.to_le_bytes(), &STORE_ID, &base.to_le_bytes(), &SEGMENT_BYTES.to_le_bytes()]
-            .concat();
+    let fields = [
+        &b"mrmq-log"[..],
+        &1u32.to_le_bytes(),
+        &STORE_ID,
+        &base.to_le_bytes(),
+        &SEGMENT_BYTES.to_le_bytes(),
+    ]
+    .concat();
     [&*fields, &crc32fast::hash(&fields).to_le_bytes()].concat()
 }
 
@@ -81,5 +105,7 @@ pub fn write_segment(data_dir: &Path, base: u64, bytes: &[u8]) {
     let dir = data_dir.join("commitlog");
     fs::create_dir_all(&dir).unwrap();
     let mut file = File::create(dir.join(format!("{base:020}"))).unwrap();
-    file.write_all(bytes).and_then(|()| file.set_len(SEGMENT_BYTES)).unwrap();
+    file.write_all(bytes)
+        .and_then(|()| file.set_len(SEGMENT_BYTES))
+        .unwrap();
 }

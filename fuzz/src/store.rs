@@ -22,7 +22,10 @@ struct QuickDisk {
 
 impl Disk for QuickDisk {
     fn allocate(&self, _: &Path, file: &File, len_bytes: u64) -> io::Result<()> {
-        assert!(self.allocations.fetch_add(1, Ordering::Relaxed) < MAX_ALLOCATIONS, "this would fill a disk");
+        assert!(
+            self.allocations.fetch_add(1, Ordering::Relaxed) < MAX_ALLOCATIONS,
+            "this would fill a disk"
+        );
         file.set_len(len_bytes.max(file.metadata()?.len()))
     }
 
@@ -36,14 +39,26 @@ impl Disk for QuickDisk {
 }
 
 pub fn open(dir: &Path) -> Result<Store<State>> {
-    Store::open(Options { disk: Arc::<QuickDisk>::default(), ..Options::new(dir) }, |_, _| ())
+    Store::open(
+        Options {
+            disk: Arc::<QuickDisk>::default(),
+            ..Options::new(dir)
+        },
+        |_, _| (),
+    )
 }
 
 /// Any of this may fail, and none of it may panic or hang.
 pub fn read_and_close(store: &Store<State>) {
     let (log, mut id_hashes) = (store.reader(), Vec::new());
-    for mut queue in log.queue_keys().into_iter().filter_map(|key| log.queue(key)) {
-        let offsets = (queue.first_offset().0..queue.end_offset().0).rev().take(MESSAGES_READ_PER_QUEUE);
+    for mut queue in log
+        .queue_keys()
+        .into_iter()
+        .filter_map(|key| log.queue(key))
+    {
+        let offsets = (queue.first_offset().0..queue.end_offset().0)
+            .rev()
+            .take(MESSAGES_READ_PER_QUEUE);
         let ids = offsets.filter_map(|offset| message_id(queue.message(Offset(offset)).ok()?));
         id_hashes.extend(ids.map(|id| crc32fast::hash(id.as_bytes())));
         queue.extent(Offset(0)..queue.end_offset());

@@ -13,7 +13,8 @@ use tokio_stream::StreamExt;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
-    FaultyDisk, Finished, PATIENCE, Process, Seen, TestClock, eventually, mrmq, soon, steady_address, vacated,
+    FaultyDisk, Finished, PATIENCE, Process, Seen, TestClock, eventually, mrmq, soon,
+    steady_address, vacated,
 };
 
 /// A broker that can be stopped and started.
@@ -25,13 +26,20 @@ pub struct Node {
 
 impl Node {
     pub async fn try_start(&mut self) -> Result<(), mrmq_broker::Error> {
-        for address in self.config.metrics_address.into_iter().chain([self.config.listen]) {
+        for address in self
+            .config
+            .metrics_address
+            .into_iter()
+            .chain([self.config.listen])
+        {
             vacated(address).await;
         }
         let stop = CancellationToken::new().drop_guard();
         let listener = TcpListener::bind(self.config.listen).await?;
-        self.running =
-            Some((Broker::start(self.config.clone(), listener, stop.token().clone()).await?, stop));
+        self.running = Some((
+            Broker::start(self.config.clone(), listener, stop.token().clone()).await?,
+            stop,
+        ));
         Ok(())
     }
 
@@ -66,16 +74,25 @@ impl Node {
 
     /// Deletes all that is derived from the CommitLog. The broker must be stopped.
     pub fn keep_only_the_log(&self) {
-        for path in std::fs::read_dir(&self.config.store.dir).unwrap().map(|entry| entry.unwrap().path()) {
+        for path in std::fs::read_dir(&self.config.store.dir)
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+        {
             if !path.ends_with("commitlog") {
-                std::fs::remove_dir_all(&path).or_else(|_| std::fs::remove_file(&path)).unwrap();
+                std::fs::remove_dir_all(&path)
+                    .or_else(|_| std::fs::remove_file(&path))
+                    .unwrap();
             }
         }
     }
 
     /// Its own word on how it stands. It is empty if the broker does not answer.
     pub async fn status(&self) -> BrokerStatus {
-        let answer = self.connect().admin().get_status(mrmq_proto::v1::GetStatusRequest {}).await;
+        let answer = self
+            .connect()
+            .admin()
+            .get_status(mrmq_proto::v1::GetStatusRequest {})
+            .await;
         answer.map(|status| status.into_inner()).unwrap_or_default()
     }
 
@@ -101,10 +118,20 @@ impl TestCluster {
 
     /// No brokers yet. Every server gets `security`, and the cluster's own client `access`.
     pub async fn secured(security: SecuritySettings, access: &Access) -> Self {
-        let (listener, stop) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), CancellationToken::new());
+        let (listener, stop) = (
+            TcpListener::bind("127.0.0.1:0").await.unwrap(),
+            CancellationToken::new(),
+        );
         let nameserver = listener.local_addr().unwrap().to_string();
-        let config = mrmq_nameserver::Config { security: security.clone(), ..Default::default() };
-        tokio::spawn(mrmq_nameserver::prepare(config, listener, stop.clone()).await.unwrap());
+        let config = mrmq_nameserver::Config {
+            security: security.clone(),
+            ..Default::default()
+        };
+        tokio::spawn(
+            mrmq_nameserver::prepare(config, listener, stop.clone())
+                .await
+                .unwrap(),
+        );
         Self {
             mq: Client::with_access(&nameserver, access).unwrap(),
             security,
@@ -150,7 +177,13 @@ impl TestCluster {
     pub async fn add_master(&mut self, name: &str, settings: &[(&str, &str)]) {
         self.add(name, settings).start().await;
         for node in self.nodes.iter().filter(|node| node.running.is_some()) {
-            eventually!(node.status().await.broker_groups.iter().any(|group| group.name == name));
+            eventually!(
+                node.status()
+                    .await
+                    .broker_groups
+                    .iter()
+                    .any(|group| group.name == name)
+            );
         }
         eventually!(
             self.mq
@@ -163,18 +196,32 @@ impl TestCluster {
 
     /// Waits until every broker is up, in sync, and has heard from the others.
     pub async fn whole(&self) {
-        eventually!(self.mq.admin().check_cluster().await.is_ok_and(|problems| problems.is_empty()));
+        eventually!(
+            self.mq
+                .admin()
+                .check_cluster()
+                .await
+                .is_ok_and(|problems| problems.is_empty())
+        );
     }
 
     /// Runs a command whose arguments have no blanks in them.
     pub async fn run(&self, words: &str) -> Finished {
-        Process::run(&mut mrmq(&self.nameserver, &words.split(' ').collect::<Vec<_>>())).await
+        Process::run(&mut mrmq(
+            &self.nameserver,
+            &words.split(' ').collect::<Vec<_>>(),
+        ))
+        .await
     }
 
     /// Has a group consume all that there is for it.
     pub async fn drain(&self, group: &str, topic: &str) -> Seen {
         let seen = Seen::default();
-        let consumer = self.consumer(group, topic).start(seen.handler()).await.unwrap();
+        let consumer = self
+            .consumer(group, topic)
+            .start(seen.handler())
+            .await
+            .unwrap();
         eventually!(
             self.progress(group)
                 .await
@@ -193,27 +240,43 @@ impl TestCluster {
             let send = |number: &u64| {
                 producer.send(Message::new(topic, number.to_string()).property("padding", &padding))
             };
-            futures_util::future::try_join_all(chunk.iter().map(send)).await.unwrap();
+            futures_util::future::try_join_all(chunk.iter().map(send))
+                .await
+                .unwrap();
         }
     }
 
     /// How many of a topic's messages are in the logs of the brokers that are up.
     pub async fn stored(&self, topic: &str) -> u64 {
-        let usages = Partial::split(self.mq.admin().usage().await).unwrap().answer;
+        let usages = Partial::split(self.mq.admin().usage().await)
+            .unwrap()
+            .answer;
         let topics = usages.into_values().flat_map(|usage| usage.topics);
-        topics.filter(|usage| usage.topic == topic).map(|usage| usage.messages).sum()
+        topics
+            .filter(|usage| usage.topic == topic)
+            .map(|usage| usage.messages)
+            .sum()
     }
 
     /// Adds a broker that is not yet started.
     pub fn add(&mut self, name: &str, settings: &[(&str, &str)]) -> &mut Node {
         let data = tempfile::tempdir().unwrap();
         let mut config = Config::new(data.path());
-        (config.name, config.nameservers, config.time) =
-            (name.into(), vec![self.nameserver.clone()], self.clock.clone());
+        (config.name, config.nameservers, config.time) = (
+            name.into(),
+            vec![self.nameserver.clone()],
+            self.clock.clone(),
+        );
         (config.listen, config.store.segment_bytes) = (steady_address().parse().unwrap(), 1 << 20);
         config.security = self.security.clone();
-        settings.iter().for_each(|(key, value)| config.set(key, value).unwrap());
-        self.nodes.push(Node { config, running: None, _data: data });
+        settings
+            .iter()
+            .for_each(|(key, value)| config.set(key, value).unwrap());
+        self.nodes.push(Node {
+            config,
+            running: None,
+            _data: data,
+        });
         self.nodes.last_mut().unwrap()
     }
 
@@ -224,7 +287,16 @@ impl TestCluster {
 
     /// A call made on an old connection before its end is noticed would fail.
     pub async fn reconnected(&self) {
-        eventually!(self.mq.admin().cluster_status().await.unwrap().brokers.values().all(Result::is_ok));
+        eventually!(
+            self.mq
+                .admin()
+                .cluster_status()
+                .await
+                .unwrap()
+                .brokers
+                .values()
+                .all(Result::is_ok)
+        );
     }
 
     /// Its timeout is long, so that a busy machine fails no send.
@@ -253,7 +325,8 @@ impl TestCluster {
 
     /// Sends each number as a body.
     pub async fn send_numbers(&self, topic: &str, numbers: std::ops::Range<u64>) {
-        self.send_all(numbers.map(|number| Message::new(topic, number.to_string()))).await;
+        self.send_all(numbers.map(|number| Message::new(topic, number.to_string())))
+            .await;
     }
 
     /// How many messages are in a topic's queues, and how many wait to enter them.
@@ -266,7 +339,9 @@ impl TestCluster {
             .unwrap()
             .into_values()
             .flat_map(|status| status.queues);
-        queues.fold((0, 0), |(stored, delayed), queue| (stored + queue.end_offset, delayed + queue.delayed))
+        queues.fold((0, 0), |(stored, delayed), queue| {
+            (stored + queue.end_offset, delayed + queue.delayed)
+        })
     }
 
     pub async fn summary(&self, group: &str) -> GroupSummary {
@@ -294,10 +369,24 @@ impl TestCluster {
 
     /// Waits until a group has nothing left to be delivered.
     pub async fn settled(&self, group: &str) {
-        eventually!(matches!(self.summary(group).await, GroupSummary { lag: 0, retrying: 0, .. }));
+        eventually!(matches!(
+            self.summary(group).await,
+            GroupSummary {
+                lag: 0,
+                retrying: 0,
+                ..
+            }
+        ));
     }
 
     pub async fn dead_letters(&self, group: &str) -> Vec<DeadLetter> {
-        self.mq.admin().list_dead_letters(group).await.unwrap().map(Result::unwrap).collect().await
+        self.mq
+            .admin()
+            .list_dead_letters(group)
+            .await
+            .unwrap()
+            .map(Result::unwrap)
+            .collect()
+            .await
     }
 }

@@ -20,7 +20,8 @@ pub struct Server {
 
 impl Server {
     pub async fn start(&mut self) {
-        self.process = Some(Process::serve(mrmq(&self.nameservers, &[]).args(&self.arguments)).await);
+        self.process =
+            Some(Process::serve(mrmq(&self.nameservers, &[]).args(&self.arguments)).await);
     }
 
     pub fn process(&mut self) -> &mut Process {
@@ -32,7 +33,12 @@ impl Server {
     }
 
     pub async fn stop(&mut self) {
-        self.process.take().expect("it is running").terminate().await.succeeded();
+        self.process
+            .take()
+            .expect("it is running")
+            .terminate()
+            .await
+            .succeeded();
     }
 
     pub fn signal(&mut self, signal: Signal) {
@@ -46,8 +52,12 @@ impl Server {
     }
 
     pub fn set_aside_files(&self) -> Vec<PathBuf> {
-        let paths = std::fs::read_dir(&self.data_dir).unwrap().map(|entry| entry.unwrap().path());
-        paths.filter(|path| path.extension().is_some_and(|extension| extension == "log")).collect()
+        let paths = std::fs::read_dir(&self.data_dir)
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        paths
+            .filter(|path| path.extension().is_some_and(|extension| extension == "log"))
+            .collect()
     }
 }
 
@@ -63,14 +73,27 @@ pub struct Deployment {
 impl Deployment {
     /// Two name servers and these brokers, as (key, role), with small segments.
     pub async fn start(brokers: &[(&str, &str)]) -> Self {
-        Self::start_in(tempfile::tempdir().unwrap(), brokers, &["--set", "mappedFileSizeCommitLog=1048576"])
-            .await
+        Self::start_in(
+            tempfile::tempdir().unwrap(),
+            brokers,
+            &["--set", "mappedFileSizeCommitLog=1048576"],
+        )
+        .await
     }
 
-    pub async fn start_in(data: TempDir, brokers: &[(&str, &str)], broker_arguments: &[&str]) -> Self {
+    pub async fn start_in(
+        data: TempDir,
+        brokers: &[(&str, &str)],
+        broker_arguments: &[&str],
+    ) -> Self {
         let addresses = [steady_address(), steady_address()];
-        let (nameservers, broker_arguments) =
-            (addresses.join(";"), broker_arguments.iter().map(|word| word.to_string()).collect());
+        let (nameservers, broker_arguments) = (
+            addresses.join(";"),
+            broker_arguments
+                .iter()
+                .map(|word| word.to_string())
+                .collect(),
+        );
         let mut deployment = Self {
             mq: Client::new(&nameservers).unwrap(),
             nameservers,
@@ -79,7 +102,10 @@ impl Deployment {
             data,
         };
         for (key, address) in ["ns0", "ns1"].into_iter().zip(addresses) {
-            deployment.add_server(key, vec!["nameserver".into(), "--listen".into(), address]).start().await;
+            deployment
+                .add_server(key, vec!["nameserver".into(), "--listen".into(), address])
+                .start()
+                .await;
         }
         for (key, role) in brokers {
             deployment.add(key, role).start().await;
@@ -95,7 +121,10 @@ impl Deployment {
             nameservers: self.nameservers.clone(),
             process: None,
         };
-        self.servers.entry(key.into()).insert_entry(server).into_mut()
+        self.servers
+            .entry(key.into())
+            .insert_entry(server)
+            .into_mut()
     }
 
     /// Adds a broker that is not yet started.
@@ -114,7 +143,13 @@ impl Deployment {
             "--data-dir",
             dir.to_str().unwrap(),
         ];
-        self.add_server(key, own.into_iter().map(String::from).chain(self.broker_arguments.clone()).collect())
+        self.add_server(
+            key,
+            own.into_iter()
+                .map(String::from)
+                .chain(self.broker_arguments.clone())
+                .collect(),
+        )
     }
 
     pub fn server(&mut self, key: &str) -> &mut Server {
@@ -126,7 +161,11 @@ impl Deployment {
     }
 
     pub async fn run(&self, words: &str) -> Finished {
-        Process::run(&mut mrmq(&self.nameservers, &words.split(' ').collect::<Vec<_>>())).await
+        Process::run(&mut mrmq(
+            &self.nameservers,
+            &words.split(' ').collect::<Vec<_>>(),
+        ))
+        .await
     }
 
     /// Waits until each running broker is a master that knows all the groups, or a slave that is close behind one.
@@ -136,10 +175,19 @@ impl Deployment {
             .iter()
             .filter(|(key, server)| !key.starts_with("ns") && server.process.is_some())
             .collect();
-        let groups =
-            running.iter().map(|(key, _)| &key[..1]).collect::<std::collections::BTreeSet<_>>().len();
+        let groups = running
+            .iter()
+            .map(|(key, _)| &key[..1])
+            .collect::<std::collections::BTreeSet<_>>()
+            .len();
         eventually!({
-            let masters: Vec<_> = self.status().await.brokers.into_values().flatten().collect();
+            let masters: Vec<_> = self
+                .status()
+                .await
+                .brokers
+                .into_values()
+                .flatten()
+                .collect();
             let slaves = masters
                 .iter()
                 .flat_map(|master| &master.slaves)
@@ -160,19 +208,30 @@ impl Deployment {
         self.server(master).stop().await;
         self.server(slave).stop().await;
         let read = |dir: &Path| {
-            let entries = std::fs::read_dir(dir.join("commitlog")).unwrap().map(|entry| entry.unwrap());
+            let entries = std::fs::read_dir(dir.join("commitlog"))
+                .unwrap()
+                .map(|entry| entry.unwrap());
             entries
                 .filter(|entry| entry.path().extension().is_none())
                 .map(|entry| (entry.file_name(), std::fs::read(entry.path()).unwrap()))
                 .collect::<BTreeMap<_, _>>()
         };
-        let [of_master, of_slave] = [master, slave]
-            .map(|key| read(&self.servers[key].data_dir).into_values().flatten().collect::<Vec<_>>());
+        let [of_master, of_slave] = [master, slave].map(|key| {
+            read(&self.servers[key].data_dir)
+                .into_values()
+                .flatten()
+                .collect::<Vec<_>>()
+        });
         // The master ends with one empty unit, which notes its last flush, after it has hung up.
-        let same_bytes = of_master.iter().zip(&of_slave).take_while(|(a, b)| a == b).count();
+        let same_bytes = of_master
+            .iter()
+            .zip(&of_slave)
+            .take_while(|(a, b)| a == b)
+            .count();
         let is_blank = |rest: &[u8]| rest.iter().all(|byte| *byte == 0);
         assert!(
-            is_blank(&of_slave[same_bytes..]) && is_blank(of_master.get(same_bytes + 24..).unwrap_or(&[])),
+            is_blank(&of_slave[same_bytes..])
+                && is_blank(of_master.get(same_bytes + 24..).unwrap_or(&[])),
             "they differ at {same_bytes}"
         );
     }

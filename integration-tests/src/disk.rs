@@ -32,7 +32,11 @@ struct State {
 }
 
 pub fn segment_count(log_dir: &Path) -> usize {
-    fs::read_dir(log_dir).unwrap().flatten().filter(|entry| entry.path().extension().is_none()).count()
+    fs::read_dir(log_dir)
+        .unwrap()
+        .flatten()
+        .filter(|entry| entry.path().extension().is_none())
+        .count()
 }
 
 fn injected() -> io::Error {
@@ -43,19 +47,28 @@ impl Default for FaultyDisk {
     fn default() -> Self {
         let dir = tempfile::tempdir().unwrap();
         let disk = Self::on(SimulatedDisk::at(dir.path()));
-        Self { _own_platter: Some(dir), ..disk }
+        Self {
+            _own_platter: Some(dir),
+            ..disk
+        }
     }
 }
 
 impl FaultyDisk {
     pub fn on(platter: SimulatedDisk) -> Self {
-        Self { state: Mutex::default(), changed: Condvar::new(), platter: platter.into(), _own_platter: None }
+        Self {
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            platter: platter.into(),
+            _own_platter: None,
+        }
     }
 
     fn before_sync(&self) -> io::Result<parking_lot::MutexGuard<'_, State>> {
         let mut state = self.state.lock();
         state.stalled_syncs += u64::from(state.is_stalled);
-        self.changed.wait_while(&mut state, |state| state.is_stalled);
+        self.changed
+            .wait_while(&mut state, |state| state.is_stalled);
         if state.last_sync == Some(state.syncs) {
             state.failing_syncs = u64::MAX;
         }
@@ -125,8 +138,10 @@ impl FaultyDisk {
 impl Disk for FaultyDisk {
     fn allocate(&self, path: &Path, file: &File, len_bytes: u64) -> io::Result<()> {
         let (state, dir) = (self.state.lock(), path.parent().unwrap());
-        let is_one_too_many =
-            dir.ends_with("commitlog") && state.max_segments.is_some_and(|max| segment_count(dir) >= max);
+        let is_one_too_many = dir.ends_with("commitlog")
+            && state
+                .max_segments
+                .is_some_and(|max| segment_count(dir) >= max);
         if (state.is_full || is_one_too_many) && file.metadata()?.len() < len_bytes {
             return Err(rustix::io::Errno::NOSPC.into());
         }
@@ -135,12 +150,21 @@ impl Disk for FaultyDisk {
 
     fn space(&self, dir: &Path) -> io::Result<DiskSpace> {
         let real = RealDisk.space(dir)?;
-        Ok(if self.state.lock().is_full { DiskSpace { available_bytes: 0, ..real } } else { real })
+        Ok(if self.state.lock().is_full {
+            DiskSpace {
+                available_bytes: 0,
+                ..real
+            }
+        } else {
+            real
+        })
     }
 
     fn write_at(&self, path: &Path, file: &File, bytes: &[u8], at_byte: u64) -> io::Result<()> {
         if std::mem::take(&mut self.state.lock().fails_a_write) {
-            return RealDisk.write_at(path, file, &bytes[..bytes.len() / 2], at_byte).and(Err(injected()));
+            return RealDisk
+                .write_at(path, file, &bytes[..bytes.len() / 2], at_byte)
+                .and(Err(injected()));
         }
         RealDisk.write_at(path, file, bytes, at_byte)
     }
@@ -154,6 +178,10 @@ impl Disk for FaultyDisk {
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         let _powered = self.before_sync()?;
         // What is above a store is not the test's own.
-        if std::env::temp_dir().starts_with(dir) { Ok(()) } else { self.platter.lock().sync_dir(dir) }
+        if std::env::temp_dir().starts_with(dir) {
+            Ok(())
+        } else {
+            self.platter.lock().sync_dir(dir)
+        }
     }
 }

@@ -46,23 +46,39 @@ macro_rules! eventually {
 
 /// Waits for a future that ought to finish.
 pub async fn soon<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.expect("it did not finish")
+    tokio::time::timeout(PATIENCE, future)
+        .await
+        .expect("it did not finish")
 }
 
 /// The status and the body. Each of `headers` ends with CRLF.
 pub async fn http_get(address: &str, path: &str, headers: &str) -> (u16, String) {
-    let (mut socket, mut response) = (tokio::net::TcpStream::connect(address).await.unwrap(), String::new());
-    socket.write_all(format!("GET {path} HTTP/1.0\r\n{headers}\r\n").as_bytes()).await.unwrap();
+    let (mut socket, mut response) = (
+        tokio::net::TcpStream::connect(address).await.unwrap(),
+        String::new(),
+    );
+    socket
+        .write_all(format!("GET {path} HTTP/1.0\r\n{headers}\r\n").as_bytes())
+        .await
+        .unwrap();
     soon(socket.read_to_string(&mut response)).await.unwrap();
     let (head, body) = response.split_once("\r\n\r\n").unwrap();
-    (head.split(' ').nth(1).unwrap().parse().unwrap(), body.into())
+    (
+        head.split(' ').nth(1).unwrap().parse().unwrap(),
+        body.into(),
+    )
 }
 
 /// The value of one of a server's metrics. `series` is its name without the prefix, and any labels.
 pub async fn figure(address: &str, series: &str) -> Option<f64> {
     let (_, page) = http_get(address, "/metrics", "").await;
-    page.lines()
-        .find_map(|line| line.strip_prefix("mrmq_")?.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    page.lines().find_map(|line| {
+        line.strip_prefix("mrmq_")?
+            .strip_prefix(series)?
+            .strip_prefix(' ')?
+            .parse()
+            .ok()
+    })
 }
 
 /// Bytes that do not compress.

@@ -33,18 +33,31 @@ impl Load {
         let (outcomes, stop) = (Arc::<Mutex<Outcomes>>::default(), CancellationToken::new());
         let (noted, stopped) = (Arc::clone(&outcomes), stop.clone());
         let send = async move {
-            for first in
-                (0..MAX_SENDS).step_by(SENDS_AT_ONCE as usize).take_while(|_| !stopped.is_cancelled())
+            for first in (0..MAX_SENDS)
+                .step_by(SENDS_AT_ONCE as usize)
+                .take_while(|_| !stopped.is_cancelled())
             {
-                let message =
-                    |number: u64| Message::new("t", number.to_string()).property("padding", "p".repeat(200));
-                for (number, outcome) in (first..)
-                    .zip(join_all((first..first + SENDS_AT_ONCE).map(|n| producer.send(message(n)))).await)
-                {
-                    let Outcomes { acknowledged, not_stored, unknown } = &mut *noted.lock();
+                let message = |number: u64| {
+                    Message::new("t", number.to_string()).property("padding", "p".repeat(200))
+                };
+                for (number, outcome) in (first..).zip(
+                    join_all((first..first + SENDS_AT_ONCE).map(|n| producer.send(message(n))))
+                        .await,
+                ) {
+                    let Outcomes {
+                        acknowledged,
+                        not_stored,
+                        unknown,
+                    } = &mut *noted.lock();
                     outcome
                         .map_or_else(
-                            |error| if error.may_be_stored() { unknown } else { not_stored },
+                            |error| {
+                                if error.may_be_stored() {
+                                    unknown
+                                } else {
+                                    not_stored
+                                }
+                            },
                             |_| acknowledged,
                         )
                         .insert(number);
@@ -53,7 +66,11 @@ impl Load {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
         };
-        Self { outcomes, stop, sending: JoinSet::from_iter([send]) }
+        Self {
+            outcomes,
+            stop,
+            sending: JoinSet::from_iter([send]),
+        }
     }
 
     /// Waits until this many more sends have been acknowledged.
@@ -77,7 +94,9 @@ impl Outcomes {
     /// Waits until all that was acknowledged has been seen, and panics if anything was that is said not to be stored.
     pub async fn assert_delivered(&self, seen: &crate::Seen) {
         let numbers = || seen.numbers().into_iter().collect::<BTreeSet<_>>();
-        eventually!(seen.count() >= self.acknowledged.len() && numbers().is_superset(&self.acknowledged));
+        eventually!(
+            seen.count() >= self.acknowledged.len() && numbers().is_superset(&self.acknowledged)
+        );
         assert!(numbers().is_disjoint(&self.not_stored));
     }
 }

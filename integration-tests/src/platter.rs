@@ -32,8 +32,12 @@ pub struct Written {
 impl SimulatedDisk {
     pub fn at(dir: &Path) -> Self {
         fs::create_dir_all(dir).unwrap();
-        let names = fs::read(dir.join("names")).map(|names| serde_json::from_slice(&names).unwrap());
-        Self { dir: dir.into(), names: names.unwrap_or_default() }
+        let names =
+            fs::read(dir.join("names")).map(|names| serde_json::from_slice(&names).unwrap());
+        Self {
+            dir: dir.into(),
+            names: names.unwrap_or_default(),
+        }
     }
 
     fn link(&self, inode: u64) -> PathBuf {
@@ -58,15 +62,23 @@ impl SimulatedDisk {
     }
 
     fn list(&self, dir: &Path) -> io::Result<Names> {
-        let paths = fs::read_dir(dir)?.flatten().map(|entry| entry.path()).filter(|path| path.is_file());
+        let paths = fs::read_dir(dir)?
+            .flatten()
+            .map(|entry| entry.path())
+            .filter(|path| path.is_file());
         // Another thread may have just renamed one.
-        Ok(paths.filter_map(|path| self.pin(&path).ok().map(|inode| (path, inode))).collect())
+        Ok(paths
+            .filter_map(|path| self.pin(&path).ok().map(|inode| (path, inode)))
+            .collect())
     }
 
     /// What is written after this is not covered by the sync.
     pub fn begin_sync(&self, path: &Path) -> io::Result<Written> {
         let inode = self.pin(path)?;
-        Ok(Written { inode, bytes: fs::read(self.link(inode))? })
+        Ok(Written {
+            inode,
+            bytes: fs::read(self.link(inode))?,
+        })
     }
 
     pub fn end_sync(&self, Written { inode, bytes }: Written) -> io::Result<()> {
@@ -74,19 +86,31 @@ impl SimulatedDisk {
             return Ok(());
         }
         // In place, so that a kill leaves a sync that is partly done.
-        let file = File::options().write(true).create(true).truncate(false).open(self.synced(inode))?;
-        file.write_all_at(&bytes, 0).and_then(|()| file.set_len(bytes.len() as u64))
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(self.synced(inode))?;
+        file.write_all_at(&bytes, 0)
+            .and_then(|()| file.set_len(bytes.len() as u64))
     }
 
     pub fn sync_dir(&mut self, dir: &Path) -> io::Result<()> {
-        let old: Vec<_> = self.names.extract_if(.., |path, _| path.parent() == Some(dir)).collect();
+        let old: Vec<_> = self
+            .names
+            .extract_if(.., |path, _| path.parent() == Some(dir))
+            .collect();
         self.names.extend(self.list(dir)?);
         let scratch = self.dir.join("names.tmp");
         fs::write(&scratch, serde_json::to_vec(&self.names)?)?;
         fs::rename(scratch, self.dir.join("names"))?;
         let named: BTreeSet<_> = self.names.values().collect();
         for (_, inode) in old.into_iter().filter(|(_, inode)| !named.contains(inode)) {
-            if self.link(inode).metadata().is_ok_and(|link| link.nlink() == 1) {
+            if self
+                .link(inode)
+                .metadata()
+                .is_ok_and(|link| link.nlink() == 1)
+            {
                 drop(fs::remove_file(self.synced(inode)));
                 fs::remove_file(self.link(inode))?;
             }
@@ -97,18 +121,29 @@ impl SimulatedDisk {
     /// Turns a stopped broker's directory into one that a power cut could have left: each page and each name
     /// that was not synced is kept or lost by chance. Returns how many pages of the CommitLog were lost.
     pub fn lose_unsynced(&mut self, data_dir: &Path, seed: u64) -> io::Result<usize> {
-        let (mut random, mut lost_pages, mut survivors) = (fastrand::Rng::with_seed(seed), 0, Vec::new());
+        let (mut random, mut lost_pages, mut survivors) =
+            (fastrand::Rng::with_seed(seed), 0, Vec::new());
         let entries = fs::read_dir(data_dir)?.flatten().map(|entry| entry.path());
-        let dirs: Vec<_> = entries.filter(|path| path.is_dir()).chain([data_dir.to_owned()]).collect();
+        let dirs: Vec<_> = entries
+            .filter(|path| path.is_dir())
+            .chain([data_dir.to_owned()])
+            .collect();
         let mut present = Names::new();
         for dir in &dirs {
             present.extend(self.list(dir)?);
         }
-        let paths = present.keys().chain(self.names.keys()).filter(|path| path.starts_with(data_dir));
+        let paths = present
+            .keys()
+            .chain(self.names.keys())
+            .filter(|path| path.starts_with(data_dir));
         for path in paths.collect::<BTreeSet<_>>() {
-            let Some(&inode) = if random.bool() { &present } else { &self.names }.get(path) else { continue };
-            let (mut bytes, mut old) =
-                (fs::read(self.link(inode))?, fs::read(self.synced(inode)).unwrap_or_default());
+            let Some(&inode) = if random.bool() { &present } else { &self.names }.get(path) else {
+                continue;
+            };
+            let (mut bytes, mut old) = (
+                fs::read(self.link(inode))?,
+                fs::read(self.synced(inode)).unwrap_or_default(),
+            );
             old.resize(bytes.len(), 0);
             for (page, old) in bytes.chunks_mut(PAGE_BYTES).zip(old.chunks(PAGE_BYTES)) {
                 if page != old && random.bool() {
@@ -127,6 +162,8 @@ impl SimulatedDisk {
             fs::write(&path, bytes)?;
             self.end_sync(self.begin_sync(&path)?)?;
         }
-        dirs.iter().try_for_each(|dir| self.sync_dir(dir)).map(|()| lost_pages)
+        dirs.iter()
+            .try_for_each(|dir| self.sync_dir(dir))
+            .map(|()| lost_pages)
     }
 }

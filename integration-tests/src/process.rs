@@ -14,8 +14,17 @@ use crate::eventually;
 
 /// A program that Cargo has built beside the running test.
 pub fn binary(name: &str) -> PathBuf {
-    let path = std::env::current_exe().unwrap().parent().and_then(Path::parent).unwrap().join(name);
-    assert!(path.exists(), "{} is not built; run `cargo test --workspace`", path.display());
+    let path = std::env::current_exe()
+        .unwrap()
+        .parent()
+        .and_then(Path::parent)
+        .unwrap()
+        .join(name);
+    assert!(
+        path.exists(),
+        "{} is not built; run `cargo test --workspace`",
+        path.display()
+    );
     path
 }
 
@@ -56,13 +65,19 @@ impl Process {
     }
 
     pub fn spawn_with_input(command: &mut Command, input: Vec<u8>) -> Self {
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut stdin = child.stdin.take().unwrap();
         std::thread::spawn(move || stdin.write_all(&input));
         let outputs: [Arc<Mutex<Vec<u8>>>; 2] = Default::default();
-        let pipes: [Box<dyn Read + Send>; 2] =
-            [Box::new(child.stdout.take().unwrap()), Box::new(child.stderr.take().unwrap())];
+        let pipes: [Box<dyn Read + Send>; 2] = [
+            Box::new(child.stdout.take().unwrap()),
+            Box::new(child.stderr.take().unwrap()),
+        ];
         let read = |(pipe, output): (_, Arc<Mutex<Vec<u8>>>)| {
             std::thread::spawn(move || {
                 let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
@@ -72,14 +87,22 @@ impl Process {
                 }
             })
         };
-        Self { readers: pipes.into_iter().zip(outputs.clone()).map(read).collect(), child, outputs }
+        Self {
+            readers: pipes.into_iter().zip(outputs.clone()).map(read).collect(),
+            child,
+            outputs,
+        }
     }
 
     /// Starts a server, and waits until it says that it is ready.
     pub async fn serve(command: &mut Command) -> Self {
         let mut process = Self::spawn(command);
         eventually!({
-            assert!(process.is_running(), "{command:?} has exited: {}", process.stderr());
+            assert!(
+                process.is_running(),
+                "{command:?} has exited: {}",
+                process.stderr()
+            );
             !process.stdout().is_empty()
         });
         process
@@ -102,7 +125,11 @@ impl Process {
     }
 
     pub fn line_count(&self) -> usize {
-        self.outputs[0].lock().iter().filter(|byte| **byte == b'\n').count()
+        self.outputs[0]
+            .lock()
+            .iter()
+            .filter(|byte| **byte == b'\n')
+            .count()
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -117,7 +144,11 @@ impl Process {
 
     pub async fn finish(mut self) -> Finished {
         eventually!(!self.is_running() && self.readers.iter().all(JoinHandle::is_finished));
-        Finished { status: self.child.wait().unwrap(), stdout: self.stdout(), stderr: self.stderr() }
+        Finished {
+            status: self.child.wait().unwrap(),
+            stdout: self.stdout(),
+            stderr: self.stderr(),
+        }
     }
 
     /// `kill -9`.
@@ -152,12 +183,22 @@ impl Finished {
     /// The objects on stdout of a command that succeeded.
     #[track_caller]
     pub fn json(self) -> Vec<Value> {
-        self.succeeded().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        self.succeeded()
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
     }
 
     #[track_caller]
     pub fn failed_saying(&self, texts: &[&str]) {
-        assert!(!self.status.success() && !self.stderr.contains("panicked"), "{self:?}");
-        assert!(texts.iter().all(|text| self.stderr.contains(text)), "{texts:?} is not in: {}", self.stderr);
+        assert!(
+            !self.status.success() && !self.stderr.contains("panicked"),
+            "{self:?}"
+        );
+        assert!(
+            texts.iter().all(|text| self.stderr.contains(text)),
+            "{texts:?} is not in: {}",
+            self.stderr
+        );
     }
 }

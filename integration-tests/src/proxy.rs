@@ -36,7 +36,10 @@ pub struct Proxy {
 
 impl Proxy {
     pub async fn start(address: &str, target: String) -> Self {
-        let (listener, faults) = (TcpListener::bind(address).await.unwrap(), Arc::<Faults>::default());
+        let (listener, faults) = (
+            TcpListener::bind(address).await.unwrap(),
+            Arc::<Faults>::default(),
+        );
         let (address, shared) = (listener.local_addr().unwrap(), Arc::clone(&faults));
         let accept = async move {
             let mut connections = JoinSet::new();
@@ -45,7 +48,11 @@ impl Proxy {
                 while connections.try_join_next().is_some() {}
             }
         };
-        Self { address, faults, _relaying: JoinSet::from_iter([accept]) }
+        Self {
+            address,
+            faults,
+            _relaying: JoinSet::from_iter([accept]),
+        }
     }
 
     pub fn set(&self, requests: Flow, replies: Flow) {
@@ -72,9 +79,14 @@ impl Proxy {
 
 async fn relay(client: TcpStream, target: String, faults: Arc<Faults>) {
     let broken = faults.broken.notified();
-    let Ok(server) = TcpStream::connect(target).await else { return };
-    [&client, &server].into_iter().for_each(|stream| drop(stream.set_nodelay(true)));
-    let ((from_client, to_client), (from_server, to_server)) = (client.into_split(), server.into_split());
+    let Ok(server) = TcpStream::connect(target).await else {
+        return;
+    };
+    [&client, &server]
+        .into_iter()
+        .for_each(|stream| drop(stream.set_nodelay(true)));
+    let ((from_client, to_client), (from_server, to_server)) =
+        (client.into_split(), server.into_split());
     let (requests, replies) = (faults.requests.subscribe(), faults.replies.subscribe());
     tokio::select! {
         biased;
@@ -88,7 +100,11 @@ async fn pump(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, mut flow: watch::
     let mut buffer = vec![0; 64 << 10];
     loop {
         let bytes = from.read(&mut buffer).await.unwrap_or(0);
-        match flow.wait_for(|flow| *flow != Flow::Held).await.map_or(Flow::Open, |flow| *flow) {
+        match flow
+            .wait_for(|flow| *flow != Flow::Held)
+            .await
+            .map_or(Flow::Open, |flow| *flow)
+        {
             Flow::Lost if bytes == 0 => std::future::pending().await,
             Flow::Lost => continue,
             Flow::Delayed(delay) => tokio::time::sleep(delay).await,

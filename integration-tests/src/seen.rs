@@ -20,7 +20,10 @@ impl Seen {
         self.handler_with(|_| Ok(()))
     }
 
-    pub fn handler_with<D>(&self, decide: D) -> impl Fn(Delivery) -> Ready<Result<(), Failure>> + use<D>
+    pub fn handler_with<D>(
+        &self,
+        decide: D,
+    ) -> impl Fn(Delivery) -> Ready<Result<(), Failure>> + use<D>
     where
         D: Fn(&Delivery) -> Result<(), Failure>,
     {
@@ -45,12 +48,20 @@ impl Seen {
     }
 
     pub fn texts(&self) -> Vec<String> {
-        self.0.lock().iter().map(|delivery| delivery.text().unwrap().to_owned()).collect()
+        self.0
+            .lock()
+            .iter()
+            .map(|delivery| delivery.text().unwrap().to_owned())
+            .collect()
     }
 
     /// The bodies as numbers, sorted.
     pub fn numbers(&self) -> Vec<u64> {
-        let mut numbers: Vec<_> = self.texts().iter().map(|text| text.parse().unwrap()).collect();
+        let mut numbers: Vec<_> = self
+            .texts()
+            .iter()
+            .map(|text| text.parse().unwrap())
+            .collect();
         numbers.sort_unstable();
         numbers
     }
@@ -65,12 +76,20 @@ impl Seen {
     pub fn assert_keys_in_order(&self, steps_per_key: u64) {
         let mut next = std::collections::BTreeMap::<String, u64>::new();
         for delivery in self.all() {
-            let (key, step) =
-                (delivery.order_key().unwrap(), delivery.text().unwrap().parse::<u64>().unwrap());
+            let (key, step) = (
+                delivery.order_key().unwrap(),
+                delivery.text().unwrap().parse::<u64>().unwrap(),
+            );
             let next = next.entry(key.into()).or_default();
-            assert!(step <= *next, "key {key} got step {step} before step {next}");
+            assert!(
+                step <= *next,
+                "key {key} got step {step} before step {next}"
+            );
             *next = (step + 1).max(*next);
         }
-        assert!(!next.is_empty() && next.values().all(|next| *next == steps_per_key), "{next:?}");
+        assert!(
+            !next.is_empty() && next.values().all(|next| *next == steps_per_key),
+            "{next:?}"
+        );
     }
 }

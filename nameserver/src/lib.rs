@@ -40,7 +40,11 @@ impl Default for Config {
 }
 
 /// Runs a name server on `listener` until `stop` is cancelled.
-pub async fn serve(config: Config, listener: TcpListener, stop: CancellationToken) -> io::Result<()> {
+pub async fn serve(
+    config: Config,
+    listener: TcpListener,
+    stop: CancellationToken,
+) -> io::Result<()> {
     prepare(config, listener, stop).await?.await
 }
 
@@ -51,12 +55,22 @@ pub async fn prepare(
     stop: CancellationToken,
 ) -> io::Result<impl Future<Output = io::Result<()>>> {
     let address = listener.local_addr()?;
-    config.security.check_exposure(address).map_err(io::Error::other)?;
-    let security = config.security.load(&address.ip().to_string()).map_err(io::Error::other)?;
-    let for_metrics =
-        config.security.listen_for_metrics(config.metrics_address).await.map_err(io::Error::other)?;
+    config
+        .security
+        .check_exposure(address)
+        .map_err(io::Error::other)?;
+    let security = config
+        .security
+        .load(&address.ip().to_string())
+        .map_err(io::Error::other)?;
+    let for_metrics = config
+        .security
+        .listen_for_metrics(config.metrics_address)
+        .await
+        .map_err(io::Error::other)?;
     let service = service::Service::new(stop.clone());
-    let grpc = NameServerServer::new(service.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES);
+    let grpc =
+        NameServerServer::new(service.clone()).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES);
     let server = GrpcServer::new(
         Routes::new(grpc).add_service(relay::Relay::new(service.clone(), security.dialer.clone())),
         &[SERVICE_NAME],

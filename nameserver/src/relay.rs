@@ -29,7 +29,10 @@ pub(crate) struct Relay {
 
 impl Relay {
     pub(crate) fn new(service: Service, dialer: Dialer) -> Self {
-        Self { service, pool: Pool::new(dialer) }
+        Self {
+            service,
+            pool: Pool::new(dialer),
+        }
     }
 
     /// The address of a broker to pass a call to: the first master that answers a probe, or else the first
@@ -39,12 +42,15 @@ impl Relay {
     /// passed on cannot be repeated on another broker.
     async fn pick_broker(&self) -> Result<String, Status> {
         let brokers = self.service.change(|table| table.brokers());
-        self.pool.retain(|address| brokers.iter().any(|broker| broker.address == address));
+        self.pool
+            .retain(|address| brokers.iter().any(|broker| broker.address == address));
         let mut failure = Status::unavailable("no broker is up; see `mrmq cluster status`");
         for role in [Role::Master, Role::Slave] {
             let mut probes = Vec::new();
             for broker in brokers.iter().filter(|broker| broker.role() == role) {
-                let Ok(connection) = self.pool.connection(&broker.address) else { continue };
+                let Ok(connection) = self.pool.connection(&broker.address) else {
+                    continue;
+                };
                 let address = broker.address.clone();
                 let probe = async move {
                     connection.admin().get_status(GetStatusRequest {}).await?;
@@ -67,9 +73,14 @@ impl Relay {
     }
 
     async fn relay(self, mut request: Request<Body>) -> Result<Response<Body>, Status> {
-        let dialled =
-            if request.extensions().get::<DialledLoopback>().is_some() { "loopback" } else { "other" };
-        request.headers_mut().insert(RELAYED_HEADER, HeaderValue::from_static(dialled));
+        let dialled = if request.extensions().get::<DialledLoopback>().is_some() {
+            "loopback"
+        } else {
+            "other"
+        };
+        request
+            .headers_mut()
+            .insert(RELAYED_HEADER, HeaderValue::from_static(dialled));
         if let Some(client) = request.extensions().get::<Peer>()
             && let Ok(address) = HeaderValue::try_from(client.address.to_string())
         {
@@ -104,6 +115,9 @@ impl tower::Service<Request<Body>> for Relay {
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        self.clone().relay(request).map(|response| Ok(response.unwrap_or_else(Status::into_http))).boxed()
+        self.clone()
+            .relay(request)
+            .map(|response| Ok(response.unwrap_or_else(Status::into_http)))
+            .boxed()
     }
 }

@@ -30,7 +30,12 @@ pub(crate) struct Service {
 impl Service {
     pub(crate) fn new(stop: CancellationToken) -> Self {
         let streams = Arc::new(Semaphore::new(MAX_STREAMS));
-        Self { table: Arc::default(), revision: watch::Sender::default(), streams, stop }
+        Self {
+            table: Arc::default(),
+            revision: watch::Sender::default(),
+            streams,
+            stop,
+        }
     }
 
     /// Changes the table, and wakes the watchers if that made a difference.
@@ -108,7 +113,9 @@ impl Service {
     ) -> Result<(), Status> {
         let mut first = inbound.message().await?.unwrap_or_default();
         let Some(info) = first.broker.take() else {
-            return Err(Status::invalid_argument("the first registration must name the broker"));
+            return Err(Status::invalid_argument(
+                "the first registration must name the broker",
+            ));
         };
         let name = info.name.clone();
         // In one change, so that nobody sees the broker without its layouts.
@@ -119,10 +126,17 @@ impl Service {
         })?;
         // The guard is made before the update's error is returned, so that a refused broker is taken off
         // again.
-        let listing = Listing { service: &self, stream_id, name };
+        let listing = Listing {
+            service: &self,
+            stream_id,
+            name,
+        };
         updated?;
         tracing::info!(broker = listing.name, "broker registered");
-        let broker = Viewer { principal: Principal::trusted(), dialled_loopback: false };
+        let broker = Viewer {
+            principal: Principal::trusted(),
+            dialled_loopback: false,
+        };
         let listen = async {
             while let Some(registration) = inbound.message().await? {
                 self.change(|table| table.update(listing.stream_id, registration))?;
@@ -151,7 +165,9 @@ impl Viewer {
     }
 
     fn view(&self, mut routes: Routes) -> Routes {
-        routes.layouts.retain(|layout| self.principal.may_see(&layout.topic));
+        routes
+            .layouts
+            .retain(|layout| self.principal.may_see(&layout.topic));
         // A client that came through a published port must use the brokers' published ports too.
         if self.dialled_loopback {
             for broker in &mut routes.brokers {
@@ -185,7 +201,11 @@ impl Monitored for Service {
         });
         scrape.gauges("nameserver_brokers", "The brokers that are listed", listed);
         let streams = MAX_STREAMS - self.streams.available_permits();
-        scrape.gauge("nameserver_streams", "Clients and brokers that watch the routes", streams as u64);
+        scrape.gauge(
+            "nameserver_streams",
+            "Clients and brokers that watch the routes",
+            streams as u64,
+        );
     }
 }
 
@@ -208,17 +228,29 @@ impl NameServer for Service {
     type WatchRoutesStream = RouteStream;
     type RegisterStream = RouteStream;
 
-    async fn get_routes(&self, request: Request<GetRoutesRequest>) -> Result<Response<Routes>, Status> {
+    async fn get_routes(
+        &self,
+        request: Request<GetRoutesRequest>,
+    ) -> Result<Response<Routes>, Status> {
         let viewer = Viewer::of(&request);
         let mut topics = request.into_inner().topics;
         topics.sort_unstable();
         topics.dedup();
         let table = self.table.lock();
         if topics.is_empty() {
-            return Ok(Response::new(viewer.view(table.routes_since(Revision::default()))));
+            return Ok(Response::new(
+                viewer.view(table.routes_since(Revision::default())),
+            ));
         }
-        let layouts = topics.iter().filter_map(|topic| table.layout(topic).cloned()).collect();
-        Ok(Response::new(viewer.view(Routes { brokers: table.brokers(), layouts, absent: table.absent() })))
+        let layouts = topics
+            .iter()
+            .filter_map(|topic| table.layout(topic).cloned())
+            .collect();
+        Ok(Response::new(viewer.view(Routes {
+            brokers: table.brokers(),
+            layouts,
+            absent: table.absent(),
+        })))
     }
 
     async fn watch_routes(
@@ -226,7 +258,9 @@ impl NameServer for Service {
         request: Request<WatchRoutesRequest>,
     ) -> Result<Response<RouteStream>, Status> {
         let viewer = Viewer::of(&request);
-        self.stream(|service, sender| async move { service.push_routes(&sender, None, &viewer).await })
+        self.stream(
+            |service, sender| async move { service.push_routes(&sender, None, &viewer).await },
+        )
     }
 
     async fn register(

@@ -55,7 +55,12 @@ impl RouteTable {
     pub(crate) fn admit(&mut self, info: BrokerInfo) -> Result<StreamId, Status> {
         check_info(&info)?;
         let key = (info.name.clone(), info.id);
-        if let Some(Registered { info: holder, stream_id, .. }) = self.brokers.get(&key) {
+        if let Some(Registered {
+            info: holder,
+            stream_id,
+            ..
+        }) = self.brokers.get(&key)
+        {
             if holder.address != info.address {
                 return Err(Status::already_exists(holder.name_is_taken()));
             }
@@ -68,30 +73,50 @@ impl RouteTable {
         }
         let stream_id = StreamId(self.advance().0);
         self.note_holder(&info);
-        let registered = Registered { stream_id, info, layouts: HashMap::new(), last_heard: Instant::now() };
+        let registered = Registered {
+            stream_id,
+            info,
+            layouts: HashMap::new(),
+            last_heard: Instant::now(),
+        };
         self.brokers.insert(key, registered);
         Ok(stream_id)
     }
 
     /// Notes a heartbeat, and any layouts that came with it.
-    pub(crate) fn update(&mut self, stream_id: StreamId, registration: Registration) -> Result<(), Status> {
+    pub(crate) fn update(
+        &mut self,
+        stream_id: StreamId,
+        registration: Registration,
+    ) -> Result<(), Status> {
         for layout in &registration.layouts {
             layout.check()?;
         }
         if let Some(info) = &registration.broker {
             check_info(info)?;
         }
-        let Some(broker) = self.brokers.values_mut().find(|broker| broker.stream_id == stream_id) else {
+        let Some(broker) = self
+            .brokers
+            .values_mut()
+            .find(|broker| broker.stream_id == stream_id)
+        else {
             return Err(registration_lost());
         };
         broker.last_heard = Instant::now();
-        let is_same_broker = |info: &BrokerInfo| (&info.name, info.id) == (&broker.info.name, broker.info.id);
+        let is_same_broker =
+            |info: &BrokerInfo| (&info.name, info.id) == (&broker.info.name, broker.info.id);
         let changed = registration.broker.filter(is_same_broker);
         if let Some(info) = &changed {
             broker.info = info.clone();
         }
-        let topics: Vec<_> = registration.layouts.iter().map(|layout| layout.topic.clone()).collect();
-        broker.layouts.extend(topics.iter().cloned().zip(registration.layouts));
+        let topics: Vec<_> = registration
+            .layouts
+            .iter()
+            .map(|layout| layout.topic.clone())
+            .collect();
+        broker
+            .layouts
+            .extend(topics.iter().cloned().zip(registration.layouts));
         if broker.layouts.len() > MAX_LAYOUTS {
             // The broker registers afresh, without the tombstones that it has forgotten since.
             return Err(Status::resource_exhausted(format!(
@@ -116,13 +141,15 @@ impl RouteTable {
     /// its group has a listed master of a higher term.
     fn note_holder(&mut self, info: &BrokerInfo) {
         let mut others = self.brokers.values().map(|other| &other.info);
-        let is_outranked = others
-            .any(|other| other.name == info.name && other.role() == Role::Master && other.term > info.term);
+        let is_outranked = others.any(|other| {
+            other.name == info.name && other.role() == Role::Master && other.term > info.term
+        });
         if is_outranked || (info.role() != Role::Master && !info.stands_in) {
             return;
         }
         if self.holders.len() >= MAX_BROKERS {
-            self.holders.retain(|name, _| self.brokers.keys().any(|(listed, _)| listed == name));
+            self.holders
+                .retain(|name, _| self.brokers.keys().any(|(listed, _)| listed == name));
         }
         let holders = self.holders.entry(info.name.clone()).or_default();
         if info.role() == Role::Master {
@@ -154,7 +181,9 @@ impl RouteTable {
     }
 
     pub(crate) fn is_listed(&self, stream_id: StreamId) -> bool {
-        self.brokers.values().any(|broker| broker.stream_id == stream_id)
+        self.brokers
+            .values()
+            .any(|broker| broker.stream_id == stream_id)
     }
 
     pub(crate) fn remove(&mut self, stream_id: StreamId) {
@@ -167,7 +196,10 @@ impl RouteTable {
     }
 
     fn remove_where(&mut self, is_gone: impl Fn(&Registered) -> bool) -> Vec<String> {
-        let gone: Vec<_> = self.brokers.extract_if(.., |_, broker| is_gone(broker)).collect();
+        let gone: Vec<_> = self
+            .brokers
+            .extract_if(.., |_, broker| is_gone(broker))
+            .collect();
         for (_, broker) in &gone {
             for topic in broker.layouts.keys() {
                 self.merge(topic);
@@ -180,7 +212,10 @@ impl RouteTable {
     /// Sets a topic's layout to the newest that any listed broker holds. A change gets a new revision, so
     /// that watchers are sent it.
     fn merge(&mut self, topic: &str) {
-        let held = self.brokers.values().filter_map(|broker| broker.layouts.get(topic));
+        let held = self
+            .brokers
+            .values()
+            .filter_map(|broker| broker.layouts.get(topic));
         let newest = held.max_by_key(|layout| layout.version).cloned();
         if newest.as_ref() == self.layout(topic) {
             return;
@@ -200,13 +235,23 @@ impl RouteTable {
     }
 
     pub(crate) fn brokers(&self) -> Vec<BrokerInfo> {
-        self.brokers.values().map(|broker| broker.info.clone()).collect()
+        self.brokers
+            .values()
+            .map(|broker| broker.info.clone())
+            .collect()
     }
 
     /// Every broker, and the layouts that changed after `seen`.
     pub(crate) fn routes_since(&self, seen: Revision) -> Routes {
-        let layouts = self.layouts.range(Revision(seen.0 + 1)..).map(|(_, layout)| layout.clone());
-        Routes { brokers: self.brokers(), layouts: layouts.collect(), absent: self.absent() }
+        let layouts = self
+            .layouts
+            .range(Revision(seen.0 + 1)..)
+            .map(|(_, layout)| layout.clone());
+        Routes {
+            brokers: self.brokers(),
+            layouts: layouts.collect(),
+            absent: self.absent(),
+        }
     }
 }
 
@@ -217,10 +262,19 @@ pub(crate) fn registration_lost() -> Status {
 fn check_info(info: &BrokerInfo) -> Result<(), mrmq_proto::Invalid> {
     names::check_broker(&info.name)?;
     names::check_broker(&info.cluster)?;
-    mrmq_proto::require!(info.slaves.len() <= MAX_SLAVES, "a master has at most {MAX_SLAVES} slaves");
-    let mut addresses =
-        info.slaves.iter().map(|slave| &slave.address).chain([&info.address, &info.published_address]);
-    mrmq_proto::require!(addresses.all(|address| address.len() <= 300), "the address is too long");
+    mrmq_proto::require!(
+        info.slaves.len() <= MAX_SLAVES,
+        "a master has at most {MAX_SLAVES} slaves"
+    );
+    let mut addresses = info
+        .slaves
+        .iter()
+        .map(|slave| &slave.address)
+        .chain([&info.address, &info.published_address]);
+    mrmq_proto::require!(
+        addresses.all(|address| address.len() <= 300),
+        "the address is too long"
+    );
     check_address(&info.address)?;
     Ok(())
 }

@@ -51,6 +51,8 @@ impl<Sent, Received: Message + Default> Decoder for Codec<Sent, Received> {
     /// Taking the bytes out copies nothing, and they are quicker to step through than the buffer is.
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Received>, Status> {
         let decoded = Received::decode(buffer.copy_to_bytes(buffer.remaining()));
-        decoded.map(Some).map_err(|error| Status::internal(error.to_string()))
+        decoded
+            .map(Some)
+            .map_err(|error| Status::internal(error.to_string()))
     }
 }

@@ -14,14 +14,28 @@ impl TopicLayout {
         for shard in &shards {
             hash.update(&shard.encode_to_vec());
         }
-        let version = LayoutVersion { incarnation, change, hash: hash.finalize() };
-        Self { topic: topic.to_owned(), version: Some(version), shards, retention: None }
+        let version = LayoutVersion {
+            incarnation,
+            change,
+            hash: hash.finalize(),
+        };
+        Self {
+            topic: topic.to_owned(),
+            version: Some(version),
+            shards,
+            retention: None,
+        }
     }
 
     /// The layout that follows this one.
     pub fn successor(&self, shards: Vec<Shard>, retention: Option<Retention>) -> Self {
         let version = self.version.unwrap_or_default();
-        let mut next = Self::new(&self.topic, version.incarnation, version.change.saturating_add(1), shards);
+        let mut next = Self::new(
+            &self.topic,
+            version.incarnation,
+            version.change.saturating_add(1),
+            shards,
+        );
         if let Some(version) = &mut next.version {
             version.hash ^= crc32fast::hash(&retention.unwrap_or_default().encode_to_vec());
         }
@@ -30,8 +44,15 @@ impl TopicLayout {
 
     pub fn check(&self) -> Result<(), Invalid> {
         names::check_topic(&self.topic)?;
-        require!(self.version.is_some(), "the layout of {} has no version", self.topic);
-        require!(self.shards.len() <= MAX_BROKERS, "a topic can span at most {MAX_BROKERS} broker groups");
+        require!(
+            self.version.is_some(),
+            "the layout of {} has no version",
+            self.topic
+        );
+        require!(
+            self.shards.len() <= MAX_BROKERS,
+            "a topic can span at most {MAX_BROKERS} broker groups"
+        );
         require!(
             self.shards.is_sorted_by(|a, b| a.broker < b.broker),
             "the shards of {} are not in name order",
@@ -54,7 +75,11 @@ impl TopicLayout {
     /// How often a topic of this name has been deleted.
     pub fn deletions(&self) -> u64 {
         let incarnation = self.version.unwrap_or_default().incarnation;
-        if self.is_deleted() { incarnation } else { incarnation.saturating_sub(1) }
+        if self.is_deleted() {
+            incarnation
+        } else {
+            incarnation.saturating_sub(1)
+        }
     }
 
     /// The layout that marks a topic's `deletions`th deletion. It is newer than any change to what it deletes.
@@ -67,12 +92,17 @@ impl TopicLayout {
     }
 
     pub fn queues_on(&self, broker: &str) -> u32 {
-        self.shards.iter().find(|shard| shard.broker == broker).map_or(0, |shard| shard.queues)
+        self.shards
+            .iter()
+            .find(|shard| shard.broker == broker)
+            .map_or(0, |shard| shard.queues)
     }
 
     /// Every queue, as (broker group, queue), in the order that keys and consumers count them.
     pub fn queues(&self) -> impl Iterator<Item = (&str, u32)> {
-        self.shards.iter().flat_map(|shard| (0..shard.queues).map(|queue| (shard.broker.as_str(), queue)))
+        self.shards
+            .iter()
+            .flat_map(|shard| (0..shard.queues).map(|queue| (shard.broker.as_str(), queue)))
     }
 
     /// The place in [`Self::queues`] of an order key's queue; `None` for a deleted topic.
@@ -86,7 +116,10 @@ mod tests {
     use super::*;
 
     fn shard(broker: &str, queues: u32) -> Shard {
-        Shard { broker: broker.into(), queues }
+        Shard {
+            broker: broker.into(),
+            queues,
+        }
     }
 
     #[test]

@@ -10,7 +10,8 @@ mod summary;
 
 pub use handle::Handle;
 pub use message::{
-    EncodedMessage, MessageView, check_body_bytes, check_property, check_tag, compress, new_message_id,
+    EncodedMessage, MessageView, check_body_bytes, check_property, check_tag, compress,
+    new_message_id,
 };
 
 /// Generated from the `.proto` files. A field of type `Message` is left as its encoded bytes; read
@@ -59,7 +60,10 @@ impl From<Invalid> for tonic::Status {
 
 impl From<tonic::Status> for v1::Refusal {
     fn from(status: tonic::Status) -> Self {
-        Self { code: status.code().into(), reason: status.message().to_owned() }
+        Self {
+            code: status.code().into(),
+            reason: status.message().to_owned(),
+        }
     }
 }
 
@@ -71,7 +75,10 @@ impl From<v1::Refusal> for tonic::Status {
 
 impl From<std::ops::Range<u64>> for v1::OffsetRange {
     fn from(range: std::ops::Range<u64>) -> Self {
-        Self { start: range.start, end: range.end }
+        Self {
+            start: range.start,
+            end: range.end,
+        }
     }
 }
 

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use prost::Message as _;
-use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint, encoded_len_varint};
+use prost::encoding::{
+    WireType, decode_key, decode_varint, encode_key, encode_varint, encoded_len_varint,
+};
 use smallvec::SmallVec;
 
 use crate::limits::{MAX_BODY_BYTES, MAX_MESSAGE_ID_BYTES, MAX_PROPERTY_BYTES};
@@ -50,7 +52,9 @@ pub fn new_message_id(time_ms: i64) -> [u8; 32] {
     let mut digits = [0; 32];
     let time = Duration::from_millis(time_ms.max(0) as u64);
     let timestamp = uuid::Timestamp::from_unix_time(time.as_secs(), time.subsec_nanos(), 0, 0);
-    uuid::Uuid::new_v7(timestamp).simple().encode_lower(&mut digits);
+    uuid::Uuid::new_v7(timestamp)
+        .simple()
+        .encode_lower(&mut digits);
     digits
 }
 
@@ -66,7 +70,8 @@ impl EncodedMessage {
     pub fn new(message: &mut v1::Message, id: &[u8; 32]) -> Result<Self, Invalid> {
         let body = std::mem::take(&mut message.body);
         let fields_len = 2 + id.len() + message.encoded_len();
-        let mut head = SmallVec::from_elem(0, fields_len + 1 + encoded_len_varint(body.len() as u64));
+        let mut head =
+            SmallVec::from_elem(0, fields_len + 1 + encoded_len_varint(body.len() as u64));
         let rest = &mut &mut head[..];
         encode_key(ID, WireType::LengthDelimited, rest);
         encode_varint(id.len() as u64, rest);
@@ -74,7 +79,13 @@ impl EncodedMessage {
         message.encode_raw(rest);
         encode_key(BODY, WireType::LengthDelimited, rest);
         encode_varint(body.len() as u64, rest);
-        let v1::Message { tag, keys, properties, order_key, .. } = message;
+        let v1::Message {
+            tag,
+            keys,
+            properties,
+            order_key,
+            ..
+        } = message;
         if !(tag.is_empty() && keys.is_empty() && properties.is_empty() && order_key.is_empty()) {
             MessageView::parse(&head[..fields_len])?.check_fields()?;
         }
@@ -83,7 +94,10 @@ impl EncodedMessage {
 
     /// A message that is encoded already. It is not checked.
     pub fn whole(encoded: Bytes) -> Self {
-        Self { head: SmallVec::new(), body: encoded }
+        Self {
+            head: SmallVec::new(),
+            body: encoded,
+        }
     }
 
     pub fn parts(&self) -> [&[u8]; 2] {
@@ -97,7 +111,8 @@ impl EncodedMessage {
 
 /// Compresses a body as [`BodyEncoding::Lz4`], unless that would save less than an eighth of it.
 pub fn compress(body: &[u8]) -> Option<Vec<u8>> {
-    Some(lz4_flex::block::compress(body)).filter(|compressed| compressed.len() <= body.len() / 8 * 7)
+    Some(lz4_flex::block::compress(body))
+        .filter(|compressed| compressed.len() <= body.len() / 8 * 7)
 }
 
 /// The fields of an encoded [`v1::Message`], borrowed from its bytes.
@@ -120,12 +135,16 @@ pub struct MessageView<'a> {
 
 impl<'a> MessageView<'a> {
     pub fn parse(encoded: &'a [u8]) -> Result<Self, Invalid> {
-        Self::parse_fields(encoded)
-            .ok_or_else(|| Invalid("the message is malformed; encode it as a mrmq.v1.Message".into()))
+        Self::parse_fields(encoded).ok_or_else(|| {
+            Invalid("the message is malformed; encode it as a mrmq.v1.Message".into())
+        })
     }
 
     fn parse_fields(encoded: &'a [u8]) -> Option<Self> {
-        let mut view = Self { encoded, ..Self::default() };
+        let mut view = Self {
+            encoded,
+            ..Self::default()
+        };
         let mut rest = encoded;
         while !rest.is_empty() {
             match next_field(&mut rest)? {
@@ -136,7 +155,9 @@ impl<'a> MessageView<'a> {
                     }
                     view.id = id;
                 }
-                (TAG, Value::Bytes(tag)) => view.tag = Some(text(tag)?).filter(|tag| !tag.is_empty()),
+                (TAG, Value::Bytes(tag)) => {
+                    view.tag = Some(text(tag)?).filter(|tag| !tag.is_empty())
+                }
                 (KEYS, Value::Bytes(key)) => {
                     text(key)?;
                     view.has_lists = true;
@@ -151,7 +172,8 @@ impl<'a> MessageView<'a> {
                 (FLAG, Value::Number(flag)) => view.flag = flag as i32,
                 (BORN_TIME_MS, Value::Number(time_ms)) => view.born_time_ms = time_ms as i64,
                 (BODY_ENCODING, Value::Number(encoding)) => {
-                    view.compressed = BodyEncoding::try_from(encoding as i32).ok()? == BodyEncoding::Lz4;
+                    view.compressed =
+                        BodyEncoding::try_from(encoding as i32).ok()? == BodyEncoding::Lz4;
                 }
                 (EXPANDED_BYTES, Value::Number(bytes)) => view.body_bytes = bytes as u32 as usize,
                 (BODY, Value::Bytes(body)) => view.stored_body = body,
@@ -192,7 +214,10 @@ impl<'a> MessageView<'a> {
 
     pub fn property(&self, name: &str) -> Option<&'a str> {
         // Of two entries with one name, protobuf keeps the later.
-        self.properties().filter(|(found, _)| *found == name).last().map(|(_, value)| value)
+        self.properties()
+            .filter(|(found, _)| *found == name)
+            .last()
+            .map(|(_, value)| value)
     }
 
     /// The encoded length that the message would have uncompressed. Batch limits, buffers and credit
@@ -226,7 +251,14 @@ impl<'a> MessageView<'a> {
         }
         let body = view.body()?.into_owned().into();
         let message = v1::Message::decode(encoded).map_err(|error| Invalid(error.to_string()))?;
-        Ok(v1::Message { body, body_encoding: 0, expanded_bytes: 0, ..message }.encode_to_vec().into())
+        Ok(v1::Message {
+            body,
+            body_encoding: 0,
+            expanded_bytes: 0,
+            ..message
+        }
+        .encode_to_vec()
+        .into())
     }
 
     /// Checks every limit. It does not expand a compressed body; [`Self::body`] does.
@@ -242,9 +274,17 @@ impl<'a> MessageView<'a> {
             "the message id must be at most {MAX_MESSAGE_ID_BYTES} bytes, with no control characters"
         );
 
-        let labels = || self.tag.into_iter().chain(self.order_key).chain(self.keys());
+        let labels = || {
+            self.tag
+                .into_iter()
+                .chain(self.order_key)
+                .chain(self.keys())
+        };
         let property_bytes = labels().map(|label| label.len() + 2).sum::<usize>()
-            + self.properties().map(|(name, value)| name.len() + value.len() + 2).sum::<usize>();
+            + self
+                .properties()
+                .map(|(name, value)| name.len() + value.len() + 2)
+                .sum::<usize>();
         require!(
             property_bytes <= MAX_PROPERTY_BYTES,
             "the tag, keys and properties take {property_bytes} bytes, over the limit of {MAX_PROPERTY_BYTES}; \
@@ -264,13 +304,17 @@ impl<'a> MessageView<'a> {
         if let Some(tag) = self.tag {
             check_tag(tag)?;
         }
-        self.properties().try_for_each(|(name, value)| check_property(name, value))
+        self.properties()
+            .try_for_each(|(name, value)| check_property(name, value))
     }
 }
 
 /// Checks the length of a body before anything is done with it.
 pub fn check_body_bytes(body_bytes: usize, max_body_bytes: usize) -> Result<(), Invalid> {
-    require!(body_bytes > 0, "the body is empty; a message needs at least one byte");
+    require!(
+        body_bytes > 0,
+        "the body is empty; a message needs at least one byte"
+    );
     require!(
         body_bytes <= max_body_bytes,
         "the body is {body_bytes} bytes, over the limit of {max_body_bytes}; split it, or store it elsewhere and \
@@ -281,7 +325,10 @@ pub fn check_body_bytes(body_bytes: usize, max_body_bytes: usize) -> Result<(), 
 
 /// Checks that a tag filter could name a tag.
 pub fn check_tag(tag: &str) -> Result<(), Invalid> {
-    require!(!tag.contains('|'), "no filter could name the tag {tag:?}; use one tag, with no |");
+    require!(
+        !tag.contains('|'),
+        "no filter could name the tag {tag:?}; use one tag, with no |"
+    );
     Ok(())
 }
 
@@ -290,7 +337,10 @@ pub fn check_property(name: &str, value: &str) -> Result<(), Invalid> {
         !name.trim().is_empty() && !has_control(name.as_bytes()),
         "the property name {name:?} is blank or has a control character; use printable text"
     );
-    require!(!RESERVED_PROPERTIES.contains(&name), "the property name {name:?} is reserved; choose another");
+    require!(
+        !RESERVED_PROPERTIES.contains(&name),
+        "the property name {name:?} is reserved; choose another"
+    );
     // RocketMQ's classic protocol separates properties with bytes 1 and 2, and no environment
     // variable can hold byte 0.
     require!(
@@ -302,7 +352,8 @@ pub fn check_property(name: &str, value: &str) -> Result<(), Invalid> {
 
 /// Looks at every byte, with no early exit, so that the compiler can vectorise the loop.
 fn has_control(text: &[u8]) -> bool {
-    text.iter().fold(false, |found, byte| found | byte.is_ascii_control())
+    text.iter()
+        .fold(false, |found, byte| found | byte.is_ascii_control())
 }
 
 fn text(bytes: &[u8]) -> Option<&str> {
@@ -374,19 +425,37 @@ mod tests {
     fn reads_what_prost_writes() {
         let encoded = sample().encode_to_vec();
         let view = MessageView::parse(&encoded).unwrap();
-        assert_eq!((view.id(), view.tag, view.order_key), ("id-1", Some("paid"), Some("order-7")));
+        assert_eq!(
+            (view.id(), view.tag, view.order_key),
+            ("id-1", Some("paid"), Some("order-7"))
+        );
         assert_eq!((view.flag, view.born_time_ms), (-3, 1_700_000_000_000));
         assert_eq!(view.keys().collect::<Vec<_>>(), ["k1", "k2"]);
-        assert_eq!((view.property("region"), view.property("other")), (Some("eu"), None));
+        assert_eq!(
+            (view.property("region"), view.property("other")),
+            (Some("eu"), None)
+        );
         assert_eq!(&*view.body().unwrap(), b"hello");
     }
 
     #[test]
     fn prost_reads_what_is_encoded_in_parts() {
-        let encoded =
-            EncodedMessage::new(&mut v1::Message { id: String::new(), ..sample() }, &[b'7'; 32]).unwrap();
+        let encoded = EncodedMessage::new(
+            &mut v1::Message {
+                id: String::new(),
+                ..sample()
+            },
+            &[b'7'; 32],
+        )
+        .unwrap();
         let decoded = v1::Message::decode(&*encoded.parts().concat()).unwrap();
-        assert_eq!(decoded, v1::Message { id: "7".repeat(32), ..sample() });
+        assert_eq!(
+            decoded,
+            v1::Message {
+                id: "7".repeat(32),
+                ..sample()
+            }
+        );
     }
 
     #[test]
@@ -402,7 +471,10 @@ mod tests {
             for damaged in flipped.chain([truncated]) {
                 if let Ok(view) = MessageView::parse(&damaged) {
                     let decoded = v1::Message::decode(&*damaged).unwrap();
-                    assert_eq!((view.id(), view.stored_body), (&*decoded.id, &*decoded.body));
+                    assert_eq!(
+                        (view.id(), view.stored_body),
+                        (&*decoded.id, &*decoded.body)
+                    );
                 }
             }
         }
@@ -410,9 +482,17 @@ mod tests {
 
     #[test]
     fn limits_hold_at_their_boundaries() {
-        let with_body = |bytes| v1::Message { body: vec![7; bytes].into(), ..sample() };
+        let with_body = |bytes| v1::Message {
+            body: vec![7; bytes].into(),
+            ..sample()
+        };
         assert!(check(&with_body(1000)).is_ok());
-        assert!(check(&with_body(1001)).unwrap_err().0.contains("over the limit of 1000"));
+        assert!(
+            check(&with_body(1001))
+                .unwrap_err()
+                .0
+                .contains("over the limit of 1000")
+        );
         assert!(check(&with_body(0)).unwrap_err().0.contains("empty"));
 
         let with_value = |bytes| v1::Message {
@@ -421,17 +501,36 @@ mod tests {
             ..Default::default()
         };
         assert!(check(&with_value(MAX_PROPERTY_BYTES - 3)).is_ok());
-        assert!(check(&with_value(MAX_PROPERTY_BYTES - 2)).unwrap_err().0.contains("32768 bytes"));
+        assert!(
+            check(&with_value(MAX_PROPERTY_BYTES - 2))
+                .unwrap_err()
+                .0
+                .contains("32768 bytes")
+        );
     }
 
     #[test]
     fn refuses_labels_that_could_not_be_used() {
         for tag in ["a||b", "a\n", " "] {
-            assert!(check(&v1::Message { tag: tag.into(), ..sample() }).is_err(), "{tag:?}");
+            assert!(
+                check(&v1::Message {
+                    tag: tag.into(),
+                    ..sample()
+                })
+                .is_err(),
+                "{tag:?}"
+            );
         }
         for (name, value) in [("TAGS", "x"), ("", "x"), ("p", "a\u{1}b")] {
             let properties = [(name.into(), value.into())].into();
-            assert!(check(&v1::Message { properties, ..sample() }).is_err(), "{name:?}={value:?}");
+            assert!(
+                check(&v1::Message {
+                    properties,
+                    ..sample()
+                })
+                .is_err(),
+                "{name:?}={value:?}"
+            );
         }
     }
 
@@ -446,16 +545,29 @@ mod tests {
         };
         let expand = |message: v1::Message| MessageView::expand(message.encode_to_vec().into());
         let expanded = v1::Message::decode(expand(declaring(900)).unwrap()).unwrap();
-        assert_eq!(expanded, v1::Message { body: body.clone().into(), ..sample() });
+        assert_eq!(
+            expanded,
+            v1::Message {
+                body: body.clone().into(),
+                ..sample()
+            }
+        );
         assert!(expand(declaring(899)).is_err());
         assert!(expand(declaring(901)).is_err());
-        assert!(expand(declaring(u32::MAX)).unwrap_err().0.contains("over the limit"));
+        assert!(
+            expand(declaring(u32::MAX))
+                .unwrap_err()
+                .0
+                .contains("over the limit")
+        );
         assert!(check(&declaring(1001)).is_err());
     }
 
     #[test]
     fn compression_is_skipped_where_it_does_not_pay() {
-        let noise: Vec<u8> = (0..512).flat_map(|_| uuid::Uuid::new_v4().into_bytes()).collect();
+        let noise: Vec<u8> = (0..512)
+            .flat_map(|_| uuid::Uuid::new_v4().into_bytes())
+            .collect();
         assert_eq!(compress(&noise), None);
     }
 }

@@ -31,7 +31,10 @@ fn check(what: &str, name: &str, max_chars: usize, punctuation: &str) -> Result<
         "the {what} name is {} bytes long; use at most {max_chars}",
         name.len()
     );
-    match name.chars().find(|&c| !c.is_ascii_alphanumeric() && !punctuation.contains(c)) {
+    match name
+        .chars()
+        .find(|&c| !c.is_ascii_alphanumeric() && !punctuation.contains(c))
+    {
         None => Ok(()),
         Some(bad) => Err(Invalid(format!(
             "the {what} name {name:?} contains {bad:?}; use only ASCII letters, digits and {punctuation}"
@@ -43,7 +46,8 @@ fn check(what: &str, name: &str, max_chars: usize, punctuation: &str) -> Result<
 pub fn check_topic(topic: &str) -> Result<(), Invalid> {
     check("topic", topic, MAX_TOPIC_CHARS, "_-%|")?;
     require!(
-        !RESERVED_TOPICS.contains(&topic) && !RESERVED_TOPIC_PREFIXES.iter().any(|p| topic.starts_with(p)),
+        !RESERVED_TOPICS.contains(&topic)
+            && !RESERVED_TOPIC_PREFIXES.iter().any(|p| topic.starts_with(p)),
         "the topic name {topic:?} is reserved for the broker's own use; choose another"
     );
     Ok(())
@@ -51,7 +55,9 @@ pub fn check_topic(topic: &str) -> Result<(), Invalid> {
 
 /// A topic that users may subscribe to: one of their own, or a group's dead letters.
 pub fn check_readable_topic(topic: &str) -> Result<(), Invalid> {
-    topic.strip_prefix(DEAD_LETTER_PREFIX).map_or_else(|| check_topic(topic), check_group)
+    topic
+        .strip_prefix(DEAD_LETTER_PREFIX)
+        .map_or_else(|| check_topic(topic), check_group)
 }
 
 /// A consumer or producer group.
@@ -70,7 +76,9 @@ pub fn producers_of_topic(topic: &str) -> String {
 }
 
 pub fn check_producer_group(group: &str) -> Result<(), Invalid> {
-    group.strip_prefix("topic:").map_or_else(|| check_group(group), check_topic)
+    group
+        .strip_prefix("topic:")
+        .map_or_else(|| check_group(group), check_topic)
 }
 
 /// A broadcast instance. Host names qualify.
@@ -94,9 +102,19 @@ mod tests {
     #[test]
     fn lengths_stop_at_the_limit() {
         assert!(check_topic(&"t".repeat(127)).is_ok());
-        assert!(check_topic(&"t".repeat(128)).unwrap_err().0.contains("at most 127"));
+        assert!(
+            check_topic(&"t".repeat(128))
+                .unwrap_err()
+                .0
+                .contains("at most 127")
+        );
         assert!(check_group(&"g".repeat(120)).is_ok());
-        assert!(check_group(&"g".repeat(121)).unwrap_err().0.contains("at most 120"));
+        assert!(
+            check_group(&"g".repeat(121))
+                .unwrap_err()
+                .0
+                .contains("at most 120")
+        );
         assert!(check_topic("").unwrap_err().0.contains("empty"));
     }
 

@@ -24,7 +24,9 @@ impl GroupSummary {
 impl BrokerInfo {
     /// What to tell another broker that claims this one's name and id.
     pub fn name_is_taken(&self) -> String {
-        let Self { name, id, address, .. } = self;
+        let Self {
+            name, id, address, ..
+        } = self;
         format!(
             "the broker at {address} is already {name} with id {id}; stop it, or give this one another --name, or --role slave and another --id"
         )
@@ -35,10 +37,21 @@ impl Usage {
     /// A phrase that names what holds the most.
     pub fn greatest_holder(&self) -> String {
         let mib = |bytes: u64| bytes.div_ceil(1 << 20);
-        let log = format!("its log has {} MiB of the disk's {}", mib(self.log_bytes), mib(self.disk_bytes));
-        let log = match self.topics.iter().max_by_key(|topic| topic.delayed).filter(|topic| topic.delayed > 0)
+        let log = format!(
+            "its log has {} MiB of the disk's {}",
+            mib(self.log_bytes),
+            mib(self.disk_bytes)
+        );
+        let log = match self
+            .topics
+            .iter()
+            .max_by_key(|topic| topic.delayed)
+            .filter(|topic| topic.delayed > 0)
         {
-            Some(topic) => format!("{log}, {} delayed messages wait to enter {}", topic.delayed, topic.topic),
+            Some(topic) => format!(
+                "{log}, {} delayed messages wait to enter {}",
+                topic.delayed, topic.topic
+            ),
             None => log,
         };
         match (
@@ -53,7 +66,11 @@ impl Usage {
                     group.topic
                 )
             }
-            (_, Some(topic)) => format!("{log}, and the topic {} has {} MiB", topic.topic, mib(topic.bytes)),
+            (_, Some(topic)) => format!(
+                "{log}, and the topic {} has {} MiB",
+                topic.topic,
+                mib(topic.bytes)
+            ),
             (_, None) => log,
         }
     }

@@ -26,7 +26,10 @@ impl StateMachine for Stateless {
 }
 
 pub(crate) fn open(dir: &tempfile::TempDir) -> Result<Writer<Stateless>> {
-    let options = Options { segment_bytes: 64 << 10, ..Options::new(dir.path()) };
+    let options = Options {
+        segment_bytes: 64 << 10,
+        ..Options::new(dir.path())
+    };
     let (tail, derived) = recover(&options)?;
     let confirmer = Confirmer::new(options.flush, tail.end, Stateless, Box::new(|_, _| ()));
     Ok(Writer::new(options, tail, derived, Arc::new(confirmer)))

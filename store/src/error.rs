@@ -12,7 +12,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot {action} {}: {cause}", path.display())]
-    Io { action: &'static str, path: PathBuf, cause: io::Error },
+    Io {
+        action: &'static str,
+        path: PathBuf,
+        cause: io::Error,
+    },
 
     #[error(
         "the data directory {} is locked by another process; stop that one, or choose another --data-dir",
@@ -36,7 +40,11 @@ pub enum Error {
          broker and run `mrmq store repair`",
         path.display()
     )]
-    Damaged { path: PathBuf, position: Position, cause: &'static str },
+    Damaged {
+        path: PathBuf,
+        position: Position,
+        cause: &'static str,
+    },
 
     #[error("the index {} disagrees with the CommitLog; stop the broker and delete it, and it will be rebuilt", path.display())]
     IndexDamaged { path: PathBuf },
@@ -57,7 +65,9 @@ pub enum Error {
     Stopped(String),
 
     /// The job's writes may yet be confirmed.
-    #[error("FLUSH_DISK_TIMEOUT: the write was not confirmed within {0:?}, and may or may not be stored")]
+    #[error(
+        "FLUSH_DISK_TIMEOUT: the write was not confirmed within {0:?}, and may or may not be stored"
+    )]
     FlushTimeout(Duration),
 
     /// The job was run, and wrote nothing.
@@ -65,7 +75,9 @@ pub enum Error {
     ReplicaAway,
 
     /// The job's writes are confirmed if the replica comes back.
-    #[error("FLUSH_SLAVE_TIMEOUT: the slave did not confirm the write, which may or may not be stored")]
+    #[error(
+        "FLUSH_SLAVE_TIMEOUT: the slave did not confirm the write, which may or may not be stored"
+    )]
     ReplicaTimeout,
 
     #[error("a piece of the log cannot be copied: {0}")]
@@ -80,7 +92,10 @@ impl Error {
     pub fn is_disk_full(&self) -> bool {
         match self {
             Self::Io { cause, .. } => {
-                matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+                matches!(
+                    cause.kind(),
+                    io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+                )
             }
             other => matches!(other, Self::DiskFull { .. }),
         }
@@ -89,5 +104,9 @@ impl Error {
 
 /// For `map_err`: says what was being done, and to which file.
 pub(crate) fn while_trying(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |cause| Error::Io { action, path: path.to_owned(), cause }
+    move |cause| Error::Io {
+        action,
+        path: path.to_owned(),
+        cause,
+    }
 }

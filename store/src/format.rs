@@ -91,15 +91,25 @@ impl SegmentHeader {
     }
 
     pub(crate) fn decode(bytes: &[u8; SEGMENT_HEADER_BYTES]) -> Result<Self, BadSegment> {
-        let mut rest = bytes.strip_prefix(SEGMENT_MAGIC).ok_or(BadSegment::Damaged)?;
+        let mut rest = bytes
+            .strip_prefix(SEGMENT_MAGIC)
+            .ok_or(BadSegment::Damaged)?;
         // Only the magic and the version are sure to mean the same in a newer format.
         let version = rest.get_u32_le();
         if version > FORMAT_VERSION {
             return Err(BadSegment::NewerFormat(version));
         }
         let store_id = Uuid::from_u128(rest.get_u128());
-        let header = Self { store_id, base: Position(rest.get_u64_le()), len_bytes: rest.get_u64_le() };
-        if header.encode_as(version) == bytes { Ok(header) } else { Err(BadSegment::Damaged) }
+        let header = Self {
+            store_id,
+            base: Position(rest.get_u64_le()),
+            len_bytes: rest.get_u64_le(),
+        };
+        if header.encode_as(version) == bytes {
+            Ok(header)
+        } else {
+            Err(BadSegment::Damaged)
+        }
     }
 }
 
@@ -142,7 +152,12 @@ impl UnitHeader {
         };
         let records_bytes = rest.get_u32_le();
         let records_checksum = rest.get_u32_le();
-        let header = Self { is_seal, records_bytes, records_checksum, flushed: Position(rest.get_u64_le()) };
+        let header = Self {
+            is_seal,
+            records_bytes,
+            records_checksum,
+            flushed: Position(rest.get_u64_le()),
+        };
         (header.encode(salt, position) == *bytes).then_some(header)
     }
 
@@ -158,8 +173,8 @@ impl UnitHeader {
             checksums.update(&record.bytes[..4]);
             seen_bytes += record.bytes.len();
         }
-        let is_whole =
-            seen_bytes == header.records_bytes as usize && checksums.finalize() == header.records_checksum;
+        let is_whole = seen_bytes == header.records_bytes as usize
+            && checksums.finalize() == header.records_checksum;
         is_whole.then_some(header)
     }
 
@@ -169,8 +184,9 @@ impl UnitHeader {
         position: Position,
         bytes: &'a [u8],
     ) -> impl Iterator<Item = Record<'a>> + use<'a> {
-        let mut rest =
-            bytes.get(UNIT_HEADER_BYTES..UNIT_HEADER_BYTES + self.records_bytes as usize).unwrap_or(&[]);
+        let mut rest = bytes
+            .get(UNIT_HEADER_BYTES..UNIT_HEADER_BYTES + self.records_bytes as usize)
+            .unwrap_or(&[]);
         let mut next = position + UNIT_HEADER_BYTES as u64;
         std::iter::from_fn(move || {
             let record = Record::at(next, rest)?;
@@ -209,7 +225,12 @@ pub(crate) enum Kind {
 
 /// A record as the store's user wrote it: a message or an event.
 pub enum Logged<'a> {
-    Message { queue: QueueKey, offset: Offset, store_time_ms: i64, payload: &'a [u8] },
+    Message {
+        queue: QueueKey,
+        offset: Offset,
+        store_time_ms: i64,
+        payload: &'a [u8],
+    },
     Event(&'a [u8]),
 }
 
@@ -225,7 +246,10 @@ impl<'a> Record<'a> {
     /// `bytes` is the log from `position` on. `None` if the record there would run past their end.
     pub(crate) fn at(position: Position, bytes: &'a [u8]) -> Option<Self> {
         let len = bytes.get(4..)?.try_get_u32_le().ok()? as usize;
-        Some(Self { position, bytes: bytes.get(..RECORD_HEADER_BYTES + len)? })
+        Some(Self {
+            position,
+            bytes: bytes.get(..RECORD_HEADER_BYTES + len)?,
+        })
     }
 
     pub(crate) fn is_intact(&self, salt: Salt) -> bool {
@@ -238,7 +262,9 @@ impl<'a> Record<'a> {
         let (header, mut rest) = self.bytes.split_at(RECORD_HEADER_BYTES);
         match header[RECORD_HEADER_BYTES - 1] {
             EVENT_KIND => Some(Contents::Event(rest)),
-            MOVED_KIND => Record::at(Position(rest.try_get_u64_le().ok()?), rest).map(Contents::Moved),
+            MOVED_KIND => {
+                Record::at(Position(rest.try_get_u64_le().ok()?), rest).map(Contents::Moved)
+            }
             TRIM_KIND => Some(Contents::Trim(rest)),
             MESSAGE_KIND => {
                 let message = MessageHeader {
@@ -258,15 +284,33 @@ impl<'a> Record<'a> {
 
     /// The record that this one has moved, or else itself.
     pub(crate) fn unwrapped(self) -> Self {
-        if let Some(Contents::Moved(record)) = self.contents() { record } else { self }
+        if let Some(Contents::Moved(record)) = self.contents() {
+            record
+        } else {
+            self
+        }
     }
 
     /// The record's message or event, and where that was first written. `None` for part of a trim.
     pub(crate) fn logged(self) -> Option<(Position, Logged<'a>)> {
         match self.contents()? {
-            Contents::Message(MessageHeader { queue, offset, store_time_ms, .. }, payload) => {
-                Some((self.position, Logged::Message { queue, offset, store_time_ms, payload }))
-            }
+            Contents::Message(
+                MessageHeader {
+                    queue,
+                    offset,
+                    store_time_ms,
+                    ..
+                },
+                payload,
+            ) => Some((
+                self.position,
+                Logged::Message {
+                    queue,
+                    offset,
+                    store_time_ms,
+                    payload,
+                },
+            )),
             Contents::Event(payload) => Some((self.position, Logged::Event(payload))),
             Contents::Moved(record) if !matches!(record.contents(), Some(Contents::Moved(_))) => {
                 record.logged()

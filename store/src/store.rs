@@ -57,15 +57,29 @@ impl<M: StateMachine> Store<M> {
         for (queue, end) in derived.indexer.take_touched() {
             queue.confirm(end);
         }
-        let confirmer =
-            Arc::new(Confirmer::new(options.flush, tail.end, derived.state.clone(), Box::new(on_confirm)));
+        let confirmer = Arc::new(Confirmer::new(
+            options.flush,
+            tail.end,
+            derived.state.clone(),
+            Box::new(on_confirm),
+        ));
 
         let flush_log = {
             let confirmer = Arc::clone(&confirmer);
             move || confirmer.flush().map(|()| confirmer.flushed())
         };
-        let keys = Arc::new(KeyIndex::open(&options.dir, &tail.log, tail.end, M::keys, Box::new(flush_log))?);
-        let reader = Reader { log: Arc::clone(&tail.log), queues: Arc::clone(&derived.indexer.table), keys };
+        let keys = Arc::new(KeyIndex::open(
+            &options.dir,
+            &tail.log,
+            tail.end,
+            M::keys,
+            Box::new(flush_log),
+        )?);
+        let reader = Reader {
+            log: Arc::clone(&tail.log),
+            queues: Arc::clone(&derived.indexer.table),
+            keys,
+        };
 
         let (commands, receiver) = mpsc::channel();
         let writer = Writer::new(options.clone(), tail, derived, Arc::clone(&confirmer));
@@ -98,7 +112,9 @@ impl<M: StateMachine> Store<M> {
 
     /// About how much a trim appends besides its survivors: the size of the last checkpoint.
     pub fn snapshot_bytes(&self) -> u64 {
-        self.options.disk.len_or_zero(&checkpoint_path(&self.options.dir))
+        self.options
+            .disk
+            .len_or_zero(&checkpoint_path(&self.options.dir))
     }
 
     /// Appends a trim's survivors, a unit at a time, so that other writes go on meanwhile.
@@ -108,8 +124,8 @@ impl<M: StateMachine> Store<M> {
             let reader = self.reader.clone();
             let confirmer = Arc::clone(&self.confirmer);
             let read = move || -> Result<_> {
-                let page =
-                    confirmer.fail_on_panic("trim", || SurvivorPage::read(&reader, &mut uncopied))??;
+                let page = confirmer
+                    .fail_on_panic("trim", || SurvivorPage::read(&reader, &mut uncopied))??;
                 Ok((page, uncopied))
             };
             let read = tokio::task::spawn_blocking(read).await;
@@ -117,7 +133,8 @@ impl<M: StateMachine> Store<M> {
             trim.uncopied = uncopied;
 
             let bytes = page.bytes;
-            let append = move |writer: &mut Writer<M>| writer.append(0, |unit, _| page.write_to(unit));
+            let append =
+                move |writer: &mut Writer<M>| writer.append(0, |unit, _| page.write_to(unit));
             let moved = self.submit(bytes, append).await?.wait().await??;
             trim.head.moved.extend(moved);
         }
@@ -145,7 +162,12 @@ impl<M: StateMachine> Store<M> {
 
     /// Waits until [`Self::copyable_end`] is beyond a position.
     pub async fn copyable_beyond(&self, position: Position) {
-        let _ = self.confirmer.copyable.subscribe().wait_for(|end| *end > position).await;
+        let _ = self
+            .confirmer
+            .copyable
+            .subscribe()
+            .wait_for(|end| *end > position)
+            .await;
     }
 
     /// Every message below this position is visible. The position moves only when messages become visible.
@@ -166,7 +188,12 @@ impl<M: StateMachine> Store<M> {
     pub fn await_replica_from(&self, replicated_end: Position) {
         self.set_replica(Replica::Away(replicated_end));
         // Collected first, so that the table is not locked while the queues are searched.
-        let queues: Vec<_> = self.reader.queues.iter().map(|queue| Arc::clone(&queue)).collect();
+        let queues: Vec<_> = self
+            .reader
+            .queues
+            .iter()
+            .map(|queue| Arc::clone(&queue))
+            .collect();
         let mut queue_ends = Vec::new();
         for queue in queues {
             let first_hidden = self.reader.offset_at_position(queue.key, replicated_end);
@@ -177,7 +204,11 @@ impl<M: StateMachine> Store<M> {
             }
         }
         // The hidden messages wait for the replica as one batch, like any that is written later.
-        let batch = WriteBatch { end: self.written_end(), queue_ends, completions: Vec::new() };
+        let batch = WriteBatch {
+            end: self.written_end(),
+            queue_ends,
+            completions: Vec::new(),
+        };
         self.confirmer.add(batch, self.state());
     }
 
@@ -188,7 +219,12 @@ impl<M: StateMachine> Store<M> {
 
     /// Waits for [`Self::failure`].
     pub async fn failed(&self) {
-        let _ = self.confirmer.failure.subscribe().wait_for(Option::is_some).await;
+        let _ = self
+            .confirmer
+            .failure
+            .subscribe()
+            .wait_for(Option::is_some)
+            .await;
     }
 
     /// Whether one of the store's threads has panicked. That is a bug, not a fault of the disk, and the process should
@@ -199,7 +235,12 @@ impl<M: StateMachine> Store<M> {
 
     /// Waits for [`Self::has_panicked`], and for the [`Self::failure`] that goes with it.
     pub async fn panicked(&self) {
-        let _ = self.confirmer.has_panicked.subscribe().wait_for(|has_panicked| *has_panicked).await;
+        let _ = self
+            .confirmer
+            .has_panicked
+            .subscribe()
+            .wait_for(|has_panicked| *has_panicked)
+            .await;
         self.failed().await;
     }
 
@@ -227,15 +268,24 @@ impl<M: StateMachine> Store<M> {
                     drop(share);
                     let _ = reply.send(confirmed.map(|()| output));
                 };
-                Some(Completion { answer: Box::new(answer), requires_replica })
+                Some(Completion {
+                    answer: Box::new(answer),
+                    requires_replica,
+                })
             }
             Err(error) => {
                 let _ = reply.send(Err(error));
                 None
             }
         };
-        self.commands.send(Command::Run(Box::new(run))).map_err(|_| self.stopped())?;
-        Ok(Confirmation { answer, timeout: self.options.flush_timeout, queued_at: Instant::now() })
+        self.commands
+            .send(Command::Run(Box::new(run)))
+            .map_err(|_| self.stopped())?;
+        Ok(Confirmation {
+            answer,
+            timeout: self.options.flush_timeout,
+            queued_at: Instant::now(),
+        })
     }
 
     /// The error for a job that finds no writer to run it.
@@ -252,15 +302,22 @@ impl<M: StateMachine> Store<M> {
         self.capacity.close();
         // This fails only if the writer has ended already.
         let _ = self.commands.send(Command::Close);
-        let Some(thread) = self.writer_thread.lock().take() else { return Ok(()) };
-        thread.join().unwrap_or_else(|_| Err(Error::Unconfirmed(WRITER_GONE.into())))
+        let Some(thread) = self.writer_thread.lock().take() else {
+            return Ok(());
+        };
+        thread
+            .join()
+            .unwrap_or_else(|_| Err(Error::Unconfirmed(WRITER_GONE.into())))
     }
 }
 
 const WRITER_GONE: &str = "the store's writer has stopped";
 
 /// Runs the writer on this thread, and the flusher on another for as long as the writer runs.
-fn run_writer_and_flusher<M: StateMachine>(writer: Writer<M>, commands: Receiver<Command<M>>) -> Result<()> {
+fn run_writer_and_flusher<M: StateMachine>(
+    writer: Writer<M>,
+    commands: Receiver<Command<M>>,
+) -> Result<()> {
     let confirmer = Arc::clone(&writer.confirmer);
     let log = Arc::clone(&writer.tail.log);
     let options = writer.options.clone();
@@ -358,12 +415,16 @@ mod tests {
     }
 
     async fn in_time<T>(future: impl Future<Output = T>) -> T {
-        tokio::time::timeout(HANG, future).await.expect("the store hangs")
+        tokio::time::timeout(HANG, future)
+            .await
+            .expect("the store hangs")
     }
 
     async fn write(store: &Store<Stateless>) -> Result<Offset> {
         let job = |writer: &mut Writer<Stateless>| {
-            writer.append(0, |unit, _| unit.message(QueueKey::default(), 0, |log| log.push(1)))
+            writer.append(0, |unit, _| {
+                unit.message(QueueKey::default(), 0, |log| log.push(1))
+            })
         };
         in_time(store.submit(0, job).await?.wait()).await?
     }
@@ -376,20 +437,34 @@ mod tests {
 
     #[tokio::test]
     async fn a_panic_in_any_thread_fails_the_store_and_hangs_nothing() {
-        for (thread_name, role) in
-            [("mrmq-writer", "writer"), ("mrmq-flusher", "flusher"), ("mrmq-checkpoint", "checkpoint")]
-        {
+        for (thread_name, role) in [
+            ("mrmq-writer", "writer"),
+            ("mrmq-flusher", "flusher"),
+            ("mrmq-checkpoint", "checkpoint"),
+        ] {
             let dir = tempfile::tempdir().unwrap();
-            let store = open(dir.path(), FaultyDisk { panics_on: thread_name, ..FaultyDisk::default() });
+            let store = open(
+                dir.path(),
+                FaultyDisk {
+                    panics_on: thread_name,
+                    ..FaultyDisk::default()
+                },
+            );
             let first = write(&store).await;
             // A checkpoint comes after the write, which may be confirmed by then.
-            assert!(matches!(first, Err(Error::Unconfirmed(_))) || role == "checkpoint", "{role}: {first:?}");
+            assert!(
+                matches!(first, Err(Error::Unconfirmed(_))) || role == "checkpoint",
+                "{role}: {first:?}"
+            );
 
             in_time(store.failed()).await;
             assert!(store.has_panicked(), "{role}");
             in_time(store.panicked()).await;
             let failure = store.failure().unwrap();
-            assert!(failure.contains(&format!("{role} thread panicked: on purpose")), "{failure}");
+            assert!(
+                failure.contains(&format!("{role} thread panicked: on purpose")),
+                "{failure}"
+            );
             assert!(write(&store).await.is_err(), "{role}");
             assert!(close(store).await.is_err(), "{role}");
 
@@ -404,7 +479,13 @@ mod tests {
     #[tokio::test]
     async fn a_disk_error_is_a_failure_but_no_panic() {
         let dir = tempfile::tempdir().unwrap();
-        let store = open(dir.path(), FaultyDisk { fails_on: "mrmq-flusher", ..FaultyDisk::default() });
+        let store = open(
+            dir.path(),
+            FaultyDisk {
+                fails_on: "mrmq-flusher",
+                ..FaultyDisk::default()
+            },
+        );
         assert!(matches!(write(&store).await, Err(Error::Unconfirmed(_))));
         assert!(store.failure().unwrap().contains("Check the disk"));
         assert!(!store.has_panicked());

@@ -62,12 +62,18 @@ pub struct Principal {
 
 impl Principal {
     pub(crate) fn new(rights: Rights) -> Self {
-        Self { rights: Arc::new(rights), call: None }
+        Self {
+            rights: Arc::new(rights),
+            call: None,
+        }
     }
 
     /// The server itself, or any client of one that has no access control.
     pub fn trusted() -> Self {
-        Self::new(Rights { cluster: true, ..Rights::default() })
+        Self::new(Rights {
+            cluster: true,
+            ..Rights::default()
+        })
     }
 
     pub fn of<T>(request: &tonic::Request<T>) -> Self {
@@ -76,7 +82,11 @@ impl Principal {
 
     /// The name of its access key, or `None` on a server that has no access control.
     pub fn key(&self) -> Option<&str> {
-        if self.rights.key.is_empty() { None } else { Some(&self.rights.key) }
+        if self.rights.key.is_empty() {
+            None
+        } else {
+            Some(&self.rights.key)
+        }
     }
 
     pub fn is_trusted(&self) -> bool {
@@ -86,15 +96,21 @@ impl Principal {
     pub fn may(&self, right: Right, resource: Resource<'_>) -> bool {
         let (grants, name) = match resource {
             Resource::Topic(topic) => (&self.rights.topics, topic),
-            Resource::Group(group) => {
-                (&self.rights.groups, group.split_once('@').map_or(group, |(base, _)| base))
-            }
+            Resource::Group(group) => (
+                &self.rights.groups,
+                group.split_once('@').map_or(group, |(base, _)| base),
+            ),
         };
         let covers = |pattern: &str| {
-            pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix))
+            pattern
+                .strip_suffix('*')
+                .map_or(pattern == name, |prefix| name.starts_with(prefix))
         };
         let allows = |rights: &[Right]| rights.contains(&right) || rights.contains(&Right::Admin);
-        self.is_trusted() || grants.iter().any(|(pattern, rights)| covers(pattern) && allows(rights))
+        self.is_trusted()
+            || grants
+                .iter()
+                .any(|(pattern, rights)| covers(pattern) && allows(rights))
     }
 
     /// Whether the caller may know that a topic exists.
@@ -128,7 +144,10 @@ impl Principal {
         if let Some(call) = &self.call {
             call.log_refusal(&self.rights.key, &format!("the key {why}"));
         }
-        Denied(format!("the access key {} {why}; see the server's access file", self.rights.key))
+        Denied(format!(
+            "the access key {} {why}; see the server's access file",
+            self.rights.key
+        ))
     }
 }
 
@@ -145,6 +164,10 @@ impl fmt::Display for Resource<'_> {
             Self::Group(name) => ("group", name),
         };
         // The name has not been checked yet, so it may be long.
-        write!(f, "the {kind} {:?}", name.chars().take(256).collect::<String>())
+        write!(
+            f,
+            "the {kind} {:?}",
+            name.chars().take(256).collect::<String>()
+        )
     }
 }

@@ -48,7 +48,10 @@ mod tests {
         for ceiling_ms in [10, 20, 40, 80, 160, 320].into_iter().chain([500; 100]) {
             let ceiling = Duration::from_millis(ceiling_ms);
             let pause = backoff.next_pause();
-            assert!((ceiling / 2..=ceiling).contains(&pause), "{pause:?} for a ceiling of {ceiling:?}");
+            assert!(
+                (ceiling / 2..=ceiling).contains(&pause),
+                "{pause:?} for a ceiling of {ceiling:?}"
+            );
         }
         backoff.reset();
         assert!(backoff.is_fresh());

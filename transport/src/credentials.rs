@@ -21,8 +21,8 @@ impl Credentials {
     pub fn new(key: &str, secret: &str) -> Result<Self, Invalid> {
         Self::check_key(key)?;
         let encoded = base64::engine::general_purpose::STANDARD.encode(format!("{key}:{secret}"));
-        let mut header =
-            HeaderValue::try_from(format!("Basic {encoded}")).map_err(|error| Invalid(error.to_string()))?;
+        let mut header = HeaderValue::try_from(format!("Basic {encoded}"))
+            .map_err(|error| Invalid(error.to_string()))?;
         header.set_sensitive(true);
         Ok(Self(header))
     }
@@ -30,8 +30,13 @@ impl Credentials {
     pub(crate) fn check_key(key: &str) -> Result<(), Invalid> {
         // The error does not quote the key, in case the key and the secret were swapped.
         let is_name = (1..=127).contains(&key.len())
-            && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
-        require!(is_name, "an access key's name must be 1 to 127 ASCII letters, digits, _ - or .");
+            && key
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
+        require!(
+            is_name,
+            "an access key's name must be 1 to 127 ASCII letters, digits, _ - or ."
+        );
         Ok(())
     }
 }
@@ -48,6 +53,10 @@ pub enum Trust {
 /// "system", or a path.
 impl From<&str> for Trust {
     fn from(text: &str) -> Self {
-        if text == "system" { Self::System } else { Self::File(text.into()) }
+        if text == "system" {
+            Self::System
+        } else {
+            Self::File(text.into())
+        }
     }
 }

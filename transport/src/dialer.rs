@@ -93,7 +93,10 @@ async fn connect_to_loopback(address: String, side: Side) -> Result<TokioIo<TcpS
         let ip = candidate.ip().to_canonical();
         ip.is_loopback() || ip.is_unspecified()
     };
-    let candidates: Vec<_> = tokio::net::lookup_host(&address).await?.filter(is_loopback).collect();
+    let candidates: Vec<_> = tokio::net::lookup_host(&address)
+        .await?
+        .filter(is_loopback)
+        .collect();
     if candidates.is_empty() {
         return Err(PlaintextRefusal { address, side }.into());
     }
@@ -106,7 +109,11 @@ async fn connect_to_loopback(address: String, side: Side) -> Result<TokioIo<TcpS
 fn plaintext_refusal_in(error: &tonic::transport::Error) -> Option<Status> {
     let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
     let refusal = causes.find_map(|cause| cause.downcast_ref::<PlaintextRefusal>())?;
-    Some(Status::with_details(Code::PermissionDenied, refusal.to_string(), PLAINTEXT_REFUSAL.into()))
+    Some(Status::with_details(
+        Code::PermissionDenied,
+        refusal.to_string(),
+        PLAINTEXT_REFUSAL.into(),
+    ))
 }
 
 /// A connection that is made on first use and made again, resolving the name anew, after it breaks.
@@ -125,25 +132,43 @@ impl Dialer {
             Some(Trust::File(path)) => {
                 let pem = std::fs::read(path)
                     .map_err(|error| Invalid(format!("cannot read {}: {error}", path.display())))?;
-                let has_one = CertificateDer::pem_slice_iter(&pem).next().is_some_and(|first| first.is_ok());
-                require!(has_one, "{} has no certificate in it, as PEM", path.display());
+                let has_one = CertificateDer::pem_slice_iter(&pem)
+                    .next()
+                    .is_some_and(|first| first.is_ok());
+                require!(
+                    has_one,
+                    "{} has no certificate in it, as PEM",
+                    path.display()
+                );
                 Some(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)))
             }
         };
-        let dialer = Self { tls, ..Self::default() };
+        let dialer = Self {
+            tls,
+            ..Self::default()
+        };
         // Making one endpoint shows now, and not at the first call, whether TLS can be set up.
         dialer.endpoint(DEFAULT_NAMESERVER)?;
         Ok(dialer)
     }
 
     /// `signer` is asked at each call that has no credentials of its own.
-    pub fn signing_with(self, signer: impl Fn() -> Option<Credentials> + Send + Sync + 'static) -> Self {
-        Self { signer: Some(Arc::new(signer)), ..self }
+    pub fn signing_with(
+        self,
+        signer: impl Fn() -> Option<Credentials> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            signer: Some(Arc::new(signer)),
+            ..self
+        }
     }
 
     /// With `true`, credentials go to other hosts without TLS too.
     pub fn allowing_plaintext_credentials(self, is_allowed: bool) -> Self {
-        Self { allows_plaintext_credentials: is_allowed, ..self }
+        Self {
+            allows_plaintext_credentials: is_allowed,
+            ..self
+        }
     }
 
     pub(crate) fn may_send_credentials_to_other_hosts(&self) -> bool {
@@ -152,13 +177,19 @@ impl Dialer {
 
     fn endpoint(&self, address: &str) -> Result<Endpoint, Invalid> {
         let uri = check_address(address)?;
-        let Some(tls) = self.tls.clone() else { return Ok(uri.into()) };
+        let Some(tls) = self.tls.clone() else {
+            return Ok(uri.into());
+        };
         let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
         let tls = tls.domain_name(host).timeout(TLS_HANDSHAKE_TIMEOUT);
-        let endpoint =
-            Endpoint::from_shared(format!("https://{address}")).and_then(|endpoint| endpoint.tls_config(tls));
-        endpoint
-            .map_err(|error| Invalid(format!("TLS cannot be set up: {}", error.source().unwrap_or(&error))))
+        let endpoint = Endpoint::from_shared(format!("https://{address}"))
+            .and_then(|endpoint| endpoint.tls_config(tls));
+        endpoint.map_err(|error| {
+            Invalid(format!(
+                "TLS cannot be set up: {}",
+                error.source().unwrap_or(&error)
+            ))
+        })
     }
 
     /// Makes a new connection, which dials on its first call. This must be called inside a Tokio runtime.
@@ -178,10 +209,14 @@ impl Dialer {
         } else {
             let address = address.to_owned();
             let side = self.side;
-            let connector = tower::service_fn(move |_: Uri| connect_to_loopback(address.clone(), side));
+            let connector =
+                tower::service_fn(move |_: Uri| connect_to_loopback(address.clone(), side));
             endpoint.connect_with_connector_lazy(connector)
         };
-        Ok(Connection { channel, signer: self.signer.clone() })
+        Ok(Connection {
+            channel,
+            signer: self.signer.clone(),
+        })
     }
 }
 
@@ -202,7 +237,9 @@ impl Service<Request<Body>> for Connection {
         Box::pin(async {
             match response.await {
                 Ok(response) => Ok(response.map(PrefixFirst::wrap)),
-                Err(error) => plaintext_refusal_in(&error).map(Status::into_http).ok_or(error),
+                Err(error) => plaintext_refusal_in(&error)
+                    .map(Status::into_http)
+                    .ok_or(error),
             }
         })
     }
@@ -210,7 +247,10 @@ impl Service<Request<Body>> for Connection {
 
 impl From<Channel> for Connection {
     fn from(channel: Channel) -> Self {
-        Self { channel, signer: None }
+        Self {
+            channel,
+            signer: None,
+        }
     }
 }
 

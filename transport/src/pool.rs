@@ -36,7 +36,10 @@ struct Entry {
 
 impl Pool {
     pub fn new(dialer: Dialer) -> Self {
-        Self { dialer, cache: Arc::default() }
+        Self {
+            dialer,
+            cache: Arc::default(),
+        }
     }
 
     /// The shared connection to `address`, which dials on its first call and again after it breaks. This must
@@ -53,7 +56,13 @@ impl Pool {
         if cache.by_address.len() >= MAX_CONNECTIONS {
             cache.forget_least_recently_used();
         }
-        cache.by_address.insert(address.to_owned(), Entry { connection: connection.clone(), last_use });
+        cache.by_address.insert(
+            address.to_owned(),
+            Entry {
+                connection: connection.clone(),
+                last_use,
+            },
+        );
         Ok(connection)
     }
 
@@ -65,14 +74,18 @@ impl Pool {
 
     /// Forgets the connections to the addresses that are no longer wanted.
     pub fn retain(&self, is_wanted: impl Fn(&str) -> bool) {
-        self.cache.lock().by_address.retain(|address, _| is_wanted(address));
+        self.cache
+            .lock()
+            .by_address
+            .retain(|address, _| is_wanted(address));
     }
 }
 
 impl Cache {
     fn forget_least_recently_used(&mut self) {
         let oldest_use = self.by_address.values().map(|entry| entry.last_use).min();
-        self.by_address.retain(|_, entry| Some(entry.last_use) != oldest_use);
+        self.by_address
+            .retain(|_, entry| Some(entry.last_use) != oldest_use);
     }
 }
 

@@ -19,9 +19,15 @@ impl Api {
     pub(crate) async fn promote(&self, by: &Caller, request: PromoteRequest) -> Result<u64> {
         by.principal.require(Right::Admin, EVERY_TOPIC)?;
         let term = self.parts.replication.promote(request).await?;
-        let alone = if request.alone { ", to go on alone" } else { "" };
+        let alone = if request.alone {
+            ", to go on alone"
+        } else {
+            ""
+        };
         let forced = by_force(Safety::of_flag(request.force));
-        by.audit(format_args!("made this broker the master at term {term}{alone}{forced}"));
+        by.audit(format_args!(
+            "made this broker the master at term {term}{alone}{forced}"
+        ));
         Ok(term)
     }
 
@@ -41,7 +47,10 @@ impl Api {
         let catalog = &state.catalog;
         let masters = self.parts.peers.masters();
         let is_up = masters.iter().any(|master| master.name == name);
-        let is_in_a_layout = catalog.topics.values().any(|topic| topic.layout.queues_on(name) > 0);
+        let is_in_a_layout = catalog
+            .topics
+            .values()
+            .any(|topic| topic.layout.queues_on(name) > 0);
         let known = catalog.broker_groups.get(name);
         if known.is_none() && !is_up && !is_in_a_layout {
             return Err(Error::NotFound(format!(
@@ -70,15 +79,28 @@ impl Api {
                 "no other broker group is up to take the sends of {name}; add one first"
             )));
         }
-        let change = next_change(known.map_or(0, |known| known.change), self.parts.clock.wall_ms());
-        let entry = BrokerGroupEntry { name: name.into(), standing: standing.into(), change };
-        self.parts.spread.spread(&[Entry::BrokerGroup(entry)]).await?;
+        let change = next_change(
+            known.map_or(0, |known| known.change),
+            self.parts.clock.wall_ms(),
+        );
+        let entry = BrokerGroupEntry {
+            name: name.into(),
+            standing: standing.into(),
+            change,
+        };
+        self.parts
+            .spread
+            .spread(&[Entry::BrokerGroup(entry)])
+            .await?;
         let done = match standing {
             Standing::Active => "admitted",
             Standing::ReadOnly => "drained",
             Standing::Retired => "retired",
         };
-        by.audit(format_args!("{done} the broker group {name}{}", by_force(safety)));
+        by.audit(format_args!(
+            "{done} the broker group {name}{}",
+            by_force(safety)
+        ));
         Ok(())
     }
 
@@ -91,10 +113,16 @@ impl Api {
         let name = &self.parts.config.name;
         let state = self.parts.log.store.state();
         let refuse = |why: &str| {
-            Err(Error::Conflict(format!("{name} {why}, or pass --force to give up what it holds")))
+            Err(Error::Conflict(format!(
+                "{name} {why}, or pass --force to give up what it holds"
+            )))
         };
 
-        let is_in_a_layout = state.catalog.topics.values().any(|topic| topic.layout.queues_on(name) > 0);
+        let is_in_a_layout = state
+            .catalog
+            .topics
+            .values()
+            .any(|topic| topic.layout.queues_on(name) > 0);
         if is_in_a_layout || state.catalog.standing_of(name) == Standing::Active {
             return refuse("still takes sends; run `mrmq cluster drain` first");
         }
@@ -105,7 +133,11 @@ impl Api {
                 "has not heard from {unheard} which groups read its topics; bring {unheard} back"
             ));
         }
-        let unread = unread_of(&state, self.parts.log.store.reader(), &EntryName::BrokerGroup(name.clone()));
+        let unread = unread_of(
+            &state,
+            self.parts.log.store.reader(),
+            &EntryName::BrokerGroup(name.clone()),
+        );
         match describe_losses(&unread, &by.principal) {
             Some(losses) => refuse(&format!("holds {losses}; let them be consumed")),
             None => Ok(()),

@@ -23,5 +23,9 @@ impl Caller {
 
 /// The end of an audit line, for a change that may have been forced.
 pub(super) fn by_force(safety: Safety) -> &'static str {
-    if safety == Safety::Forced { ", by force" } else { "" }
+    if safety == Safety::Forced {
+        ", by force"
+    } else {
+        ""
+    }
 }

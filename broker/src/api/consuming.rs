@@ -26,7 +26,14 @@ impl Api {
         updates: mpsc::Sender<StreamUpdate>,
     ) -> Result<()> {
         let member = Member::new(options, by.address, by.principal);
-        StreamSession::run(Arc::clone(&self.parts.delivery), member, first, requests, updates).await
+        StreamSession::run(
+            Arc::clone(&self.parts.delivery),
+            member,
+            first,
+            requests,
+            updates,
+        )
+        .await
     }
 
     pub(crate) async fn poll(
@@ -48,19 +55,36 @@ impl Api {
         handle: &str,
         outcome: PollOutcome,
     ) -> Result<()> {
-        self.parts.delivery.settle_polled(by, group, topic, handle, outcome).await
+        self.parts
+            .delivery
+            .settle_polled(by, group, topic, handle, outcome)
+            .await
     }
 
     /// Notes that a client which polls for a group is alive, or that it is stopping.
-    pub(crate) async fn note_poller(&self, by: &Principal, group: &str, client: &str, presence: Presence) {
-        self.parts.delivery.note_poller(by, group, client, presence).await;
+    pub(crate) async fn note_poller(
+        &self,
+        by: &Principal,
+        group: &str,
+        client: &str,
+        presence: Presence,
+    ) {
+        self.parts
+            .delivery
+            .note_poller(by, group, client, presence)
+            .await;
     }
 
     /// The settings by which a client is to consume. A group that does not exist yet has the defaults.
     pub(crate) fn consumer_settings(&self, by: &Principal, group: &str) -> Result<GroupSettings> {
         by.require(Right::Consume, Resource::Group(group))?;
         let state = self.parts.log.state();
-        Ok(state.catalog.groups.get(group).map(|group| group.settings.clone()).unwrap_or_default())
+        Ok(state
+            .catalog
+            .groups
+            .get(group)
+            .map(|group| group.settings.clone())
+            .unwrap_or_default())
     }
 
     /// For an adapter's own warnings. Unlike `describe_group`, this checks no rights.
@@ -70,6 +94,11 @@ impl Api {
 
     /// The adapter must have checked the caller's rights to the topic before it acts on the answer.
     pub(crate) fn has_subscription(&self, group: &str, topic: &str) -> bool {
-        self.parts.log.state().catalog.subscription(group, topic).is_some()
+        self.parts
+            .log
+            .state()
+            .catalog
+            .subscription(group, topic)
+            .is_some()
     }
 }

@@ -23,11 +23,17 @@ use crate::model::state::EVERY_OFFSET;
 /// Stands for a damaged dead letter, so that it is listed with the others and can be purged. It has no topic to be
 /// resent to.
 fn unreadable(offset: Offset, error: &Error) -> Queued {
-    let origin = Origin { error: format!("this dead letter cannot be read: {error}"), ..Origin::default() };
+    let origin = Origin {
+        error: format!("this dead letter cannot be read: {error}"),
+        ..Origin::default()
+    };
     Queued {
         offset,
         store_time_ms: 0,
-        envelope: Envelope { origin: Some(origin.into()), ..Envelope::default() },
+        envelope: Envelope {
+            origin: Some(origin.into()),
+            ..Envelope::default()
+        },
     }
 }
 
@@ -79,9 +85,12 @@ impl Api {
         from: Offset,
     ) -> Result<DeadLetterPage> {
         self.require_group(by, Right::Consume, group)?;
-        let (mut page, rest) = self.read_dead_letters(group, from..EVERY_OFFSET.end).await?;
+        let (mut page, rest) = self
+            .read_dead_letters(group, from..EVERY_OFFSET.end)
+            .await?;
         // Some may be of a topic that has been deleted, which the group no longer reads. An unreadable one has none.
-        let may_see = |origin: &Origin| origin.topic.is_empty() || by.principal.may_read(&origin.topic);
+        let may_see =
+            |origin: &Origin| origin.topic.is_empty() || by.principal.may_read(&origin.topic);
         page.retain(|letter| letter.envelope.origin.as_deref().is_none_or(may_see));
         let expand = |mut queued: Queued| {
             queued.envelope.message = MessageView::expand(queued.envelope.message)?;
@@ -106,13 +115,23 @@ impl Api {
         self.require_group(by, Right::Admin, &group)?;
         let (mut page, rest) = self.read_dead_letters(&group, offsets).await?;
         page.retain(|queued| {
-            message_ids.is_empty() || queued.envelope.view().is_ok_and(|view| message_ids.contains(view.id()))
+            message_ids.is_empty()
+                || queued
+                    .envelope
+                    .view()
+                    .is_ok_and(|view| message_ids.contains(view.id()))
         });
-        let mut response = ClearDeadLettersResponse { rest: rest.map(stored_range), ..Default::default() };
+        let mut response = ClearDeadLettersResponse {
+            rest: rest.map(stored_range),
+            ..Default::default()
+        };
         if page.is_empty() {
             return Ok(response);
         }
-        let bytes = page.iter().map(|queued| queued.envelope.message.len()).sum();
+        let bytes = page
+            .iter()
+            .map(|queued| queued.envelope.message.len())
+            .sum();
         let clock = self.parts.clock.clone();
         let name = group.clone();
         let clearing = self.parts.log.write(bytes, move |writer| {
@@ -129,8 +148,11 @@ impl Api {
             let now_ms = store_time_ms(&clock, writer)?;
             Ok(writer.append(now_ms, |unit, state| {
                 let (mut cleared, mut orphaned) = (RangeSet::new(), 0);
-                for Queued { offset, envelope, .. } in
-                    page.iter().filter(|queued| !found.cleared_dead_letters.contains(&queued.offset))
+                for Queued {
+                    offset, envelope, ..
+                } in page
+                    .iter()
+                    .filter(|queued| !found.cleared_dead_letters.contains(&queued.offset))
                 {
                     if resend {
                         let topic = envelope
@@ -138,26 +160,37 @@ impl Api {
                             .as_ref()
                             .map(|origin| &origin.topic)
                             .filter(|topic| found.subscriptions.contains_key(*topic));
-                        let Some((topic_id, _)) = topic.and_then(|topic| state.catalog.readable(topic))
+                        let Some((topic_id, _)) =
+                            topic.and_then(|topic| state.catalog.readable(topic))
                         else {
                             orphaned += 1;
                             continue;
                         };
-                        Envelope { failures: 0, ..envelope.clone() }
-                            .publish(unit, found.retry_queue(topic_id));
+                        Envelope {
+                            failures: 0,
+                            ..envelope.clone()
+                        }
+                        .publish(unit, found.retry_queue(topic_id));
                     }
                     cleared.insert(*offset..*offset + 1);
                 }
                 let count = cleared.iter().map(|range| range.end - range.start).sum();
                 let offsets = cleared.into_iter().map(stored_range).collect();
-                Event::DeadLettersCleared(DeadLettersCleared { group: group.clone(), offsets }).log(unit);
+                Event::DeadLettersCleared(DeadLettersCleared {
+                    group: group.clone(),
+                    offsets,
+                })
+                .log(unit);
                 (count, orphaned)
             })?)
         });
         (response.cleared, response.orphaned) = clearing.await?;
         if response.cleared > 0 {
             let done = if resend { "resent" } else { "purged" };
-            by.audit(format_args!("{done} {} dead letters of the group {name}", response.cleared));
+            by.audit(format_args!(
+                "{done} {} dead letters of the group {name}",
+                response.cleared
+            ));
         }
         Ok(response)
     }

@@ -23,13 +23,23 @@ use crate::model::subscription::SubscriptionConfig;
 
 /// The names in the log that `group` covers. It is an error if there are none.
 pub(super) fn family_names(catalog: &Catalog, group: &str) -> Result<Vec<String>> {
-    let names: Vec<_> = catalog.family(group).map(|(name, _)| name.clone()).collect();
-    if names.is_empty() { Err(Error::no_group(group)) } else { Ok(names) }
+    let names: Vec<_> = catalog
+        .family(group)
+        .map(|(name, _)| name.clone())
+        .collect();
+    if names.is_empty() {
+        Err(Error::no_group(group))
+    } else {
+        Ok(names)
+    }
 }
 
 /// A group's rights count only together with the right to read every topic that it reads, or they would reveal those.
 fn may_read_topics_of(catalog: &Catalog, by: &Principal, group: &str) -> bool {
-    catalog.family(group).flat_map(|(_, group)| group.subscriptions.keys()).all(|topic| by.may_read(topic))
+    catalog
+        .family(group)
+        .flat_map(|(_, group)| group.subscriptions.keys())
+        .all(|topic| by.may_read(topic))
 }
 
 impl Api {
@@ -39,7 +49,11 @@ impl Api {
         if may_read_topics_of(&self.parts.log.state().catalog, by, group) {
             return Ok(());
         }
-        Err(by.denial(format_args!("may not consume every topic that {group} reads")).into())
+        Err(by
+            .denial(format_args!(
+                "may not consume every topic that {group} reads"
+            ))
+            .into())
     }
 
     pub(crate) async fn put_group(
@@ -74,10 +88,20 @@ impl Api {
                 let mut events = vec![change(&name, &settings)?];
                 if settings.paused == Some(false) {
                     let base = GroupName(&name).base();
-                    if base != name && catalog.groups.get(base).is_some_and(|base| base.settings.paused()) {
-                        return Err(Error::Conflict(format!("all of {base} is paused; resume {base}")));
+                    if base != name
+                        && catalog
+                            .groups
+                            .get(base)
+                            .is_some_and(|base| base.settings.paused())
+                    {
+                        return Err(Error::Conflict(format!(
+                            "all of {base} is paused; resume {base}"
+                        )));
                     }
-                    let resumed = GroupSettings { paused: Some(false), ..GroupSettings::default() };
+                    let resumed = GroupSettings {
+                        paused: Some(false),
+                        ..GroupSettings::default()
+                    };
                     for (instance, _) in catalog
                         .family(&name)
                         .filter(|(other, group)| **other != name && group.settings.paused())
@@ -89,7 +113,12 @@ impl Api {
             })
             .await?;
         let state = self.parts.log.state();
-        let settings = &state.catalog.groups.get(&group).ok_or_else(|| Error::no_group(&group))?.settings;
+        let settings = &state
+            .catalog
+            .groups
+            .get(&group)
+            .ok_or_else(|| Error::no_group(&group))?
+            .settings;
         by.audit(format_args!("set the group {group} to {settings:?}"));
         Ok(settings.clone())
     }
@@ -104,27 +133,49 @@ impl Api {
     ) -> Result<bool> {
         self.require_group(by, Right::Admin, group)?;
         GroupName(group).check_lasting()?;
-        let mode = Subscribed { group: group.into(), orderly, ..Subscribed::default() };
+        let mode = Subscribed {
+            group: group.into(),
+            orderly,
+            ..Subscribed::default()
+        };
         let wanted = Wanted::check(&by.principal, mode, subscription)?;
         let terms = &wanted.terms.stored;
         self.parts.log.require_master()?;
         self.parts.spread.catch_up().await;
-        let is_new = self.parts.log.state().catalog.subscription(group, &terms.topic).is_none();
+        let is_new = self
+            .parts
+            .log
+            .state()
+            .catalog
+            .subscription(group, &terms.topic)
+            .is_none();
         self.parts.delivery.create_group(group).await?;
         self.parts.delivery.add_subscriptions(vec![&wanted]).await?;
 
         let _membership = self.parts.groups.membership.lock().await;
-        let held =
-            self.parts.log.state().catalog.subscription(group, &terms.topic).map(|held| held.terms.clone());
+        let held = self
+            .parts
+            .log
+            .state()
+            .catalog
+            .subscription(group, &terms.topic)
+            .map(|held| held.terms.clone());
         let held = SubscriptionConfig::parse(
             held.ok_or_else(|| Error::TryAgain(format!("{group} was just deleted")))?,
         )?;
         if terms.revision > held.stored.revision {
             self.parts.delivery.replace_terms(terms.clone()).await?;
         } else if !wanted.terms.agrees_with(&held) {
-            return Err(self.parts.delivery.refuse_other_terms(&by.principal, &held, &wanted.terms));
+            return Err(self.parts.delivery.refuse_other_terms(
+                &by.principal,
+                &held,
+                &wanted.terms,
+            ));
         }
-        by.audit(format_args!("subscribed the group {group} to the topic {}", terms.topic));
+        by.audit(format_args!(
+            "subscribed the group {group} to the topic {}",
+            terms.topic
+        ));
         Ok(is_new)
     }
 
@@ -137,23 +188,60 @@ impl Api {
     ) -> Result<()> {
         self.require_group(by, Right::Admin, group)?;
         names::check_readable_topic(topic)?;
-        let name_of = |group: &str| EntryName::Subscription { group: group.into(), topic: topic.into() };
+        let name_of = |group: &str| EntryName::Subscription {
+            group: group.into(),
+            topic: topic.into(),
+        };
         let mut groups = self.family_in_cluster(group).await?;
-        groups.retain(|group| self.parts.log.state().catalog.subscription(group, topic).is_some());
+        groups.retain(|group| {
+            self.parts
+                .log
+                .state()
+                .catalog
+                .subscription(group, topic)
+                .is_some()
+        });
         if groups.is_empty() {
             return Err(Error::not_subscribed(group, topic));
         }
         let names: Vec<_> = groups.iter().map(|group| name_of(group)).collect();
-        self.parts.spread.delete(&by.principal, &name_of(group), &names, safety).await?;
-        by.audit(format_args!("unsubscribed the group {group} from the topic {topic}{}", by_force(safety)));
+        self.parts
+            .spread
+            .delete(&by.principal, &name_of(group), &names, safety)
+            .await?;
+        by.audit(format_args!(
+            "unsubscribed the group {group} from the topic {topic}{}",
+            by_force(safety)
+        ));
         Ok(())
     }
 
-    pub(crate) async fn delete_group(&self, by: &Caller, group: &str, safety: Safety) -> Result<()> {
+    pub(crate) async fn delete_group(
+        &self,
+        by: &Caller,
+        group: &str,
+        safety: Safety,
+    ) -> Result<()> {
         self.require_group(by, Right::Admin, group)?;
-        let names: Vec<_> = self.family_in_cluster(group).await?.into_iter().map(EntryName::Group).collect();
-        self.parts.spread.delete(&by.principal, &EntryName::Group(group.into()), &names, safety).await?;
-        by.audit(format_args!("deleted the group {group}{}", by_force(safety)));
+        let names: Vec<_> = self
+            .family_in_cluster(group)
+            .await?
+            .into_iter()
+            .map(EntryName::Group)
+            .collect();
+        self.parts
+            .spread
+            .delete(
+                &by.principal,
+                &EntryName::Group(group.into()),
+                &names,
+                safety,
+            )
+            .await?;
+        by.audit(format_args!(
+            "deleted the group {group}{}",
+            by_force(safety)
+        ));
         Ok(())
     }
 
@@ -166,12 +254,19 @@ impl Api {
     /// Every group and every named broadcast instance.
     pub(crate) fn list_groups(&self, by: &Principal) -> Vec<GroupSummary> {
         let state = self.parts.log.state();
-        let listed = state.catalog.groups.iter().filter(|(name, _)| !GroupName(name).is_unnamed_instance());
+        let listed = state
+            .catalog
+            .groups
+            .iter()
+            .filter(|(name, _)| !GroupName(name).is_unnamed_instance());
         let summarise = |(name, group): (&String, &Arc<Group>)| {
-            let mut summary = GroupSummary { group: name.clone(), ..GroupSummary::default() };
-            self.parts
-                .groups
-                .inspect_group(name, |live| self.add_to_summary(&mut summary, &state, group, live));
+            let mut summary = GroupSummary {
+                group: name.clone(),
+                ..GroupSummary::default()
+            };
+            self.parts.groups.inspect_group(name, |live| {
+                self.add_to_summary(&mut summary, &state, group, live)
+            });
             summary
         };
         listed
@@ -181,7 +276,13 @@ impl Api {
             .collect()
     }
 
-    fn add_to_summary(&self, summary: &mut GroupSummary, state: &State, group: &Group, live: &LiveGroup) {
+    fn add_to_summary(
+        &self,
+        summary: &mut GroupSummary,
+        state: &State,
+        group: &Group,
+        live: &LiveGroup,
+    ) {
         summary.paused |= live.paused;
         summary.topics.extend(live.topics.keys().cloned());
         summary.topics.sort();
@@ -204,10 +305,22 @@ impl Api {
         self.require_group(by, Right::Consume, name)?;
         let state = self.parts.log.state();
         family_names(&state.catalog, name)?;
-        let settings = state.catalog.groups.get(name).map(|group| group.settings.clone());
-        let mut status = GroupStatus { settings, ..GroupStatus::default() };
-        let (mut summary, mut keys) =
-            (GroupSummary { group: name.into(), ..GroupSummary::default() }, Vec::new());
+        let settings = state
+            .catalog
+            .groups
+            .get(name)
+            .map(|group| group.settings.clone());
+        let mut status = GroupStatus {
+            settings,
+            ..GroupStatus::default()
+        };
+        let (mut summary, mut keys) = (
+            GroupSummary {
+                group: name.into(),
+                ..GroupSummary::default()
+            },
+            Vec::new(),
+        );
         for (name, group) in state.catalog.family(name) {
             self.parts.groups.inspect_group(name, |live| {
                 self.add_to_summary(&mut summary, &state, group, live);
@@ -230,11 +343,18 @@ impl Api {
         self.parts
             .log
             .read(move |log| {
-                for (queue, key) in status.queues.iter_mut().zip(keys).filter(|(queue, _)| queue.lag > 0) {
+                for (queue, key) in status
+                    .queues
+                    .iter_mut()
+                    .zip(keys)
+                    .filter(|(queue, _)| queue.lag > 0)
+                {
                     // A record that cannot be read has no age, and is reported as a blockage.
-                    let oldest =
-                        log.queue(key).and_then(|mut reader| reader.message(Offset(queue.offset)).ok());
-                    queue.lag_ms = oldest.map_or(0, |oldest| (now_ms - oldest.store_time_ms).max(0) as u64);
+                    let oldest = log
+                        .queue(key)
+                        .and_then(|mut reader| reader.message(Offset(queue.offset)).ok());
+                    queue.lag_ms =
+                        oldest.map_or(0, |oldest| (now_ms - oldest.store_time_ms).max(0) as u64);
                 }
                 Ok(status)
             })
@@ -243,19 +363,26 @@ impl Api {
 }
 
 fn describe_members(status: &mut GroupStatus, live: &LiveGroup) {
-    status.subscriptions.extend(live.topics.values().map(|terms| terms.stored.status()));
-    status.members.extend(live.members.iter().map(|(id, state)| {
-        let is_behind =
-            |topic: &&String| live.topics.get(*topic).is_some_and(|terms| !state.is_active_on(terms));
-        MemberStatus {
-            member_id: id.clone(),
-            address: state.address.clone(),
-            broadcast: state.member.is_broadcast(),
-            topics: state.revisions.keys().cloned().collect(),
-            standing_by: state.revisions.keys().filter(is_behind).cloned().collect(),
-            in_flight: state.member.load().messages,
-        }
-    }));
+    status
+        .subscriptions
+        .extend(live.topics.values().map(|terms| terms.stored.status()));
+    status
+        .members
+        .extend(live.members.iter().map(|(id, state)| {
+            let is_behind = |topic: &&String| {
+                live.topics
+                    .get(*topic)
+                    .is_some_and(|terms| !state.is_active_on(terms))
+            };
+            MemberStatus {
+                member_id: id.clone(),
+                address: state.address.clone(),
+                broadcast: state.member.is_broadcast(),
+                topics: state.revisions.keys().cloned().collect(),
+                standing_by: state.revisions.keys().filter(is_behind).cloned().collect(),
+                in_flight: state.member.load().messages,
+            }
+        }));
 }
 
 fn describe_queue(leases: &QueueLeases, end: Offset) -> ProgressStatus {
@@ -269,7 +396,11 @@ fn describe_queue(leases: &QueueLeases, end: Offset) -> ProgressStatus {
         lag: leases.lag(end),
         lag_ms: 0,
         in_flight: leases.in_flight(),
-        member_ids: leases.assignees.iter().map(|member| member.id.clone()).collect(),
+        member_ids: leases
+            .assignees
+            .iter()
+            .map(|member| member.id.clone())
+            .collect(),
         longest_key_backlog: leases.longest_key_backlog().map(|backlog| v1::KeyBacklog {
             order_key: backlog.order_key,
             offset: backlog.offset.0,

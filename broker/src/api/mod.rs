@@ -104,6 +104,9 @@ impl Api {
     }
 
     fn publishing(&self) -> Result<&Publishing> {
-        self.parts.publishing.as_ref().ok_or_else(|| self.parts.log.not_master())
+        self.parts
+            .publishing
+            .as_ref()
+            .ok_or_else(|| self.parts.log.not_master())
     }
 }

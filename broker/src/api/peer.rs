@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use futures_util::Stream;
 use mrmq_proto::v1::{
-    self, CatalogEntries, CatalogUpdate, DeletionRequest, FollowRequest, LogPiece, LogSummary, SlaveProgress,
-    TopicLayout, Unread,
+    self, CatalogEntries, CatalogUpdate, DeletionRequest, FollowRequest, LogPiece, LogSummary,
+    SlaveProgress, TopicLayout, Unread,
 };
 use tokio::sync::mpsc;
 
@@ -23,7 +23,12 @@ impl Api {
         updates: mpsc::Sender<CatalogUpdate>,
     ) -> Result<()> {
         let fed = self.parts.spread.feed_watcher(&broker_group, updates);
-        self.parts.lifecycle.stop.run_until_cancelled(fed).await.unwrap_or(Ok(()))
+        self.parts
+            .lifecycle
+            .stop
+            .run_until_cancelled(fed)
+            .await
+            .unwrap_or(Ok(()))
     }
 
     /// Returns the entries that this master holds under the same names, after the merge.
@@ -47,19 +52,32 @@ impl Api {
     }
 
     /// How a broker of version 0.1.0 offers a layout, during a rolling upgrade. Returns the layout that is then held.
-    pub(crate) async fn put_layout(&self, layout: TopicLayout, adopt: Adopt) -> Result<TopicLayout> {
+    pub(crate) async fn put_layout(
+        &self,
+        layout: TopicLayout,
+        adopt: Adopt,
+    ) -> Result<TopicLayout> {
         layout.check()?;
         self.parts.log.require_master()?;
         // The caller sends a tombstone while it is deleting the topic, and one of no deletions only to read.
-        let now =
-            v1::Deletion { time_ms: Some(self.parts.clock.wall_ms()), forced: true, prepared_on: Vec::new() };
+        let now = v1::Deletion {
+            time_ms: Some(self.parts.clock.wall_ms()),
+            forced: true,
+            prepared_on: Vec::new(),
+        };
         if layout.deletions() > 0 || !layout.is_deleted() {
-            let entry =
-                Entry::Topic { last_deletion: layout.is_deleted().then_some(now), layout: layout.clone() };
+            let entry = Entry::Topic {
+                last_deletion: layout.is_deleted().then_some(now),
+                layout: layout.clone(),
+            };
             self.parts.spread.merge(vec![entry], adopt).await?;
         }
         let state = self.parts.log.store.state();
-        Ok(state.catalog.topics.get(&layout.topic).map_or(layout, |held| held.layout.clone()))
+        Ok(state
+            .catalog
+            .topics
+            .get(&layout.topic)
+            .map_or(layout, |held| held.layout.clone()))
     }
 
     /// Holds a topic's keyed sends, and waits for every orderly group to consume what was sent before.
@@ -82,7 +100,9 @@ impl Api {
         requests: impl Stream<Item = Result<FollowRequest>> + Unpin,
         pieces: mpsc::Sender<LogPiece>,
     ) -> Result<()> {
-        Arc::clone(&self.parts.replication).feed_follower(requests, pieces).await
+        Arc::clone(&self.parts.replication)
+            .feed_follower(requests, pieces)
+            .await
     }
 
     /// Takes what consumers did on a slave while it stood in for this master.
@@ -94,6 +114,8 @@ impl Api {
     }
 
     pub(crate) fn step_down_for_promotion(&self) {
-        self.parts.replication.step_down("a slave is being promoted");
+        self.parts
+            .replication
+            .step_down("a slave is being promoted");
     }
 }

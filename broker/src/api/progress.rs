@@ -74,23 +74,38 @@ struct Step {
 
 impl Api {
     /// Picks something from the lease table of each selected queue.
-    fn select<T>(&self, selection: &Selection, pick: impl Fn(&QueueLeases) -> Option<T>) -> Result<Vec<T>> {
-        let Selection { group, topic, queue } = selection;
+    fn select<T>(
+        &self,
+        selection: &Selection,
+        pick: impl Fn(&QueueLeases) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let Selection {
+            group,
+            topic,
+            queue,
+        } = selection;
         let catalog = &self.parts.log.state().catalog;
         let names = family_names(catalog, group)?;
-        if let Some(topic) = topic
-            .as_ref()
-            .filter(|topic| names.iter().all(|name| catalog.subscription(name, topic).is_none()))
-        {
+        if let Some(topic) = topic.as_ref().filter(|topic| {
+            names
+                .iter()
+                .all(|name| catalog.subscription(name, topic).is_none())
+        }) {
             return Err(Error::not_subscribed(group, topic));
         }
         let is_selected = |leases: &&QueueLeases| {
-            topic.as_ref().is_none_or(|topic| *topic == leases.cursor.topic)
+            topic
+                .as_ref()
+                .is_none_or(|topic| *topic == leases.cursor.topic)
                 && queue.is_none_or(|queue| Some(queue) == leases.cursor.queue)
         };
         let pick_from = |name: &String| {
             self.parts.groups.inspect_group(name, |live| {
-                live.queues.values().filter(is_selected).filter_map(&pick).collect::<Vec<_>>()
+                live.queues
+                    .values()
+                    .filter(is_selected)
+                    .filter_map(&pick)
+                    .collect::<Vec<_>>()
             })
         };
         Ok(names.iter().flat_map(pick_from).collect())
@@ -106,7 +121,11 @@ impl Api {
         let moves = self.move_progress(selection, &reset).await?;
         if !reset.is_dry_run {
             let skipped: u64 = moves.moves.iter().map(|moved| moved.skipped).sum();
-            let dropped = if reset.drops_retries { moves.retries } else { 0 };
+            let dropped = if reset.drops_retries {
+                moves.retries
+            } else {
+                0
+            };
             by.audit(format_args!(
                 "reset {selection} to {}{}, skipping {skipped} unread messages and dropping {dropped} retries",
                 reset.to,
@@ -125,10 +144,14 @@ impl Api {
         self.parts.groups.save_progress().await?;
         let mut steps = self.plan_reset(selection, reset.to).await?;
         let state = self.parts.log.state();
-        let skipped_by = |step: &Step| count_unread(&state.catalog, self.parts.log.store.reader(), step);
+        let skipped_by =
+            |step: &Step| count_unread(&state.catalog, self.parts.log.store.reader(), step);
         let moves: Vec<_> = steps
             .iter()
-            .map(|step| Move { skipped: skipped_by(step), ..moved(&step.cursor, step.from, step.to) })
+            .map(|step| Move {
+                skipped: skipped_by(step),
+                ..moved(&step.cursor, step.from, step.to)
+            })
             .collect();
         let (retries, retry_steps) = self.pending_retries(selection)?;
         if reset.is_dry_run {
@@ -145,13 +168,17 @@ impl Api {
         if reset.drops_retries {
             steps.extend(retry_steps);
         }
-        self.parts.log.write_events(move |state| reset_events(&state.catalog, steps)).await?;
+        self.parts
+            .log
+            .write_events(move |state| reset_events(&state.catalog, steps))
+            .await?;
         Ok(Moves { moves, retries })
     }
 
     async fn plan_reset(&self, selection: &Selection, to: ResetTo) -> Result<Vec<Step>> {
-        let mut steps =
-            self.select(selection, |leases| leases.cursor.queue.map(|_| self.step_to_end(leases)))?;
+        let mut steps = self.select(selection, |leases| {
+            leases.cursor.queue.map(|_| self.step_to_end(leases))
+        })?;
         match to {
             ResetTo::Last => {}
             ResetTo::Offset(offset) => {
@@ -177,28 +204,46 @@ impl Api {
 
     fn step_to_end(&self, leases: &QueueLeases) -> Step {
         let to = self.parts.log.store.reader().end_offset(leases.key);
-        Step { queue: leases.key, cursor: leases.cursor.clone(), from: leases.first_not_done(), to }
+        Step {
+            queue: leases.key,
+            cursor: leases.cursor.clone(),
+            from: leases.first_not_done(),
+            to,
+        }
     }
 
     /// How many retries of the selected topics are pending, and the steps that would drop them.
     fn pending_retries(&self, selection: &Selection) -> Result<(u64, Vec<Step>)> {
         let state = self.parts.log.state();
-        let every_queue =
-            Selection { group: selection.group.clone(), topic: selection.topic.clone(), queue: None };
+        let every_queue = Selection {
+            group: selection.group.clone(),
+            topic: selection.topic.clone(),
+            queue: None,
+        };
         let of_queue = |leases: &QueueLeases| {
             let step = self.step_to_end(leases);
             let pending = leases.lag(step.to) + state.timers.count_for(leases.key);
             (leases.cursor.queue.is_none() && pending > 0).then_some((pending, step))
         };
-        let (counts, steps): (Vec<u64>, _) = self.select(&every_queue, of_queue)?.into_iter().unzip();
+        let (counts, steps): (Vec<u64>, _) =
+            self.select(&every_queue, of_queue)?.into_iter().unzip();
         Ok((counts.iter().sum(), steps))
     }
 
-    pub(crate) async fn skip_blocked(&self, by: &Caller, selection: &Selection) -> Result<Vec<Move>> {
+    pub(crate) async fn skip_blocked(
+        &self,
+        by: &Caller,
+        selection: &Selection,
+    ) -> Result<Vec<Move>> {
         self.require_group(by, Right::Admin, &selection.group)?;
         let failures = self.select(selection, |leases| {
             let (offset, failing) = leases.blockage()?;
-            Some(leases.failure_at(offset, Cause::Skipped { error: failing.error.clone() }))
+            Some(leases.failure_at(
+                offset,
+                Cause::Skipped {
+                    error: failing.error.clone(),
+                },
+            ))
         })?;
         let mut moves = Vec::new();
         for failure in failures {
@@ -206,7 +251,10 @@ impl Api {
             self.parts.delivery.skip(failure).await?;
         }
         if !moves.is_empty() {
-            by.audit(format_args!("skipped {} messages that blocked {selection}", moves.len()));
+            by.audit(format_args!(
+                "skipped {} messages that blocked {selection}",
+                moves.len()
+            ));
         }
         Ok(moves)
     }
@@ -214,12 +262,22 @@ impl Api {
 
 /// How many messages that the group has yet to read lie before the step's end.
 fn count_unread(catalog: &Catalog, log: &Reader, step: &Step) -> u64 {
-    let CursorRef { group, topic, queue, .. } = &step.cursor;
-    let Some((group, subscription)) = catalog.groups.get(group).zip(catalog.subscription(group, topic))
+    let CursorRef {
+        group,
+        topic,
+        queue,
+        ..
+    } = &step.cursor;
+    let Some((group, subscription)) = catalog
+        .groups
+        .get(group)
+        .zip(catalog.subscription(group, topic))
     else {
         return 0;
     };
-    let view = catalog.queues_of(group, subscription).find(|view| view.queue == *queue);
+    let view = catalog
+        .queues_of(group, subscription)
+        .find(|view| view.queue == *queue);
     view.map_or(0, |view| view.unread_below(log, step.to))
 }
 
@@ -228,21 +286,39 @@ fn reset_events(catalog: &Catalog, steps: Vec<Step>) -> Result<Vec<Event>> {
     let generation = catalog.next_generation();
     let mut renewed = BTreeSet::new();
     let mut events = Vec::new();
-    for Step { queue, cursor, to, .. } in steps {
+    for Step {
+        queue, cursor, to, ..
+    } in steps
+    {
         let subscription = catalog.subscription(&cursor.group, &cursor.topic);
-        let Some(subscription) = subscription.filter(|found| found.terms.generation == cursor.generation)
+        let Some(subscription) =
+            subscription.filter(|found| found.terms.generation == cursor.generation)
         else {
-            return Err(Error::Conflict("the group changed just now; try again".into()));
+            return Err(Error::Conflict(
+                "the group changed just now; try again".into(),
+            ));
         };
         let is_first_step = renewed.insert((cursor.group.clone(), cursor.topic.clone()));
         if is_first_step {
-            events.push(Event::Subscribed(Subscribed { generation, ..subscription.terms.clone() }));
+            events.push(Event::Subscribed(Subscribed {
+                generation,
+                ..subscription.terms.clone()
+            }));
         }
         if cursor.queue.is_none() {
             events.push(Event::WaitingDropped(WaitingDropped::of_queue(queue)));
         }
-        let progress = Progress::moving(CursorRef { generation, ..cursor }, std::iter::once(Offset(0)..to));
-        events.push(Event::Progress(Progress { is_external: true, ..progress }));
+        let progress = Progress::moving(
+            CursorRef {
+                generation,
+                ..cursor
+            },
+            std::iter::once(Offset(0)..to),
+        );
+        events.push(Event::Progress(Progress {
+            is_external: true,
+            ..progress
+        }));
     }
     Ok(events)
 }

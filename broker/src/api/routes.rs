@@ -22,7 +22,10 @@ impl Api {
             return Ok(found.layout.clone());
         }
         if by.may(Right::Send, Resource::Topic(topic)) {
-            self.parts.topics.create_topic(topic, Creator::FirstSend).await
+            self.parts
+                .topics
+                .create_topic(topic, Creator::FirstSend)
+                .await
         } else {
             self.parts.topics.live_layout(topic).await
         }
@@ -34,7 +37,13 @@ impl Api {
         names::check_readable_topic(topic)?;
         let brokers = self.parts.peers.serving_brokers();
         if topic.starts_with(DEAD_LETTER_PREFIX) {
-            return Ok(brokers.into_iter().map(|broker| Host { broker, takes_sends: false }).collect());
+            return Ok(brokers
+                .into_iter()
+                .map(|broker| Host {
+                    broker,
+                    takes_sends: false,
+                })
+                .collect());
         }
         let layout = self.layout(by, topic).await?;
         let mut hosts = Vec::new();
@@ -43,7 +52,10 @@ impl Api {
             // A read-only broker group has no queues in the layout, and may still have messages to deliver.
             if has_queues || broker.standing() == Standing::ReadOnly {
                 let takes_sends = has_queues && broker.role() == Role::Master;
-                hosts.push(Host { broker, takes_sends });
+                hosts.push(Host {
+                    broker,
+                    takes_sends,
+                });
             }
         }
         Ok(hosts)
@@ -62,7 +74,9 @@ impl Api {
         let keyed_queue = order_key.and_then(|key| layout.queues().nth(layout.index_for_key(key)?));
         let owner = match keyed_queue {
             Some((owner, _)) => Some(owner.to_owned()),
-            None if self.parts.log.is_master() && layout.queues_on(&self.parts.config.name) > 0 => None,
+            None if self.parts.log.is_master() && layout.queues_on(&self.parts.config.name) > 0 => {
+                None
+            }
             None => {
                 let mut hosts = self.hosts(by, topic).await?;
                 hosts.retain(|host| host.takes_sends);
@@ -79,9 +93,12 @@ impl Api {
     /// For passing a call on to the master of a broker group. `None` if that master is down.
     pub(crate) fn connection_to_master(&self, broker_group: &str) -> Result<Option<Connection>> {
         let brokers = self.parts.peers.serving_brokers();
-        let master =
-            brokers.iter().find(|broker| broker.name == broker_group && broker.role() == Role::Master);
-        master.map(|master| self.parts.peers.connection(&master.address)).transpose()
+        let master = brokers
+            .iter()
+            .find(|broker| broker.name == broker_group && broker.role() == Role::Master);
+        master
+            .map(|master| self.parts.peers.connection(&master.address))
+            .transpose()
     }
 
     /// Whether any master that answers has the topic. A slave, and any broker for dead letters, goes by its own log.

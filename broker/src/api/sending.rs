@@ -41,7 +41,11 @@ struct Unanswered {
 impl Api {
     fn producer_session(&self, by: &Caller) -> Result<ProducerSession> {
         let publisher = Arc::clone(&self.publishing()?.publisher);
-        Ok(ProducerSession::new(publisher, by.principal.clone(), by.address.clone()))
+        Ok(ProducerSession::new(
+            publisher,
+            by.principal.clone(),
+            by.address.clone(),
+        ))
     }
 
     /// Stores one send. The caller's address becomes the born host of its messages.
@@ -59,13 +63,22 @@ impl Api {
             return Err(Error::stopping());
         }
         let (unanswered, in_order) = mpsc::channel(REMEMBERED_FRAMES);
-        self.parts.lifecycle.spawn_until_stop(Arc::clone(self).submit_frames(by, frames, unanswered));
+        self.parts
+            .lifecycle
+            .spawn_until_stop(Arc::clone(self).submit_frames(by, frames, unanswered));
         let outcomes = stream::unfold(Some((Arc::clone(self), in_order)), async |open| {
             let (api, mut in_order) = open?;
             let frame = in_order.recv().await?;
-            let results = async { frame.pending?.results(&api.publishing()?.publisher).await }.await;
+            let results =
+                async { frame.pending?.results(&api.publishing()?.publisher).await }.await;
             let still_open = results.is_ok().then_some((api, in_order));
-            Some((FrameOutcome { sequence: frame.sequence, results }, still_open))
+            Some((
+                FrameOutcome {
+                    sequence: frame.sequence,
+                    results,
+                },
+                still_open,
+            ))
         });
         Ok(outcomes.fuse().boxed())
     }
@@ -80,10 +93,20 @@ impl Api {
         let session = self.producer_session(&by);
         let room = Arc::new(Semaphore::new(STREAM_BYTES));
         while let Some(frame) = frames.next().await {
-            let Ok(slot) = unanswered.reserve().await else { return };
-            let messages = frame.iter().flat_map(|frame| &frame.sends).flat_map(|send| &send.messages);
-            let bytes = messages.map(|message| message.len()).sum::<usize>().min(STREAM_BYTES);
-            let Ok(room) = Arc::clone(&room).acquire_many_owned(bytes as u32).await else { return };
+            let Ok(slot) = unanswered.reserve().await else {
+                return;
+            };
+            let messages = frame
+                .iter()
+                .flat_map(|frame| &frame.sends)
+                .flat_map(|send| &send.messages);
+            let bytes = messages
+                .map(|message| message.len())
+                .sum::<usize>()
+                .min(STREAM_BYTES);
+            let Ok(room) = Arc::clone(&room).acquire_many_owned(bytes as u32).await else {
+                return;
+            };
             let sequence = frame.as_ref().map_or(0, |frame| frame.id.sequence);
             let pending = match (frame, &session) {
                 (Ok(frame), Ok(session)) => session.publish_frame(frame.id, frame.sends).await,
@@ -91,7 +114,11 @@ impl Api {
                 (Err(error), _) => Err(error),
             };
             let has_failed = pending.is_err();
-            slot.send(Unanswered { sequence, pending, _room: room });
+            slot.send(Unanswered {
+                sequence,
+                pending,
+                _room: room,
+            });
             if has_failed {
                 return;
             }
@@ -99,8 +126,16 @@ impl Api {
     }
 
     /// The id of a delayed message that is waiting to enter `topic`.
-    pub(crate) async fn delayed_id(&self, by: &Principal, handle: &str, topic: &str) -> Result<String> {
-        self.publishing()?.delayed.delayed_id(by, handle, topic).await
+    pub(crate) async fn delayed_id(
+        &self,
+        by: &Principal,
+        handle: &str,
+        topic: &str,
+    ) -> Result<String> {
+        self.publishing()?
+            .delayed
+            .delayed_id(by, handle, topic)
+            .await
     }
 
     pub(crate) async fn cancel_delayed(&self, by: &Principal, handle: &str) -> Result<()> {

@@ -17,9 +17,10 @@ impl Api {
         let log_end = self.parts.log.store.written_end();
         let (slaves, may_be_behind) = match &self.parts.replication.side {
             Side::Leader(leader) => (leader.slave_statuses(), false),
-            Side::Follower(follower) => {
-                (Vec::new(), self.parts.log.store.is_partial() || !follower.is_informed())
-            }
+            Side::Follower(follower) => (
+                Vec::new(),
+                self.parts.log.store.is_partial() || !follower.is_informed(),
+            ),
         };
         BrokerStatus {
             broker: Some(self.parts.peers.info()),
@@ -27,11 +28,22 @@ impl Api {
             uptime_ms: self.parts.started_at.elapsed().as_millis() as u64,
             sync_flush: self.parts.config.store.flush == FlushMode::Sync,
             log_bytes: log_end
-                - self.parts.log.store.reader().segments().first().map_or(log_end, |first| first.start),
+                - self
+                    .parts
+                    .log
+                    .store
+                    .reader()
+                    .segments()
+                    .first()
+                    .map_or(log_end, |first| first.start),
             log_end: log_end.0,
             topics: state.catalog.live_topics as u32,
-            groups: state.catalog.groups.keys().filter(|name| !GroupName(name).is_unnamed_instance()).count()
-                as u32,
+            groups: state
+                .catalog
+                .groups
+                .keys()
+                .filter(|name| !GroupName(name).is_unnamed_instance())
+                .count() as u32,
             timers: state.timers.len() as u64,
             transactions: state.transactions.undecided.len() as u64,
             failure: self.parts.log.store.failure().unwrap_or_default(),
@@ -51,7 +63,10 @@ impl Api {
             } else {
                 Vec::new()
             },
-            set_aside: self.parts.set_aside.awaiting_resend(&self.parts.config.store.dir),
+            set_aside: self
+                .parts
+                .set_aside
+                .awaiting_resend(&self.parts.config.store.dir),
             may_be_behind,
         }
     }

@@ -14,7 +14,10 @@ use crate::error::{Error, Result};
 
 /// A layout's queues, for an audit line.
 fn queues_of(layout: &TopicLayout) -> String {
-    let shards = layout.shards.iter().map(|shard| format!("{} queues on {}", shard.queues, shard.broker));
+    let shards = layout
+        .shards
+        .iter()
+        .map(|shard| format!("{} queues on {}", shard.queues, shard.broker));
     shards.collect::<Vec<_>>().join(", ")
 }
 
@@ -25,12 +28,26 @@ impl Api {
         topic: &str,
         creator: Creator,
     ) -> Result<TopicLayout> {
-        let right = if creator == Creator::FirstSend { Right::Send } else { Right::Admin };
+        let right = if creator == Creator::FirstSend {
+            Right::Send
+        } else {
+            Right::Admin
+        };
         by.principal.require(right, Resource::Topic(topic))?;
-        let existed = self.parts.log.store.state().catalog.live_topic(topic).is_some();
+        let existed = self
+            .parts
+            .log
+            .store
+            .state()
+            .catalog
+            .live_topic(topic)
+            .is_some();
         let layout = self.parts.topics.create_topic(topic, creator).await?;
         if !existed && creator != Creator::FirstSend {
-            by.audit(format_args!("created the topic {topic}, with {}", queues_of(&layout)));
+            by.audit(format_args!(
+                "created the topic {topic}, with {}",
+                queues_of(&layout)
+            ));
         }
         Ok(layout)
     }
@@ -43,16 +60,36 @@ impl Api {
         safety: Safety,
     ) -> Result<TopicLayout> {
         by.principal.require(Right::Admin, Resource::Topic(topic))?;
-        let layout = self.parts.topics.update_topic(topic, queues, safety).await?;
-        by.audit(format_args!("updated the topic {topic} to {}{}", queues_of(&layout), by_force(safety)));
+        let layout = self
+            .parts
+            .topics
+            .update_topic(topic, queues, safety)
+            .await?;
+        by.audit(format_args!(
+            "updated the topic {topic} to {}{}",
+            queues_of(&layout),
+            by_force(safety)
+        ));
         Ok(layout)
     }
 
     /// Returns the topic's tombstone.
-    pub(crate) async fn delete_topic(&self, by: &Caller, topic: &str, safety: Safety) -> Result<TopicLayout> {
+    pub(crate) async fn delete_topic(
+        &self,
+        by: &Caller,
+        topic: &str,
+        safety: Safety,
+    ) -> Result<TopicLayout> {
         by.principal.require(Right::Admin, Resource::Topic(topic))?;
-        let tombstone = self.parts.topics.delete_topic(&by.principal, topic, safety).await?;
-        by.audit(format_args!("deleted the topic {topic}{}", by_force(safety)));
+        let tombstone = self
+            .parts
+            .topics
+            .delete_topic(&by.principal, topic, safety)
+            .await?;
+        by.audit(format_args!(
+            "deleted the topic {topic}{}",
+            by_force(safety)
+        ));
         Ok(tombstone)
     }
 
@@ -65,7 +102,9 @@ impl Api {
         by.principal.require(Right::Admin, Resource::Topic(topic))?;
         let layout = self.parts.topics.set_retention(topic, change).await?;
         let retention = layout.retention.unwrap_or_default();
-        by.audit(format_args!("set the retention of the topic {topic} to {retention:?}"));
+        by.audit(format_args!(
+            "set the retention of the topic {topic} to {retention:?}"
+        ));
         Ok(layout)
     }
 
@@ -77,15 +116,23 @@ impl Api {
         self.parts
             .log
             .read(move |log| {
-                let (topic, id) = state.catalog.live_topic(&name).ok_or_else(|| Error::no_topic(&name))?;
+                let (topic, id) = state
+                    .catalog
+                    .live_topic(&name)
+                    .ok_or_else(|| Error::no_topic(&name))?;
                 let describe = |queue| {
                     let key = QueueKey { topic: id, queue };
                     let end_offset = log.end_offset(key).0;
-                    let last =
-                        end_offset.checked_sub(1).and_then(|last| log.queue(key)?.message(Offset(last)).ok());
-                    let (delayed, removed) =
-                        (state.timers.count_for(key), queue >= topic.layout.queues_on(&broker));
-                    let first_stored = log.queue(key).map_or(Offset(0), |queue| queue.first_offset());
+                    let last = end_offset
+                        .checked_sub(1)
+                        .and_then(|last| log.queue(key)?.message(Offset(last)).ok());
+                    let (delayed, removed) = (
+                        state.timers.count_for(key),
+                        queue >= topic.layout.queues_on(&broker),
+                    );
+                    let first_stored = log
+                        .queue(key)
+                        .map_or(Offset(0), |queue| queue.first_offset());
                     QueueStatus {
                         queue,
                         first_offset: first_stored.max(topic.deleted_below(queue)).0,

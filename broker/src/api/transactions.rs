@@ -29,8 +29,16 @@ pub(crate) struct CheckRelay(Pool);
 
 impl Api {
     /// The first decision about a transaction stands.
-    pub(crate) async fn end_transaction(&self, by: &Principal, handle: &str, commit: bool) -> Result<()> {
-        self.publishing()?.transactions.end_transaction(by, handle, commit).await
+    pub(crate) async fn end_transaction(
+        &self,
+        by: &Principal,
+        handle: &str,
+        commit: bool,
+    ) -> Result<()> {
+        self.publishing()?
+            .transactions
+            .end_transaction(by, handle, commit)
+            .await
     }
 
     /// Like [`Self::end_transaction`], for a person who decides in the producer's place.
@@ -53,7 +61,11 @@ impl Api {
         producer_group: String,
         kind: CheckerKind,
     ) -> Result<BoxStream<'static, TransactionCheck>> {
-        let checks = self.publishing()?.transactions.checkers.join(producer_group, kind, by.clone())?;
+        let checks =
+            self.publishing()?
+                .transactions
+                .checkers
+                .join(producer_group, kind, by.clone())?;
         Ok(ReceiverStream::new(checks)
             .take_until(self.parts.lifecycle.stop.clone().cancelled_owned())
             .boxed())
@@ -72,7 +84,9 @@ impl Api {
     ) -> BoxStream<'static, TransactionCheck> {
         let peers = Arc::clone(&self.parts.peers);
         let request = WatchTransactionsRequest { producer_group };
-        let checks = stream::repeat_with(move || watch_other_masters(Arc::clone(&peers), &relay.0, &request));
+        let checks = stream::repeat_with(move || {
+            watch_other_masters(Arc::clone(&peers), &relay.0, &request)
+        });
         // The other masters judge this broker's rights, not the client's.
         let by = by.clone();
         checks
@@ -88,7 +102,9 @@ impl Api {
         group: Option<&str>,
         after_handle: Option<&str>,
     ) -> Result<Vec<PendingTransaction>> {
-        let after = after_handle.map(|handle| self.parts.log.parse_handle(handle)).transpose()?;
+        let after = after_handle
+            .map(|handle| self.parts.log.parse_handle(handle))
+            .transpose()?;
         let after = after.map_or(Bound::Unbounded, |(_, position)| Bound::Excluded(position));
         let undecided = self.parts.log.store.state().transactions.undecided.clone();
         let (mut page, mut bytes) = (Vec::new(), 0);
@@ -136,7 +152,9 @@ fn watch_other_masters(
     request: &WatchTransactionsRequest,
 ) -> BoxStream<'static, TransactionCheck> {
     let addresses = other_masters(&peers);
-    let watches = addresses.iter().filter_map(|address| connections.connection(address).ok());
+    let watches = addresses
+        .iter()
+        .filter_map(|address| connections.connection(address).ok());
     let checks = stream::select_all(watches.map(|connection| watch(connection, request.clone())));
     let has_changed = async move {
         while other_masters(&peers) == addresses {
@@ -158,7 +176,11 @@ fn watch(
     request: WatchTransactionsRequest,
 ) -> BoxStream<'static, Option<TransactionCheck>> {
     let opened = async move {
-        connection.messaging().watch_transactions(request).await.map(tonic::Response::into_inner)
+        connection
+            .messaging()
+            .watch_transactions(request)
+            .await
+            .map(tonic::Response::into_inner)
     };
     let checks = stream::once(opened).flat_map(|checks| stream::iter(checks).flatten());
     checks.map(Result::ok).chain(stream::iter([None])).boxed()

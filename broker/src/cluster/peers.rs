@@ -49,13 +49,25 @@ pub(crate) struct Listing {
 }
 
 /// `None` if the server fails the call, or is away.
-pub(crate) async fn answer_of<T>(call: impl Future<Output = tonic::Result<tonic::Response<T>>>) -> Option<T> {
-    Some(tokio::time::timeout(PEER_TIMEOUT, call).await.ok()?.ok()?.into_inner())
+pub(crate) async fn answer_of<T>(
+    call: impl Future<Output = tonic::Result<tonic::Response<T>>>,
+) -> Option<T> {
+    Some(
+        tokio::time::timeout(PEER_TIMEOUT, call)
+            .await
+            .ok()?
+            .ok()?
+            .into_inner(),
+    )
 }
 
 impl Peers {
     pub(crate) fn new(config: Arc<Config>, log: Arc<Log>, address: String, dialer: Dialer) -> Self {
-        let role = if log.is_master() { Role::Master } else { Role::Slave };
+        let role = if log.is_master() {
+            Role::Master
+        } else {
+            Role::Slave
+        };
         Self {
             config,
             log,
@@ -63,7 +75,11 @@ impl Peers {
             pool: Pool::new(dialer),
             listings: Mutex::default(),
             changes: watch::Sender::default(),
-            own_status: Mutex::new(ReplicationStatus { role, slaves: Vec::new(), goes_without_slave: false }),
+            own_status: Mutex::new(ReplicationStatus {
+                role,
+                slaves: Vec::new(),
+                goes_without_slave: false,
+            }),
             master_went_without_slave: AtomicBool::new(false),
         }
     }
@@ -94,11 +110,19 @@ impl Peers {
 
     /// On a follower: notes what the name servers say of its master, or last knew of it.
     pub(super) fn note_masters_listing(&self) {
-        let known = self.same_group().into_iter().chain(self.absent_from_same_group());
+        let known = self
+            .same_group()
+            .into_iter()
+            .chain(self.absent_from_same_group());
         let masters: Vec<_> = known.filter(|peer| peer.role() == Role::Master).collect();
-        let Some(term) = masters.iter().map(|master| master.term).max() else { return };
-        let went_without = masters.iter().any(|master| master.term == term && master.goes_without_slave);
-        self.master_went_without_slave.store(went_without, Ordering::Relaxed);
+        let Some(term) = masters.iter().map(|master| master.term).max() else {
+            return;
+        };
+        let went_without = masters
+            .iter()
+            .any(|master| master.term == term && master.goes_without_slave);
+        self.master_went_without_slave
+            .store(went_without, Ordering::Relaxed);
     }
 
     pub(crate) fn has_been_listed(&self) -> bool {
@@ -107,7 +131,10 @@ impl Peers {
 
     /// Whether any name server is connected now.
     pub(crate) fn has_nameserver(&self) -> bool {
-        self.listings.lock().keys().any(|nameserver| !nameserver.is_empty())
+        self.listings
+            .lock()
+            .keys()
+            .any(|nameserver| !nameserver.is_empty())
     }
 
     pub(crate) fn listing_changes(&self) -> watch::Receiver<()> {
@@ -124,7 +151,9 @@ impl Peers {
 
     pub(crate) fn lose_nameserver(&self, nameserver: &str) {
         let mut listings = self.listings.lock();
-        let Some(last) = listings.remove(nameserver) else { return };
+        let Some(last) = listings.remove(nameserver) else {
+            return;
+        };
         if listings.is_empty() {
             listings.insert(String::new(), last);
         }
@@ -135,7 +164,11 @@ impl Peers {
     pub(crate) fn info(&self) -> BrokerInfo {
         let config = &self.config;
         let state = self.log.store.state();
-        let ReplicationStatus { role, slaves, goes_without_slave } = self.own_status.lock().clone();
+        let ReplicationStatus {
+            role,
+            slaves,
+            goes_without_slave,
+        } = self.own_status.lock().clone();
         BrokerInfo {
             cluster: config.cluster.clone(),
             name: config.name.clone(),
@@ -167,15 +200,18 @@ impl Peers {
     pub(crate) fn masters(&self) -> Vec<BrokerInfo> {
         let mut masters = self.listed(|broker| broker.role() == Role::Master);
         masters.sort_by_key(|master| master.term);
-        let by_name: BTreeMap<_, _> =
-            masters.into_iter().chain([self.info()]).map(|master| (master.name.clone(), master)).collect();
+        let by_name: BTreeMap<_, _> = masters
+            .into_iter()
+            .chain([self.info()])
+            .map(|master| (master.name.clone(), master))
+            .collect();
         by_name.into_values().collect()
     }
 
     /// For each broker group in name order, the broker that serves its consumers: its master, or else a slave.
     pub(crate) fn serving_brokers(&self) -> Vec<BrokerInfo> {
-        let mut brokers =
-            self.listed(|broker| (&broker.name, broker.id) != (&self.config.name, self.config.id()));
+        let mut brokers = self
+            .listed(|broker| (&broker.name, broker.id) != (&self.config.name, self.config.id()));
         brokers.push(self.info());
         brokers.retain(|broker| broker.role() != Role::Restoring);
         brokers.sort_by_key(|broker| {

@@ -38,31 +38,49 @@ pub(crate) enum GroupPeers {
 }
 
 /// It is an error if a listed broker has this broker's name and id.
-pub(crate) async fn look_for_peers(config: &Config, dialer: &Dialer, address: &str) -> Result<GroupPeers> {
+pub(crate) async fn look_for_peers(
+    config: &Config,
+    dialer: &Dialer,
+    address: &str,
+) -> Result<GroupPeers> {
     let ask = async |nameserver: &String| {
         let mut client = dialer.connect(nameserver).ok()?.name_server();
         // No topic has an empty name, so this asks for no layouts.
-        answer_of(client.get_routes(GetRoutesRequest { topics: vec![String::new()] })).await
+        answer_of(client.get_routes(GetRoutesRequest {
+            topics: vec![String::new()],
+        }))
+        .await
     };
     let is_self = |broker: &BrokerInfo| {
         broker.address == address || Some(&broker.address) == config.published_address.as_ref()
     };
     let deadline = Instant::now() + NAME_TIMEOUT;
     loop {
-        let answers: Vec<_> =
-            join_all(config.nameservers.iter().map(ask)).await.into_iter().flatten().collect();
+        let answers: Vec<_> = join_all(config.nameservers.iter().map(ask))
+            .await
+            .into_iter()
+            .flatten()
+            .collect();
         let mut listed = answers.iter().flat_map(|routes| &routes.brokers);
-        match listed.find(|broker| broker.name == config.name && broker.id == config.id() && !is_self(broker))
-        {
+        match listed.find(|broker| {
+            broker.name == config.name && broker.id == config.id() && !is_self(broker)
+        }) {
             Some(holder) if Instant::now() >= deadline => {
                 return Err(Error::Conflict(holder.name_is_taken()));
             }
             Some(_) => sleep(NAME_TIMEOUT / 20).await,
             None if answers.is_empty() => return Ok(GroupPeers::NoAnswer),
             None => {
-                let mut known = answers.iter().flat_map(|routes| routes.brokers.iter().chain(&routes.absent));
-                let has_peer = known.any(|broker| broker.name == config.name && broker.id != config.id());
-                return Ok(if has_peer { GroupPeers::Known } else { GroupPeers::None });
+                let mut known = answers
+                    .iter()
+                    .flat_map(|routes| routes.brokers.iter().chain(&routes.absent));
+                let has_peer =
+                    known.any(|broker| broker.name == config.name && broker.id != config.id());
+                return Ok(if has_peer {
+                    GroupPeers::Known
+                } else {
+                    GroupPeers::None
+                });
             }
         }
     }
@@ -85,7 +103,13 @@ impl Registrar {
         spread: Arc<Spread>,
         lifecycle: Arc<Lifecycle>,
     ) -> Self {
-        Self { config, log, peers, spread, lifecycle }
+        Self {
+            config,
+            log,
+            peers,
+            spread,
+            lifecycle,
+        }
     }
 
     /// Keeps the broker registered with one name server. `unlisted` is dropped once the first attempt is over.
@@ -110,10 +134,16 @@ impl Registrar {
             if refused_since.is_some_and(|since| since.elapsed() >= NAME_TIMEOUT)
                 && !self.peers.has_been_listed()
             {
-                return self.lifecycle.restart(Next::Exit(Error::Conflict(status.message().into())));
+                return self
+                    .lifecycle
+                    .restart(Next::Exit(Error::Conflict(status.message().into())));
             }
             if is_news {
-                tracing::warn!(nameserver, "not registered, and trying again: {}", describe(&status));
+                tracing::warn!(
+                    nameserver,
+                    "not registered, and trying again: {}",
+                    describe(&status)
+                );
             }
             sleep(backoff.next_pause()).await;
         }
@@ -126,11 +156,24 @@ impl Registrar {
     ) -> Result<std::convert::Infallible, Status> {
         let (outbound, registrations) = mpsc::channel(1);
         let listen = async {
-            let mut client = self.peers.dialer().connect(nameserver).map_err(Error::from)?.name_server();
-            let mut updates = client.register(ReceiverStream::new(registrations)).await?.into_inner();
+            let mut client = self
+                .peers
+                .dialer()
+                .connect(nameserver)
+                .map_err(Error::from)?
+                .name_server();
+            let mut updates = client
+                .register(ReceiverStream::new(registrations))
+                .await?
+                .into_inner();
             while let Some(routes) = updates.message().await? {
-                self.peers
-                    .note_listing(nameserver, Listing { brokers: routes.brokers, absent: routes.absent });
+                self.peers.note_listing(
+                    nameserver,
+                    Listing {
+                        brokers: routes.brokers,
+                        absent: routes.absent,
+                    },
+                );
                 if self.log.is_master() {
                     self.learn_from_listing().await;
                 } else {
@@ -153,9 +196,10 @@ impl Registrar {
             peer.term > term || peer.term == term && peer.role() == Role::Master && peer.id < id
         };
         if let Some(successor) = self.peers.same_group().iter().find(is_successor) {
-            return self
-                .lifecycle
-                .step_down(&format!("broker {} is at term {}", successor.id, successor.term));
+            return self.lifecycle.step_down(&format!(
+                "broker {} is at term {}",
+                successor.id, successor.term
+            ));
         }
         // A slave with no log may only have had its name mistyped.
         let new_groups = self.peers.listed(|broker| {
@@ -163,10 +207,16 @@ impl Registrar {
                 && !state.catalog.broker_groups.contains_key(&broker.name)
         });
         let entry = |BrokerInfo { name, standing, .. }| {
-            Entry::BrokerGroup(BrokerGroupEntry { name, standing, change: 0 })
+            Entry::BrokerGroup(BrokerGroupEntry {
+                name,
+                standing,
+                change: 0,
+            })
         };
-        if let Err(error) =
-            self.spread.merge(new_groups.into_iter().map(entry).collect(), Adopt::IfAbsent).await
+        if let Err(error) = self
+            .spread
+            .merge(new_groups.into_iter().map(entry).collect(), Adopt::IfAbsent)
+            .await
         {
             tracing::warn!("a broker group was not noted: {error}");
         }
@@ -180,9 +230,10 @@ impl Registrar {
         loop {
             let topics = self.log.store.state().catalog.topics.clone();
             let changed = announced.diff(&topics).filter_map(|change| match change {
-                DiffItem::Add(_, topic) | DiffItem::Update { new: (_, topic), .. } => {
-                    Some(topic.layout.clone())
-                }
+                DiffItem::Add(_, topic)
+                | DiffItem::Update {
+                    new: (_, topic), ..
+                } => Some(topic.layout.clone()),
                 DiffItem::Remove(..) => None,
             });
             let mut changed: Vec<_> = changed.collect();
@@ -190,9 +241,17 @@ impl Registrar {
             let mut broker = Some(self.peers.info())
                 .filter(|info| announced_info.replace(info.clone()).as_ref() != Some(info));
             while std::mem::take(&mut heartbeat_is_due) || !changed.is_empty() || broker.is_some() {
-                let layouts = changed.split_off(changed.len().saturating_sub(LAYOUTS_PER_REGISTRATION));
+                let layouts =
+                    changed.split_off(changed.len().saturating_sub(LAYOUTS_PER_REGISTRATION));
                 // If the stream has broken, its other half will say why.
-                drop(outbound.send(Registration { broker: broker.take(), layouts }).await);
+                drop(
+                    outbound
+                        .send(Registration {
+                            broker: broker.take(),
+                            layouts,
+                        })
+                        .await,
+                );
             }
             tokio::select! {
                 _ = changes.changed() => {}

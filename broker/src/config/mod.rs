@@ -18,8 +18,9 @@ pub use self::values::parse_duration;
 use self::values::*;
 use crate::clock::{SystemClock, TimeSource};
 
-const DEFAULT_DELAY_LEVELS_SECS: [u64; 18] =
-    [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
+const DEFAULT_DELAY_LEVELS_SECS: [u64; 18] = [
+    1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200,
+];
 
 /// What a broker is set up as. After a promotion in its group, the log overrides this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,10 +32,15 @@ pub enum Role {
     Slave,
 }
 
-const ROLES: [(Role, &str); 3] =
-    [(Role::AsyncMaster, "ASYNC_MASTER"), (Role::SyncMaster, "SYNC_MASTER"), (Role::Slave, "SLAVE")];
-const FLUSH_MODES: [(FlushMode, &str); 2] =
-    [(FlushMode::Sync, "SYNC_FLUSH"), (FlushMode::Async, "ASYNC_FLUSH")];
+const ROLES: [(Role, &str); 3] = [
+    (Role::AsyncMaster, "ASYNC_MASTER"),
+    (Role::SyncMaster, "SYNC_MASTER"),
+    (Role::Slave, "SLAVE"),
+];
+const FLUSH_MODES: [(FlushMode, &str); 2] = [
+    (FlushMode::Sync, "SYNC_FLUSH"),
+    (FlushMode::Async, "ASYNC_FLUSH"),
+];
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -124,7 +130,11 @@ impl Config {
     }
 
     pub fn role(&self) -> Role {
-        self.role.unwrap_or(if self.id() > 0 { Role::Slave } else { Role::AsyncMaster })
+        self.role.unwrap_or(if self.id() > 0 {
+            Role::Slave
+        } else {
+            Role::AsyncMaster
+        })
     }
 
     /// Sets the setting that `key` names. A key of RocketMQ's that means nothing here is noted and ignored.
@@ -147,7 +157,8 @@ impl Config {
             "brokerRole={role} contradicts brokerId={id}: a master has id 0, and a slave has 1 or more"
         );
         require!(
-            self.max_log_bytes.is_none_or(|max| max >= 2 * self.store.segment_bytes),
+            self.max_log_bytes
+                .is_none_or(|max| max >= 2 * self.store.segment_bytes),
             "maxLogSize must have room for two segments of mappedFileSizeCommitLog={}",
             self.store.segment_bytes
         );
@@ -183,7 +194,9 @@ impl Config {
 
     /// Every setting's key and value, in a form that [`Self::set`] reads back.
     pub fn settings(&self) -> impl Iterator<Item = (&'static str, String)> {
-        SETTINGS.iter().map(|setting| (setting.key, (setting.get)(self)))
+        SETTINGS
+            .iter()
+            .map(|setting| (setting.key, (setting.get)(self)))
     }
 
     /// The age from which the messages of a topic are neither kept nor delivered. Dead letters have no layout.
@@ -194,15 +207,27 @@ impl Config {
 
     /// Levels count from 1. One past the last is the last.
     pub(crate) fn delay_of_level(&self, level: u32) -> Duration {
-        self.delay_levels.iter().take(level as usize).next_back().copied().unwrap_or_default()
+        self.delay_levels
+            .iter()
+            .take(level as usize)
+            .next_back()
+            .copied()
+            .unwrap_or_default()
     }
 }
 
 fn unknown_key(key: &str) -> Invalid {
-    let known = SETTINGS.iter().map(|setting| setting.key).chain(file::foreign_keys());
+    let known = SETTINGS
+        .iter()
+        .map(|setting| setting.key)
+        .chain(file::foreign_keys());
     let shown: String = key.chars().take(64).collect();
-    let distance = |known: &str| strsim::damerau_levenshtein(&known.to_lowercase(), &shown.to_lowercase());
-    let hint = match known.min_by_key(|known| distance(known)).filter(|nearest| distance(nearest) <= 3) {
+    let distance =
+        |known: &str| strsim::damerau_levenshtein(&known.to_lowercase(), &shown.to_lowercase());
+    let hint = match known
+        .min_by_key(|known| distance(known))
+        .filter(|nearest| distance(nearest) <= 3)
+    {
         Some(nearest) => format!("did you mean {nearest}?"),
         None => "`mrmq broker --print-config` lists them".into(),
     };
@@ -293,16 +318,20 @@ mod tests {
     #[test]
     fn printed_settings_read_back_the_same() {
         let mut config = Config::new("data");
-        for (key, value) in
-            [("flushDiskType", " async_flush "), ("brokerIP1", "::1"), ("messageDelayLevel", "50ms  90S 1D")]
-        {
+        for (key, value) in [
+            ("flushDiskType", " async_flush "),
+            ("brokerIP1", "::1"),
+            ("messageDelayLevel", "50ms  90S 1D"),
+        ] {
             config.set(key, value).unwrap();
         }
         let printed: Vec<_> = config.settings().collect();
         assert!(printed.contains(&("flushDiskType", "ASYNC_FLUSH".into())));
         assert!(printed.contains(&("messageDelayLevel", "50ms 90s 1d".into())));
         let mut copy = Config::new("elsewhere");
-        printed.iter().for_each(|(key, value)| copy.set(key, value).unwrap());
+        printed
+            .iter()
+            .for_each(|(key, value)| copy.set(key, value).unwrap());
         assert_eq!(copy.settings().collect::<Vec<_>>(), printed);
     }
 
@@ -320,7 +349,10 @@ mod tests {
     #[test]
     fn bad_settings_are_refused_by_name() {
         let refusal = |key, value| Config::new("data").set(key, value).unwrap_err().0;
-        assert!(refusal("flushDiskTyp", "SYNC_FLUSH").contains("\"flushDiskTyp\" is not a broker setting"));
+        assert!(
+            refusal("flushDiskTyp", "SYNC_FLUSH")
+                .contains("\"flushDiskTyp\" is not a broker setting")
+        );
         assert!(refusal("maxMessageSize", "4M").starts_with("maxMessageSize cannot be \"4M\""));
         assert!(refusal("messageDelayLevel", "1s 41d").contains("\"41d\""));
         assert!(refusal("brokerIP1", "host:10911").contains("no port"));

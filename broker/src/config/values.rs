@@ -14,7 +14,13 @@ pub(super) const HOUR_MS: u64 = 3_600_000;
 
 pub(super) fn number(text: &str, range: RangeInclusive<u64>) -> Result<u64, Invalid> {
     let number = text.parse().ok().filter(|number| range.contains(number));
-    number.ok_or_else(|| Invalid(format!("use a whole number from {} to {}", range.start(), range.end())))
+    number.ok_or_else(|| {
+        Invalid(format!(
+            "use a whole number from {} to {}",
+            range.start(),
+            range.end()
+        ))
+    })
 }
 
 pub(super) fn millis(text: &str, range: RangeInclusive<u64>) -> Result<Duration, Invalid> {
@@ -31,13 +37,19 @@ pub(super) fn optional<T>(
     text: &str,
     parse: impl FnOnce(&str) -> Result<T, Invalid>,
 ) -> Result<Option<T>, Invalid> {
-    Some(text).filter(|text| !text.is_empty()).map(parse).transpose()
+    Some(text)
+        .filter(|text| !text.is_empty())
+        .map(parse)
+        .transpose()
 }
 
 /// Reads a time such as `500ms`, `1h 30m` or `7d`, in either case.
 pub fn parse_duration(text: &str) -> Option<Duration> {
     let span: jiff::Span = text.trim().to_ascii_lowercase().parse().ok()?;
-    span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
+    span.to_duration(jiff::SpanRelativeTo::days_are_24_hours())
+        .ok()?
+        .try_into()
+        .ok()
 }
 
 /// A bare number is in hours, as in RocketMQ.
@@ -50,11 +62,17 @@ pub(super) fn hours(text: &str) -> Result<Duration, Invalid> {
 
 pub(super) fn show_hours(time: Duration) -> String {
     let ms = time.as_millis() as u64;
-    if ms.is_multiple_of(HOUR_MS) { (ms / HOUR_MS).to_string() } else { show_delay_levels(&[time]) }
+    if ms.is_multiple_of(HOUR_MS) {
+        (ms / HOUR_MS).to_string()
+    } else {
+        show_delay_levels(&[time])
+    }
 }
 
 pub(super) fn boolean(text: &str) -> Result<bool, Invalid> {
-    text.to_ascii_lowercase().parse().map_err(|_| Invalid("use true or false".into()))
+    text.to_ascii_lowercase()
+        .parse()
+        .map_err(|_| Invalid("use true or false".into()))
 }
 
 pub(super) fn directory(text: &str) -> Result<std::path::PathBuf, Invalid> {
@@ -62,13 +80,18 @@ pub(super) fn directory(text: &str) -> Result<std::path::PathBuf, Invalid> {
 }
 
 pub(super) fn file(text: &str) -> Result<Option<std::path::PathBuf>, Invalid> {
-    let has_comment = text.split_whitespace().skip(1).any(|word| word.starts_with('#'));
+    let has_comment = text
+        .split_whitespace()
+        .skip(1)
+        .any(|word| word.starts_with('#'));
     require!(!has_comment, "a comment needs a line of its own");
     Ok(Some(text).filter(|text| !text.is_empty()).map(Into::into))
 }
 
 pub(super) fn show_file(path: &Option<std::path::PathBuf>) -> String {
-    path.as_ref().map(|path| path.display().to_string()).unwrap_or_default()
+    path.as_ref()
+        .map(|path| path.display().to_string())
+        .unwrap_or_default()
 }
 
 pub(super) fn show_trust(trust: &Option<Trust>) -> String {
@@ -80,35 +103,66 @@ pub(super) fn show_trust(trust: &Option<Trust>) -> String {
 }
 
 pub(super) fn socket_address(text: &str) -> Result<SocketAddr, Invalid> {
-    text.parse().map_err(|_| Invalid("use an IP address and a port, such as 127.0.0.1:9464".into()))
+    text.parse()
+        .map_err(|_| Invalid("use an IP address and a port, such as 127.0.0.1:9464".into()))
 }
 
 pub(super) fn host(text: &str) -> Result<String, Invalid> {
-    let host = text.parse::<std::net::Ipv6Addr>().map_or_else(|_| text.to_owned(), |ip| format!("[{ip}]"));
-    require!(check_address(&format!("{host}:1")).is_ok(), "use a host name or an IP address, with no port");
-    let is_wildcard =
-        host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
-    require!(!is_wildcard, "clients cannot connect to that; use this host's own name or address");
+    let host = text
+        .parse::<std::net::Ipv6Addr>()
+        .map_or_else(|_| text.to_owned(), |ip| format!("[{ip}]"));
+    require!(
+        check_address(&format!("{host}:1")).is_ok(),
+        "use a host name or an IP address, with no port"
+    );
+    let is_wildcard = host
+        .trim_matches(['[', ']'])
+        .parse()
+        .is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
+    require!(
+        !is_wildcard,
+        "clients cannot connect to that; use this host's own name or address"
+    );
     Ok(host)
 }
 
 pub(super) fn name_of<T: PartialEq>(choices: &[(T, &'static str)], value: T) -> &'static str {
-    choices.iter().find(|(choice, _)| *choice == value).map_or("", |(_, name)| name)
+    choices
+        .iter()
+        .find(|(choice, _)| *choice == value)
+        .map_or("", |(_, name)| name)
 }
 
 pub(super) fn named<T: Copy>(choices: &[(T, &str)], text: &str) -> Result<T, Invalid> {
-    let found = choices.iter().find(|(_, name)| name.eq_ignore_ascii_case(text)).map(|(choice, _)| *choice);
+    let found = choices
+        .iter()
+        .find(|(_, name)| name.eq_ignore_ascii_case(text))
+        .map(|(choice, _)| *choice);
     found.ok_or_else(|| {
-        Invalid(format!("use {}", choices.iter().map(|(_, name)| *name).collect::<Vec<_>>().join(" or ")))
+        Invalid(format!(
+            "use {}",
+            choices
+                .iter()
+                .map(|(_, name)| *name)
+                .collect::<Vec<_>>()
+                .join(" or ")
+        ))
     })
 }
 
 pub(super) fn show_delay_levels(levels: &[Duration]) -> String {
     let show = |level: &Duration| {
-        let units = [(24 * HOUR_MS, "d"), (HOUR_MS, "h"), (60_000, "m"), (1000, "s")];
+        let units = [
+            (24 * HOUR_MS, "d"),
+            (HOUR_MS, "h"),
+            (60_000, "m"),
+            (1000, "s"),
+        ];
         let ms = level.as_millis() as u64;
-        let (size_ms, unit) =
-            units.into_iter().find(|(size_ms, _)| ms.is_multiple_of(*size_ms)).unwrap_or((1, "ms"));
+        let (size_ms, unit) = units
+            .into_iter()
+            .find(|(size_ms, _)| ms.is_multiple_of(*size_ms))
+            .unwrap_or((1, "ms"));
         format!("{}{unit}", ms / size_ms)
     };
     levels.iter().map(show).collect::<Vec<_>>().join(" ")
@@ -118,10 +172,18 @@ pub(super) fn delay_levels(text: &str) -> Result<Vec<Duration>, Invalid> {
     let level = |word: &str| {
         let delay = parse_duration(word).filter(|delay| *delay <= MAX_DELAY);
         delay.ok_or_else(|| {
-            Invalid(format!("{word:?} is not a delay of up to 40 days, such as 30s, 5m, 2h or 1d"))
+            Invalid(format!(
+                "{word:?} is not a delay of up to 40 days, such as 30s, 5m, 2h or 1d"
+            ))
         })
     };
-    let levels = text.split_whitespace().map(level).collect::<Result<Vec<_>, _>>()?;
-    require!((1..=MAX_BACKOFF_STEPS).contains(&levels.len()), "list 1 to {MAX_BACKOFF_STEPS} delays");
+    let levels = text
+        .split_whitespace()
+        .map(level)
+        .collect::<Result<Vec<_>, _>>()?;
+    require!(
+        (1..=MAX_BACKOFF_STEPS).contains(&levels.len()),
+        "list 1 to {MAX_BACKOFF_STEPS} delays"
+    );
     Ok(levels)
 }

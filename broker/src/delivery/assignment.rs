@@ -39,14 +39,21 @@ impl Readers {
     pub(super) fn assignees(&self, placement: Placement, orderly: bool) -> Vec<Arc<Member>> {
         let is_working = |member: &&Arc<Member>| !self.stalled.contains(member);
         let indexes = placement.indexes(self.of_own_queues.len(), orderly);
-        let owners: Vec<_> = indexes.into_iter().map(|index| &self.of_own_queues[index]).collect();
+        let owners: Vec<_> = indexes
+            .into_iter()
+            .map(|index| &self.of_own_queues[index])
+            .collect();
         let mut working: Vec<_> = owners.iter().copied().filter(is_working).collect();
         if working.is_empty() {
             working.extend(self.of_own_queues.iter().filter(is_working));
         }
         working.extend(self.of_every_queue.iter().filter(is_working));
         if working.is_empty() {
-            return owners.into_iter().chain(&self.of_every_queue).cloned().collect();
+            return owners
+                .into_iter()
+                .chain(&self.of_every_queue)
+                .cloned()
+                .collect();
         }
         working.into_iter().cloned().collect()
     }
@@ -56,13 +63,23 @@ impl Placement {
     /// `queue` is one of `broker`'s, or `None` for a group's retries. A topic of dead letters has
     /// no layout.
     pub(super) fn of(queue: Option<u32>, layout: Option<&TopicLayout>, broker: &str) -> Self {
-        let Some((queue, layout)) = queue.zip(layout) else { return Self::Common };
+        let Some((queue, layout)) = queue.zip(layout) else {
+            return Self::Common;
+        };
         if queue >= layout.queues_on(broker) {
-            return Self::Removed { queue: queue as usize };
+            return Self::Removed {
+                queue: queue as usize,
+            };
         }
-        let earlier_shards = layout.shards.iter().take_while(|shard| shard.broker != broker);
+        let earlier_shards = layout
+            .shards
+            .iter()
+            .take_while(|shard| shard.broker != broker);
         let earlier_queues: usize = earlier_shards.map(|shard| shard.queues as usize).sum();
-        Self::Listed { index: earlier_queues + queue as usize, queues: layout.queue_count() }
+        Self::Listed {
+            index: earlier_queues + queue as usize,
+            queues: layout.queue_count(),
+        }
     }
 
     /// The members that the queue falls to, as indexes into the members in id order.
@@ -79,7 +96,11 @@ impl Placement {
                 // Each member gets a run of queues, and the first `longer` members get one more.
                 let run = queues / members;
                 let longer = queues % members;
-                vec![if index < longer * (run + 1) { index / (run + 1) } else { (index - longer) / run }]
+                vec![if index < longer * (run + 1) {
+                    index / (run + 1)
+                } else {
+                    (index - longer) / run
+                }]
             }
         }
     }
@@ -90,7 +111,9 @@ mod tests {
     use super::*;
 
     fn indexes(queues: usize, members: usize, orderly: bool) -> Vec<Vec<usize>> {
-        (0..queues).map(|index| Placement::Listed { index, queues }.indexes(members, orderly)).collect()
+        (0..queues)
+            .map(|index| Placement::Listed { index, queues }.indexes(members, orderly))
+            .collect()
     }
 
     #[test]

@@ -20,7 +20,10 @@ pub(super) struct Expiry {
 impl Expiry {
     pub(super) fn now(log: &Log, max_age: Duration) -> Self {
         let state = log.store.state();
-        Self { oldest: log.steady_now(&state).before(max_age), timeline: Arc::clone(&state.timeline) }
+        Self {
+            oldest: log.steady_now(&state).before(max_age),
+            timeline: Arc::clone(&state.timeline),
+        }
     }
 
     pub(super) fn covers(&self, message: &MessageRecord) -> bool {

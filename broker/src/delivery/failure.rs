@@ -88,11 +88,14 @@ impl DeliveryFailure {
     /// Whether the log still has the message as not done, under the same generation of the
     /// subscription.
     fn is_pending(&self, catalog: &Catalog) -> bool {
-        let Some(subscription) = catalog.subscription(&self.cursor.group, &self.cursor.topic) else {
+        let Some(subscription) = catalog.subscription(&self.cursor.group, &self.cursor.topic)
+        else {
             return false;
         };
-        let is_done =
-            subscription.cursors.get(&self.cursor.queue).is_some_and(|at| at.done.contains(&self.offset));
+        let is_done = subscription
+            .cursors
+            .get(&self.cursor.queue)
+            .is_some_and(|at| at.done.contains(&self.offset));
         subscription.terms.generation == self.cursor.generation && !is_done
     }
 
@@ -100,10 +103,16 @@ impl DeliveryFailure {
     fn copy_of(&self, envelope: &Envelope, failures: u32) -> Envelope {
         let error = self.error();
         let origin = match self.cursor.queue {
-            Some(queue) => {
-                v1::Origin { topic: self.cursor.topic.clone(), queue, offset: self.offset.0, error }
-            }
-            None => v1::Origin { error, ..envelope.origin.as_deref().cloned().unwrap_or_default() },
+            Some(queue) => v1::Origin {
+                topic: self.cursor.topic.clone(),
+                queue,
+                offset: self.offset.0,
+                error,
+            },
+            None => v1::Origin {
+                error,
+                ..envelope.origin.as_deref().cloned().unwrap_or_default()
+            },
         };
         Envelope {
             failures,
@@ -116,7 +125,11 @@ impl DeliveryFailure {
 
     /// The message waits in place, and the failure costs it no attempt.
     fn uncounted(&self, error: String, retry_at: SteadyMs) -> Disposition {
-        Disposition::RetryInPlace(Failing { failures: self.failures_here, error, retry_at })
+        Disposition::RetryInPlace(Failing {
+            failures: self.failures_here,
+            error,
+            retry_at,
+        })
     }
 }
 
@@ -132,7 +145,9 @@ impl Delivery {
         if !self.log.is_master() {
             // A slave cannot write. The message stays unacknowledged, for the master to count its
             // failures.
-            let wait_ms = policy.wait_ms(1, false, &self.config).unwrap_or(MAX_DELAY_MS);
+            let wait_ms = policy
+                .wait_ms(1, false, &self.config)
+                .unwrap_or(MAX_DELAY_MS);
             let retry_at = self.clock.steady_after(wait_ms.max(UNLOGGED_PAUSE_MS));
             for failure in failures {
                 let disposition = failure.uncounted(String::new(), retry_at);
@@ -142,11 +157,17 @@ impl Delivery {
         }
         while !failures.is_empty() {
             let page = failures[..failures.len().min(PAGE_MESSAGES)].to_vec();
-            let dispositions = self.log_page(policy.clone(), page).await.unwrap_or_else(|error| {
-                tracing::warn!("a consumer's failure could not be logged: {error}");
-                let retry_at = self.clock.steady_after(UNLOGGED_PAUSE_MS);
-                failures.iter().map(|failure| failure.uncounted(error.to_string(), retry_at)).collect()
-            });
+            let dispositions = self
+                .log_page(policy.clone(), page)
+                .await
+                .unwrap_or_else(|error| {
+                    tracing::warn!("a consumer's failure could not be logged: {error}");
+                    let retry_at = self.clock.steady_after(UNLOGGED_PAUSE_MS);
+                    failures
+                        .iter()
+                        .map(|failure| failure.uncounted(error.to_string(), retry_at))
+                        .collect()
+                });
             logged.extend(failures.drain(..dispositions.len()).zip(dispositions));
         }
         logged
@@ -164,7 +185,10 @@ impl Delivery {
         policy: Policy,
         failures: Vec<DeliveryFailure>,
     ) -> Result<Vec<Disposition>> {
-        let (mut page, bytes) = self.log.read(move |log| Ok(read_page(log, failures))).await?;
+        let (mut page, bytes) = self
+            .log
+            .read(move |log| Ok(read_page(log, failures)))
+            .await?;
         let delivery = Arc::clone(self);
         self.log
             .write(bytes, move |writer| {
@@ -211,7 +235,9 @@ impl Delivery {
             return Disposition::Done;
         }
         let group = &catalog.groups[&cursor.group];
-        let Some((topic_id, _)) = catalog.readable(&cursor.topic) else { return Disposition::Done };
+        let Some((topic_id, _)) = catalog.readable(&cursor.topic) else {
+            return Disposition::Done;
+        };
         let by_operator = matches!(failure.cause, Cause::Skipped { .. });
         let mut done = Progress {
             is_external: by_operator,
@@ -226,12 +252,21 @@ impl Delivery {
                 return Disposition::Done;
             }
             Err(error) => {
-                return failure.uncounted(error.to_string(), self.clock.steady_after(UNLOGGED_PAUSE_MS));
+                return failure.uncounted(
+                    error.to_string(),
+                    self.clock.steady_after(UNLOGGED_PAUSE_MS),
+                );
             }
         };
 
-        let failures_here = failure.failures_here.saturating_add(u32::from(!by_operator));
-        let earlier_failures = if cursor.queue.is_none() { envelope.failures } else { 0 };
+        let failures_here = failure
+            .failures_here
+            .saturating_add(u32::from(!by_operator));
+        let earlier_failures = if cursor.queue.is_none() {
+            envelope.failures
+        } else {
+            0
+        };
         let failures = failures_here.saturating_add(earlier_failures);
         let policy_wait_ms = policy.wait_ms(failures, failure.orderly, &self.config);
         let wait_ms = match failure.retry() {
@@ -241,21 +276,31 @@ impl Delivery {
         };
         let is_instance = GroupName(&cursor.group).is_instance();
         match wait_ms.map(|wait_ms| self.clock.steady_after(wait_ms)) {
-            Some(retry_at) if failure.in_place || is_instance || state.timers.len() >= MAX_TIMERS => {
-                let failing = Failing { failures: failures_here, error: failure.error(), retry_at };
+            Some(retry_at)
+                if failure.in_place || is_instance || state.timers.len() >= MAX_TIMERS =>
+            {
+                let failing = Failing {
+                    failures: failures_here,
+                    error: failure.error(),
+                    retry_at,
+                };
                 failing.event(cursor.clone(), *offset).log(unit);
                 return Disposition::RetryInPlace(failing);
             }
             Some(retry_at) => {
                 let copy = failure.copy_of(envelope, failures);
-                Due::Steady(retry_at).hold(group.retry_queue(topic_id), copy, None).log(unit);
+                Due::Steady(retry_at)
+                    .hold(group.retry_queue(topic_id), copy, None)
+                    .log(unit);
             }
             None if is_instance => {
                 tracing::warn!(cursor.group, cursor.topic, %offset, "a broadcast instance gave up on a message");
                 done.missed = 1;
             }
             None => {
-                failure.copy_of(envelope, failures).publish(unit, group.dead_letter_queue());
+                failure
+                    .copy_of(envelope, failures)
+                    .publish(unit, group.dead_letter_queue());
             }
         }
         Event::Progress(done).log(unit);
@@ -275,10 +320,14 @@ fn read_page(
             break;
         }
         let envelope = match log.queue(failure.queue) {
-            Some(mut queue) => Queued::read(&mut queue, failure.offset).map(|queued| queued.envelope),
+            Some(mut queue) => {
+                Queued::read(&mut queue, failure.offset).map(|queued| queued.envelope)
+            }
             None => Err(Error::no_topic(&failure.cursor.topic)),
         };
-        bytes += envelope.as_ref().map_or(0, |envelope| envelope.message.len());
+        bytes += envelope
+            .as_ref()
+            .map_or(0, |envelope| envelope.message.len());
         page.push((failure, envelope));
     }
     (page, bytes)

@@ -18,7 +18,10 @@ use crate::error::{Error, Result};
 use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
 use crate::log::signals::{Interest, Listener};
 
-const PAGE: Load = Load { messages: PAGE_MESSAGES as u64, bytes: PAGE_BYTES as u64 };
+const PAGE: Load = Load {
+    messages: PAGE_MESSAGES as u64,
+    bytes: PAGE_BYTES as u64,
+};
 /// A round draws on at most this many queues. The next round begins with the rest.
 const QUEUES_PER_ROUND: usize = 16;
 /// The longest sleep while something has a deadline, and so how late a jump in time is noticed.
@@ -62,7 +65,11 @@ pub(super) struct Feed {
 impl Feed {
     pub(super) fn new(membership: Membership) -> Self {
         Self {
-            listener: membership.delivery.log.signals.listener(&membership.member.notify),
+            listener: membership
+                .delivery
+                .log
+                .signals
+                .listener(&membership.member.notify),
             listening_for: None,
             membership,
             wake_at: SteadyMs::NEVER,
@@ -79,7 +86,11 @@ impl Feed {
         let member = Arc::clone(&self.membership.member);
         let group = self.membership.group();
         let room = credit.less(member.load()).map(|room| room.min(PAGE));
-        let claims = Arc::new(delivery.groups.with_group(&group, |group| self.claim(group, room, credit))?);
+        let claims = Arc::new(
+            delivery
+                .groups
+                .with_group(&group, |group| self.claim(group, room, credit))?,
+        );
         let mut pages = Vec::new();
         if let Some(room) = room
             && !claims.is_empty()
@@ -89,11 +100,16 @@ impl Feed {
             pages = if claims.iter().all(|claim| claim.is_fresh) {
                 read_pages(delivery.log.store.reader(), &claims, room.bytes, expand)
             } else {
-                delivery.log.read(move |log| Ok(read_pages(log, &claims, room.bytes, expand))).await?
+                delivery
+                    .log
+                    .read(move |log| Ok(read_pages(log, &claims, room.bytes, expand)))
+                    .await?
             };
             member.wake();
         }
-        Ok(delivery.groups.with_group(&group, |group| self.grant(group, &claims, pages, timeout_ms)))
+        Ok(delivery.groups.with_group(&group, |group| {
+            self.grant(group, &claims, pages, timeout_ms)
+        }))
     }
 
     /// Sleeps until a time, or not so long that a jump of the clock would be missed.
@@ -112,9 +128,19 @@ impl Feed {
     /// The queues take turns at being asked first. Poison candidates need the member to themselves:
     /// when some are offered, nothing is claimed until the member has settled all that it holds,
     /// and then they are the only claim.
-    fn claim(&mut self, group: &mut LiveGroup, room: Option<Load>, credit: Load) -> Result<Vec<Claim>> {
-        let Membership { delivery, member, .. } = &self.membership;
-        let state = group.members.get(&member.id).filter(|state| state.member == *member);
+    fn claim(
+        &mut self,
+        group: &mut LiveGroup,
+        room: Option<Load>,
+        credit: Load,
+    ) -> Result<Vec<Claim>> {
+        let Membership {
+            delivery, member, ..
+        } = &self.membership;
+        let state = group
+            .members
+            .get(&member.id)
+            .filter(|state| state.member == *member);
         let state = state.ok_or_else(replaced_error)?;
         if state.must_rejoin {
             return Err(Error::TryAgain(
@@ -123,16 +149,22 @@ impl Feed {
         }
         if self.listening_for != Some(group.assignment_version) {
             self.listening_for = Some(group.assignment_version);
-            let messages = state.queues.iter().map(|queue| Interest::Messages(queue.topic));
+            let messages = state
+                .queues
+                .iter()
+                .map(|queue| Interest::Messages(queue.topic));
             let changes = group.scopes.iter().cloned().map(Interest::Catalog);
-            self.listener.listen_to(messages.chain(changes).collect::<BTreeSet<_>>());
+            self.listener
+                .listen_to(messages.chain(changes).collect::<BTreeSet<_>>());
         }
         let is_busy = member.load().messages > 0;
         if !is_busy {
             self.holds_poison_candidate = false;
         }
         self.wake_at = SteadyMs::NEVER;
-        let Some(room) = room else { return Ok(Vec::new()) };
+        let Some(room) = room else {
+            return Ok(Vec::new());
+        };
         if self.holds_poison_candidate {
             return Ok(Vec::new());
         }
@@ -145,8 +177,16 @@ impl Feed {
         let mut offers = Vec::new();
         for index in (first..queue_count).chain(0..first) {
             let key = state.queues[index];
-            let queue = group.queues.get_mut(&key).expect("only queues that exist are assigned");
-            let offer = queue.offer(member, delivery.log.store.reader().end_offset(key), share, now);
+            let queue = group
+                .queues
+                .get_mut(&key)
+                .expect("only queues that exist are assigned");
+            let offer = queue.offer(
+                member,
+                delivery.log.store.reader().end_offset(key),
+                share,
+                now,
+            );
             self.wake_at = self.wake_at.min(queue.wake_at);
             let Some(offer) = offer else { continue };
             let is_alone = offer.isolation == Isolation::Alone;
@@ -164,12 +204,23 @@ impl Feed {
             }
         }
 
-        let limit = Load { messages: room.messages / offers.len().max(1) as u64, ..room.share(offers.len()) };
+        let limit = Load {
+            messages: room.messages / offers.len().max(1) as u64,
+            ..room.share(offers.len())
+        };
         let mut claims = Vec::with_capacity(offers.len());
         for (key, offer) in offers {
-            let queue = group.queues.get_mut(&key).expect("the queue has just made an offer");
-            let expiry = queue.max_age.map(|max_age| Expiry::now(&delivery.log, max_age));
-            claims.push(Claim { expiry, ..queue.claim(member, offer, limit) });
+            let queue = group
+                .queues
+                .get_mut(&key)
+                .expect("the queue has just made an offer");
+            let expiry = queue
+                .max_age
+                .map(|max_age| Expiry::now(&delivery.log, max_age));
+            claims.push(Claim {
+                expiry,
+                ..queue.claim(member, offer, limit)
+            });
         }
         Ok(claims)
     }
@@ -182,13 +233,21 @@ impl Feed {
         pages: Vec<Page>,
         timeout_ms: Option<u64>,
     ) -> Round {
-        let Membership { delivery, member, .. } = &self.membership;
+        let Membership {
+            delivery, member, ..
+        } = &self.membership;
         let consume_timeout_ms = self.membership.consume_timeout_ms(group);
-        let mut round = Round { consume_timeout_ms, may_have_more: !claims.is_empty(), ..Round::default() };
+        let mut round = Round {
+            consume_timeout_ms,
+            may_have_more: !claims.is_empty(),
+            ..Round::default()
+        };
         let issuer = group.issuer();
         let mut damage = Vec::new();
         for (claim, page) in claims.iter().zip(pages) {
-            let Some(queue) = group.queue(claim.queue, claim.config.stored.generation) else { continue };
+            let Some(queue) = group.queue(claim.queue, claim.config.stored.generation) else {
+                continue;
+            };
             let is_valid = queue.end_claim(member, claim);
             if !is_valid {
                 continue;
@@ -205,14 +264,19 @@ impl Feed {
                 LeaseStage::Prefetched
             } else {
                 LeaseStage::Started {
-                    deadline: delivery.clock.steady_after(timeout_ms.unwrap_or(consume_timeout_ms)),
+                    deadline: delivery
+                        .clock
+                        .steady_after(timeout_ms.unwrap_or(consume_timeout_ms)),
                 }
             };
             let grant = queue.grant(member, claim, page, stage, delivery.clock.steady());
             if grant.messages.is_empty() {
                 continue;
             }
-            delivery.metrics.delivered.inc_by(grant.messages.len() as u64);
+            delivery
+                .metrics
+                .delivered
+                .inc_by(grant.messages.len() as u64);
             self.holds_poison_candidate |= claim.isolation == Isolation::Alone;
             round.leases.push(LeasedMessages {
                 id: issuer.lease_id(queue, grant.epoch),
@@ -234,5 +298,7 @@ impl Feed {
 }
 
 pub(super) fn replaced_error() -> Error {
-    Error::Conflict("a newer stream has joined with this member id; give each member its own".into())
+    Error::Conflict(
+        "a newer stream has joined with this member id; give each member its own".into(),
+    )
 }

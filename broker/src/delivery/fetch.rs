@@ -67,11 +67,22 @@ pub(super) enum ReadStop {
 
 /// Reads a page for each claim, within `room_bytes` for them all. With `expand`, bodies are
 /// decompressed.
-pub(super) fn read_pages(log: &Reader, claims: &[Claim], mut room_bytes: u64, expand: bool) -> Vec<Page> {
+pub(super) fn read_pages(
+    log: &Reader,
+    claims: &[Claim],
+    mut room_bytes: u64,
+    expand: bool,
+) -> Vec<Page> {
     let mut pages = Vec::with_capacity(claims.len());
     for claim in claims {
-        let mut page = Page { end: claim.offsets[0].start, ..Page::default() };
-        let limit = Load { bytes: claim.limit.bytes.min(room_bytes), ..claim.limit };
+        let mut page = Page {
+            end: claim.offsets[0].start,
+            ..Page::default()
+        };
+        let limit = Load {
+            bytes: claim.limit.bytes.min(room_bytes),
+            ..claim.limit
+        };
         // If the queue has been deleted or trimmed, the page ends there. The group is about to
         // learn of that change.
         if let Some(mut queue) = log.queue(claim.queue) {
@@ -88,15 +99,34 @@ pub(super) fn read_pages(log: &Reader, claims: &[Claim], mut room_bytes: u64, ex
 }
 
 impl Page {
-    fn fill(&mut self, queue: &mut QueueReader, claim: &Claim, limit: Load, expand: bool) -> Result<()> {
+    fn fill(
+        &mut self,
+        queue: &mut QueueReader,
+        claim: &Claim,
+        limit: Load,
+        expand: bool,
+    ) -> Result<()> {
         let config = &*claim.config;
-        let tag_hashes = if claim.is_retry { None } else { config.tag_hashes.as_ref() };
+        let tag_hashes = if claim.is_retry {
+            None
+        } else {
+            config.tag_hashes.as_ref()
+        };
         let is_filtered = !claim.is_retry && !config.filter.is_everything();
         let stops_at_poison = claim.is_retry && claim.isolation == Isolation::Ordinary;
-        let claimed: u64 = claim.offsets.iter().map(|range| range.end - range.start).sum();
+        let claimed: u64 = claim
+            .offsets
+            .iter()
+            .map(|range| range.end - range.start)
+            .sum();
         self.messages.reserve(limit.messages.min(claimed) as usize);
         let mut skipped_bytes = 0;
-        for offset in claim.offsets.iter().flat_map(|range| range.start.0..range.end.0).map(Offset) {
+        for offset in claim
+            .offsets
+            .iter()
+            .flat_map(|range| range.start.0..range.end.0)
+            .map(Offset)
+        {
             // Whatever ends the read, an error included, leaves `end` at the first offset that was
             // not dealt with.
             self.end = offset;
@@ -110,7 +140,11 @@ impl Page {
                 continue;
             }
             let record = queue.message(offset)?;
-            if claim.expiry.as_ref().is_some_and(|expiry| expiry.covers(&record)) {
+            if claim
+                .expiry
+                .as_ref()
+                .is_some_and(|expiry| expiry.covers(&record))
+            {
                 skipped_bytes += record.payload.len() as u64;
                 self.expired += 1;
                 continue;

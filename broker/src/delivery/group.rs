@@ -136,13 +136,17 @@ impl LiveGroup {
         let state = groups.log.state();
         let catalog = &state.catalog;
         let is_outdated = match self.catalog_version {
-            Some(version) => catalog.scopes_changed_since(version).any(|scope| self.scopes.contains(scope)),
+            Some(version) => catalog
+                .scopes_changed_since(version)
+                .any(|scope| self.scopes.contains(scope)),
             None => true,
         };
         self.catalog_version = Some(catalog.version);
         if is_outdated {
-            self.issuer =
-                Issuer { log_epoch: state.lineage.started.epoch.id, is_slave: !groups.log.is_master() };
+            self.issuer = Issuer {
+                log_epoch: state.lineage.started.epoch.id,
+                is_slave: !groups.log.is_master(),
+            };
             self.is_suspended = groups.is_held.load(Ordering::SeqCst);
             self.refresh_settings(catalog);
             self.refresh_subscriptions(catalog);
@@ -156,7 +160,9 @@ impl LiveGroup {
     /// Warns the members of messages that the group has missed, unless they have been warned of
     /// those.
     pub(super) fn warn_of_missed(&mut self, catalog: &Catalog) {
-        let Some(group) = catalog.groups.get(&self.name) else { return };
+        let Some(group) = catalog.groups.get(&self.name) else {
+            return;
+        };
         let missed = group.attendance.missed;
         let unreported = group.attendance.untold;
         if unreported == 0 || self.members.is_empty() || self.reported_missed == missed {
@@ -178,7 +184,9 @@ impl LiveGroup {
         self.batches_keys = false;
         self.policy = Policy::default();
         for name in [GroupName(&self.name).base(), &self.name] {
-            let Some(group) = catalog.groups.get(name) else { continue };
+            let Some(group) = catalog.groups.get(name) else {
+                continue;
+            };
             self.paused |= group.settings.paused();
             self.batches_keys |= group.settings.ordered();
             if let Some(retry) = &group.settings.retry {
@@ -215,7 +223,10 @@ impl LiveGroup {
             }
         }
         for state in self.members.values_mut() {
-            let has_lost_a_topic = state.revisions.keys().any(|topic| !self.topics.contains_key(topic));
+            let has_lost_a_topic = state
+                .revisions
+                .keys()
+                .any(|topic| !self.topics.contains_key(topic));
             if group.is_none() || has_lost_a_topic {
                 state.disconnect();
             }
@@ -230,10 +241,11 @@ impl LiveGroup {
         ]);
         for topic in self.topics.keys() {
             // A topic of dead letters comes and goes with the group that owns it.
-            self.scopes.insert(match topic.strip_prefix(DEAD_LETTER_PREFIX) {
-                Some(owner) => ChangeScope::Group(owner.into()),
-                None => ChangeScope::Topic(topic.clone()),
-            });
+            self.scopes
+                .insert(match topic.strip_prefix(DEAD_LETTER_PREFIX) {
+                    Some(owner) => ChangeScope::Group(owner.into()),
+                    None => ChangeScope::Topic(topic.clone()),
+                });
         }
     }
 
@@ -249,9 +261,17 @@ impl LiveGroup {
                 let is_same_generation = old
                     .get(&view.key)
                     .is_some_and(|queue| queue.cursor.generation == config.stored.generation);
-                let kept = if is_same_generation { old.remove(&view.key) } else { None };
+                let kept = if is_same_generation {
+                    old.remove(&view.key)
+                } else {
+                    None
+                };
                 let mut queue = kept.unwrap_or_else(|| {
-                    QueueLeases::new(&view, subscription.terms.cursor_ref(view.queue), Arc::clone(config))
+                    QueueLeases::new(
+                        &view,
+                        subscription.terms.cursor_ref(view.queue),
+                        Arc::clone(config),
+                    )
                 });
                 queue.config = Arc::clone(config);
                 queue.max_age = groups.config.max_age_of(layout);
@@ -271,15 +291,18 @@ impl LiveGroup {
     /// longer have.
     pub(super) fn assign(&mut self) {
         self.assignment_version += 1;
-        let readers: BTreeMap<_, _> =
-            self.topics.iter().map(|(topic, config)| (topic, self.readers_of(config))).collect();
+        let readers: BTreeMap<_, _> = self
+            .topics
+            .iter()
+            .map(|(topic, config)| (topic, self.readers_of(config)))
+            .collect();
         for state in self.members.values_mut() {
             state.queues.clear();
             state.member.wake();
         }
         for queue in self.queues.values_mut() {
-            let assignees =
-                readers[&queue.cursor.topic].assignees(queue.placement, queue.config.stored.orderly);
+            let assignees = readers[&queue.cursor.topic]
+                .assignees(queue.placement, queue.config.stored.orderly);
             // Members that come to share a queue are owed some of what has been prefetched from it.
             let is_shared_anew = assignees.len() > queue.assignees.len().max(1);
             queue.assignees = assignees;
@@ -299,7 +322,11 @@ impl LiveGroup {
         if self.paused || self.is_suspended {
             return readers;
         }
-        for state in self.members.values().filter(|state| state.is_active_on(config)) {
+        for state in self
+            .members
+            .values()
+            .filter(|state| state.is_active_on(config))
+        {
             let member = Arc::clone(&state.member);
             if state.is_stalled() {
                 readers.stalled.push(Arc::clone(&member));
@@ -323,7 +350,9 @@ impl LiveGroup {
 
     /// `None` if the queue has been reset or deleted since that generation.
     pub(super) fn queue(&mut self, key: QueueKey, generation: u64) -> Option<&mut QueueLeases> {
-        self.queues.get_mut(&key).filter(|queue| queue.cursor.generation == generation)
+        self.queues
+            .get_mut(&key)
+            .filter(|queue| queue.cursor.generation == generation)
     }
 
     pub(super) fn set_suspended(&mut self, is_suspended: bool) {
@@ -332,7 +361,10 @@ impl LiveGroup {
     }
 
     pub(super) fn unsaved_progress(&self) -> Vec<(QueueKey, Progress)> {
-        let queues = self.queues.values().filter(|queue| !queue.unsaved.is_empty());
+        let queues = self
+            .queues
+            .values()
+            .filter(|queue| !queue.unsaved.is_empty());
         let progress = |queue: &QueueLeases| Progress {
             missed: queue.unsaved_expired,
             ..Progress::new(queue.cursor.clone(), queue.unsaved.iter().cloned())
@@ -342,7 +374,9 @@ impl LiveGroup {
 
     pub(super) fn note_saved(&mut self, saved: Vec<(QueueKey, Progress)>) {
         for (key, progress) in saved {
-            let Some(queue) = self.queue(key, progress.cursor.generation) else { continue };
+            let Some(queue) = self.queue(key, progress.cursor.generation) else {
+                continue;
+            };
             queue.unsaved_expired -= progress.missed;
             for offsets in offset_ranges(progress.done) {
                 queue.unsaved.remove(offsets);
@@ -366,7 +400,12 @@ impl LiveGroup {
 
 impl Issuer {
     pub(super) fn lease_id(self, queue: &QueueLeases, lease_epoch: u64) -> LeaseId {
-        LeaseId { issuer: self, generation: queue.cursor.generation, queue: queue.key, lease_epoch }
+        LeaseId {
+            issuer: self,
+            generation: queue.cursor.generation,
+            queue: queue.key,
+            lease_epoch,
+        }
     }
 }
 
@@ -374,7 +413,9 @@ fn state_of<'a>(
     members: &'a mut BTreeMap<String, MemberState>,
     member: &Member,
 ) -> Option<&'a mut MemberState> {
-    members.get_mut(&member.id).filter(|state| *state.member == *member)
+    members
+        .get_mut(&member.id)
+        .filter(|state| *state.member == *member)
 }
 
 /// Asks some of the members that hold leases on a queue to give back what they have not started.

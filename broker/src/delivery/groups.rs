@@ -74,9 +74,12 @@ impl Groups {
     }
 
     pub(crate) fn has_leases(&self) -> bool {
-        self.by_name
-            .iter()
-            .any(|live| live.lock().members.values().any(|state| state.member.load().messages > 0))
+        self.by_name.iter().any(|live| {
+            live.lock()
+                .members
+                .values()
+                .any(|state| state.member.load().messages > 0)
+        })
     }
 
     /// Ends every session, and returns whether there were any.
@@ -98,23 +101,34 @@ impl Groups {
     }
 
     pub(crate) fn has_members(&self, group: &str) -> bool {
-        self.live(group).is_some_and(|live| !live.lock().members.is_empty())
+        self.live(group)
+            .is_some_and(|live| !live.lock().members.is_empty())
     }
 
     /// Whether a connected member of a group has subscribed to a topic.
     pub(crate) fn has_readers(&self, group: &str, topic: &str) -> bool {
-        self.live(group)
-            .is_some_and(|live| live.lock().members.values().any(|state| state.revisions.contains_key(topic)))
+        self.live(group).is_some_and(|live| {
+            live.lock()
+                .members
+                .values()
+                .any(|state| state.revisions.contains_key(topic))
+        })
     }
 
     /// Locks a group, brings it up to date with the log, and acts on it. Every change to a group
     /// goes through here.
-    pub(super) fn with_group<T>(&self, shared: &SharedGroup, act: impl FnOnce(&mut LiveGroup) -> T) -> T {
+    pub(super) fn with_group<T>(
+        &self,
+        shared: &SharedGroup,
+        act: impl FnOnce(&mut LiveGroup) -> T,
+    ) -> T {
         let mut group = shared.lock();
         group.refresh(self);
         if !group.is_listed_for_upkeep {
             group.is_listed_for_upkeep = true;
-            self.upkeep_list.lock().insert(Arc::as_ptr(shared).addr(), Arc::clone(shared));
+            self.upkeep_list
+                .lock()
+                .insert(Arc::as_ptr(shared).addr(), Arc::clone(shared));
         }
         act(&mut group)
     }
@@ -133,9 +147,17 @@ impl Groups {
     pub(crate) async fn save_progress(&self) -> Result<()> {
         let _saving = self.saving.lock().await;
         let groups: Vec<_> = self.upkeep_list.lock().values().cloned().collect();
-        let unsaved: Vec<_> = groups.iter().map(|shared| shared.lock().unsaved_progress()).collect();
+        let unsaved: Vec<_> = groups
+            .iter()
+            .map(|shared| shared.lock().unsaved_progress())
+            .collect();
         let time_ms = self.clock.wall_ms();
-        let event = |(_, progress): &(_, Progress)| Event::Progress(Progress { time_ms, ..progress.clone() });
+        let event = |(_, progress): &(_, Progress)| {
+            Event::Progress(Progress {
+                time_ms,
+                ..progress.clone()
+            })
+        };
         let events: Vec<_> = unsaved.iter().flatten().map(event).collect();
         if !events.is_empty() {
             self.log.write_or_overlay(|_| Ok(events)).await?;
@@ -162,9 +184,13 @@ impl Groups {
             // between.
             let name = group.name.clone();
             drop(group);
-            let is_idle = |_: &String, live: &SharedGroup| Arc::ptr_eq(live, shared) && live.lock().is_idle();
+            let is_idle =
+                |_: &String, live: &SharedGroup| Arc::ptr_eq(live, shared) && live.lock().is_idle();
             self.by_name.remove_if(&name, is_idle);
-            if self.live(&name).is_none_or(|live| !Arc::ptr_eq(&live, shared)) {
+            if self
+                .live(&name)
+                .is_none_or(|live| !Arc::ptr_eq(&live, shared))
+            {
                 self.upkeep_list.lock().remove(&address);
             }
         }
@@ -173,7 +199,10 @@ impl Groups {
     pub(crate) async fn run_group_upkeep(self: Arc<Self>) {
         let mut absent_since = HashMap::new();
         let mut was_failing = false;
-        for round in (0..SAVES_PER_SWEEP).cycle().take_while(|_| self.log.store.failure().is_none()) {
+        for round in (0..SAVES_PER_SWEEP)
+            .cycle()
+            .take_while(|_| self.log.store.failure().is_none())
+        {
             tokio::time::sleep(SAVE_INTERVAL).await;
             let mut outcome = self.save_progress().await;
             if round == 0 && self.log.is_master() {
@@ -189,17 +218,30 @@ impl Groups {
     }
 
     /// Deletes the unnamed broadcast instances that lost their sessions and have not come back.
-    async fn forget_absent_instances(&self, absent_since: &mut HashMap<String, SteadyMs>) -> Result<()> {
+    async fn forget_absent_instances(
+        &self,
+        absent_since: &mut HashMap<String, SteadyMs>,
+    ) -> Result<()> {
         let _membership = self.membership.lock().await;
         let groups = self.log.state().catalog.groups.clone();
         let now = self.clock.steady();
-        let absent =
-            groups.keys().filter(|name| GroupName(name).is_unnamed_instance() && !self.has_members(name));
-        *absent_since =
-            absent.map(|name| (name.clone(), absent_since.get(name).copied().unwrap_or(now))).collect();
-        let expired = absent_since.iter().filter(|(_, since)| now.0 - since.0 >= UNNAMED_INSTANCE_GRACE_MS);
-        let deletions: Vec<_> = expired.map(|(name, _)| Event::GroupDeleted(name.clone())).collect();
-        if deletions.is_empty() { Ok(()) } else { self.log.write_or_overlay(|_| Ok(deletions)).await }
+        let absent = groups
+            .keys()
+            .filter(|name| GroupName(name).is_unnamed_instance() && !self.has_members(name));
+        *absent_since = absent
+            .map(|name| (name.clone(), absent_since.get(name).copied().unwrap_or(now)))
+            .collect();
+        let expired = absent_since
+            .iter()
+            .filter(|(_, since)| now.0 - since.0 >= UNNAMED_INSTANCE_GRACE_MS);
+        let deletions: Vec<_> = expired
+            .map(|(name, _)| Event::GroupDeleted(name.clone()))
+            .collect();
+        if deletions.is_empty() {
+            Ok(())
+        } else {
+            self.log.write_or_overlay(|_| Ok(deletions)).await
+        }
     }
 }
 

@@ -69,7 +69,10 @@ impl MemberOptions {
             accepts_compressed: false,
             wants_born_host: false,
             isolates_poison: true,
-            on_timeout: Failure { error: "the consume timeout expired".into(), retry: Retry::ByPolicy },
+            on_timeout: Failure {
+                error: "the consume timeout expired".into(),
+                retry: Retry::ByPolicy,
+            },
         }
     }
 }
@@ -105,7 +108,10 @@ impl Eq for Member {}
 impl Member {
     pub(crate) fn new(options: MemberOptions, address: String, principal: Principal) -> Self {
         Self {
-            id: options.member_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().simple().to_string()),
+            id: options
+                .member_id
+                .clone()
+                .unwrap_or_else(|| uuid::Uuid::new_v4().simple().to_string()),
             session_id: fastrand::u64(..),
             options,
             address,
@@ -129,7 +135,10 @@ impl Member {
 
     /// All that is leased to the member.
     pub(crate) fn load(&self) -> Load {
-        Load { messages: self.leased_messages.load(Relaxed), bytes: self.leased_bytes.load(Relaxed) }
+        Load {
+            messages: self.leased_messages.load(Relaxed),
+            bytes: self.leased_bytes.load(Relaxed),
+        }
     }
 
     pub(super) fn prefetched_messages(&self) -> u64 {
@@ -149,7 +158,10 @@ impl Member {
 
     pub(super) fn remove_lease(&self, load: Load, stage: LeaseStage) {
         let held = self.leased_messages.fetch_sub(load.messages, Relaxed);
-        assert!(held >= load.messages, "a member's load is the sum of its leases");
+        assert!(
+            held >= load.messages,
+            "a member's load is the sum of its leases"
+        );
         self.leased_bytes.fetch_sub(load.bytes, Relaxed);
         if stage == LeaseStage::Prefetched {
             self.prefetched_messages.fetch_sub(load.messages, Relaxed);
@@ -178,7 +190,10 @@ pub(crate) struct Load {
 
 impl Load {
     pub(super) fn plus(self, other: Self) -> Self {
-        Self { messages: self.messages + other.messages, bytes: self.bytes + other.bytes }
+        Self {
+            messages: self.messages + other.messages,
+            bytes: self.bytes + other.bytes,
+        }
     }
 
     /// What is left of this allowance, if anything is. More than all of it may have been used.
@@ -191,12 +206,18 @@ impl Load {
     }
 
     pub(super) fn min(self, other: Self) -> Self {
-        Self { messages: self.messages.min(other.messages), bytes: self.bytes.min(other.bytes) }
+        Self {
+            messages: self.messages.min(other.messages),
+            bytes: self.bytes.min(other.bytes),
+        }
     }
 
     pub(super) fn share(self, parts: usize) -> Self {
         let parts = parts.max(1) as u64;
-        Self { messages: self.messages.div_ceil(parts), bytes: self.bytes.div_ceil(parts) }
+        Self {
+            messages: self.messages.div_ceil(parts),
+            bytes: self.bytes.div_ceil(parts),
+        }
     }
 }
 

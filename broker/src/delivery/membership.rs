@@ -46,7 +46,9 @@ impl Membership {
         let name = check_member(&member)?;
         let session = Arc::clone(&delivery.sessions).try_acquire_owned();
         let session = session.map_err(|_| {
-            Error::Limit(format!("{MAX_SESSIONS} consumers are connected already; close some"))
+            Error::Limit(format!(
+                "{MAX_SESSIONS} consumers are connected already; close some"
+            ))
         })?;
 
         let is_orderly = member.options.order == Order::ByQueue;
@@ -56,7 +58,9 @@ impl Membership {
         let membership = delivery.groups.membership.lock().await;
         delivery.log.require_serving(is_orderly)?;
         if !delivery.log.state().catalog.groups.contains_key(&name) {
-            return Err(Error::TryAgain(format!("the group {name} was just deleted")));
+            return Err(Error::TryAgain(format!(
+                "the group {name} was just deleted"
+            )));
         }
         let member = Arc::new(member);
         // The entry stays locked until the member is in, so that upkeep cannot drop the group as idle.
@@ -66,7 +70,9 @@ impl Membership {
             .entry(name.clone())
             .or_insert_with(|| Arc::new(Mutex::new(LiveGroup::new(&name))));
         let group = Arc::clone(&entry);
-        delivery.groups.with_group(&group, |group| group.admit(&member, &delivery.log.state().catalog))?;
+        delivery.groups.with_group(&group, |group| {
+            group.admit(&member, &delivery.log.state().catalog)
+        })?;
         drop(entry);
         drop(membership);
         Ok(Self {
@@ -105,7 +111,10 @@ impl Membership {
         if delivery.groups.has_members(&name) {
             return Ok(());
         }
-        delivery.log.write_or_overlay(|_| Ok(vec![Event::GroupDeleted(name)])).await
+        delivery
+            .log
+            .write_or_overlay(|_| Ok(vec![Event::GroupDeleted(name)]))
+            .await
     }
 }
 
@@ -136,33 +145,46 @@ impl Drop for Membership {
 /// Checks a member's rights and names. Returns the name of its group in the log.
 fn check_member(member: &Member) -> Result<String> {
     let options = &member.options;
-    let is_console =
-        options.sharing == Sharing::Broadcast { instance: None } && options.group == names::CONSOLE_GROUP;
+    let is_console = options.sharing == Sharing::Broadcast { instance: None }
+        && options.group == names::CONSOLE_GROUP;
     if !is_console {
-        member.principal.require(Right::Consume, Resource::Group(&options.group))?;
+        member
+            .principal
+            .require(Right::Consume, Resource::Group(&options.group))?;
     }
     names::check_group(&options.group)?;
     names::check_member(&member.id)?;
     check_retry_policy(&options.retry)?;
-    let Sharing::Broadcast { instance } = &options.sharing else { return Ok(options.group.clone()) };
+    let Sharing::Broadcast { instance } = &options.sharing else {
+        return Ok(options.group.clone());
+    };
     if let Some(instance) = instance {
         names::check_instance(instance)?;
     }
-    Ok(GroupName::of_instance(&options.group, instance.as_deref(), &member.id))
+    Ok(GroupName::of_instance(
+        &options.group,
+        instance.as_deref(),
+        &member.id,
+    ))
 }
 
 impl LiveGroup {
     /// Adds a member, in place of any earlier session with the same id.
     fn admit(&mut self, member: &Arc<Member>, catalog: &Catalog) -> Result<()> {
         if GroupName(&self.name).is_instance()
-            && let Some(other) = self.members.values().find(|other| other.member.id != member.id)
+            && let Some(other) = self
+                .members
+                .values()
+                .find(|other| other.member.id != member.id)
         {
             return Err(Error::Conflict(format!(
                 "the broadcast instance {} is already connected, from {}; give each instance its own name",
                 self.name, other.address
             )));
         }
-        let earlier = self.members.insert(member.id.clone(), MemberState::new(Arc::clone(member)));
+        let earlier = self
+            .members
+            .insert(member.id.clone(), MemberState::new(Arc::clone(member)));
         if let Some(earlier) = earlier {
             earlier.member.replaced.cancel();
             self.assign();
@@ -192,7 +214,16 @@ impl Delivery {
 
     /// Makes a group, with no settings of its own, on every master that does not have it.
     pub(crate) async fn create_group(&self, name: &str) -> Result<()> {
-        let GroupSet { stamp, settings, .. } = ensure_group(&self.log.state().catalog, name)?;
-        self.spread.introduce(vec![Entry::Group { name: name.into(), stamp, settings }]).await.map(drop)
+        let GroupSet {
+            stamp, settings, ..
+        } = ensure_group(&self.log.state().catalog, name)?;
+        self.spread
+            .introduce(vec![Entry::Group {
+                name: name.into(),
+                stamp,
+                settings,
+            }])
+            .await
+            .map(drop)
     }
 }

@@ -21,13 +21,24 @@ impl Membership {
         let mut failures = Vec::new();
         let mut inherited = Vec::new();
         self.with_group(|group| {
-            let deadline = self.delivery.clock.steady_after(self.consume_timeout_ms(group));
-            let shows_progress = settlements.iter().any(|(_, settlement)| settlement.shows_progress());
+            let deadline = self
+                .delivery
+                .clock
+                .steady_after(self.consume_timeout_ms(group));
+            let shows_progress = settlements
+                .iter()
+                .any(|(_, settlement)| settlement.shows_progress());
             for (id, settlement) in settlements {
                 if id.issuer != group.issuer() {
                     inherited.push((id, settlement.acknowledged));
                 } else if let Some(queue) = group.queue(id.queue, id.generation) {
-                    queue.settle(&self.member, id.lease_epoch, settlement, deadline, &mut failures);
+                    queue.settle(
+                        &self.member,
+                        id.lease_epoch,
+                        settlement,
+                        deadline,
+                        &mut failures,
+                    );
                 }
             }
             if shows_progress {
@@ -53,7 +64,10 @@ impl Membership {
     /// Takes acknowledgements for what was leased before a restart, or by another broker of the
     /// group. They count only as far as that broker's log agreed with this one: beyond a fork, the
     /// same offset is another message.
-    async fn acknowledge_inherited(&self, acknowledged: Vec<(LeaseId, RangeSet<Offset>)>) -> Result<()> {
+    async fn acknowledge_inherited(
+        &self,
+        acknowledged: Vec<(LeaseId, RangeSet<Offset>)>,
+    ) -> Result<()> {
         let lineage = Arc::clone(&self.delivery.log.state().lineage);
         let with_ends = self.delivery.log.read(move |log| {
             let mut with_ends = Vec::new();
@@ -67,7 +81,9 @@ impl Membership {
         let with_ends = with_ends.await?;
         self.with_group(|group| {
             for (id, offsets, agreed_end) in with_ends {
-                let Some(queue) = group.queue(id.queue, id.generation) else { continue };
+                let Some(queue) = group.queue(id.queue, id.generation) else {
+                    continue;
+                };
                 for range in offsets {
                     queue.acknowledge_inherited(range.start..range.end.min(agreed_end));
                 }
@@ -119,7 +135,8 @@ impl Membership {
         if failures.is_empty() {
             return None;
         }
-        let policy = self.with_group(|group| group.policy.overridden_by(&self.member.options.retry));
+        let policy =
+            self.with_group(|group| group.policy.overridden_by(&self.member.options.retry));
         let delivery = Arc::clone(&self.delivery);
         let group = self.group();
         Some(self.delivery.lifecycle.spawn(async move {

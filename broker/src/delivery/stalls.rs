@@ -32,14 +32,17 @@ impl MemberState {
     /// queues.
     pub(super) fn may_stall(&self) -> bool {
         let has_prefetched = self.member.prefetched_messages() > 0;
-        self.member.options.order != Order::ByQueue && (has_prefetched || self.activity != Activity::Flowing)
+        self.member.options.order != Order::ByQueue
+            && (has_prefetched || self.activity != Activity::Flowing)
     }
 }
 
 impl LiveGroup {
     /// Notes that one of a member's handlers has finished a message.
     pub(super) fn note_progress(&mut self, member: &Member) {
-        let Some(state) = self.state_of(member) else { return };
+        let Some(state) = self.state_of(member) else {
+            return;
+        };
         let was_stalled = state.is_stalled();
         state.activity = Activity::Flowing;
         if was_stalled {
@@ -58,16 +61,22 @@ impl LiveGroup {
         let mut overdue = Vec::new();
         for state in self.members.values_mut().filter(|state| state.may_stall()) {
             let has_prefetched = state.member.prefetched_messages() > 0;
-            let is_wanted = state.revisions.keys().any(|topic| wanted_topics.contains(topic));
+            let is_wanted = state
+                .revisions
+                .keys()
+                .any(|topic| wanted_topics.contains(topic));
             match state.activity {
                 Activity::Flowing => state.activity = Activity::Holding { since: now },
                 Activity::Holding { .. } if !has_prefetched => state.activity = Activity::Flowing,
-                Activity::Holding { since } | Activity::Stalled { since } if now.0 - since.0 < STALL_MS => {}
+                Activity::Holding { since } | Activity::Stalled { since }
+                    if now.0 - since.0 < STALL_MS => {}
                 Activity::Holding { .. } if is_wanted => {
                     state.activity = Activity::Stalled { since: now };
                     must_assign = true;
                 }
-                Activity::Stalled { .. } if has_prefetched => overdue.push(Arc::clone(&state.member)),
+                Activity::Stalled { .. } if has_prefetched => {
+                    overdue.push(Arc::clone(&state.member))
+                }
                 Activity::Stalled { .. } if state.member.load().messages == 0 => {
                     state.activity = Activity::Flowing;
                     must_assign = true;
@@ -89,10 +98,13 @@ impl LiveGroup {
 
     /// The topics that have a reader with no message waiting for its handlers.
     fn topics_with_idle_members(&self) -> BTreeSet<String> {
-        let is_idle = |state: &&MemberState| !state.is_stalled() && state.member.prefetched_messages() == 0;
+        let is_idle =
+            |state: &&MemberState| !state.is_stalled() && state.member.prefetched_messages() == 0;
         let idle: Vec<_> = self.members.values().filter(is_idle).collect();
-        let wanted =
-            self.topics.iter().filter(|(_, config)| idle.iter().any(|state| state.is_active_on(config)));
+        let wanted = self
+            .topics
+            .iter()
+            .filter(|(_, config)| idle.iter().any(|state| state.is_active_on(config)));
         wanted.map(|(topic, _)| topic.clone()).collect()
     }
 }

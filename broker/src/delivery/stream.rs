@@ -18,7 +18,10 @@ use crate::delivery::Delivery;
 use crate::error::{Error, Result};
 use crate::limits::{MAX_CREDIT_BYTES, MAX_SUBSCRIPTIONS_PER_GROUP};
 
-const FIRST_CREDIT: Load = Load { messages: 32, bytes: 4 << 20 };
+const FIRST_CREDIT: Load = Load {
+    messages: 32,
+    bytes: 4 << 20,
+};
 /// So that a member that never stops sending requests is still sent something.
 const REQUESTS_PER_ROUND: usize = 64;
 
@@ -66,7 +69,12 @@ impl StreamSession {
         updates: mpsc::Sender<StreamUpdate>,
     ) -> Result<()> {
         let feed = Feed::new(Membership::join(delivery, member).await?);
-        let mut session = Self { feed, updates, credit: FIRST_CREDIT, announced_timeout_ms: None };
+        let mut session = Self {
+            feed,
+            updates,
+            credit: FIRST_CREDIT,
+            announced_timeout_ms: None,
+        };
         let outcome = session.serve(first, requests).await;
         let mut membership = session.feed.membership;
         match outcome {
@@ -95,7 +103,10 @@ impl StreamSession {
         let stopping = stop.cancelled();
         let replaced = member.replaced.cancelled();
         tokio::pin!(stopping, replaced);
-        if let Some(departure) = self.handle_waiting(Some(Ok(first)), &mut requests, 1).await? {
+        if let Some(departure) = self
+            .handle_waiting(Some(Ok(first)), &mut requests, 1)
+            .await?
+        {
             return Ok(departure);
         }
         loop {
@@ -116,7 +127,10 @@ impl StreamSession {
                 _ = self.updates.reserve(), if !has_room => continue,
                 () = self.feed.sleep_towards(wake_at.min(member.first_deadline())) => continue,
             };
-            if let Some(departure) = self.handle_waiting(request, &mut requests, REQUESTS_PER_ROUND).await? {
+            if let Some(departure) = self
+                .handle_waiting(request, &mut requests, REQUESTS_PER_ROUND)
+                .await?
+            {
                 return Ok(departure);
             }
         }
@@ -155,14 +169,18 @@ impl StreamSession {
         max: usize,
     ) -> Result<Option<Departure>> {
         for handled in 1..=max {
-            let Some(request) = next.take().transpose()? else { return Ok(Some(Departure::Lost)) };
+            let Some(request) = next.take().transpose()? else {
+                return Ok(Some(Departure::Lost));
+            };
             let leaves = request.leave;
             self.handle(request).await?;
             if leaves {
                 return Ok(Some(Departure::Left));
             }
             if handled < max {
-                let Some(arrived) = requests.next().now_or_never() else { break };
+                let Some(arrived) = requests.next().now_or_never() else {
+                    break;
+                };
                 next = arrived;
             }
         }
@@ -175,8 +193,14 @@ impl StreamSession {
                 messages <= MAX_CREDIT_MESSAGES.into(),
                 "a credit can be at most {MAX_CREDIT_MESSAGES} messages, not {messages}"
             );
-            require!(messages == 0 || bytes > 0, "the credit has no bytes; set both messages and bytes");
-            self.credit = Load { messages, bytes: bytes.min(MAX_CREDIT_BYTES) };
+            require!(
+                messages == 0 || bytes > 0,
+                "the credit has no bytes; set both messages and bytes"
+            );
+            self.credit = Load {
+                messages,
+                bytes: bytes.min(MAX_CREDIT_BYTES),
+            };
         }
         self.feed.membership.settle(request.settlements).await?;
         if !request.unsubscribe.is_empty() {
@@ -199,8 +223,10 @@ impl StreamSession {
         let is_first = self.announced_timeout_ms.is_none();
         let mut subscribed = Vec::new();
         if !subscriptions.is_empty() {
-            let topics: Vec<_> =
-                subscriptions.iter().map(|subscription| subscription.topic.clone()).collect();
+            let topics: Vec<_> = subscriptions
+                .iter()
+                .map(|subscription| subscription.topic.clone())
+                .collect();
             let outcomes = membership.subscribe(subscriptions, None).await;
             for (topic, outcome) in topics.into_iter().zip(outcomes) {
                 match outcome {
@@ -209,11 +235,20 @@ impl StreamSession {
                 }
             }
         }
-        let consume_timeout_ms = Some(membership.with_group(|group| membership.consume_timeout_ms(group)));
+        let consume_timeout_ms =
+            Some(membership.with_group(|group| membership.consume_timeout_ms(group)));
         self.announced_timeout_ms = consume_timeout_ms;
-        let sent =
-            self.updates.send(StreamUpdate { consume_timeout_ms, subscribed, ..StreamUpdate::default() });
-        membership.delivery.lifecycle.stop.run_until_cancelled(sent).await;
+        let sent = self.updates.send(StreamUpdate {
+            consume_timeout_ms,
+            subscribed,
+            ..StreamUpdate::default()
+        });
+        membership
+            .delivery
+            .lifecycle
+            .stop
+            .run_until_cancelled(sent)
+            .await;
         Ok(())
     }
 }

@@ -28,8 +28,18 @@ pub(crate) struct Wanted {
 
 impl Wanted {
     /// `mode` has the group, and how it reads.
-    pub(crate) fn check(by: &Principal, mode: Subscribed, subscription: v1::Subscription) -> Result<Self> {
-        let v1::Subscription { topic, filter, start, revision, keeps_stored_terms } = subscription;
+    pub(crate) fn check(
+        by: &Principal,
+        mode: Subscribed,
+        subscription: v1::Subscription,
+    ) -> Result<Self> {
+        let v1::Subscription {
+            topic,
+            filter,
+            start,
+            revision,
+            keeps_stored_terms,
+        } = subscription;
         by.require(Right::Consume, Resource::Topic(&topic))?;
         names::check_readable_topic(&topic)?;
         require!(
@@ -43,7 +53,11 @@ impl Wanted {
             revision,
             ..mode
         })?;
-        Ok(Self { terms, start: start.and_then(|start| start.position), keeps_stored_terms })
+        Ok(Self {
+            terms,
+            start: start.and_then(|start| start.position),
+            keeps_stored_terms,
+        })
     }
 
     /// Every master starts the group at its first message that was stored at or after this time.
@@ -79,18 +93,29 @@ impl Membership {
         let check = |subscription: v1::Subscription| {
             let wanted = Wanted::check(&self.member.principal, mode.clone(), subscription)?;
             let topic = &wanted.terms.stored.topic;
-            require!(topics.insert(topic.clone()), "{topic} is subscribed twice; join the filters into one");
+            require!(
+                topics.insert(topic.clone()),
+                "{topic} is subscribed twice; join the filters into one"
+            );
             self.check_models_agree(topic)?;
             Ok(wanted)
         };
         let checked: Vec<Result<Wanted>> = subscriptions.into_iter().map(check).collect();
-        let added = delivery.add_subscriptions(checked.iter().flatten().collect()).await;
+        let added = delivery
+            .add_subscriptions(checked.iter().flatten().collect())
+            .await;
 
         let _membership = delivery.groups.membership.lock().await;
         let agree = async |wanted: Result<Wanted>| {
             let wanted = wanted?;
             let terms = &wanted.terms.stored;
-            if delivery.log.state().catalog.subscription(&terms.group, &terms.topic).is_none() {
+            if delivery
+                .log
+                .state()
+                .catalog
+                .subscription(&terms.group, &terms.topic)
+                .is_none()
+            {
                 return Err(why_not_added(&added, &terms.topic));
             }
             self.check_models_agree(&terms.topic)?;
@@ -103,7 +128,9 @@ impl Membership {
 
         self.with_group(|group| {
             let start_reading = |wanted: Result<Subscribed>| {
-                let Subscribed { topic, revision, .. } = wanted?;
+                let Subscribed {
+                    topic, revision, ..
+                } = wanted?;
                 let terms = group
                     .topics
                     .get(&topic)
@@ -139,7 +166,9 @@ impl Membership {
     /// other reader is connected. Otherwise it is refused, because one filter would discard what the other wants.
     fn must_replace_config(&self, asked: &Wanted, other_client: Option<&str>) -> Result<bool> {
         let wanted = &asked.terms;
-        let Subscribed { topic, revision, .. } = &wanted.stored;
+        let Subscribed {
+            topic, revision, ..
+        } = &wanted.stored;
         self.with_group(|group| {
             let Some(current) = group.topics.get(topic) else { return Ok(true) };
             if *revision > current.stored.revision {
@@ -210,17 +239,29 @@ impl Delivery {
     pub(crate) async fn add_subscriptions(&self, mut wanted: Vec<&Wanted>) -> Result<()> {
         let is_new = |wanted: &&Wanted| {
             let terms = &wanted.terms.stored;
-            self.log.state().catalog.subscription(&terms.group, &terms.topic).is_none()
+            self.log
+                .state()
+                .catalog
+                .subscription(&terms.group, &terms.topic)
+                .is_none()
         };
         wanted.retain(is_new);
-        if wanted.iter().any(|wanted| EntryName::of(&wanted.terms.stored).is_shared()) {
+        if wanted
+            .iter()
+            .any(|wanted| EntryName::of(&wanted.terms.stored).is_shared())
+        {
             self.spread.catch_up().await;
             wanted.retain(is_new);
         }
-        let Some(first) = wanted.first() else { return Ok(()) };
+        let Some(first) = wanted.first() else {
+            return Ok(());
+        };
         let state = self.log.state();
-        let subscribed =
-            state.catalog.groups.get(&first.terms.stored.group).map_or(0, |group| group.subscriptions.len());
+        let subscribed = state
+            .catalog
+            .groups
+            .get(&first.terms.stored.group)
+            .map_or(0, |group| group.subscriptions.len());
         if subscribed + wanted.len() > MAX_SUBSCRIPTIONS_PER_GROUP {
             return Err(Error::Limit(format!(
                 "a group can read at most {MAX_SUBSCRIPTIONS_PER_GROUP} topics; use another"
@@ -246,11 +287,24 @@ impl Delivery {
         self.log
             .write_events(move |state| {
                 let Some(old) = state.catalog.subscription(&terms.group, &terms.topic) else {
-                    return Err(Error::TryAgain(format!("{} or its group was just deleted", terms.topic)));
+                    return Err(Error::TryAgain(format!(
+                        "{} or its group was just deleted",
+                        terms.topic
+                    )));
                 };
-                let Subscribed { start_time_ms, generation, mut stamp, .. } = old.terms.clone();
+                let Subscribed {
+                    start_time_ms,
+                    generation,
+                    mut stamp,
+                    ..
+                } = old.terms.clone();
                 stamp.change = next_change(stamp.change, now_ms);
-                Ok(vec![Event::Subscribed(Subscribed { start_time_ms, generation, stamp, ..terms })])
+                Ok(vec![Event::Subscribed(Subscribed {
+                    start_time_ms,
+                    generation,
+                    stamp,
+                    ..terms
+                })])
             })
             .await
     }
@@ -262,8 +316,17 @@ impl Delivery {
         held: &SubscriptionConfig,
         wanted: &SubscriptionConfig,
     ) -> Error {
-        let Subscribed { group, topic, revision, .. } = &held.stored;
-        let unread = unread_of(&self.log.state(), self.log.store.reader(), &EntryName::of(&held.stored));
+        let Subscribed {
+            group,
+            topic,
+            revision,
+            ..
+        } = &held.stored;
+        let unread = unread_of(
+            &self.log.state(),
+            self.log.store.reader(),
+            &EntryName::of(&held.stored),
+        );
         let at_stake = match describe_losses(&unread, by) {
             Some(losses) => format!(", with {losses} on {} at stake", self.config.name),
             None => String::new(),

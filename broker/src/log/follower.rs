@@ -43,7 +43,10 @@ impl FollowerState {
     }
 
     /// Applies to the overlay the events that `decide` draws from it.
-    pub(crate) fn change_overlay(&self, decide: impl FnOnce(&State) -> Result<Vec<Event>>) -> Result<()> {
+    pub(crate) fn change_overlay(
+        &self,
+        decide: impl FnOnce(&State) -> Result<Vec<Event>>,
+    ) -> Result<()> {
         let mut overlay = self.overlay.lock();
         let Some(state) = overlay.as_mut() else {
             return Err(Error::TryAgain("this slave's master is back".into()));

@@ -24,7 +24,9 @@ use parking_lot::Mutex;
 
 pub(crate) use self::follower::FollowerState;
 use self::signals::Signals;
-pub(crate) use self::time::{WallReading, clock_has_stepped, offsets_at_time, resume_clock, store_time_ms};
+pub(crate) use self::time::{
+    WallReading, clock_has_stepped, offsets_at_time, resume_clock, store_time_ms,
+};
 use crate::clock::{Clock, SteadyMs};
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -77,7 +79,15 @@ impl Log {
         signals: Arc<Signals>,
         role: Role,
     ) -> Self {
-        Self { config, clock, lifecycle, store, signals, role, shortage: Shortage::default() }
+        Self {
+            config,
+            clock,
+            lifecycle,
+            store,
+            signals,
+            role,
+            shortage: Shortage::default(),
+        }
     }
 
     pub(crate) fn is_master(&self) -> bool {
@@ -101,7 +111,11 @@ impl Log {
     }
 
     pub(crate) fn require_master(&self) -> Result<()> {
-        if self.is_master() { Ok(()) } else { Err(self.not_master()) }
+        if self.is_master() {
+            Ok(())
+        } else {
+            Err(self.not_master())
+        }
     }
 
     /// A follower's refusal of a request that needs the master.
@@ -153,7 +167,8 @@ impl Log {
         &self,
         decide: impl FnOnce(&State) -> Result<Vec<Event>> + Send + 'static,
     ) -> Result<()> {
-        self.write(0, |writer| append_events(writer, &decide(writer.state())?)).await
+        self.write(0, |writer| append_events(writer, &decide(writer.state())?))
+            .await
     }
 
     /// For events about groups, subscriptions and progress, which a slave that stands in keeps in memory.
@@ -180,7 +195,9 @@ impl Log {
     pub(crate) fn explain_shortage(&self, error: Error) -> Error {
         match error {
             Error::Store(full) if full.is_disk_full() => Error::Limit(
-                self.shortage.cause().unwrap_or_else(|| format!("{full}; see `mrmq cluster usage`")),
+                self.shortage
+                    .cause()
+                    .unwrap_or_else(|| format!("{full}; see `mrmq cluster usage`")),
             ),
             other => other,
         }
@@ -217,11 +234,20 @@ impl Log {
 
     /// The text by which a client names the delayed or half message at `position`.
     pub(crate) fn handle(&self, time_ms: i64, position: Position) -> String {
-        Handle { broker: self.config.name.clone(), time_ms, position: position.0 }.to_string()
+        Handle {
+            broker: self.config.name.clone(),
+            time_ms,
+            position: position.0,
+        }
+        .to_string()
     }
 
     pub(crate) fn parse_handle(&self, text: &str) -> Result<(i64, Position)> {
-        let Handle { broker, time_ms, position } = text.parse()?;
+        let Handle {
+            broker,
+            time_ms,
+            position,
+        } = text.parse()?;
         require!(
             broker == self.config.name,
             "that handle is for {broker}, and this is {}; ask that broker",

@@ -74,7 +74,11 @@ impl Signals {
 
     /// A listener with no interests yet.
     pub(crate) fn listener(self: &Arc<Self>, notify: &Arc<Notify>) -> Listener {
-        Listener { signals: Arc::clone(self), notify: Arc::clone(notify), interests: BTreeSet::new() }
+        Listener {
+            signals: Arc::clone(self),
+            notify: Arc::clone(notify),
+            interests: BTreeSet::new(),
+        }
     }
 }
 
@@ -90,7 +94,11 @@ impl Listener {
             });
         }
         for new in interests.difference(&self.interests) {
-            self.signals.listeners.entry(new.clone()).or_default().insert(address, Arc::clone(&self.notify));
+            self.signals
+                .listeners
+                .entry(new.clone())
+                .or_default()
+                .insert(address, Arc::clone(&self.notify));
             self.notify.notify_one();
         }
         self.interests = interests;
@@ -124,13 +132,18 @@ mod tests {
         let notify = Arc::new(Notify::new());
         let mut listener = signals.listener(&notify);
         listener.listen_to(
-            [ChangeScope::Everything, ChangeScope::Group("g".into())].map(Interest::Catalog).into(),
+            [ChangeScope::Everything, ChangeScope::Group("g".into())]
+                .map(Interest::Catalog)
+                .into(),
         );
         assert!(notify.notified().now_or_never().is_some());
 
         let mut state = State::default();
         let mut is_woken_by = |group: &str| {
-            state.apply_unlogged(Event::GroupSet(GroupSet { group: group.into(), ..GroupSet::default() }));
+            state.apply_unlogged(Event::GroupSet(GroupSet {
+                group: group.into(),
+                ..GroupSet::default()
+            }));
             signals.on_confirm(&state, &mut std::iter::empty());
             notify.notified().now_or_never().is_some()
         };
@@ -141,6 +154,11 @@ mod tests {
         assert!(signals.listeners.is_empty());
         // A reader that is too far behind to be told what has changed must assume that everything
         // has.
-        assert!(state.catalog.scopes_changed_since(1).eq([&ChangeScope::Everything]));
+        assert!(
+            state
+                .catalog
+                .scopes_changed_since(1)
+                .eq([&ChangeScope::Everything])
+        );
     }
 }

@@ -20,7 +20,11 @@ pub(crate) struct WallReading {
 impl WallReading {
     pub(super) fn take(clock: &Clock, timeline: Arc<Timeline>) -> Self {
         let now_ms = clock.wall_ms();
-        Self { now_ms, skew_ms: now_ms.saturating_sub(clock.steady().0), timeline }
+        Self {
+            now_ms,
+            skew_ms: now_ms.saturating_sub(clock.steady().0),
+            timeline,
+        }
     }
 
     /// See [`Timeline::by_present_clock`].
@@ -41,7 +45,12 @@ pub(crate) fn resume_clock(
     last_store_time_ms: i64,
 ) -> Clock {
     let uptime = source.uptime();
-    let steady_ms = steady_after_stop(timeline, last_store_time_ms, source.wall_ms(), uptime.as_ref());
+    let steady_ms = steady_after_stop(
+        timeline,
+        last_store_time_ms,
+        source.wall_ms(),
+        uptime.as_ref(),
+    );
     Clock::starting_at(source, steady_ms, uptime)
 }
 
@@ -57,7 +66,9 @@ fn steady_after_stop(
 ) -> i64 {
     let by_wall_clock = wall_ms.saturating_sub(timeline.skew_ms());
     // A log of format 1 has no period, and its last store time may be from a clock that was ahead long before.
-    let Some(period) = timeline.last_logged_period() else { return by_wall_clock };
+    let Some(period) = timeline.last_logged_period() else {
+        return by_wall_clock;
+    };
     let mut earliest = period.steady_ms;
     if last_store_time_ms != 0 {
         earliest = earliest.max(last_store_time_ms.saturating_sub(period.skew_ms));
@@ -65,7 +76,10 @@ fn steady_after_stop(
     if let Some((then, now)) = period.uptime.as_ref().zip(uptime)
         && then.boot_id == now.boot_id
     {
-        return period.steady_ms.saturating_add(now.ms.saturating_sub(then.ms)).max(earliest);
+        return period
+            .steady_ms
+            .saturating_add(now.ms.saturating_sub(then.ms))
+            .max(earliest);
     }
     // The clock's last step may have been a mistake that was undone during the stop.
     let if_step_was_undone = wall_ms.saturating_sub(timeline.skew_before_last_period_ms());
@@ -87,8 +101,15 @@ fn new_period(clock: &Clock, timeline: &Timeline, wall_ms: i64) -> Option<ClockP
     if timeline.last_logged_period().is_some_and(is_in_period) {
         return None;
     }
-    let uptime = clock.uptime().map(|Uptime { boot_id, ms }| event::Uptime { boot_id, ms });
-    Some(ClockPeriod { start: 0, steady_ms, skew_ms, uptime })
+    let uptime = clock
+        .uptime()
+        .map(|Uptime { boot_id, ms }| event::Uptime { boot_id, ms });
+    Some(ClockPeriod {
+        start: 0,
+        steady_ms,
+        skew_ms,
+        uptime,
+    })
 }
 
 /// Whether the wall clock has taken a step that the log has yet to note.
@@ -106,7 +127,13 @@ pub(crate) fn store_time_ms(clock: &Clock, writer: &mut Writer) -> Result<i64> {
         if step_ms.unsigned_abs() >= SMALLEST_STEP_MS {
             tracing::warn!(by_ms = step_ms, "the wall clock has stepped");
         }
-        append_events(writer, &[Event::ClockSet(ClockPeriod { start: writer.end().0, ..period })])?;
+        append_events(
+            writer,
+            &[Event::ClockSet(ClockPeriod {
+                start: writer.end().0,
+                ..period
+            })],
+        )?;
     }
     Ok(wall_ms)
 }
@@ -120,8 +147,12 @@ pub(crate) fn offsets_at_time(
 ) -> Vec<Result<Offset>> {
     let wall_time = timeline.wall_times();
     let find = |queue: &QueueKey| {
-        let Some(mut queue) = log.queue(*queue) else { return Ok(Offset(0)) };
-        Ok(queue.offset_at_time(time_ms, |message| wall_time(message.position, message.store_time_ms))?)
+        let Some(mut queue) = log.queue(*queue) else {
+            return Ok(Offset(0));
+        };
+        Ok(queue.offset_at_time(time_ms, |message| {
+            wall_time(message.position, message.store_time_ms)
+        })?)
     };
     queues.iter().map(find).collect()
 }

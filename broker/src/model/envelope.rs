@@ -53,7 +53,9 @@ impl Arrival {
     }
 
     pub(crate) fn publish(&self, unit: &mut Unit<'_>, queue: QueueKey, born_host: &[u8]) -> Offset {
-        unit.message(queue, self.tag_hash, |buffer| self.encode(born_host, buffer))
+        unit.message(queue, self.tag_hash, |buffer| {
+            self.encode(born_host, buffer)
+        })
     }
 }
 
@@ -70,14 +72,29 @@ impl Queued {
     }
 
     pub(crate) fn decode(
-        MessageRecord { offset, store_time_ms, payload, .. }: MessageRecord,
+        MessageRecord {
+            offset,
+            store_time_ms,
+            payload,
+            ..
+        }: MessageRecord,
     ) -> Result<Self> {
         let envelope = Envelope::decode(payload).map_err(std::io::Error::other)?;
-        Ok(Self { offset, store_time_ms, envelope })
+        Ok(Self {
+            offset,
+            store_time_ms,
+            envelope,
+        })
     }
 
     pub(crate) fn into_wire(self, attempt: u32) -> v1::StoredMessage {
-        let Envelope { message, due_time_ms, origin, transactional, .. } = self.envelope;
+        let Envelope {
+            message,
+            due_time_ms,
+            origin,
+            transactional,
+            ..
+        } = self.envelope;
         v1::StoredMessage {
             message,
             offset: self.offset.0,
@@ -94,10 +111,15 @@ impl Queued {
 impl Envelope {
     /// Reads the delayed or half message at `position`, ready to be published.
     pub(crate) fn read_held(log: &Reader, position: Position) -> Result<Self> {
-        let held = Event::decode(log.event(position)?).ok().and_then(|event| event.into_held()?.envelope);
-        let envelope =
-            held.ok_or_else(|| Error::NotFound(format!("no message waits at position {position}")))?;
-        Ok(Self { source: Some(position.0), ..envelope })
+        let held = Event::decode(log.event(position)?)
+            .ok()
+            .and_then(|event| event.into_held()?.envelope);
+        let envelope = held
+            .ok_or_else(|| Error::NotFound(format!("no message waits at position {position}")))?;
+        Ok(Self {
+            source: Some(position.0),
+            ..envelope
+        })
     }
 
     /// The message in an encoded envelope, of which it is the first field.
@@ -129,7 +151,11 @@ mod tests {
     #[test]
     fn an_arrival_is_encoded_as_its_envelope_would_be() {
         for (born_host, saved_bytes) in [("", 0), ("10.0.0.1:4000", 0), ("host", 70_000)] {
-            let arrival = Arrival { message: vec![7; 300].into(), tag_hash: 0, saved_bytes };
+            let arrival = Arrival {
+                message: vec![7; 300].into(),
+                tag_hash: 0,
+                saved_bytes,
+            };
             let mut encoded = Vec::new();
             arrival.encode(born_host.as_bytes(), &mut encoded);
             assert_eq!(encoded, arrival.envelope(born_host.into()).encode_to_vec());

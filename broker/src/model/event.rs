@@ -6,9 +6,9 @@ use prost::Message;
 
 pub use generated::Uptime;
 pub(crate) use generated::{
-    Attendance, ClockPeriod, Counters, CursorRef, DeadLettersCleared, Envelope, FailedInPlace, FrameStored,
-    GroupSet, HalfChecked, HalfDecided, HalfStored, Held, Pairing, Progress, QueueRef, Started, Subscribed,
-    TimerEnded, TimerSet, TopicSet, WaitingDropped,
+    Attendance, ClockPeriod, Counters, CursorRef, DeadLettersCleared, Envelope, FailedInPlace,
+    FrameStored, GroupSet, HalfChecked, HalfDecided, HalfStored, Held, Pairing, Progress, QueueRef,
+    Started, Subscribed, TimerEnded, TimerSet, TopicSet, WaitingDropped,
 };
 
 #[allow(clippy::all, rustdoc::all)]
@@ -100,7 +100,9 @@ impl Event {
 
     pub(crate) fn into_held(self) -> Option<Held> {
         match self {
-            Self::TimerSet(TimerSet { held, .. }) | Self::HalfStored(HalfStored { held, .. }) => Some(held),
+            Self::TimerSet(TimerSet { held, .. }) | Self::HalfStored(HalfStored { held, .. }) => {
+                Some(held)
+            }
             _ => None,
         }
     }
@@ -112,7 +114,12 @@ impl Event {
 
 impl Subscribed {
     pub(crate) fn cursor_ref(&self, queue: Option<u32>) -> CursorRef {
-        CursorRef { group: self.group.clone(), topic: self.topic.clone(), generation: self.generation, queue }
+        CursorRef {
+            group: self.group.clone(),
+            topic: self.topic.clone(),
+            generation: self.generation,
+            queue,
+        }
     }
 
     pub(crate) fn status(&self) -> v1::SubscriptionStatus {
@@ -129,7 +136,14 @@ impl Subscribed {
 
 impl From<v1::SubscriptionStatus> for Subscribed {
     fn from(status: v1::SubscriptionStatus) -> Self {
-        let v1::SubscriptionStatus { group, topic, filter, orderly, revision, start_time_ms } = status;
+        let v1::SubscriptionStatus {
+            group,
+            topic,
+            filter,
+            orderly,
+            revision,
+            start_time_ms,
+        } = status;
         Self {
             group,
             topic,
@@ -143,30 +157,55 @@ impl From<v1::SubscriptionStatus> for Subscribed {
 }
 
 impl Progress {
-    pub(crate) fn new(cursor: CursorRef, done: impl IntoIterator<Item = std::ops::Range<Offset>>) -> Self {
-        Self { cursor, done: done.into_iter().map(stored_range).collect(), ..Self::default() }
+    pub(crate) fn new(
+        cursor: CursorRef,
+        done: impl IntoIterator<Item = std::ops::Range<Offset>>,
+    ) -> Self {
+        Self {
+            cursor,
+            done: done.into_iter().map(stored_range).collect(),
+            ..Self::default()
+        }
     }
 
     /// For a start or a reset.
-    pub(crate) fn moving(cursor: CursorRef, done: impl IntoIterator<Item = std::ops::Range<Offset>>) -> Self {
-        Self { replace: true, ..Self::new(cursor, done) }
+    pub(crate) fn moving(
+        cursor: CursorRef,
+        done: impl IntoIterator<Item = std::ops::Range<Offset>>,
+    ) -> Self {
+        Self {
+            replace: true,
+            ..Self::new(cursor, done)
+        }
     }
 }
 
 impl Held {
     pub(crate) fn new(queue: QueueKey, envelope: Envelope) -> Self {
-        Self { queue: queue.into(), envelope: Some(envelope), position: None }
+        Self {
+            queue: queue.into(),
+            envelope: Some(envelope),
+            position: None,
+        }
     }
 
     pub(crate) fn stored_at(queue: QueueKey, position: Position) -> Self {
-        Self { queue: queue.into(), envelope: None, position: Some(position.0) }
+        Self {
+            queue: queue.into(),
+            envelope: None,
+            position: Some(position.0),
+        }
     }
 }
 
 impl WaitingDropped {
     /// All that waits to enter one queue.
     pub(crate) fn of_queue(queue: QueueKey) -> Self {
-        Self { topic: queue.topic.0, queue: Some(queue.queue), before: u64::MAX }
+        Self {
+            topic: queue.topic.0,
+            queue: Some(queue.queue),
+            before: u64::MAX,
+        }
     }
 
     pub(crate) fn covers(&self, queue: QueueKey) -> bool {
@@ -176,13 +215,19 @@ impl WaitingDropped {
 
 impl From<QueueKey> for QueueRef {
     fn from(key: QueueKey) -> Self {
-        Self { topic: key.topic.0, queue: key.queue }
+        Self {
+            topic: key.topic.0,
+            queue: key.queue,
+        }
     }
 }
 
 impl From<QueueRef> for QueueKey {
     fn from(stored: QueueRef) -> Self {
-        Self { topic: TopicId(stored.topic), queue: stored.queue }
+        Self {
+            topic: TopicId(stored.topic),
+            queue: stored.queue,
+        }
     }
 }
 
@@ -191,8 +236,13 @@ pub(crate) fn stored_range(range: std::ops::Range<Offset>) -> v1::OffsetRange {
 }
 
 /// The ranges that are not empty.
-pub(crate) fn offset_ranges(ranges: Vec<v1::OffsetRange>) -> impl Iterator<Item = std::ops::Range<Offset>> {
-    ranges.into_iter().map(|range| Offset(range.start)..Offset(range.end)).filter(|range| !range.is_empty())
+pub(crate) fn offset_ranges(
+    ranges: Vec<v1::OffsetRange>,
+) -> impl Iterator<Item = std::ops::Range<Offset>> {
+    ranges
+        .into_iter()
+        .map(|range| Offset(range.start)..Offset(range.end))
+        .filter(|range| !range.is_empty())
 }
 
 #[cfg(test)]
@@ -211,7 +261,9 @@ mod tests {
                 encode_key(tag, wire_type, &mut bytes);
                 bytes.push(value);
                 let ours = Event::decode(&*bytes).ok();
-                let described = generated::Event::decode(&*bytes).ok().and_then(|event| event.kind);
+                let described = generated::Event::decode(&*bytes)
+                    .ok()
+                    .and_then(|event| event.kind);
                 assert_eq!(format!("{ours:?}"), format!("{described:?}"), "kind {tag}");
             }
         }

@@ -10,12 +10,14 @@ use crate::model::event::Event;
 const FROZEN_STORES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../integration-tests/frozen");
 
 fn is_known(tag: &u32) -> bool {
-    [WireType::Varint, WireType::LengthDelimited].into_iter().any(|wire_type| {
-        let mut bytes = Vec::new();
-        encode_key(*tag, wire_type, &mut bytes);
-        bytes.push(0);
-        Event::decode(&*bytes).is_ok()
-    })
+    [WireType::Varint, WireType::LengthDelimited]
+        .into_iter()
+        .any(|wire_type| {
+            let mut bytes = Vec::new();
+            encode_key(*tag, wire_type, &mut bytes);
+            bytes.push(0);
+            Event::decode(&*bytes).is_ok()
+        })
 }
 
 #[test]
@@ -25,7 +27,8 @@ fn every_kind_of_event_is_in_a_frozen_store() {
         let note = |position, logged: Logged<'_>| {
             // A snapshot's form of an event does not stand for the log's, if it has one.
             if let Logged::Event(mut event) = logged
-                && (position != Position(0) || matches!(Event::decode(event), Ok(Event::Counters(_))))
+                && (position != Position(0)
+                    || matches!(Event::decode(event), Ok(Event::Counters(_))))
             {
                 frozen.insert(decode_key(&mut event)?.0);
             }
@@ -33,5 +36,9 @@ fn every_kind_of_event_is_in_a_frozen_store() {
         };
         mrmq_store::dump(&store.unwrap().path(), note).unwrap();
     }
-    assert_eq!(frozen, (1..1000).filter(is_known).collect(), "see docs/storage-format.md");
+    assert_eq!(
+        frozen,
+        (1..1000).filter(is_known).collect(),
+        "see docs/storage-format.md"
+    );
 }

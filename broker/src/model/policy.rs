@@ -25,33 +25,76 @@ pub(crate) fn check_retry_policy(policy: &RetryPolicy) -> Result<(), Invalid> {
         "a back-off can have at most {MAX_BACKOFF_STEPS} steps, of at most 40 days each"
     );
     require!(
-        policy.consume_timeout_ms.is_none_or(|ms| (1..=MAX_DELAY_MS).contains(&ms)),
+        policy
+            .consume_timeout_ms
+            .is_none_or(|ms| (1..=MAX_DELAY_MS).contains(&ms)),
         "the consume timeout must be from 1 ms to 40 days"
     );
     Ok(())
 }
 
 /// Each setting that is set, by name, as settings that have only that one.
-fn single_settings(settings: &GroupSettings) -> impl Iterator<Item = (&'static str, GroupSettings)> + use<> {
-    let RetryPolicy { max_retries, backoff_ms, consume_timeout_ms } =
-        settings.retry.clone().unwrap_or_default();
+fn single_settings(
+    settings: &GroupSettings,
+) -> impl Iterator<Item = (&'static str, GroupSettings)> + use<> {
+    let RetryPolicy {
+        max_retries,
+        backoff_ms,
+        consume_timeout_ms,
+    } = settings.retry.clone().unwrap_or_default();
     let of_retry = |retry: RetryPolicy| GroupSettings {
         retry: Some(retry).filter(|retry| *retry != RetryPolicy::default()),
         ..GroupSettings::default()
     };
     let singles = [
-        ("max_retries", of_retry(RetryPolicy { max_retries, ..RetryPolicy::default() })),
-        ("backoff_ms", of_retry(RetryPolicy { backoff_ms, ..RetryPolicy::default() })),
-        ("consume_timeout_ms", of_retry(RetryPolicy { consume_timeout_ms, ..RetryPolicy::default() })),
-        ("paused", GroupSettings { paused: settings.paused, ..GroupSettings::default() }),
-        ("ordered", GroupSettings { ordered: settings.ordered, ..GroupSettings::default() }),
+        (
+            "max_retries",
+            of_retry(RetryPolicy {
+                max_retries,
+                ..RetryPolicy::default()
+            }),
+        ),
+        (
+            "backoff_ms",
+            of_retry(RetryPolicy {
+                backoff_ms,
+                ..RetryPolicy::default()
+            }),
+        ),
+        (
+            "consume_timeout_ms",
+            of_retry(RetryPolicy {
+                consume_timeout_ms,
+                ..RetryPolicy::default()
+            }),
+        ),
+        (
+            "paused",
+            GroupSettings {
+                paused: settings.paused,
+                ..GroupSettings::default()
+            },
+        ),
+        (
+            "ordered",
+            GroupSettings {
+                ordered: settings.ordered,
+                ..GroupSettings::default()
+            },
+        ),
     ];
-    singles.into_iter().filter(|(_, single)| *single != GroupSettings::default())
+    singles
+        .into_iter()
+        .filter(|(_, single)| *single != GroupSettings::default())
 }
 
 impl GroupSet {
     /// Takes each of `settings` that was set later than the group's own. `changes` says when each was set.
-    pub(crate) fn merge_settings(&mut self, settings: &GroupSettings, changes: impl Fn(&str) -> i64) {
+    pub(crate) fn merge_settings(
+        &mut self,
+        settings: &GroupSettings,
+        changes: impl Fn(&str) -> i64,
+    ) {
         let own: BTreeMap<_, _> = single_settings(&self.settings).collect();
         for (name, offered) in single_settings(settings) {
             let own_change = self.stamp.setting_changes.get(name).copied().unwrap_or(0);
@@ -63,12 +106,17 @@ impl GroupSet {
                 continue;
             }
             if let Some(retry) = &offered.retry {
-                self.settings.retry =
-                    Some(Policy(self.settings.retry.take().unwrap_or_default()).overridden_by(retry).0);
+                self.settings.retry = Some(
+                    Policy(self.settings.retry.take().unwrap_or_default())
+                        .overridden_by(retry)
+                        .0,
+                );
             }
             self.settings.paused = offered.paused.or(self.settings.paused);
             self.settings.ordered = offered.ordered.or(self.settings.ordered);
-            self.stamp.setting_changes.insert(name.into(), changes(name));
+            self.stamp
+                .setting_changes
+                .insert(name.into(), changes(name));
         }
     }
 }
@@ -81,32 +129,61 @@ impl Policy {
     pub(crate) fn overridden_by(&self, other: &RetryPolicy) -> Self {
         Self(RetryPolicy {
             max_retries: other.max_retries.or(self.0.max_retries),
-            backoff_ms: if other.backoff_ms.is_empty() { &self.0 } else { other }.backoff_ms.clone(),
+            backoff_ms: if other.backoff_ms.is_empty() {
+                &self.0
+            } else {
+                other
+            }
+            .backoff_ms
+            .clone(),
             consume_timeout_ms: other.consume_timeout_ms.or(self.0.consume_timeout_ms),
         })
     }
 
     pub(crate) fn consume_timeout_ms(&self, member: &RetryPolicy) -> u64 {
-        member.consume_timeout_ms.or(self.0.consume_timeout_ms).unwrap_or(DEFAULT_CONSUME_TIMEOUT_MS)
+        member
+            .consume_timeout_ms
+            .or(self.0.consume_timeout_ms)
+            .unwrap_or(DEFAULT_CONSUME_TIMEOUT_MS)
     }
 
     /// For clients that apply the policy themselves: how many deliveries there may be, and the waits between them.
     pub(crate) fn schedule_ms(&self, config: &Config) -> (u32, Vec<u64>) {
-        let levels_ms = || config.delay_levels.iter().map(|level| level.as_millis() as u64).collect();
-        let waits_ms = if self.0.backoff_ms.is_empty() { levels_ms() } else { self.0.backoff_ms.clone() };
-        (self.0.max_retries.unwrap_or(DEFAULT_MAX_RETRIES).saturating_add(1), waits_ms)
+        let levels_ms = || {
+            config
+                .delay_levels
+                .iter()
+                .map(|level| level.as_millis() as u64)
+                .collect()
+        };
+        let waits_ms = if self.0.backoff_ms.is_empty() {
+            levels_ms()
+        } else {
+            self.0.backoff_ms.clone()
+        };
+        (
+            self.0
+                .max_retries
+                .unwrap_or(DEFAULT_MAX_RETRIES)
+                .saturating_add(1),
+            waits_ms,
+        )
     }
 
     /// The wait after a message has failed this many times, or `None` if it has no retry left.
     pub(crate) fn wait_ms(&self, failures: u32, orderly: bool, config: &Config) -> Option<u64> {
-        let max_retries = self.0.max_retries.unwrap_or(if orderly { u32::MAX } else { DEFAULT_MAX_RETRIES });
+        let max_retries = self.0.max_retries.unwrap_or(if orderly {
+            u32::MAX
+        } else {
+            DEFAULT_MAX_RETRIES
+        });
         (failures <= max_retries).then(|| {
             match self.0.backoff_ms.iter().take(failures as usize).next_back() {
                 Some(step_ms) => *step_ms,
                 None if orderly => ORDERLY_BACKOFF_MS,
-                None => {
-                    config.delay_of_level(failures.saturating_add(FIRST_RETRY_LEVEL - 1)).as_millis() as u64
-                }
+                None => config
+                    .delay_of_level(failures.saturating_add(FIRST_RETRY_LEVEL - 1))
+                    .as_millis() as u64,
             }
         })
     }
@@ -119,20 +196,31 @@ mod tests {
     #[test]
     fn the_default_back_off_is_rocketmqs() {
         let config = Config::new("data");
-        let waits_secs: Vec<_> =
-            (1..).map_while(|n| Policy::default().wait_ms(n, false, &config)).map(|ms| ms / 1000).collect();
+        let waits_secs: Vec<_> = (1..)
+            .map_while(|n| Policy::default().wait_ms(n, false, &config))
+            .map(|ms| ms / 1000)
+            .collect();
         assert_eq!(
             waits_secs,
-            [10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200]
+            [
+                10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200
+            ]
         );
-        assert_eq!(Policy::default().wait_ms(1_000_000, true, &config), Some(1000));
+        assert_eq!(
+            Policy::default().wait_ms(1_000_000, true, &config),
+            Some(1000)
+        );
     }
 
     #[test]
     fn the_last_step_of_a_back_off_repeats() {
-        let policy =
-            Policy(RetryPolicy { max_retries: Some(3), backoff_ms: vec![5, 7], consume_timeout_ms: None });
-        let waits = [1, 2, 3, 4].map(|failures| policy.wait_ms(failures, false, &Config::new("data")));
+        let policy = Policy(RetryPolicy {
+            max_retries: Some(3),
+            backoff_ms: vec![5, 7],
+            consume_timeout_ms: None,
+        });
+        let waits =
+            [1, 2, 3, 4].map(|failures| policy.wait_ms(failures, false, &Config::new("data")));
         assert_eq!(waits, [Some(5), Some(7), Some(7), None]);
     }
 }

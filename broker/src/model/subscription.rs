@@ -18,13 +18,19 @@ pub(crate) struct SubscriptionConfig {
 
 impl SubscriptionConfig {
     pub(crate) fn parse(stored: Subscribed) -> Result<Self, Invalid> {
-        let filter = Filter::from_wire(&stored.filter).map_err(|error| Invalid(error.to_string()))?;
-        let mut tag_hashes: Option<Vec<_>> =
-            filter.tag_list().map(|tags| tags.iter().map(|tag| tag_hash(Some(tag))).collect());
+        let filter =
+            Filter::from_wire(&stored.filter).map_err(|error| Invalid(error.to_string()))?;
+        let mut tag_hashes: Option<Vec<_>> = filter
+            .tag_list()
+            .map(|tags| tags.iter().map(|tag| tag_hash(Some(tag))).collect());
         if let Some(hashes) = &mut tag_hashes {
             hashes.sort_unstable();
         }
-        Ok(Self { stored, filter, tag_hashes })
+        Ok(Self {
+            stored,
+            filter,
+            tag_hashes,
+        })
     }
 
     /// Whether the two have the same filter and mode.
@@ -39,6 +45,15 @@ impl SubscriptionConfig {
 
 impl fmt::Display for SubscriptionConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, {}", if self.stored.orderly { "orderly" } else { "concurrent" }, self.filter)
+        write!(
+            f,
+            "{}, {}",
+            if self.stored.orderly {
+                "orderly"
+            } else {
+                "concurrent"
+            },
+            self.filter
+        )
     }
 }

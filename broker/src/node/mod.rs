@@ -55,17 +55,22 @@ impl Broker {
         stop: CancellationToken,
     ) -> Result<Self, Error> {
         let address = config.check(listener.local_addr()?).await?;
-        let security = config.security.load(address.rsplit_once(':').map_or(&address, |(host, _)| host))?;
+        let security = config
+            .security
+            .load(address.rsplit_once(':').map_or(&address, |(host, _)| host))?;
         // Before the store is opened, so that a long recovery is not taken for death.
-        let for_metrics = config.security.listen_for_metrics(config.metrics_address).await?;
+        let for_metrics = config
+            .security
+            .listen_for_metrics(config.metrics_address)
+            .await?;
         let watched = Arc::<Monitor>::default();
         config.store.observer = Some(watched.metrics.clone());
         let node = Node {
             security: security.clone(),
             monitor: Arc::clone(&watched),
-            _monitoring: JoinSet::from_iter([
-                async move { monitor(for_metrics, &security, &*watched).await },
-            ]),
+            _monitoring: JoinSet::from_iter([async move {
+                monitor(for_metrics, &security, &*watched).await
+            }]),
             config: Arc::new(config),
             listener: listener.into_std()?,
             address: address.clone(),
@@ -102,8 +107,12 @@ impl Node {
         let (options, signals) = (self.config.store.clone(), Arc::<Signals>::default());
         let listener = Arc::clone(&signals);
         Ok((
-            blocking(move || Store::open(options, move |state, grown| listener.on_confirm(state, grown)))
-                .await?,
+            blocking(move || {
+                Store::open(options, move |state, grown| {
+                    listener.on_confirm(state, grown)
+                })
+            })
+            .await?,
             signals,
         ))
     }
@@ -118,18 +127,23 @@ impl Node {
             "the data in {} belongs to the broker {stored_name}; pass --name {stored_name}, or another --data-dir",
             config.store.dir.display()
         );
-        let may_have_peer = match look_for_peers(config, &self.security.dialer, &self.address).await? {
-            GroupPeers::Known => true,
-            GroupPeers::None => false,
-            // A store that has been emptied has no other way to learn that it had a slave.
-            GroupPeers::NoAnswer => lineage.epochs.is_empty(),
-        };
-        let has_been_paired = lineage.term() > 0 || lineage.pairing.slave_id.is_some() || store.is_partial();
+        let may_have_peer =
+            match look_for_peers(config, &self.security.dialer, &self.address).await? {
+                GroupPeers::Known => true,
+                GroupPeers::None => false,
+                // A store that has been emptied has no other way to learn that it had a slave.
+                GroupPeers::NoAnswer => lineage.epochs.is_empty(),
+            };
+        let has_been_paired =
+            lineage.term() > 0 || lineage.pairing.slave_id.is_some() || store.is_partial();
         Ok(match config.role() {
-            Role::AsyncMaster if !may_have_peer && !has_been_paired => {
-                Next::Lead { progress: SlaveProgress::default(), expects_slave: false }
-            }
-            _ => Next::Follow { hold_off: Duration::ZERO },
+            Role::AsyncMaster if !may_have_peer && !has_been_paired => Next::Lead {
+                progress: SlaveProgress::default(),
+                expects_slave: false,
+            },
+            _ => Next::Follow {
+                hold_off: Duration::ZERO,
+            },
         })
     }
 
@@ -137,7 +151,8 @@ impl Node {
         let mut unlisted = Some(unlisted);
         loop {
             run.register(unlisted.take());
-            run.serve(&self, TcpListener::from_std(self.listener.try_clone()?)?).await?;
+            run.serve(&self, TcpListener::from_std(self.listener.try_clone()?)?)
+                .await?;
             if self.stop.is_cancelled() {
                 return Ok(());
             }
@@ -153,12 +168,21 @@ impl Node {
     }
 
     async fn cut_log(&self, state: &State, next: &Next) -> Result<()> {
-        let (options, preface) = (self.config.store.clone(), crate::offline::dump::preface(state, next));
+        let (options, preface) = (
+            self.config.store.clone(),
+            crate::offline::dump::preface(state, next),
+        );
         let saved = match *next {
-            Next::SetAside(from) => blocking(move || mrmq_store::set_aside(&options, from, &preface)).await?,
-            Next::Adopt { store_id, ref first_segment } => {
+            Next::SetAside(from) => {
+                blocking(move || mrmq_store::set_aside(&options, from, &preface)).await?
+            }
+            Next::Adopt {
+                store_id,
+                ref first_segment,
+            } => {
                 let first_segment = first_segment.clone();
-                blocking(move || mrmq_store::adopt(&options, store_id, first_segment, &preface)).await?
+                blocking(move || mrmq_store::adopt(&options, store_id, first_segment, &preface))
+                    .await?
             }
             _ => None,
         };

@@ -27,20 +27,26 @@ impl Monitor {
     }
 
     fn running(&self) -> Option<Arc<Run>> {
-        self.run.lock().upgrade().filter(|run| !run.parts.lifecycle.stop.is_cancelled())
+        self.run
+            .lock()
+            .upgrade()
+            .filter(|run| !run.parts.lifecycle.stop.is_cancelled())
     }
 }
 
 impl Monitored for Monitor {
     /// A master whose disk is full, or whose slave is away, is ready: its consumers need it.
     fn unreadiness(&self) -> Option<String> {
-        let Some(run) = self.running() else { return Some("it is opening or closing its store".into()) };
+        let Some(run) = self.running() else {
+            return Some("it is opening or closing its store".into());
+        };
         let parts = &run.parts;
         let why = if parts.log.store.failure().is_some() {
             "its disk has failed"
         } else if parts.peers.info().role() == Role::Restoring {
             "it is restoring itself from its slave"
-        } else if matches!(&parts.replication.side, Side::Follower(follower) if !follower.has_probed()) {
+        } else if matches!(&parts.replication.side, Side::Follower(follower) if !follower.has_probed())
+        {
             "it is looking for its master"
         } else if !parts.peers.has_been_listed() {
             "no name server has listed it yet"
@@ -56,19 +62,31 @@ impl Monitored for Monitor {
             "From a send's arrival until it is as safe as configured",
             self.metrics.send_seconds.clone(),
         );
-        scrape.add("flush_seconds", "One sync of the CommitLog", self.metrics.flush_seconds.clone());
+        scrape.add(
+            "flush_seconds",
+            "One sync of the CommitLog",
+            self.metrics.flush_seconds.clone(),
+        );
         scrape.add(
             "replication_seconds",
             "From sending a slave some log until it holds it; sampled",
             self.metrics.replication_seconds.clone(),
         );
-        scrape.add("messages_received", "Messages stored for producers", self.metrics.received.clone());
+        scrape.add(
+            "messages_received",
+            "Messages stored for producers",
+            self.metrics.received.clone(),
+        );
         scrape.add(
             "sends_failed",
             "Requests or frames that were refused, or whose outcome is unknown",
             self.metrics.failed_sends.clone(),
         );
-        scrape.add("messages_delivered", "Messages leased to consumers", self.metrics.delivered.clone());
+        scrape.add(
+            "messages_delivered",
+            "Messages leased to consumers",
+            self.metrics.delivered.clone(),
+        );
         scrape.add(
             "deliveries_failed",
             "Deliveries that failed or timed out",
@@ -77,10 +95,17 @@ impl Monitored for Monitor {
         let Some(run) = self.running() else { return };
         let status = run.api.status();
         let info = status.broker.unwrap_or_default();
-        let labels =
-            vec![("broker", info.name.clone()), ("id", info.id.to_string()), ("version", status.version)];
+        let labels = vec![
+            ("broker", info.name.clone()),
+            ("id", info.id.to_string()),
+            ("version", status.version),
+        ];
         scrape.gauges("broker_info", "Which broker this is", [(labels, 1)]);
-        scrape.gauge("master", "Whether it is its group's master", run.api.is_master().into());
+        scrape.gauge(
+            "master",
+            "Whether it is its group's master",
+            run.api.is_master().into(),
+        );
         scrape.gauge("term", "Rises with each promotion", info.term);
         scrape.gauge(
             "store_failed",
@@ -100,12 +125,31 @@ impl Monitored for Monitor {
         scrape.gauge(
             "set_aside_messages",
             "Messages that it has cut from its log, and that nobody has sent again",
-            status.set_aside.iter().map(|set_aside| set_aside.messages).sum(),
+            status
+                .set_aside
+                .iter()
+                .map(|set_aside| set_aside.messages)
+                .sum(),
         );
-        let lags = status.slaves.iter().map(|slave| (vec![("slave", slave.id.to_string())], slave.lag_bytes));
-        scrape.gauges("replication_lag_bytes", "How far each connected slave is behind", lags);
-        scrape.gauge("timers", "Delayed messages and retries that wait", status.timers);
-        scrape.gauge("transactions_undecided", "Half messages that wait", status.transactions);
+        let lags = status
+            .slaves
+            .iter()
+            .map(|slave| (vec![("slave", slave.id.to_string())], slave.lag_bytes));
+        scrape.gauges(
+            "replication_lag_bytes",
+            "How far each connected slave is behind",
+            lags,
+        );
+        scrape.gauge(
+            "timers",
+            "Delayed messages and retries that wait",
+            status.timers,
+        );
+        scrape.gauge(
+            "transactions_undecided",
+            "Half messages that wait",
+            status.transactions,
+        );
         let max_checks = run.parts.config.max_transaction_checks;
         let exhausted = run
             .parts
@@ -134,10 +178,26 @@ impl Monitored for Monitor {
 
 fn measure_disk(usage: &Usage, scrape: &mut Scrape) {
     scrape.gauge("log_bytes", "The length of the CommitLog", usage.log_bytes);
-    scrape.gauge("disk_bytes", "The size of the file system that holds it", usage.disk_bytes);
-    scrape.gauge("disk_available_bytes", "What is free there", usage.available_bytes);
-    scrape.gauge("disk_full", "Whether sends are refused for want of space", usage.refuses_sends.into());
-    scrape.gauge("retention_seconds", "The broker's fileReservedTime", usage.retention_ms / 1000);
+    scrape.gauge(
+        "disk_bytes",
+        "The size of the file system that holds it",
+        usage.disk_bytes,
+    );
+    scrape.gauge(
+        "disk_available_bytes",
+        "What is free there",
+        usage.available_bytes,
+    );
+    scrape.gauge(
+        "disk_full",
+        "Whether sends are refused for want of space",
+        usage.refuses_sends.into(),
+    );
+    scrape.gauge(
+        "retention_seconds",
+        "The broker's fileReservedTime",
+        usage.retention_ms / 1000,
+    );
 }
 
 fn measure_backlogs(usage: &Usage, mut groups: Vec<GroupSummary>, scrape: &mut Scrape) {
@@ -153,14 +213,28 @@ fn measure_backlogs(usage: &Usage, mut groups: Vec<GroupSummary>, scrape: &mut S
         "Messages that have entered the topic's queues",
         topics(|topic| topic.received),
     );
-    scrape.gauges("topic_bytes", "What the topic has in the log", topics(|topic| topic.bytes));
+    scrape.gauges(
+        "topic_bytes",
+        "What the topic has in the log",
+        topics(|topic| topic.bytes),
+    );
 
-    let backlogs = || usage.groups.iter().filter(|backlog| !backlog.is_dead_letters);
+    let backlogs = || {
+        usage
+            .groups
+            .iter()
+            .filter(|backlog| !backlog.is_dead_letters)
+    };
     let of_backlogs = |figure: fn(&GroupUsage) -> u64| {
         let labels = |backlog: &GroupUsage| -> Labels {
-            vec![("group", backlog.group.clone()), ("topic", backlog.topic.clone())]
+            vec![
+                ("group", backlog.group.clone()),
+                ("topic", backlog.topic.clone()),
+            ]
         };
-        backlogs().take(MAX_SERIES).map(move |backlog| (labels(backlog), figure(backlog)))
+        backlogs()
+            .take(MAX_SERIES)
+            .map(move |backlog| (labels(backlog), figure(backlog)))
     };
     scrape.gauges(
         "group_lag_messages",
@@ -172,15 +246,19 @@ fn measure_backlogs(usage: &Usage, mut groups: Vec<GroupSummary>, scrape: &mut S
         "The age of the oldest of them",
         of_backlogs(|backlog| backlog.oldest_ms / 1000),
     );
-    scrape.gauges("group_held_bytes", "Their size", of_backlogs(|backlog| backlog.bytes));
+    scrape.gauges(
+        "group_held_bytes",
+        "Their size",
+        of_backlogs(|backlog| backlog.bytes),
+    );
     scrape.counters(
         "group_done_messages",
         "Messages that the group is done with",
         of_backlogs(|backlog| backlog.done),
     );
 
-    let omitted =
-        [usage.topics.len(), backlogs().count(), groups.len()].map(|count| count.saturating_sub(MAX_SERIES));
+    let omitted = [usage.topics.len(), backlogs().count(), groups.len()]
+        .map(|count| count.saturating_sub(MAX_SERIES));
     scrape.gauge(
         "series_omitted",
         "Topics and groups that are left out, to bound the labels",
@@ -188,11 +266,26 @@ fn measure_backlogs(usage: &Usage, mut groups: Vec<GroupSummary>, scrape: &mut S
     );
     groups.sort_by_key(|group| std::cmp::Reverse((group.missed > 0, group.dead > 0, group.lag)));
     let of_groups = |figure: fn(&GroupSummary) -> u64| {
-        groups.iter().take(MAX_SERIES).map(move |group| (vec![("group", group.group.clone())], figure(group)))
+        groups
+            .iter()
+            .take(MAX_SERIES)
+            .map(move |group| (vec![("group", group.group.clone())], figure(group)))
     };
-    scrape.gauges("group_members", "Its connected members", of_groups(|group| group.member_ids.len() as u64));
-    scrape.gauges("group_retrying", "Its messages that wait for a retry", of_groups(|group| group.retrying));
-    scrape.gauges("group_dead_letters", "Its dead letters", of_groups(|group| group.dead));
+    scrape.gauges(
+        "group_members",
+        "Its connected members",
+        of_groups(|group| group.member_ids.len() as u64),
+    );
+    scrape.gauges(
+        "group_retrying",
+        "Its messages that wait for a retry",
+        of_groups(|group| group.retrying),
+    );
+    scrape.gauges(
+        "group_dead_letters",
+        "Its dead letters",
+        of_groups(|group| group.dead),
+    );
     scrape.counters(
         "group_missed_messages",
         "Messages that expired, were removed or were given up before it had handled them",

@@ -30,21 +30,54 @@ pub(super) struct Run {
 }
 
 /// Makes each part from those before it. The `clone`s share: each is of an `Arc`, or of the clock.
-async fn make_parts(node: &Node, store: Store<State>, signals: Arc<Signals>, role: Role) -> Result<Parts> {
+async fn make_parts(
+    node: &Node,
+    store: Store<State>,
+    signals: Arc<Signals>,
+    role: Role,
+) -> Result<Parts> {
     let config = node.config.clone();
     let metrics = &node.monitor.metrics;
-    let last_store_time_ms = store.submit(0, |writer| writer.last_store_time_ms()).await?.wait().await?;
-    let clock = resume_clock(config.time.clone(), &store.state().timeline, last_store_time_ms);
+    let last_store_time_ms = store
+        .submit(0, |writer| writer.last_store_time_ms())
+        .await?
+        .wait()
+        .await?;
+    let clock = resume_clock(
+        config.time.clone(),
+        &store.state().timeline,
+        last_store_time_ms,
+    );
     let lifecycle = Arc::new(Lifecycle::new(node.stop.child_token()));
-    let log =
-        Arc::new(Log::new(config.clone(), clock.clone(), lifecycle.clone(), store, signals, role.clone()));
-    let peers =
-        Arc::new(Peers::new(config.clone(), log.clone(), node.address.clone(), node.security.dialer.clone()));
+    let log = Arc::new(Log::new(
+        config.clone(),
+        clock.clone(),
+        lifecycle.clone(),
+        store,
+        signals,
+        role.clone(),
+    ));
+    let peers = Arc::new(Peers::new(
+        config.clone(),
+        log.clone(),
+        node.address.clone(),
+        node.security.dialer.clone(),
+    ));
     let groups = Arc::new(Groups::new(config.clone(), clock.clone(), log.clone()));
-    let spread =
-        Arc::new(Spread::new(config.clone(), clock.clone(), log.clone(), peers.clone(), groups.clone()));
-    let topics =
-        Arc::new(Topics::new(config.clone(), log.clone(), peers.clone(), spread.clone(), groups.clone()));
+    let spread = Arc::new(Spread::new(
+        config.clone(),
+        clock.clone(),
+        log.clone(),
+        peers.clone(),
+        groups.clone(),
+    ));
+    let topics = Arc::new(Topics::new(
+        config.clone(),
+        log.clone(),
+        peers.clone(),
+        spread.clone(),
+        groups.clone(),
+    ));
     let delivery = Arc::new(Delivery::new(
         config.clone(),
         clock.clone(),
@@ -73,7 +106,11 @@ async fn make_parts(node: &Node, store: Store<State>, signals: Arc<Signals>, rol
                     topics.clone(),
                     metrics.clone(),
                 )),
-                delayed: Arc::new(DelayedMessages::new(clock.clone(), log.clone(), spread.clone())),
+                delayed: Arc::new(DelayedMessages::new(
+                    clock.clone(),
+                    log.clone(),
+                    spread.clone(),
+                )),
                 transactions: Arc::new(TransactionCoordinator::new(
                     config.clone(),
                     clock.clone(),
@@ -94,8 +131,13 @@ async fn make_parts(node: &Node, store: Store<State>, signals: Arc<Signals>, rol
             (Side::Follower(Arc::new(follower)), None)
         }
     };
-    let replication =
-        Arc::new(Replication::new(config.clone(), log.clone(), lifecycle.clone(), metrics.clone(), side));
+    let replication = Arc::new(Replication::new(
+        config.clone(),
+        log.clone(),
+        lifecycle.clone(),
+        metrics.clone(),
+        side,
+    ));
     Ok(Parts {
         config,
         clock,
@@ -126,12 +168,22 @@ impl Run {
             _ => Role::Follower(Arc::default()),
         };
         let parts = make_parts(node, store, signals, role).await?;
-        let run = Arc::new(Self { api: Arc::new(Api::new(parts.clone())), parts });
+        let run = Arc::new(Self {
+            api: Arc::new(Api::new(parts.clone())),
+            parts,
+        });
         if let Err(error) = run.start_role(next).await {
             _ = run.close_store().await;
             return Err(error);
         }
-        let Parts { config, lifecycle, log, groups, set_aside, .. } = run.parts.clone();
+        let Parts {
+            config,
+            lifecycle,
+            log,
+            groups,
+            set_aside,
+            ..
+        } = run.parts.clone();
         lifecycle.spawn_until_stop(groups.run_group_upkeep());
         lifecycle.spawn_until_stop(log.run_key_indexing());
         lifecycle.spawn_until_stop(set_aside.count(config.store.dir.clone()));
@@ -140,10 +192,23 @@ impl Run {
     }
 
     async fn start_role(&self, next: Next) -> Result<()> {
-        let Parts { config, clock, lifecycle, log, spread, groups, publishing, .. } = self.parts.clone();
+        let Parts {
+            config,
+            clock,
+            lifecycle,
+            log,
+            spread,
+            groups,
+            publishing,
+            ..
+        } = self.parts.clone();
         match &self.parts.replication.side {
             Side::Leader(leader) => {
-                if let Next::Lead { progress, expects_slave } = next {
+                if let Next::Lead {
+                    progress,
+                    expects_slave,
+                } = next
+                {
                     leader.begin_leading(progress, expects_slave).await?;
                 }
                 lifecycle.spawn_until_stop(Arc::clone(&spread).watch_catalogs());
@@ -153,11 +218,20 @@ impl Run {
                 lifecycle.spawn_until_stop(Arc::new(retention).run_retention());
             }
             Side::Follower(follower) => {
-                let hold_off = if let Next::Follow { hold_off } = next { hold_off } else { Duration::ZERO };
+                let hold_off = if let Next::Follow { hold_off } = next {
+                    hold_off
+                } else {
+                    Duration::ZERO
+                };
                 lifecycle.spawn_until_stop(Arc::clone(follower).run(hold_off));
             }
         }
-        if let Some(Publishing { delayed, transactions, .. }) = publishing {
+        if let Some(Publishing {
+            delayed,
+            transactions,
+            ..
+        }) = publishing
+        {
             lifecycle.spawn_until_stop(delayed.run_timers());
             lifecycle.spawn_until_stop(transactions.run_transaction_checks());
         }
@@ -166,9 +240,21 @@ impl Run {
 
     /// Keeps the broker registered with every name server. Each drops its clone of `unlisted` after its first attempt.
     pub(super) fn register(&self, unlisted: Option<mpsc::Sender<()>>) {
-        let Parts { config, lifecycle, log, peers, spread, .. } = self.parts.clone();
-        let registrar =
-            Arc::new(Registrar::new(Arc::clone(&config), log, peers, spread, Arc::clone(&lifecycle)));
+        let Parts {
+            config,
+            lifecycle,
+            log,
+            peers,
+            spread,
+            ..
+        } = self.parts.clone();
+        let registrar = Arc::new(Registrar::new(
+            Arc::clone(&config),
+            log,
+            peers,
+            spread,
+            Arc::clone(&lifecycle),
+        ));
         for nameserver in &config.nameservers {
             lifecycle.spawn_until_stop(
                 Arc::clone(&registrar).stay_registered(nameserver.clone(), unlisted.clone()),
@@ -179,7 +265,12 @@ impl Run {
     /// Serves until the run stops, and closes the store. If the broker is to exit, that must be done within the
     /// shutdown timeout.
     pub(super) async fn serve(&self, node: &Node, listener: TcpListener) -> Result<()> {
-        let Parts { config, lifecycle, log, .. } = &self.parts;
+        let Parts {
+            config,
+            lifecycle,
+            log,
+            ..
+        } = &self.parts;
         let serving = async {
             let served = protocol::serve(&self.api, &node.security, listener).await;
             lifecycle.stop.cancel();
@@ -210,7 +301,12 @@ impl Run {
 
     /// Once the run stops: lets the sessions end, saves what they did, lets the slaves have that, and then hangs up.
     async fn wind_down(&self) -> Result<()> {
-        let Parts { lifecycle, groups, replication, .. } = &self.parts;
+        let Parts {
+            lifecycle,
+            groups,
+            replication,
+            ..
+        } = &self.parts;
         lifecycle.stop.cancelled().await;
         lifecycle.wait_for_tasks().await;
         let mut saved = Ok(());
@@ -223,7 +319,11 @@ impl Run {
         }
         lifecycle.closed.cancel();
         // A broker that is changing roles, perhaps because its slave hangs, goes on even if the saving failed.
-        if lifecycle.is_restarting() { Ok(()) } else { saved }
+        if lifecycle.is_restarting() {
+            Ok(())
+        } else {
+            saved
+        }
     }
 
     async fn close_store(&self) -> Result<()> {

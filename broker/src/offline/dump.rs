@@ -39,7 +39,12 @@ fn encode(event: Event) -> Vec<u8> {
 
 /// The events that name the topics in a tail that `next` sets aside, and that say where it was cut.
 pub(crate) fn preface(state: &State, next: &Next) -> Vec<Vec<u8>> {
-    let mut preface: Vec<_> = state.catalog.snapshot().filter(is_naming).map(encode).collect();
+    let mut preface: Vec<_> = state
+        .catalog
+        .snapshot()
+        .filter(is_naming)
+        .map(encode)
+        .collect();
     if let Next::SetAside(cut) = next {
         preface.push(cut_event(*cut));
     }
@@ -52,7 +57,10 @@ pub(crate) fn name_topics(names: &mut HashMap<u32, String>, event: Event) {
         Event::TopicSet(set) => names.extend(set.id.map(|id| (id, set.layout.topic))),
         Event::GroupSet(set) => {
             names.insert(set.retry_topic, format!("{RETRY_PREFIX}{}", set.group));
-            names.insert(set.dead_letter_topic, format!("{DEAD_LETTER_PREFIX}{}", set.group));
+            names.insert(
+                set.dead_letter_topic,
+                format!("{DEAD_LETTER_PREFIX}{}", set.group),
+            );
         }
         _ => {}
     }
@@ -67,7 +75,9 @@ fn naming_events(path: &Path) -> HashMap<Option<u32>, Event> {
         if let Logged::Event(event) = logged {
             match Event::decode(event) {
                 Ok(Event::TopicSet(set)) => _ = events.insert(set.id, Event::TopicSet(set)),
-                Ok(Event::GroupSet(set)) => _ = events.insert(Some(set.retry_topic), Event::GroupSet(set)),
+                Ok(Event::GroupSet(set)) => {
+                    _ = events.insert(Some(set.retry_topic), Event::GroupSet(set))
+                }
                 _ => {}
             }
         }
@@ -85,27 +95,49 @@ pub fn repair(data_dir: &Path) -> Result<Findings, Error> {
 }
 
 /// Visits every readable message in what was set aside, or in the log of a data directory, in order.
-pub fn dump(path: &Path, mut visit: impl FnMut(DumpedRecord) -> io::Result<()>) -> Result<(), Error> {
+pub fn dump(
+    path: &Path,
+    mut visit: impl FnMut(DumpedRecord) -> io::Result<()>,
+) -> Result<(), Error> {
     let mut names = HashMap::new();
     for event in naming_events(path).into_values() {
         name_topics(&mut names, event);
     }
     let visit_record = |Position(position), logged: Logged<'_>| {
         let (kind, queue, offset, envelope): (_, QueueKey, _, _) = match logged {
-            Logged::Message { queue, offset, payload, .. } => {
-                ("queued", queue, Some(offset.0), Envelope::decode(payload)?)
-            }
+            Logged::Message {
+                queue,
+                offset,
+                payload,
+                ..
+            } => ("queued", queue, Some(offset.0), Envelope::decode(payload)?),
             Logged::Event(event) => {
                 let event = Event::decode(event).map_err(io::Error::other)?;
-                let kind = if matches!(event, Event::TimerSet(_)) { "delayed" } else { "half" };
-                let Some(Held { queue, envelope: Some(envelope), .. }) = event.into_held() else {
+                let kind = if matches!(event, Event::TimerSet(_)) {
+                    "delayed"
+                } else {
+                    "half"
+                };
+                let Some(Held {
+                    queue,
+                    envelope: Some(envelope),
+                    ..
+                }) = event.into_held()
+                else {
                     return Ok(());
                 };
                 (kind, queue.into(), None, envelope)
             }
         };
         let topic = names.get(&queue.topic.0).cloned().unwrap_or_default();
-        visit(DumpedRecord { position, kind, topic, queue: queue.queue, offset, message: envelope.message })
+        visit(DumpedRecord {
+            position,
+            kind,
+            topic,
+            queue: queue.queue,
+            offset,
+            message: envelope.message,
+        })
     };
     Ok(mrmq_store::dump(path, visit_record)?)
 }

@@ -76,7 +76,11 @@ pub enum LostKind {
 }
 
 enum Record {
-    Queued { queue: QueueKey, offset: u64, envelope: Envelope },
+    Queued {
+        queue: QueueKey,
+        offset: u64,
+        envelope: Envelope,
+    },
     Event(Event),
 }
 
@@ -117,7 +121,10 @@ impl SetAsideCounts {
         let counts = self.0.get().into_iter().flatten();
         counts
             .filter(|(name, messages)| *messages > 0 && is_awaiting_resend(&data_dir.join(name)))
-            .map(|(name, messages)| v1::SetAside { name: name.clone(), messages: *messages })
+            .map(|(name, messages)| v1::SetAside {
+                name: name.clone(),
+                messages: *messages,
+            })
             .collect()
     }
 }
@@ -134,7 +141,8 @@ fn awaiting_resend(data_dir: &Path) -> Vec<(String, u64)> {
     for entry in std::fs::read_dir(data_dir).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         let path = entry.path();
-        let is_set_aside = name.starts_with(NAME_PREFIX) && (name.ends_with(".log") || path.is_dir());
+        let is_set_aside =
+            name.starts_with(NAME_PREFIX) && (name.ends_with(".log") || path.is_dir());
         if !is_set_aside || !is_awaiting_resend(&path) {
             continue;
         }
@@ -154,9 +162,16 @@ fn awaiting_resend(data_dir: &Path) -> Vec<(String, u64)> {
 fn read_records(path: &Path, mut visit: impl FnMut(u64, Record)) -> Result<()> {
     let decode = |Position(position), logged: Logged<'_>| {
         let record = match logged {
-            Logged::Message { queue, offset, payload, .. } => {
-                Record::Queued { queue, offset: offset.0, envelope: Envelope::decode(payload)? }
-            }
+            Logged::Message {
+                queue,
+                offset,
+                payload,
+                ..
+            } => Record::Queued {
+                queue,
+                offset: offset.0,
+                envelope: Envelope::decode(payload)?,
+            },
             Logged::Event(event) => Record::Event(Event::decode(event).map_err(io::Error::other)?),
         };
         visit(position, record);
@@ -168,7 +183,8 @@ fn read_records(path: &Path, mut visit: impl FnMut(u64, Record)) -> Result<()> {
 impl SetAside {
     /// It is an error if nothing can be read. Damage further on is reported by [`Self::for_each`].
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let unreadable = |error| Error::NotFound(format!("cannot read {}: {error}", path.display()));
+        let unreadable =
+            |error| Error::NotFound(format!("cannot read {}: {error}", path.display()));
         let path = path.canonicalize().map_err(unreadable)?;
         let is_folder = path.is_dir();
         require!(
@@ -194,7 +210,11 @@ impl SetAside {
         let mut left_out = set_aside.left_out;
         // What can be read is counted, whatever follows it.
         _ = set_aside.walk(&mut left_out, |_| to_resend += 1);
-        Ok(Self { to_resend, left_out, ..set_aside })
+        Ok(Self {
+            to_resend,
+            left_out,
+            ..set_aside
+        })
     }
 
     /// How many messages [`Self::for_each`] visits.
@@ -235,7 +255,8 @@ impl SetAside {
                 }
                 Record::Event(Event::Trimmed(cut)) if position == 0 => self.cut = cut,
                 Record::Event(
-                    Event::TimerSet(TimerSet { held, .. }) | Event::HalfStored(HalfStored { held, .. }),
+                    Event::TimerSet(TimerSet { held, .. })
+                    | Event::HalfStored(HalfStored { held, .. }),
                 ) => {
                     // A snapshot names a waiting message without holding it.
                     if held.envelope.is_some() {
@@ -266,7 +287,9 @@ impl SetAside {
         // The survey has read just as far.
         _ = read_records(&self.path, |_, record| match record {
             Record::Event(Event::TimerEnded(ended)) => _ = self.waiting.remove(&ended.position),
-            Record::Event(Event::HalfDecided(decided)) => _ = self.waiting.remove(&decided.position),
+            Record::Event(Event::HalfDecided(decided)) => {
+                _ = self.waiting.remove(&decided.position)
+            }
             _ => {}
         });
     }
@@ -279,22 +302,37 @@ impl SetAside {
         self.sweep(Sweep::Originals, left_out, &mut visit)
     }
 
-    fn sweep(&self, sweep: Sweep, left_out: &mut LeftOut, visit: &mut impl FnMut(LostMessage)) -> Result<()> {
+    fn sweep(
+        &self,
+        sweep: Sweep,
+        left_out: &mut LeftOut,
+        visit: &mut impl FnMut(LostMessage),
+    ) -> Result<()> {
         let mut unseen_waiting = self.waiting.clone();
         let mut seen_offsets = HashMap::<QueueKey, RangeInclusiveSet<u64>>::new();
         let mut highest_position = 0;
         read_records(&self.path, |position, record| {
-            let its_sweep = if position <= highest_position { Sweep::TrimCopies } else { Sweep::Originals };
+            let its_sweep = if position <= highest_position {
+                Sweep::TrimCopies
+            } else {
+                Sweep::Originals
+            };
             highest_position = highest_position.max(position);
             let (queue, envelope, kind, is_first_sight) = match record {
-                Record::Queued { queue, offset, envelope } => {
+                Record::Queued {
+                    queue,
+                    offset,
+                    envelope,
+                } => {
                     let seen = seen_offsets.entry(queue).or_default();
                     let is_first_sight = !seen.contains(&offset);
                     seen.insert(offset..=offset);
                     (queue, envelope, LostKind::Queued, is_first_sight)
                 }
                 Record::Event(event) => {
-                    let Some((queue, envelope, kind)) = waiting_message(event) else { return };
+                    let Some((queue, envelope, kind)) = waiting_message(event) else {
+                        return;
+                    };
                     (queue, envelope, kind, unseen_waiting.remove(&position))
                 }
             };
@@ -306,7 +344,8 @@ impl SetAside {
                 !envelope.transactional && envelope.source.is_some_and(|timer| timer < self.cut);
             if topic.is_some_and(|topic| topic.starts_with(DEAD_LETTER_PREFIX)) {
                 left_out.dead_letters += 1;
-            } else if envelope.origin.is_some() || topic.is_some_and(|topic| topic.starts_with(RETRY_PREFIX))
+            } else if envelope.origin.is_some()
+                || topic.is_some_and(|topic| topic.starts_with(RETRY_PREFIX))
             {
                 left_out.retries += 1;
             } else if position < self.cut || fired_from_kept_timer {
@@ -315,7 +354,12 @@ impl SetAside {
                 // A file's preface names every topic that its broker still had.
                 left_out.of_deleted_topics += 1;
             } else {
-                visit(LostMessage { position, topic: topic.cloned(), kind, message: envelope.message });
+                visit(LostMessage {
+                    position,
+                    topic: topic.cloned(),
+                    kind,
+                    message: envelope.message,
+                });
             }
         })
     }
@@ -324,13 +368,29 @@ impl SetAside {
 /// The delayed or half message in an event, and the queue that it is for.
 fn waiting_message(event: Event) -> Option<(QueueKey, Envelope, LostKind)> {
     match event {
-        Event::TimerSet(TimerSet { held: Held { queue, envelope: Some(envelope), .. }, .. }) => {
-            let kind = LostKind::Delayed { due_time_ms: envelope.due_time_ms };
+        Event::TimerSet(TimerSet {
+            held:
+                Held {
+                    queue,
+                    envelope: Some(envelope),
+                    ..
+                },
+            ..
+        }) => {
+            let kind = LostKind::Delayed {
+                due_time_ms: envelope.due_time_ms,
+            };
             Some((queue.into(), envelope, kind))
         }
-        Event::HalfStored(HalfStored { held, producer_group, .. }) => {
-            Some((held.queue.into(), held.envelope?, LostKind::Half { producer_group }))
-        }
+        Event::HalfStored(HalfStored {
+            held,
+            producer_group,
+            ..
+        }) => Some((
+            held.queue.into(),
+            held.envelope?,
+            LostKind::Half { producer_group },
+        )),
         _ => None,
     }
 }
@@ -354,7 +414,10 @@ mod tests {
         for name in ["set-aside-3", "set-aside-4", "commitlog"] {
             std::fs::create_dir(dir.path().join(name)).unwrap();
         }
-        assert_eq!(awaiting_resend(dir.path()), [("set-aside-1.log".into(), 0), ("set-aside-3".into(), 0)]);
+        assert_eq!(
+            awaiting_resend(dir.path()),
+            [("set-aside-1.log".into(), 0), ("set-aside-3".into(), 0)]
+        );
         assert!(!is_awaiting_resend(&dir.path().join("set-aside-4/")));
         assert!(!is_awaiting_resend(&dir.path().join("set-aside-5.log")));
     }

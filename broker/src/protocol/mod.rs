@@ -14,7 +14,11 @@ use crate::api::{Api, Caller};
 use crate::error::Result;
 
 /// Serves every protocol on one port, until the run closes.
-pub(crate) async fn serve(api: &Arc<Api>, security: &Security, listener: TcpListener) -> Result<()> {
+pub(crate) async fn serve(
+    api: &Arc<Api>,
+    security: &Security,
+    listener: TcpListener,
+) -> Result<()> {
     let routes = grpc::routes(api).add_service(apache::service(api));
     let server = GrpcServer::new(routes, &grpc::SERVICES).await?;
     let health = server.health.clone();
@@ -24,9 +28,19 @@ pub(crate) async fn serve(api: &Arc<Api>, security: &Security, listener: TcpList
         report_unhealthy(&health, &grpc::SERVICES).await;
     });
     let closed = api.lifecycle().closed.clone();
-    Ok(server.serve(listener, security, api.config().client_silence_limit, closed).await?)
+    Ok(server
+        .serve(
+            listener,
+            security,
+            api.config().client_silence_limit,
+            closed,
+        )
+        .await?)
 }
 
 fn caller_of<T>(request: &Request<T>) -> Caller {
-    Caller { principal: Principal::of(request), address: Peer::address_of(request) }
+    Caller {
+        principal: Principal::of(request),
+        address: Peer::address_of(request),
+    }
 }

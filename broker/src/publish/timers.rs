@@ -41,12 +41,15 @@ impl DelayedMessages {
         let mut unreadable = Vec::new();
         while self.log.store.failure().is_none() {
             earliest.mark_unchanged();
-            let pause = self.fire_due_timers(&mut unreadable).await.unwrap_or_else(|error| {
-                if self.log.shortage.cause().is_none() {
-                    tracing::warn!("delayed messages are held up: {error}");
-                }
-                PAUSE_AFTER_ERROR
-            });
+            let pause = self
+                .fire_due_timers(&mut unreadable)
+                .await
+                .unwrap_or_else(|error| {
+                    if self.log.shortage.cause().is_none() {
+                        tracing::warn!("delayed messages are held up: {error}");
+                    }
+                    PAUSE_AFTER_ERROR
+                });
             if !pause.is_zero() {
                 drop(tokio::time::timeout(pause, earliest.changed()).await);
             }
@@ -58,17 +61,28 @@ impl DelayedMessages {
         let state = self.log.store.state();
         if clock_has_stepped(&self.clock, &state.timeline) {
             let clock = self.clock.clone();
-            self.log.write(0, move |writer| store_time_ms(&clock, writer)).await?;
+            self.log
+                .write(0, move |writer| store_time_ms(&clock, writer))
+                .await?;
         }
 
         let (wall_ms, steady) = (self.clock.wall_ms(), self.clock.steady());
-        let mut due = state.timers.due(wall_ms, steady, PAGE_MESSAGES + unreadable.len());
+        let mut due = state
+            .timers
+            .due(wall_ms, steady, PAGE_MESSAGES + unreadable.len());
         due.retain(|id| !unreadable.contains(id));
         if due.is_empty() {
-            let waits = state.timers.earliest_ms().into_iter().zip([wall_ms, steady.0]);
-            let waits =
-                waits.filter_map(|(due_ms, now_ms)| Some(due_ms? - now_ms)).filter(|wait_ms| *wait_ms > 0);
-            return Ok(Duration::from_millis(waits.fold(LONGEST_SLEEP_MS, i64::min) as u64));
+            let waits = state
+                .timers
+                .earliest_ms()
+                .into_iter()
+                .zip([wall_ms, steady.0]);
+            let waits = waits
+                .filter_map(|(due_ms, now_ms)| Some(due_ms? - now_ms))
+                .filter(|wait_ms| *wait_ms > 0);
+            return Ok(Duration::from_millis(
+                waits.fold(LONGEST_SLEEP_MS, i64::min) as u64,
+            ));
         }
         drop(state);
 
@@ -105,19 +119,35 @@ impl DelayedMessages {
     }
 
     /// The id of a delayed message that is waiting to enter `topic`.
-    pub(crate) async fn delayed_id(&self, by: &Principal, handle: &str, topic: &str) -> Result<String> {
+    pub(crate) async fn delayed_id(
+        &self,
+        by: &Principal,
+        handle: &str,
+        topic: &str,
+    ) -> Result<String> {
         by.require(Right::Send, Resource::Topic(topic))?;
         let ((due_ms, position), state) = (self.log.parse_handle(handle)?, self.log.store.state());
         let queue = state.timers.queue_of(TimerId { due_ms, position });
-        if queue.is_none_or(|queue| state.catalog.live_topic(topic).is_none_or(|(_, id)| id != queue.topic)) {
+        if queue.is_none_or(|queue| {
+            state
+                .catalog
+                .live_topic(topic)
+                .is_none_or(|(_, id)| id != queue.topic)
+        }) {
             return Err(Error::NotFound(format!(
                 "that message is not waiting for {topic}: it has been delivered or cancelled"
             )));
         }
-        self.log.read(move |log| Ok(Envelope::read_held(log, position)?.view()?.id().to_owned())).await
+        self.log
+            .read(move |log| Ok(Envelope::read_held(log, position)?.view()?.id().to_owned()))
+            .await
     }
 
-    pub(crate) async fn cancel_delayed(self: &Arc<Self>, by: &Principal, handle: &str) -> Result<()> {
+    pub(crate) async fn cancel_delayed(
+        self: &Arc<Self>,
+        by: &Principal,
+        handle: &str,
+    ) -> Result<()> {
         let (due_ms, position) = self.log.parse_handle(handle)?;
         let (id, delayed, by) = (TimerId { due_ms, position }, Arc::clone(self), by.clone());
         self.log
@@ -125,9 +155,14 @@ impl DelayedMessages {
                 delayed.log.require_replicated_write(writer)?;
                 // Retries are timers too, but they are for no topic, and not a producer's to cancel.
                 let state = writer.state();
-                let topic = state.timers.queue_of(id).and_then(|queue| state.catalog.topic_name(queue.topic));
+                let topic = state
+                    .timers
+                    .queue_of(id)
+                    .and_then(|queue| state.catalog.topic_name(queue.topic));
                 let topic = topic.ok_or_else(|| {
-                    Error::NotFound("that message is not waiting: it has been delivered or cancelled".into())
+                    Error::NotFound(
+                        "that message is not waiting: it has been delivered or cancelled".into(),
+                    )
                 })?;
                 require_sender(&by, topic)?;
                 append_events(writer, &[id.ended()])
@@ -140,7 +175,9 @@ fn read_page(log: &Reader, due: Vec<TimerId>) -> Vec<(TimerId, Result<Envelope>)
     let mut bytes = 0;
     let read = |id: TimerId| {
         let envelope = (bytes < PAGE_BYTES).then(|| Envelope::read_held(log, id.position))?;
-        bytes += envelope.as_ref().map_or(0, |envelope| envelope.message.len());
+        bytes += envelope
+            .as_ref()
+            .map_or(0, |envelope| envelope.message.len());
         Some((id, envelope))
     };
     due.into_iter().map_while(read).collect()

@@ -71,18 +71,24 @@ impl Checkers {
             )));
         }
         let (checker, checks) = mpsc::channel(CHECK_BACKLOG);
-        self.0.entry(producer_group).or_default().push((checker, kind, by));
+        self.0
+            .entry(producer_group)
+            .or_default()
+            .push((checker, kind, by));
         Ok(checks)
     }
 
     /// Successive checks of one transaction go to different producers, in case one cannot tell.
     fn pick(&self, half: &Half, uncounted_checks: u32, stalled: &[Checker]) -> Option<Checker> {
         let checkers = self.0.get(&half.producer_group)?;
-        let is_ready =
-            |checker: &Checker| !checker.is_closed() && !stalled.iter().any(|s| s.same_channel(checker));
+        let is_ready = |checker: &Checker| {
+            !checker.is_closed() && !stalled.iter().any(|s| s.same_channel(checker))
+        };
         let mut ready: Vec<_> = checkers
             .iter()
-            .filter(|(checker, _, by)| is_ready(checker) && by.may(Right::Send, Resource::Topic(&half.topic)))
+            .filter(|(checker, _, by)| {
+                is_ready(checker) && by.may(Right::Send, Resource::Topic(&half.topic))
+            })
             .collect();
         let check = half.checks as usize + uncounted_checks as usize;
         let mut turn = check;
@@ -111,7 +117,12 @@ pub(crate) struct TransactionCoordinator {
 
 impl TransactionCoordinator {
     pub(crate) fn new(config: Arc<Config>, clock: Clock, log: Arc<Log>) -> Self {
-        Self { config, clock, log, checkers: Checkers::default() }
+        Self {
+            config,
+            clock,
+            log,
+            checkers: Checkers::default(),
+        }
     }
 
     /// The first decision wins, because it is made on the writer.
@@ -122,31 +133,49 @@ impl TransactionCoordinator {
         commit: bool,
     ) -> Result<()> {
         let (store_time_ms, position) = self.log.parse_handle(handle)?;
-        let decision = HalfDecided { position: position.0, store_time_ms, committed: commit };
+        let decision = HalfDecided {
+            position: position.0,
+            store_time_ms,
+            committed: commit,
+        };
         self.log.require_master()?;
         let topic = undecided(&self.log.store.state(), decision)?.map(|half| half.topic.clone());
-        topic.iter().try_for_each(|topic| require_sender(by, topic))?;
+        topic
+            .iter()
+            .try_for_each(|topic| require_sender(by, topic))?;
         let must_publish = topic.is_some() && commit;
         let envelope = if must_publish {
-            Some(self.log.read(move |log| Envelope::read_held(log, position)).await?)
+            Some(
+                self.log
+                    .read(move |log| Envelope::read_held(log, position))
+                    .await?,
+            )
         } else {
             None
         };
         let coordinator = Arc::clone(self);
         // Even a repeat goes through the writer, because the slave may not hold the first decision yet.
         self.log
-            .write(envelope.as_ref().map_or(0, |envelope| envelope.message.len()), move |writer| {
-                coordinator.log.require_replicated_write(writer)?;
-                let Some(queue) = undecided(writer.state(), decision)?.map(|half| half.queue) else {
-                    return Ok(());
-                };
-                envelope.iter().try_for_each(|_| writer.require_room())?;
-                let now_ms = log::store_time_ms(&coordinator.clock, writer)?;
-                Ok(writer.append(now_ms, |unit, _| {
-                    Event::HalfDecided(decision).log(unit);
-                    envelope.iter().for_each(|envelope| _ = envelope.publish(unit, queue));
-                })?)
-            })
+            .write(
+                envelope
+                    .as_ref()
+                    .map_or(0, |envelope| envelope.message.len()),
+                move |writer| {
+                    coordinator.log.require_replicated_write(writer)?;
+                    let Some(queue) = undecided(writer.state(), decision)?.map(|half| half.queue)
+                    else {
+                        return Ok(());
+                    };
+                    envelope.iter().try_for_each(|_| writer.require_room())?;
+                    let now_ms = log::store_time_ms(&coordinator.clock, writer)?;
+                    Ok(writer.append(now_ms, |unit, _| {
+                        Event::HalfDecided(decision).log(unit);
+                        envelope
+                            .iter()
+                            .for_each(|envelope| _ = envelope.publish(unit, queue));
+                    })?)
+                },
+            )
             .await
     }
 
@@ -163,19 +192,31 @@ impl TransactionCoordinator {
     /// No check counts while its answer could be refused. With the slave away none is made. On a full disk they are
     /// made and not counted, in one round for each interval, because a rollback still works and may be what makes room.
     async fn check_transactions(&self, uncounted: &mut UncountedChecks) -> Result<()> {
-        let (undecided, now) = (self.log.store.state().transactions.undecided.clone(), self.clock.steady());
-        let next_check = self.clock.steady_after(self.config.transaction_check_interval.as_millis() as u64);
+        let (undecided, now) = (
+            self.log.store.state().transactions.undecided.clone(),
+            self.clock.steady(),
+        );
+        let next_check = self
+            .clock
+            .steady_after(self.config.transaction_check_interval.as_millis() as u64);
         let is_uncounted = self.log.shortage.cause().is_some();
-        if matches!(self.log.store.replica(), Replica::Away(_)) || is_uncounted && now < uncounted.next {
+        if matches!(self.log.store.replica(), Replica::Away(_))
+            || is_uncounted && now < uncounted.next
+        {
             return Ok(());
         }
         let uncounted_checks = if is_uncounted { uncounted.made } else { 0 };
-        let is_due = |half: &Half| half.next_check <= now && half.checks < self.config.max_transaction_checks;
+        let is_due = |half: &Half| {
+            half.next_check <= now && half.checks < self.config.max_transaction_checks
+        };
         let (mut checked, mut stalled) = (Vec::new(), Vec::new());
         for (&position, half) in undecided.iter().filter(|(_, half)| is_due(half)) {
             // With no producer to reach, the check is not made and does not count.
-            let Some(checker) = self.checkers.pick(half, uncounted_checks, &stalled) else { continue };
-            let Ok(Ok(slot)) = tokio::time::timeout(CHECKER_TIMEOUT, checker.clone().reserve_owned()).await
+            let Some(checker) = self.checkers.pick(half, uncounted_checks, &stalled) else {
+                continue;
+            };
+            let Ok(Ok(slot)) =
+                tokio::time::timeout(CHECKER_TIMEOUT, checker.clone().reserve_owned()).await
             else {
                 stalled.push(checker);
                 continue;
@@ -193,7 +234,10 @@ impl TransactionCoordinator {
                 Err(error) => tracing::error!("a half message cannot be checked: {error}"),
             }
             if is_uncounted {
-                *uncounted = UncountedChecks { made: uncounted_checks.wrapping_add(1), next: next_check };
+                *uncounted = UncountedChecks {
+                    made: uncounted_checks.wrapping_add(1),
+                    next: next_check,
+                };
                 continue;
             }
             if half.checks + 1 == self.config.max_transaction_checks {
@@ -210,13 +254,22 @@ impl TransactionCoordinator {
                 break;
             }
         }
-        if checked.is_empty() { Ok(()) } else { self.log.write_events(|_| Ok(checked)).await }
+        if checked.is_empty() {
+            Ok(())
+        } else {
+            self.log.write_events(|_| Ok(checked)).await
+        }
     }
 }
 
 /// The half message at `position`, with its body expanded.
 pub(crate) async fn read_half(log: &Log, position: Position) -> Result<Bytes> {
-    log.read(move |log| Ok(MessageView::expand(Envelope::read_held(log, position)?.message)?)).await
+    log.read(move |log| {
+        Ok(MessageView::expand(
+            Envelope::read_held(log, position)?.message,
+        )?)
+    })
+    .await
 }
 
 /// The half message that `decision` is about, or `None` if it has been decided that way already.
@@ -239,13 +292,18 @@ fn undecided(state: &State, decision: HalfDecided) -> Result<Option<&Half>> {
     {
         Some(first) if first.committed == decision.committed => Ok(None),
         Some(first) => {
-            let outcome = if first.committed { "committed" } else { "rolled back" };
+            let outcome = if first.committed {
+                "committed"
+            } else {
+                "rolled back"
+            };
             Err(Error::Conflict(format!(
                 "that transaction has already been {outcome}, and the first decision stands"
             )))
         }
         None => Err(Error::NotFound(
-            "there is no such transaction: it was decided long ago, or its topic was deleted".into(),
+            "there is no such transaction: it was decided long ago, or its topic was deleted"
+                .into(),
         )),
     }
 }

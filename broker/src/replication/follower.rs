@@ -40,12 +40,17 @@ pub(super) struct GroupLogs {
 
 impl GroupLogs {
     pub(super) fn master(&self) -> Option<&LogSummary> {
-        self.peers.iter().filter(|peer| peer.is_master()).max_by_key(|peer| peer.term())
+        self.peers
+            .iter()
+            .filter(|peer| peer.is_master())
+            .max_by_key(|peer| peer.term())
     }
 
     /// The logs that are, or could become, the same as this one.
     pub(super) fn related(&self) -> impl Iterator<Item = &LogSummary> {
-        self.peers.iter().filter(|peer| self.mine.plan(peer) != Plan::Refuse)
+        self.peers
+            .iter()
+            .filter(|peer| self.mine.plan(peer) != Plan::Refuse)
     }
 
     /// A log that has something which this one should have.
@@ -54,7 +59,10 @@ impl GroupLogs {
             Plan::Copy => peer.end > self.mine.end,
             plan => matches!(plan, Plan::SetAside(_) | Plan::Adopt),
         };
-        self.peers.iter().filter(is_better).max_by_key(|peer| (peer.term(), peer.end))
+        self.peers
+            .iter()
+            .filter(is_better)
+            .max_by_key(|peer| (peer.term(), peer.end))
     }
 }
 
@@ -119,9 +127,19 @@ impl Follower {
     }
 
     pub(super) async fn log_summary(&self) -> Result<LogSummary> {
-        let job = self.log.store.submit(0, |writer| (writer.state().clone(), writer.end())).await?;
+        let job = self
+            .log
+            .store
+            .submit(0, |writer| (writer.state().clone(), writer.end()))
+            .await?;
         let (state, end) = job.wait().await?;
-        Ok(summarise(&self.log, &self.peers, &state, end, &self.source_epochs.lock()))
+        Ok(summarise(
+            &self.log,
+            &self.peers,
+            &state,
+            end,
+            &self.source_epochs.lock(),
+        ))
     }
 
     /// `hold_off` is how long this broker will not become the master, unless it is promoted.
@@ -132,7 +150,8 @@ impl Follower {
         loop {
             let round = async {
                 if let Err(error) = self.run_once(&mut leads_from, waits_for_slave_until).await {
-                    self.status.set_problem(Some(format!("not replicating: {error}")));
+                    self.status
+                        .set_problem(Some(format!("not replicating: {error}")));
                 }
                 sleep(ROUND_PAUSE).await;
             };
@@ -150,21 +169,35 @@ impl Follower {
     pub(super) async fn probe_peers(&self) -> Result<GroupLogs> {
         let lineage = Arc::clone(&self.log.store.state().lineage);
         // The addresses in the log serve when no name server does.
-        let remembered = [lineage.started.address.clone(), lineage.pairing.slave_address.clone()];
-        let mut addresses: BTreeSet<_> =
-            self.peers.same_group().into_iter().map(|peer| peer.address).chain(remembered).collect();
+        let remembered = [
+            lineage.started.address.clone(),
+            lineage.pairing.slave_address.clone(),
+        ];
+        let mut addresses: BTreeSet<_> = self
+            .peers
+            .same_group()
+            .into_iter()
+            .map(|peer| peer.address)
+            .chain(remembered)
+            .collect();
         addresses.remove(&self.peers.address);
         let ask = async |address: String| {
             let mut client = self.peers.connection(&address).ok()?.replica();
             let peer = answer_of(client.describe_log(DescribeLogRequest {})).await?;
-            let is_peer = peer
-                .broker
-                .as_ref()
-                .is_some_and(|broker| broker.name == self.config.name && broker.id != self.config.id());
+            let is_peer = peer.broker.as_ref().is_some_and(|broker| {
+                broker.name == self.config.name && broker.id != self.config.id()
+            });
             is_peer.then_some(peer)
         };
-        let peers = join_all(addresses.into_iter().map(ask)).await.into_iter().flatten().collect();
-        Ok(GroupLogs { mine: self.log_summary().await?, peers })
+        let peers = join_all(addresses.into_iter().map(ask))
+            .await
+            .into_iter()
+            .flatten()
+            .collect();
+        Ok(GroupLogs {
+            mine: self.log_summary().await?,
+            peers,
+        })
     }
 
     /// One round: probes the other brokers of the group, and acts on what they say.
@@ -172,10 +205,18 @@ impl Follower {
     /// If one of them is the master, this broker copies its log until the link breaks. If none is, and this broker is
     /// not the one that should be, it may stand in. If it is the one that should be, it first copies whatever another
     /// broker has beyond its own log, and then restarts as the master.
-    async fn run_once(&self, leads_from: &mut Instant, waits_for_slave_until: Instant) -> Result<()> {
+    async fn run_once(
+        &self,
+        leads_from: &mut Instant,
+        waits_for_slave_until: Instant,
+    ) -> Result<()> {
         let logs = self.probe_peers().await?;
         let should_lead = logs.master().is_none() && self.is_designated(&logs);
-        let role = if should_lead { Listed::Restoring } else { Listed::Slave };
+        let role = if should_lead {
+            Listed::Restoring
+        } else {
+            Listed::Slave
+        };
         self.peers.change_own_status(|status| status.role = role);
         self.has_probed.store(true, Ordering::Relaxed);
         if let Some(master) = logs.master() {
@@ -199,30 +240,46 @@ impl Follower {
         }
         if !should_lead {
             self.set_standing_in(self.should_stand_in(&logs));
-            if let Some(stranger) = logs.peers.iter().find(|peer| logs.mine.plan(peer) == Plan::Refuse) {
+            if let Some(stranger) = logs
+                .peers
+                .iter()
+                .find(|peer| logs.mine.plan(peer) == Plan::Refuse)
+            {
                 return Err(unrelated(stranger));
             }
-            return Err(Error::TryAgain(format!("the master of {} is away", self.config.name)));
+            return Err(Error::TryAgain(format!(
+                "the master of {} is away",
+                self.config.name
+            )));
         }
         if let Some(better) = logs.better() {
             *leads_from = Instant::now();
             return self.catch_up_with(better, &logs.mine).await;
         }
         let slave_id = self.log.store.state().lineage.pairing.slave_id;
-        let has_answered = logs.peers.iter().any(|peer| slave_id.is_none_or(|id| id == peer.id()));
+        let has_answered = logs
+            .peers
+            .iter()
+            .any(|peer| slave_id.is_none_or(|id| id == peer.id()));
         // An empty store that went ahead would be a second store, which could never be joined with its slave's.
         let has_lost_its_log = logs.mine.epochs.is_empty()
-            && !(self.peers.same_group().is_empty() && self.peers.absent_from_same_group().is_empty());
-        if logs.mine.headless || !has_answered && (has_lost_its_log || self.may_lack_acknowledged()) {
+            && !(self.peers.same_group().is_empty()
+                && self.peers.absent_from_same_group().is_empty());
+        if logs.mine.headless || !has_answered && (has_lost_its_log || self.may_lack_acknowledged())
+        {
             return Err(Error::TryAgain(
                 "this master may lack acknowledged messages, and waits for its slave; if that is gone for good, \
                  run `mrmq cluster promote --force --alone`"
                     .into(),
             ));
         }
-        if Instant::now() >= *leads_from && (has_answered || Instant::now() >= waits_for_slave_until) {
-            self.lifecycle
-                .restart(Next::Lead { progress: self.stand_down().await?, expects_slave: has_answered });
+        if Instant::now() >= *leads_from
+            && (has_answered || Instant::now() >= waits_for_slave_until)
+        {
+            self.lifecycle.restart(Next::Lead {
+                progress: self.stand_down().await?,
+                expects_slave: has_answered,
+            });
         }
         Ok(())
     }
@@ -230,24 +287,41 @@ impl Follower {
     /// One slave serves consumers, and only from a log whose messages are all confirmed.
     fn should_stand_in(&self, GroupLogs { mine, peers }: &GroupLogs) -> bool {
         let is_ahead_in_line = |peer: &LogSummary| {
-            let is_slave = peer.broker.as_ref().is_some_and(|broker| broker.role() == Listed::Slave);
+            let is_slave = peer
+                .broker
+                .as_ref()
+                .is_some_and(|broker| broker.role() == Listed::Slave);
             is_slave && !peer.partial && peer.id() < mine.id() && mine.plan(peer) != Plan::Refuse
         };
         let is_chosen = match mine.confirming_slave {
             Some(id) => id == mine.id(),
             None => !peers.iter().any(is_ahead_in_line),
         };
-        let listed_terms = self.peers.same_group().into_iter().map(|listed| listed.term);
-        let is_outdated = listed_terms.chain(peers.iter().map(History::term)).any(|term| term > mine.term());
+        let listed_terms = self
+            .peers
+            .same_group()
+            .into_iter()
+            .map(|listed| listed.term);
+        let is_outdated = listed_terms
+            .chain(peers.iter().map(History::term))
+            .any(|term| term > mine.term());
         is_chosen && !is_outdated && !mine.partial && !mine.epochs.is_empty()
     }
 
     /// The newest log that can be seen says who the master is. Until there has been a promotion, the settings do.
     fn is_designated(&self, logs: &GroupLogs) -> bool {
-        let newest = logs
-            .related()
-            .fold(&logs.mine, |newest, peer| if peer.term() > newest.term() { peer } else { newest });
-        let is_outdated = self.peers.same_group().iter().any(|listed| listed.term > newest.term());
+        let newest = logs.related().fold(&logs.mine, |newest, peer| {
+            if peer.term() > newest.term() {
+                peer
+            } else {
+                newest
+            }
+        });
+        let is_outdated = self
+            .peers
+            .same_group()
+            .iter()
+            .any(|listed| listed.term > newest.term());
         !is_outdated
             && if newest.term() == 0 {
                 self.config.role() != Role::Slave

@@ -18,14 +18,19 @@ impl Leader {
     pub(crate) async fn accept_progress(&self, progress: SlaveProgress) -> Result<()> {
         let _membership = self.groups.membership.lock().await;
         let state = self.log.store.state();
-        let Some(agreed_end) = state.lineage.end_of_epoch(progress.epoch) else { return Ok(()) };
+        let Some(agreed_end) = state.lineage.end_of_epoch(progress.epoch) else {
+            return Ok(());
+        };
         let accept = async |forwarded: SubscriptionProgress| {
             let terms = Subscribed::from(forwarded.terms.unwrap_or_default());
             names::check_group(GroupName(&terms.group).base())?;
             names::check_readable_topic(&terms.topic)?;
             require!(terms.group.len() <= 256, "the instance's name is too long");
             let terms = SubscriptionConfig::parse(terms)?.stored;
-            let topic = state.catalog.readable(&terms.topic).filter(|(id, _)| id.0 == forwarded.topic_id);
+            let topic = state
+                .catalog
+                .readable(&terms.topic)
+                .filter(|(id, _)| id.0 == forwarded.topic_id);
             let owner = state.catalog.groups.get(&terms.group).cloned();
             let clip = self.log.read(move |log| {
                 let clip = |QueueProgress { queue, done }| {
@@ -37,7 +42,9 @@ impl Leader {
                     let limit = log.offset_at_position(key, agreed_end);
                     Some((
                         queue,
-                        offset_ranges(done).map(|range| range.start..range.end.min(limit)).collect(),
+                        offset_ranges(done)
+                            .map(|range| range.start..range.end.min(limit))
+                            .collect(),
                     ))
                 };
                 Ok(forwarded.queues.into_iter().filter_map(clip).collect())
@@ -50,7 +57,10 @@ impl Leader {
                 })
                 .await
         };
-        join_all(progress.subscriptions.into_iter().map(accept)).await.into_iter().collect()
+        join_all(progress.subscriptions.into_iter().map(accept))
+            .await
+            .into_iter()
+            .collect()
     }
 }
 
@@ -64,8 +74,12 @@ fn progress_events(
     done: DoneByQueue,
     now_ms: i64,
 ) -> Result<Vec<Event>> {
-    let (mut events, held) =
-        (Vec::new(), catalog.subscription(&terms.group, &terms.topic).map(|found| &found.terms));
+    let (mut events, held) = (
+        Vec::new(),
+        catalog
+            .subscription(&terms.group, &terms.topic)
+            .map(|found| &found.terms),
+    );
     let has_room = catalog
         .groups
         .get(&terms.group)
@@ -78,13 +92,22 @@ fn progress_events(
             let generation = catalog.next_generation();
             events.push(Event::GroupSet(ensure_group(catalog, &terms.group)?));
             let stamp = catalog.first_stamp(&EntryName::of(&terms), now_ms);
-            events.push(Event::Subscribed(Subscribed { generation, stamp, ..terms.clone() }));
+            events.push(Event::Subscribed(Subscribed {
+                generation,
+                stamp,
+                ..terms.clone()
+            }));
             generation
         }
         _ => return Ok(events),
     };
     for (queue, ranges) in done {
-        let cursor = CursorRef { group: terms.group.clone(), topic: terms.topic.clone(), generation, queue };
+        let cursor = CursorRef {
+            group: terms.group.clone(),
+            topic: terms.topic.clone(),
+            generation,
+            queue,
+        };
         events.push(Event::Progress(Progress {
             is_external: true,
             time_ms: now_ms,
@@ -96,17 +119,23 @@ fn progress_events(
 
 /// Every subscription that differs in `overlay` from what is `logged`.
 pub(super) fn progress_beyond(logged: &Catalog, overlay: &Catalog) -> Vec<SubscriptionProgress> {
-    let subscriptions = overlay.groups.values().flat_map(|group| group.subscriptions.values());
+    let subscriptions = overlay
+        .groups
+        .values()
+        .flat_map(|group| group.subscriptions.values());
     let changed = subscriptions.filter_map(|subscription| {
         let terms = &subscription.terms;
         let before = logged.subscription(&terms.group, &terms.topic);
         if before.is_some_and(|before| std::ptr::eq(before, &**subscription)) {
             return None;
         }
-        let queues = subscription.cursors.iter().map(|(queue, cursor)| QueueProgress {
-            queue: *queue,
-            done: cursor.done.iter().cloned().map(stored_range).collect(),
-        });
+        let queues = subscription
+            .cursors
+            .iter()
+            .map(|(queue, cursor)| QueueProgress {
+                queue: *queue,
+                done: cursor.done.iter().cloned().map(stored_range).collect(),
+            });
         Some(SubscriptionProgress {
             topic_id: overlay.readable(&terms.topic).map_or(0, |(id, _)| id.0),
             generation: before.map(|_| terms.generation),

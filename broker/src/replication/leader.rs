@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use mrmq_proto::limits::MAX_SLAVES;
 use mrmq_proto::v1::PromoteRequest;
-use mrmq_proto::v1::{BrokerGroupEntry, Epoch, ExpectedSlave, LogSummary, SlaveProgress, SlaveStatus};
+use mrmq_proto::v1::{
+    BrokerGroupEntry, Epoch, ExpectedSlave, LogSummary, SlaveProgress, SlaveStatus,
+};
 use mrmq_store::{FlushMode, Position, Replica};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -84,7 +86,10 @@ impl Slaves {
     pub(super) fn expected(&self) -> Vec<ExpectedSlave> {
         let mut pairing = self.pairing.clone();
         // A log of format 1 names only the slave that the master is paired with.
-        if let Some(id) = pairing.slave_id.filter(|id| pairing.expected.iter().all(|slave| slave.id != *id)) {
+        if let Some(id) = pairing
+            .slave_id
+            .filter(|id| pairing.expected.iter().all(|slave| slave.id != *id))
+        {
             pairing.expect(id, self.pairing.slave_address.clone());
         }
         pairing.expected
@@ -97,17 +102,24 @@ impl Slaves {
         if pairing.sync {
             pairing.alone = true;
         } else {
-            pairing = Pairing { expected: pairing.expected, ..Pairing::default() };
+            pairing = Pairing {
+                expected: pairing.expected,
+                ..Pairing::default()
+            };
         }
-        pairing
-            .expected
-            .retain(|slave| self.linked.contains_key(&slave.id) || pairing.slave_id == Some(slave.id));
+        pairing.expected.retain(|slave| {
+            self.linked.contains_key(&slave.id) || pairing.slave_id == Some(slave.id)
+        });
         pairing
     }
 
     /// Whether the master acknowledges messages that no slave is getting.
     pub(super) fn go_without(&self) -> bool {
-        if self.pairing.sync { self.pairing.alone } else { self.linked.is_empty() }
+        if self.pairing.sync {
+            self.pairing.alone
+        } else {
+            self.linked.is_empty()
+        }
     }
 }
 
@@ -115,9 +127,15 @@ impl Link<'_> {
     pub(super) fn holds(&self, held: Position) -> Result<()> {
         let written = self.leader.log.store.written_end();
         self.leader.change_slaves(|slaves| {
-            let slave = slaves.linked.get_mut(&self.slave_id).filter(|slave| slave.link_id == self.link_id);
+            let slave = slaves
+                .linked
+                .get_mut(&self.slave_id)
+                .filter(|slave| slave.link_id == self.link_id);
             let slave = slave.ok_or_else(|| {
-                Error::Conflict(format!("another slave has connected with id {}", self.slave_id))
+                Error::Conflict(format!(
+                    "another slave has connected with id {}",
+                    self.slave_id
+                ))
             })?;
             slave.held = held;
             if !slave.has_caught_up && written - held <= CAUGHT_UP_BYTES {
@@ -136,7 +154,10 @@ impl Link<'_> {
 impl Drop for Link<'_> {
     fn drop(&mut self) {
         let is_this = |_: &u32, slave: &mut Slave| slave.link_id == self.link_id;
-        if self.leader.change_listed_slaves(|slaves| slaves.linked.extract_if(.., is_this).count()) > 0
+        if self
+            .leader
+            .change_listed_slaves(|slaves| slaves.linked.extract_if(.., is_this).count())
+            > 0
             && !self.leader.lifecycle.stop.is_cancelled()
         {
             tracing::warn!("slave {} is away", self.slave_id);
@@ -147,8 +168,12 @@ impl Drop for Link<'_> {
 /// The event that stores a pairing, unless the log has it already.
 fn pairing_event(writer: &Writer, pairing: Pairing) -> Option<Event> {
     let old = &writer.state().lineage.pairing;
-    let is_same = (old.sync, old.alone, old.slave_id) == (pairing.sync, pairing.alone, pairing.slave_id);
-    let pairing = Pairing { since: if is_same { old.since } else { writer.end().0 }, ..pairing };
+    let is_same =
+        (old.sync, old.alone, old.slave_id) == (pairing.sync, pairing.alone, pairing.slave_id);
+    let pairing = Pairing {
+        since: if is_same { old.since } else { writer.end().0 },
+        ..pairing
+    };
     (pairing != *old).then_some(Event::Paired(pairing))
 }
 
@@ -161,15 +186,26 @@ pub(super) fn begin_epoch(
     pairing: Pairing,
 ) -> Result<()> {
     let started = Started {
-        epoch: Epoch { id: fastrand::u64(..), term, start: writer.end().0 },
+        epoch: Epoch {
+            id: fastrand::u64(..),
+            term,
+            start: writer.end().0,
+        },
         broker_name: config.name.clone(),
         address: address.into(),
         broker_id: config.id(),
         sync_flush: config.store.flush == FlushMode::Sync,
     };
-    let known = writer.state().catalog.broker_groups.get(&config.name).cloned();
-    let own_group =
-        known.unwrap_or_else(|| BrokerGroupEntry { name: config.name.clone(), ..Default::default() });
+    let known = writer
+        .state()
+        .catalog
+        .broker_groups
+        .get(&config.name)
+        .cloned();
+    let own_group = known.unwrap_or_else(|| BrokerGroupEntry {
+        name: config.name.clone(),
+        ..Default::default()
+    });
     let events: Vec<_> = [Event::Started(started), Event::BrokerGroupSet(own_group)]
         .into_iter()
         .chain(pairing_event(writer, pairing))
@@ -249,7 +285,11 @@ impl Leader {
                     &leader.peers.address,
                     writer,
                     lineage.term(),
-                    Pairing { sync, alone: sync && lineage.pairing.alone, ..lineage.pairing.clone() },
+                    Pairing {
+                        sync,
+                        alone: sync && lineage.pairing.alone,
+                        ..lineage.pairing.clone()
+                    },
                 )?;
                 store_time_ms(&leader.clock, writer)
             })
@@ -258,7 +298,10 @@ impl Leader {
 
         let lineage = Arc::clone(&self.log.store.state().lineage);
         if lineage.pairing.waits_for_slave() {
-            let (leader, held) = (Arc::clone(self), lineage.replicated.max(Position(lineage.pairing.since)));
+            let (leader, held) = (
+                Arc::clone(self),
+                lineage.replicated.max(Position(lineage.pairing.since)),
+            );
             tokio::task::spawn_blocking(move || leader.log.store.await_replica_from(held))
                 .await
                 .map_err(std::io::Error::from)?;
@@ -272,7 +315,8 @@ impl Leader {
             );
         }
         self.groups.set_held(expects_slave);
-        self.lifecycle.spawn_until_stop(Arc::clone(self).run_pairing_upkeep());
+        self.lifecycle
+            .spawn_until_stop(Arc::clone(self).run_pairing_upkeep());
         Ok(())
     }
 
@@ -304,7 +348,10 @@ impl Leader {
         let stopped = stopped.filter(|_| pairing.sync || pairing.slave_id.is_some());
         if replicated.is_none()
             && stopped.is_none()
-            && (Pairing { since: lineage.pairing.since, ..pairing.clone() }) == lineage.pairing
+            && (Pairing {
+                since: lineage.pairing.since,
+                ..pairing.clone()
+            }) == lineage.pairing
         {
             return Ok(());
         }
@@ -326,7 +373,13 @@ impl Leader {
 
     pub(super) fn log_summary(&self) -> LogSummary {
         // Only the log's end moves on a master. A job would give an exact pair, but could have to wait for a slave.
-        summarise(&self.log, &self.peers, &self.log.store.state(), self.log.store.written_end(), &[])
+        summarise(
+            &self.log,
+            &self.peers,
+            &self.log.store.state(),
+            self.log.store.written_end(),
+            &[],
+        )
     }
 
     /// A master can only be told to go on without its slave. Returns its term.
@@ -348,7 +401,9 @@ impl Leader {
         let pairing = self.slaves.lock().pairing_alone();
         let logged = pairing.clone();
         self.log
-            .write(0, move |writer| append_events(writer, pairing_event(writer, logged).as_slice()))
+            .write(0, move |writer| {
+                append_events(writer, pairing_event(writer, logged).as_slice())
+            })
             .await?;
         self.change_listed_slaves(|slaves| slaves.pairing = pairing);
         Ok(())
@@ -358,7 +413,12 @@ impl Leader {
     pub(crate) async fn end_leading(&self) -> Result<()> {
         self.save_pairing(Some(Event::Stopped(()))).await?;
         let deadline = Instant::now() + HANDOVER_TIMEOUT;
-        while self.slave_statuses().iter().any(|slave| slave.lag_bytes > 0) && Instant::now() < deadline {
+        while self
+            .slave_statuses()
+            .iter()
+            .any(|slave| slave.lag_bytes > 0)
+            && Instant::now() < deadline
+        {
             sleep(Duration::from_millis(2)).await;
         }
         Ok(())
@@ -369,21 +429,35 @@ impl Leader {
         mrmq_transport::check_address(slave.address())?;
         self.change_listed_slaves(|slaves| {
             if slaves.linked.len() >= MAX_SLAVES {
-                return Err(Error::Limit(format!("a master feeds at most {MAX_SLAVES} slaves")));
+                return Err(Error::Limit(format!(
+                    "a master feeds at most {MAX_SLAVES} slaves"
+                )));
             }
             if slaves.pairing.expected.len() >= MAX_SLAVES {
-                slaves.pairing.expected.retain(|expected| slaves.linked.contains_key(&expected.id));
+                slaves
+                    .pairing
+                    .expected
+                    .retain(|expected| slaves.linked.contains_key(&expected.id));
             }
             slaves.pairing.expect(slave_id, slave.address().into());
             slaves.linked.insert(
                 slave_id,
-                Slave { link_id, address: slave.address().into(), held: Position(0), has_caught_up: false },
+                Slave {
+                    link_id,
+                    address: slave.address().into(),
+                    held: Position(0),
+                    has_caught_up: false,
+                },
             );
             Ok(())
         })?;
         // A slave forwards its consumers' progress before it links.
         self.groups.set_held(false);
-        Ok(Link { leader: self, slave_id, link_id })
+        Ok(Link {
+            leader: self,
+            slave_id,
+            link_id,
+        })
     }
 
     /// The end of the shortest copy of the log among the linked slaves. The slave that sends wait for counts while it
@@ -391,15 +465,22 @@ impl Leader {
     pub(crate) fn least_held_by_slaves(&self) -> Option<Position> {
         let lineage = Arc::clone(&self.log.store.state().lineage);
         let slaves = self.slaves.lock();
-        let is_away = matches!(slaves.gate(), Replica::Away(_)) && slaves.pairing.slave_id.is_some();
-        slaves.linked.values().map(|slave| slave.held).chain(is_away.then_some(lineage.replicated)).min()
+        let is_away =
+            matches!(slaves.gate(), Replica::Away(_)) && slaves.pairing.slave_id.is_some();
+        slaves
+            .linked
+            .values()
+            .map(|slave| slave.held)
+            .chain(is_away.then_some(lineage.replicated))
+            .min()
     }
 
     pub(crate) fn slave_statuses(&self) -> Vec<SlaveStatus> {
         let written = self.log.store.written_end();
         let slaves = self.slaves.lock();
-        let is_confirming =
-            |id: u32| matches!(slaves.gate(), Replica::Present(_)) && slaves.pairing.slave_id == Some(id);
+        let is_confirming = |id: u32| {
+            matches!(slaves.gate(), Replica::Present(_)) && slaves.pairing.slave_id == Some(id)
+        };
         slaves
             .linked
             .iter()
@@ -414,8 +495,10 @@ impl Leader {
     /// Why this broker is not serving or replicating as it should.
     pub(crate) fn problem(&self) -> Option<String> {
         let slaves = self.slaves.lock();
-        let missing =
-            slaves.pairing.slave_id.filter(|id| !slaves.pairing.sync && !slaves.linked.contains_key(id));
+        let missing = slaves
+            .pairing
+            .slave_id
+            .filter(|id| !slaves.pairing.sync && !slaves.linked.contains_key(id));
         match (slaves.gate(), missing) {
             (Replica::Away(_), _) => Some(Error::from(mrmq_store::Error::ReplicaAway).to_string()),
             (_, Some(id)) => Some(format!(

@@ -37,21 +37,41 @@ impl Replication {
         pieces: mpsc::Sender<LogPiece>,
     ) -> Result<()> {
         let silence_limit = self.config.slave_timeout;
-        let first = timeout(silence_limit, requests.next()).await.ok().flatten().transpose()?;
+        let first = timeout(silence_limit, requests.next())
+            .await
+            .ok()
+            .flatten()
+            .transpose()?;
         let theirs = first
             .and_then(|first| first.follower)
             .ok_or_else(|| Invalid("the first request must describe the follower".into()))?;
         let mine = self.log_summary().await?;
-        let is_peer = theirs.broker.as_ref().is_some_and(|broker| broker.name == self.config.name)
+        let is_peer = theirs
+            .broker
+            .as_ref()
+            .is_some_and(|broker| broker.name == self.config.name)
             && theirs.id() != mine.id();
-        require!(is_peer, "only another broker of {} can follow this one", self.config.name);
+        require!(
+            is_peer,
+            "only another broker of {} can follow this one",
+            self.config.name
+        );
         match (theirs.plan(&mine), mine.plan(&theirs)) {
             (Plan::Copy, _) => {}
             (_, Plan::Copy | Plan::SetAside(_) | Plan::Adopt) => {
-                self.step_down(&format!("broker {} has log that this one lacks", theirs.id()));
-                return Err(Error::TryAgain("this broker will copy from that one first".into()));
+                self.step_down(&format!(
+                    "broker {} has log that this one lacks",
+                    theirs.id()
+                ));
+                return Err(Error::TryAgain(
+                    "this broker will copy from that one first".into(),
+                ));
             }
-            _ => return Err(Error::Conflict("the follower's log is not a prefix of this one".into())),
+            _ => {
+                return Err(Error::Conflict(
+                    "the follower's log is not a prefix of this one".into(),
+                ));
+            }
         }
 
         let (sent, mut held) = (AtomicU64::new(theirs.end), theirs.end);
@@ -79,7 +99,9 @@ impl Replication {
                 );
                 held = claimed;
                 if let Some((_, sent_at)) = timed.lock().take_if(|(end, _)| *end <= held) {
-                    self.metrics.replication_seconds.observe(sent_at.elapsed().as_secs_f64());
+                    self.metrics
+                        .replication_seconds
+                        .observe(sent_at.elapsed().as_secs_f64());
                 }
             }
         };
@@ -99,7 +121,13 @@ impl Replication {
         let mut next = Position(sent.load(Ordering::Relaxed));
         while let Ok(slot) = pieces.reserve().await {
             if self.log.is_master() {
-                drop(timeout(self.config.slave_timeout / 4, self.log.store.copyable_beyond(next)).await);
+                drop(
+                    timeout(
+                        self.config.slave_timeout / 4,
+                        self.log.store.copyable_beyond(next),
+                    )
+                    .await,
+                );
             }
             let end = self.log.store.copyable_end();
             if !self.log.is_master() && next >= end {
@@ -112,7 +140,13 @@ impl Replication {
                 false => {
                     let read = self.log.read(move |log| {
                         let (piece, next) = log.log_chunk(next, end, PAGE_BYTES)?;
-                        Ok((LogChunk { bytes: Bytes::copy_from_slice(&piece.bytes), ..piece }, next))
+                        Ok((
+                            LogChunk {
+                                bytes: Bytes::copy_from_slice(&piece.bytes),
+                                ..piece
+                            },
+                            next,
+                        ))
                     });
                     read.await?
                 }
@@ -132,22 +166,40 @@ impl Replication {
 
 impl Follower {
     pub(super) async fn set_partial(&self, is_partial: bool) -> Result<()> {
-        Ok(self.log.store.submit(0, move |writer| writer.set_partial(is_partial)).await?.wait().await??)
+        Ok(self
+            .log
+            .store
+            .submit(0, move |writer| writer.set_partial(is_partial))
+            .await?
+            .wait()
+            .await??)
     }
 
     /// The follower's end: copies until the source has no more, or the link breaks.
     pub(super) async fn follow(&self, source: &LogSummary, mine: LogSummary) -> Result<()> {
-        let (silence_limit, broken) =
-            (self.config.slave_timeout, |status| Error::TryAgain(describe(&status)));
-        let may_lack_acknowledged = mine.end < if source.is_master() { source.confirmed } else { source.end };
+        let (silence_limit, broken) = (self.config.slave_timeout, |status| {
+            Error::TryAgain(describe(&status))
+        });
+        let may_lack_acknowledged = mine.end
+            < if source.is_master() {
+                source.confirmed
+            } else {
+                source.end
+            };
         let mut is_partial = mine.partial || may_lack_acknowledged;
         self.set_partial(is_partial).await?;
         source.epochs.clone_into(&mut self.source_epochs.lock());
         let (requests, outbound) = mpsc::channel(PIECES_IN_FLIGHT);
-        drop(requests.try_send(FollowRequest { held: mine.end, follower: Some(mine) }));
+        drop(requests.try_send(FollowRequest {
+            held: mine.end,
+            follower: Some(mine),
+        }));
         let mut client = self.peers.dialer().connect(source.address())?.replica();
         let opened = timeout(silence_limit, client.follow(ReceiverStream::new(outbound))).await;
-        let mut pieces = opened.map_err(|_| silent("master", silence_limit))?.map_err(broken)?.into_inner();
+        let mut pieces = opened
+            .map_err(|_| silent("master", silence_limit))?
+            .map_err(broken)?
+            .into_inner();
 
         let (queued, mut in_order) = mpsc::channel(PIECES_IN_FLIGHT);
         let copying = async move {
@@ -175,10 +227,18 @@ impl Follower {
                     self.set_partial(false).await?;
                     is_partial = false;
                 }
-                self.has_followed.fetch_or(source.is_master(), Ordering::Relaxed);
+                self.has_followed
+                    .fetch_or(source.is_master(), Ordering::Relaxed);
                 self.status.set_problem(None);
                 // If the stream has broken, its other half will say why.
-                drop(requests.send(FollowRequest { follower: None, held }).await);
+                drop(
+                    requests
+                        .send(FollowRequest {
+                            follower: None,
+                            held,
+                        })
+                        .await,
+                );
             }
             Ok(())
         };

@@ -51,7 +51,13 @@ impl Replication {
         metrics: Arc<Metrics>,
         side: Side,
     ) -> Self {
-        Self { config, log, lifecycle, metrics, side }
+        Self {
+            config,
+            log,
+            lifecycle,
+            metrics,
+            side,
+        }
     }
 
     pub(crate) async fn log_summary(&self) -> Result<LogSummary> {
@@ -95,13 +101,23 @@ fn replicates_synchronously(config: &Config, log: &Log) -> bool {
 
 /// Describes the log up to `end`, where `state` holds. A log that awaits its first snapshot does not know its own
 /// epochs, so those of the log that it is copied from are given.
-fn summarise(log: &Log, peers: &Peers, state: &State, end: Position, source_epochs: &[Epoch]) -> LogSummary {
+fn summarise(
+    log: &Log,
+    peers: &Peers,
+    state: &State,
+    end: Position,
+    source_epochs: &[Epoch],
+) -> LogSummary {
     let lineage = &state.lineage;
     let reader = log.store.reader();
     let first_segment = reader.segments().into_iter().next().unwrap_or_default();
     let headless = reader.is_awaiting_snapshot();
     let epochs = if headless {
-        source_epochs.iter().filter(|epoch| epoch.start < end.0).copied().collect()
+        source_epochs
+            .iter()
+            .filter(|epoch| epoch.start < end.0)
+            .copied()
+            .collect()
     } else {
         lineage.epochs.clone()
     };
@@ -117,7 +133,11 @@ fn summarise(log: &Log, peers: &Peers, state: &State, end: Position, source_epoc
             || state.timers.len() > 0
             || !state.transactions.undecided.is_empty(),
         master_id: lineage.started.broker_id,
-        confirming_slave: if lineage.pairing.waits_for_slave() { lineage.pairing.slave_id } else { None },
+        confirming_slave: if lineage.pairing.waits_for_slave() {
+            lineage.pairing.slave_id
+        } else {
+            None
+        },
         confirming_since: lineage.pairing.since,
         confirmed: lineage.replicated.0,
         partial: log.store.is_partial(),

@@ -32,7 +32,10 @@ pub(super) struct Promotions {
 impl Default for Promotions {
     fn default() -> Self {
         let (asked, requests) = mpsc::channel(1);
-        Self { asked, requests: requests.into() }
+        Self {
+            asked,
+            requests: requests.into(),
+        }
     }
 }
 
@@ -74,36 +77,59 @@ impl Follower {
             .iter()
             .chain([&logs.mine])
             .map(History::term)
-            .chain(self.peers.same_group().into_iter().map(|listed| listed.term));
+            .chain(
+                self.peers
+                    .same_group()
+                    .into_iter()
+                    .map(|listed| listed.term),
+            );
         let term = terms.max().unwrap_or(0).saturating_add(1);
         let sync = replicates_synchronously(&self.config, &self.log);
         let progress = self.stand_down().await?;
         let follower = Arc::clone(self);
-        let mut pairing = Pairing { sync, alone: sync && alone, ..Pairing::default() };
+        let mut pairing = Pairing {
+            sync,
+            alone: sync && alone,
+            ..Pairing::default()
+        };
         if !alone {
             let lineage = Arc::clone(&self.log.store.state().lineage);
             pairing.expected = lineage.pairing.expected.clone();
             if !lineage.epochs.is_empty() {
                 pairing.expect(lineage.started.broker_id, lineage.started.address.clone());
             }
-            pairing.expected.retain(|slave| slave.id != self.config.id());
+            pairing
+                .expected
+                .retain(|slave| slave.id != self.config.id());
         }
         // The store is flushed when it closes, before anything is written at the new term.
         self.log
             .store
             .submit(0, move |writer| {
-                begin_epoch(&follower.config, &follower.peers.address, writer, term, pairing)
+                begin_epoch(
+                    &follower.config,
+                    &follower.peers.address,
+                    writer,
+                    term,
+                    pairing,
+                )
             })
             .await?
             .wait()
             .await??;
-        self.lifecycle.restart(Next::Lead { progress, expects_slave: false });
+        self.lifecycle.restart(Next::Lead {
+            progress,
+            expects_slave: false,
+        });
         Ok(term)
     }
 
     /// Copies whatever the others have and this broker lacks. A live master steps down first, so that it loses nothing.
     async fn gather_log(&self) -> Result<GroupLogs> {
-        let (mut logs, deadline) = (self.probe_peers().await?, Instant::now() + STEP_DOWN_TIMEOUT);
+        let (mut logs, deadline) = (
+            self.probe_peers().await?,
+            Instant::now() + STEP_DOWN_TIMEOUT,
+        );
         if let Some(master) = logs.master().cloned() {
             if logs.mine.plan(&master) != Plan::Copy {
                 return Err(Error::Conflict(
@@ -115,9 +141,15 @@ impl Follower {
             stepped_down
                 .map_err(|_| Error::Conflict("the master is up, and does not answer".into()))?
                 .map_err(|status| Error::Conflict(describe(&status)))?;
-            while !logs.peers.iter().any(|peer| peer.id() == master.id() && !peer.is_master()) {
+            while !logs
+                .peers
+                .iter()
+                .any(|peer| peer.id() == master.id() && !peer.is_master())
+            {
                 if Instant::now() >= deadline {
-                    return Err(Error::Conflict("the master has not handed over its log; try again".into()));
+                    return Err(Error::Conflict(
+                        "the master has not handed over its log; try again".into(),
+                    ));
                 }
                 sleep(Duration::from_millis(20)).await;
                 logs = self.probe_peers().await?;
@@ -166,11 +198,15 @@ impl Follower {
             return None;
         }
         if !pairing.sync {
-            return Some("the master did not wait for its slave, so this one may lack acknowledged messages");
+            return Some(
+                "the master did not wait for its slave, so this one may lack acknowledged messages",
+            );
         }
         let is_paired_slave = pairing.slave_id == Some(self.config.id());
         if pairing.alone || !is_paired_slave && !has_paired_slave_answered {
-            return Some("the master did not wait for this slave, which may lack acknowledged messages");
+            return Some(
+                "the master did not wait for this slave, which may lack acknowledged messages",
+            );
         }
         let may_have_run_alone = is_paired_slave && !self.is_informed();
         may_have_run_alone

@@ -80,7 +80,9 @@ impl Follower {
                     );
                     Ok(())
                 }
-                _ => Err(Error::TryAgain("the master has not taken the consumers' progress yet".into())),
+                _ => Err(Error::TryAgain(
+                    "the master has not taken the consumers' progress yet".into(),
+                )),
             }
         };
         forward(self.drain().await?).await?;

@@ -51,48 +51,98 @@ struct TrimCost<'a> {
     freed_per_copied: u64,
 }
 
-pub(super) fn choose(log: &Reader, state: &State, needs: &Needs, inputs: &TrimInputs) -> Result<Choice> {
-    let TrimInputs { segments, limit, wanted, may_roll, image_bytes, room_bytes } = inputs;
-    let Some((last, sealed)) = segments.split_last() else { return Ok(Choice::Wait) };
+pub(super) fn choose(
+    log: &Reader,
+    state: &State,
+    needs: &Needs,
+    inputs: &TrimInputs,
+) -> Result<Choice> {
+    let TrimInputs {
+        segments,
+        limit,
+        wanted,
+        may_roll,
+        image_bytes,
+        room_bytes,
+    } = inputs;
+    let Some((last, sealed)) = segments.split_last() else {
+        return Ok(Choice::Wait);
+    };
     let mut cost = TrimCost {
         log,
         kept: needs.kept(log, &state.catalog),
         waiting: Vec::new(),
         start: segments[0].start,
         image_bytes: *image_bytes,
-        freed_per_copied: if wanted.is_some() { FREED_PER_COPIED_IF_URGENT } else { FREED_PER_COPIED },
+        freed_per_copied: if wanted.is_some() {
+            FREED_PER_COPIED_IF_URGENT
+        } else {
+            FREED_PER_COPIED
+        },
     };
 
     // A few are enough to try, since the next look goes on from there.
-    let ends: Vec<_> = sealed.iter().map(|segment| segment.end).filter(|end| end <= limit).collect();
-    let enough = wanted.map_or(ends.len(), |wanted| ends.partition_point(|end| *end < wanted));
-    let is_tried =
-        |index: &usize| (index + 1).is_power_of_two() || index + 1 == ends.len() || *index == enough;
-    let in_order_of_preference = (enough..ends.len()).chain((0..enough).rev()).filter(is_tried);
+    let ends: Vec<_> = sealed
+        .iter()
+        .map(|segment| segment.end)
+        .filter(|end| end <= limit)
+        .collect();
+    let enough = wanted.map_or(ends.len(), |wanted| {
+        ends.partition_point(|end| *end < wanted)
+    });
+    let is_tried = |index: &usize| {
+        (index + 1).is_power_of_two() || index + 1 == ends.len() || *index == enough
+    };
+    let in_order_of_preference = (enough..ends.len())
+        .chain((0..enough).rev())
+        .filter(is_tried);
     // Listing the timers is the dearest part, so it is left until the messages alone would allow a trim.
-    let affordable: Vec<_> =
-        in_order_of_preference.map(|index| ends[index]).filter(|end| cost.is_worthwhile(*end)).collect();
+    let affordable: Vec<_> = in_order_of_preference
+        .map(|index| ends[index])
+        .filter(|end| cost.is_worthwhile(*end))
+        .collect();
     let may_roll = *may_roll && cost.would_drop_from(last) && cost.is_worthwhile(last.end);
     if !affordable.is_empty() || may_roll {
-        cost.waiting = state.timers.positions().chain(state.transactions.undecided.keys().copied()).collect();
+        cost.waiting = state
+            .timers
+            .positions()
+            .chain(state.transactions.undecided.keys().copied())
+            .collect();
     }
     // Units do not pack segments tightly, so half the room is left over, unless not even one segment could then go.
     let step_towards = |goal: Position| {
-        let fitting = ends.partition_point(|end| *end <= goal && cost.costs_at_most(*end, room_bytes / 2));
-        ends[..fitting].last().or(ends.first().filter(|end| cost.costs_at_most(**end, *room_bytes))).copied()
+        let fitting =
+            ends.partition_point(|end| *end <= goal && cost.costs_at_most(*end, room_bytes / 2));
+        ends[..fitting]
+            .last()
+            .or(ends
+                .first()
+                .filter(|end| cost.costs_at_most(**end, *room_bytes)))
+            .copied()
     };
-    Ok(match affordable.into_iter().find(|end| cost.is_worthwhile(*end)).and_then(step_towards) {
-        Some(start) => {
-            let kept = |key| {
-                cost.kept
-                    .get(&key)
-                    .map_or(vec![crate::model::state::EVERY_OFFSET], |kept| kept.iter().cloned().collect())
-            };
-            Choice::Trim(start, log.plan_trim(start, std::mem::take(&mut cost.waiting), kept)?)
-        }
-        None if may_roll && cost.is_worthwhile(last.end) => Choice::Roll,
-        None => Choice::Wait,
-    })
+    Ok(
+        match affordable
+            .into_iter()
+            .find(|end| cost.is_worthwhile(*end))
+            .and_then(step_towards)
+        {
+            Some(start) => {
+                let kept = |key| {
+                    cost.kept
+                        .get(&key)
+                        .map_or(vec![crate::model::state::EVERY_OFFSET], |kept| {
+                            kept.iter().cloned().collect()
+                        })
+                };
+                Choice::Trim(
+                    start,
+                    log.plan_trim(start, std::mem::take(&mut cost.waiting), kept)?,
+                )
+            }
+            None if may_roll && cost.is_worthwhile(last.end) => Choice::Roll,
+            None => Choice::Wait,
+        },
+    )
 }
 
 impl TrimCost<'_> {
@@ -105,17 +155,25 @@ impl TrimCost<'_> {
                 .iter()
                 .take_while(|range| range.start < last)
                 .map(|range| range.start..range.end.min(last));
-            Some(ranges.map(|range| queue.extent(range.clone()) - queue.extent_moved_to(&range, end)).sum())
+            Some(
+                ranges
+                    .map(|range| queue.extent(range.clone()) - queue.extent_moved_to(&range, end))
+                    .sum(),
+            )
         })
     }
 
     fn would_drop_from(&self, segment: &Range<Position>) -> bool {
         self.kept.iter().any(|(key, kept)| {
-            let from =
-                self.log.queue(*key).map_or(Offset(0), |mut queue| queue.offset_at_position(segment.start));
-            let (gone, in_segment) =
-                (self.log.trimmed_ranges(*key), from..self.log.end_offset(*key).max(from));
-            kept.gaps(&in_segment).any(|dropped| !gone.contains(&dropped))
+            let from = self.log.queue(*key).map_or(Offset(0), |mut queue| {
+                queue.offset_at_position(segment.start)
+            });
+            let (gone, in_segment) = (
+                self.log.trimmed_ranges(*key),
+                from..self.log.end_offset(*key).max(from),
+            );
+            kept.gaps(&in_segment)
+                .any(|dropped| !gone.contains(&dropped))
         })
     }
 
@@ -125,18 +183,28 @@ impl TrimCost<'_> {
 
     fn costs_at_most(&self, end: Position, allowed_bytes: u64) -> bool {
         let is_within = |Extent { messages, bytes }: &Extent| {
-            bytes + messages * SURVIVOR_OVERHEAD_BYTES <= allowed_bytes && *messages <= MAX_SURVIVORS
+            bytes + messages * SURVIVOR_OVERHEAD_BYTES <= allowed_bytes
+                && *messages <= MAX_SURVIVORS
         };
-        let mut cost = Extent { messages: 0, bytes: self.image_bytes };
-        self.kept_before(end).chain(std::iter::once_with(|| self.waiting_before(end))).all(|more| {
-            cost += more;
-            is_within(&cost)
-        })
+        let mut cost = Extent {
+            messages: 0,
+            bytes: self.image_bytes,
+        };
+        self.kept_before(end)
+            .chain(std::iter::once_with(|| self.waiting_before(end)))
+            .all(|more| {
+                cost += more;
+                is_within(&cost)
+            })
     }
 
     fn waiting_before(&self, end: Position) -> Extent {
         let locate = self.log.locator();
-        let before: Vec<_> = self.waiting.iter().filter(|position| locate(**position) < end).collect();
+        let before: Vec<_> = self
+            .waiting
+            .iter()
+            .filter(|position| locate(**position) < end)
+            .collect();
         let samples = fastrand::choose_multiple(before.iter(), SAMPLES);
         let sampled_bytes: usize = samples
             .iter()

@@ -66,7 +66,14 @@ impl Retention {
         groups: Arc<Groups>,
         least_held_by_slaves: LeastHeldBySlaves,
     ) -> Self {
-        Self { config, clock, log, spread, groups, least_held_by_slaves }
+        Self {
+            config,
+            clock,
+            log,
+            spread,
+            groups,
+            least_held_by_slaves,
+        }
     }
 
     pub(crate) async fn run_retention(self: Arc<Self>) {
@@ -79,7 +86,11 @@ impl Retention {
         let mut last_error = None;
         while self.log.store.failure().is_none() {
             tokio::time::sleep(SHORTEST_PAUSE).await;
-            let error = trimmer.run_once().await.err().map(|error| error.to_string());
+            let error = trimmer
+                .run_once()
+                .await
+                .err()
+                .map(|error| error.to_string());
             if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                 tracing::warn!("old data is not being removed: {error}");
             }
@@ -90,8 +101,9 @@ impl Retention {
     async fn note_shortage(&self, is_refusing: bool) -> Result<()> {
         let mut holder = None;
         if is_refusing {
-            let mut text =
-                usage(&self.log, &self.config, &self.clock, &Principal::trusted()).await?.greatest_holder();
+            let mut text = usage(&self.log, &self.config, &self.clock, &Principal::trusted())
+                .await?
+                .greatest_holder();
             for group in self.spread.unheard_groups() {
                 text.push_str(&format!(
                     "; it trims no topic that it shares with {group} until that is back or retired"
@@ -107,9 +119,13 @@ impl Retention {
         };
         let cause = holder.map(|holder| explain(&format!("{holder}; ")));
         // With access control, not every client may know of that topic or group.
-        let for_clients = cause
-            .clone()
-            .map(|cause| if self.config.security.access_file.is_some() { explain("") } else { cause });
+        let for_clients = cause.clone().map(|cause| {
+            if self.config.security.access_file.is_some() {
+                explain("")
+            } else {
+                cause
+            }
+        });
         match (self.log.shortage.replace(for_clients), cause) {
             (None, Some(cause)) => tracing::error!("{cause}"),
             (Some(_), None) => tracing::info!("the disk has room again"),
@@ -120,13 +136,20 @@ impl Retention {
 
     /// Notes since when each named broadcast instance has been away.
     async fn note_absent_instances(&self) -> Result<()> {
-        let (groups, now_ms) = (self.log.store.state().catalog.groups.clone(), self.clock.steady().0);
-        let named = groups
-            .iter()
-            .filter(|(name, _)| GroupName(name).is_instance() && !GroupName(name).is_unnamed_instance());
+        let (groups, now_ms) = (
+            self.log.store.state().catalog.groups.clone(),
+            self.clock.steady().0,
+        );
+        let named = groups.iter().filter(|(name, _)| {
+            GroupName(name).is_instance() && !GroupName(name).is_unnamed_instance()
+        });
         let changes: Vec<_> = named
             .map(|(name, group)| {
-                (name.clone(), !self.groups.has_members(name), group.attendance.away_since_ms.is_some())
+                (
+                    name.clone(),
+                    !self.groups.has_members(name),
+                    group.attendance.away_since_ms.is_some(),
+                )
             })
             .filter(|(_, is_away, was_away)| is_away != was_away)
             .collect();
@@ -165,11 +188,18 @@ impl Trimmer {
             return Ok(());
         }
         // Once this is answered, the state and the queues have all that is in those segments, bar the last.
-        let (is_refusing, room_bytes) =
-            retention.log.write(0, |writer| Ok((writer.is_short_of_space()?, writer.room_bytes()?))).await?;
+        let (is_refusing, room_bytes) = retention
+            .log
+            .write(0, |writer| {
+                Ok((writer.is_short_of_space()?, writer.room_bytes()?))
+            })
+            .await?;
         retention.note_shortage(is_refusing).await?;
         // With the disk full, these may fail, and a trim is what would cure that.
-        let noted = retention.note_absent_instances().await.and(retention.groups.save_progress().await);
+        let noted = retention
+            .note_absent_instances()
+            .await
+            .and(retention.groups.save_progress().await);
 
         let settled = std::mem::replace(&mut self.settled, retention.log.store.written_end());
         let inputs = TrimInputs {
@@ -188,11 +218,18 @@ impl Trimmer {
         let look = retention.log.read(move |log| {
             // Only the survey is timed: a wait for the disk costs nothing, and says nothing of the next look.
             let surveying = Instant::now();
-            let over_size =
-                inputs.segments.iter().map(|segment| segment.end).find(|end| *end - start >= excess_bytes);
+            let over_size = inputs
+                .segments
+                .iter()
+                .map(|segment| segment.end)
+                .find(|end| *end - start >= excess_bytes);
             let over_size = over_size.filter(|_| excess_bytes > 0);
             let needs = Needs::survey(&surveyor, log, &state, lacking_bytes > 0, over_size)?;
-            Ok((choice::choose(log, &state, &needs, &inputs)?, needs, surveying.elapsed()))
+            Ok((
+                choice::choose(log, &state, &needs, &inputs)?,
+                needs,
+                surveying.elapsed(),
+            ))
         });
         let (choice, needs, cost) = look.await?;
         let pause = (cost * PAUSE_PER_LOOK).min(config.retention / LOOKS_PER_RETENTION);
@@ -200,10 +237,13 @@ impl Trimmer {
         match choice {
             Choice::Wait => {}
             Choice::Roll => {
-                let interval =
-                    EARLY_ROLL_INTERVAL.min(config.retention).min(config.max_age.unwrap_or(Duration::MAX));
-                (self.next_early_roll, self.next_look) =
-                    (retention.clock.steady_after(interval.as_millis() as u64), began);
+                let interval = EARLY_ROLL_INTERVAL
+                    .min(config.retention)
+                    .min(config.max_age.unwrap_or(Duration::MAX));
+                (self.next_early_roll, self.next_look) = (
+                    retention.clock.steady_after(interval.as_millis() as u64),
+                    began,
+                );
                 retention.log.write(0, |writer| Ok(writer.roll()?)).await?;
             }
             Choice::Trim(start, trim) => {
@@ -222,9 +262,14 @@ impl Trimmer {
             let Some(losses) = needs.losses(&log, &writer.state().catalog, &trim) else {
                 return Ok(Vec::new());
             };
-            let events: Vec<_> =
-                losses.iter().flat_map(|loss| loss.events()).chain([Event::Trimmed(start.0)]).collect();
-            writer.trim(trim, |unit| events.iter().for_each(|event| _ = event.log(unit)))?;
+            let events: Vec<_> = losses
+                .iter()
+                .flat_map(|loss| loss.events())
+                .chain([Event::Trimmed(start.0)])
+                .collect();
+            writer.trim(trim, |unit| {
+                events.iter().for_each(|event| _ = event.log(unit))
+            })?;
             Ok(losses)
         });
         for loss in finish.await? {

@@ -49,8 +49,14 @@ pub(super) struct Loss {
 
 impl Loss {
     pub(super) fn events(&self) -> [Event; 2] {
-        let (group, offsets) =
-            (self.attendance.group.clone(), self.dead_letters.iter().cloned().map(stored_range).collect());
+        let (group, offsets) = (
+            self.attendance.group.clone(),
+            self.dead_letters
+                .iter()
+                .cloned()
+                .map(stored_range)
+                .collect(),
+        );
         [
             Event::Attended(self.attendance.clone()),
             Event::DeadLettersCleared(DeadLettersCleared { group, offsets }),
@@ -73,22 +79,39 @@ impl Needs {
         let mut rules = HashMap::new();
         for topic in catalog.topics.values() {
             let Some(id) = topic.id else { continue };
-            let own_ms = topic.layout.retention.and_then(|retention| retention.keep_ms);
+            let own_ms = topic
+                .layout
+                .retention
+                .and_then(|retention| retention.keep_ms);
             let kept_for = own_ms.map_or(config.retention, Duration::from_millis);
             let max_age = config.max_age_of(Some(&topic.layout));
             rules.insert(
                 id,
-                Rule { topic: Some(topic), kept_for, max_age, keeps_young: true, keeps_all: false },
+                Rule {
+                    topic: Some(topic),
+                    kept_for,
+                    max_age,
+                    keeps_young: true,
+                    keeps_all: false,
+                },
             );
         }
         if is_short {
-            let lasting = catalog.groups.iter().filter(|(name, _)| !GroupName(name).is_unnamed_instance());
+            let lasting = catalog
+                .groups
+                .iter()
+                .filter(|(name, _)| !GroupName(name).is_unnamed_instance());
             let read = lasting.flat_map(|(_, group)| group.subscriptions.keys());
             for (id, _) in read.filter_map(|topic| catalog.readable(topic)) {
                 rules.entry(id).and_modify(|rule| rule.keeps_young = false);
             }
         }
-        for id in retention.spread.unheard_by_topic(catalog).into_iter().filter_map(|(topic, _)| topic.id) {
+        for id in retention
+            .spread
+            .unheard_by_topic(catalog)
+            .into_iter()
+            .filter_map(|(topic, _)| topic.id)
+        {
             rules.entry(id).and_modify(|rule| rule.keeps_all = true);
         }
         // Retries and dead letters are kept only for as long as they are wanted.
@@ -101,30 +124,61 @@ impl Needs {
         };
 
         let mut cutoffs = BTreeMap::new();
-        for (key, mut queue) in log.queue_keys().into_iter().filter_map(|key| Some((key, log.queue(key)?))) {
+        for (key, mut queue) in log
+            .queue_keys()
+            .into_iter()
+            .filter_map(|key| Some((key, log.queue(key)?)))
+        {
             let rule = rules.get(&key.topic).unwrap_or(&of_groups);
-            let mut floor = rule.topic.map_or(Offset(0), |topic| topic.deleted_below(key.queue));
+            let mut floor = rule
+                .topic
+                .map_or(Offset(0), |topic| topic.deleted_below(key.queue));
             if rule.keeps_all {
-                cutoffs.insert(key, Cutoffs { floor, young: Offset(0), oldest_absence: SteadyMs(i64::MIN) });
+                cutoffs.insert(
+                    key,
+                    Cutoffs {
+                        floor,
+                        young: Offset(0),
+                        oldest_absence: SteadyMs(i64::MIN),
+                    },
+                );
                 continue;
             }
             if let Some(end) = over_size {
                 floor = floor.max(queue.offset_at_position(end));
             }
             let end = queue.end_offset();
-            let mut first_within =
-                |age| queue.offset_at_time(now.before(age).0, |message| state.timeline.steady_of(message).0);
+            let mut first_within = |age| {
+                queue.offset_at_time(now.before(age).0, |message| {
+                    state.timeline.steady_of(message).0
+                })
+            };
             if let Some(max_age) = rule.max_age {
                 floor = floor.max(first_within(max_age)?);
             }
-            let young = if rule.keeps_young { first_within(rule.kept_for)? } else { end };
-            cutoffs.insert(key, Cutoffs { floor, young, oldest_absence: now.before(rule.kept_for) });
+            let young = if rule.keeps_young {
+                first_within(rule.kept_for)?
+            } else {
+                end
+            };
+            cutoffs.insert(
+                key,
+                Cutoffs {
+                    floor,
+                    young,
+                    oldest_absence: now.before(rule.kept_for),
+                },
+            );
         }
         Ok(Self(cutoffs))
     }
 
     /// For each queue, the offsets that are there and must stay.
-    pub(super) fn kept(&self, log: &Reader, catalog: &Catalog) -> BTreeMap<QueueKey, RangeSet<Offset>> {
+    pub(super) fn kept(
+        &self,
+        log: &Reader,
+        catalog: &Catalog,
+    ) -> BTreeMap<QueueKey, RangeSet<Offset>> {
         let young = self
             .0
             .iter()
@@ -133,7 +187,10 @@ impl Needs {
         for group in catalog.groups.values() {
             for (key, wanted) in wanted_by(log, catalog, group) {
                 let is_holding = |cutoffs: &Cutoffs| {
-                    group.attendance.away_since_ms.is_none_or(|since| since >= cutoffs.oldest_absence.0)
+                    group
+                        .attendance
+                        .away_since_ms
+                        .is_none_or(|since| since >= cutoffs.oldest_absence.0)
                 };
                 kept.get_mut(&key)
                     .filter(|_| self.0.get(&key).is_some_and(is_holding))
@@ -142,8 +199,13 @@ impl Needs {
             }
         }
         for ((key, kept), cutoffs) in kept.iter_mut().zip(self.0.values()) {
-            let removed = log.trimmed_ranges(*key).into_iter().chain([Offset(0)..cutoffs.floor]);
-            removed.filter(|offsets| !offsets.is_empty()).for_each(|offsets| kept.remove(offsets));
+            let removed = log
+                .trimmed_ranges(*key)
+                .into_iter()
+                .chain([Offset(0)..cutoffs.floor]);
+            removed
+                .filter(|offsets| !offsets.is_empty())
+                .for_each(|offsets| kept.remove(offsets));
         }
         kept
     }
@@ -154,24 +216,44 @@ impl Needs {
             let gone: RangeSet<_> = trim.trimmed_ranges(key).into_iter().collect();
             offsets.intersection(&gone).collect::<Vec<_>>()
         };
-        if self.kept(log, catalog).iter().any(|(key, kept)| !taken_of(*key, kept).is_empty()) {
+        if self
+            .kept(log, catalog)
+            .iter()
+            .any(|(key, kept)| !taken_of(*key, kept).is_empty())
+        {
             return None;
         }
         let loss = |(name, group): (&String, &std::sync::Arc<Group>)| {
             let (mut messages, mut dead_letters) = (0, Vec::new());
             for (key, wanted) in wanted_by(log, catalog, group) {
                 let taken = taken_of(key, &wanted);
-                messages += taken.iter().map(|offsets| offsets.end - offsets.start).sum::<u64>();
-                dead_letters.extend(taken.into_iter().filter(|_| key == group.dead_letter_queue()));
+                messages += taken
+                    .iter()
+                    .map(|offsets| offsets.end - offsets.start)
+                    .sum::<u64>();
+                dead_letters.extend(
+                    taken
+                        .into_iter()
+                        .filter(|_| key == group.dead_letter_queue()),
+                );
             }
-            let Attendance { missed, untold, away_since_ms, .. } = group.attendance;
+            let Attendance {
+                missed,
+                untold,
+                away_since_ms,
+                ..
+            } = group.attendance;
             let attendance = Attendance {
                 group: name.clone(),
                 missed: missed + messages,
                 untold: untold + messages,
                 away_since_ms,
             };
-            (messages > 0).then_some(Loss { attendance, messages, dead_letters })
+            (messages > 0).then_some(Loss {
+                attendance,
+                messages,
+                dead_letters,
+            })
         };
         Some(catalog.groups.iter().filter_map(loss).collect())
     }
@@ -183,7 +265,15 @@ fn wanted_by<'a>(
     catalog: &'a Catalog,
     group: &'a Group,
 ) -> impl Iterator<Item = (QueueKey, RangeSet<Offset>)> {
-    let views = group.subscriptions.values().flat_map(|subscription| catalog.queues_of(group, subscription));
-    let dead_letters = (group.dead_letter_queue(), group.cleared_dead_letters.gaps(&EVERY_OFFSET).collect());
-    views.map(|view| (view.key, view.done(log).gaps(&EVERY_OFFSET).collect())).chain([dead_letters])
+    let views = group
+        .subscriptions
+        .values()
+        .flat_map(|subscription| catalog.queues_of(group, subscription));
+    let dead_letters = (
+        group.dead_letter_queue(),
+        group.cleared_dead_letters.gaps(&EVERY_OFFSET).collect(),
+    );
+    views
+        .map(|view| (view.key, view.done(log).gaps(&EVERY_OFFSET).collect()))
+        .chain([dead_letters])
 }

@@ -15,7 +15,12 @@ use crate::log::Log;
 use crate::model::state::{Catalog, EVERY_OFFSET, GroupName, State, Topic};
 
 /// Topics and groups are in order of size, the largest first.
-pub(crate) async fn usage(log: &Log, config: &Config, clock: &Clock, by: &Principal) -> Result<Usage> {
+pub(crate) async fn usage(
+    log: &Log,
+    config: &Config,
+    clock: &Clock,
+    by: &Principal,
+) -> Result<Usage> {
     let state = log.state();
     let now_ms = clock.wall_ms();
     let disk = log.store.disk_space()?;
@@ -34,7 +39,10 @@ pub(crate) async fn usage(log: &Log, config: &Config, clock: &Clock, by: &Princi
         topics.sort_by_key(|topic| Reverse(topic.bytes));
         groups.sort_by_key(|group| Reverse((group.bytes, group.messages)));
         Ok(Usage {
-            log_bytes: log.segments().first().map_or(0, |first| log_end - first.start),
+            log_bytes: log
+                .segments()
+                .first()
+                .map_or(0, |first| log_end - first.start),
             disk_bytes: disk.total_bytes,
             available_bytes: disk.available_bytes,
             refuses_sends,
@@ -47,15 +55,28 @@ pub(crate) async fn usage(log: &Log, config: &Config, clock: &Clock, by: &Princi
 }
 
 fn topic_usage(log: &Reader, state: &State) -> Vec<TopicUsage> {
-    let live = state.catalog.topics.iter().filter_map(|(name, topic)| Some((name, topic.id?, &**topic)));
+    let live = state
+        .catalog
+        .topics
+        .iter()
+        .filter_map(|(name, topic)| Some((name, topic.id?, &**topic)));
     let measure = |(name, id, topic): (&String, _, &Topic)| {
-        let mut usage = TopicUsage { topic: name.clone(), ..Default::default() };
+        let mut usage = TopicUsage {
+            topic: name.clone(),
+            ..Default::default()
+        };
         for key in (0..topic.readable_queues).map(|queue| QueueKey { topic: id, queue }) {
             let offsets = topic.deleted_below(key.queue)..EVERY_OFFSET.end;
-            let stored = log.queue(key).map(|mut queue| queue.extent(offsets)).unwrap_or_default();
-            (usage.messages, usage.bytes) = (usage.messages + stored.messages, usage.bytes + stored.bytes);
-            (usage.received, usage.delayed) =
-                (usage.received + log.end_offset(key).0, usage.delayed + state.timers.count_for(key));
+            let stored = log
+                .queue(key)
+                .map(|mut queue| queue.extent(offsets))
+                .unwrap_or_default();
+            (usage.messages, usage.bytes) =
+                (usage.messages + stored.messages, usage.bytes + stored.bytes);
+            (usage.received, usage.delayed) = (
+                usage.received + log.end_offset(key).0,
+                usage.delayed + state.timers.count_for(key),
+            );
         }
         usage
     };
@@ -64,18 +85,33 @@ fn topic_usage(log: &Reader, state: &State) -> Vec<TopicUsage> {
 
 fn group_usage(log: &Reader, catalog: &Catalog, now_ms: i64) -> Vec<GroupUsage> {
     let add = |usage: &mut GroupUsage, key, done: &RangeSet<Offset>| {
-        let Some(mut queue) = log.queue(key) else { return };
+        let Some(mut queue) = log.queue(key) else {
+            return;
+        };
         let all = Offset(0)..queue.end_offset();
         let wanted: mrmq_store::Extent = done.gaps(&all).map(|gap| queue.extent(gap)).sum();
-        let oldest = done.gaps(&all).next().and_then(|gap| queue.message(gap.start).ok());
-        (usage.messages, usage.bytes) = (usage.messages + wanted.messages, usage.bytes + wanted.bytes);
+        let oldest = done
+            .gaps(&all)
+            .next()
+            .and_then(|gap| queue.message(gap.start).ok());
+        (usage.messages, usage.bytes) =
+            (usage.messages + wanted.messages, usage.bytes + wanted.bytes);
         usage.done += all.end.0 - wanted.messages;
-        usage.oldest_ms =
-            usage.oldest_ms.max(oldest.map_or(0, |oldest| (now_ms - oldest.store_time_ms).max(0) as u64));
+        usage.oldest_ms = usage
+            .oldest_ms
+            .max(oldest.map_or(0, |oldest| (now_ms - oldest.store_time_ms).max(0) as u64));
     };
     let mut usages = Vec::new();
-    for (name, group) in catalog.groups.iter().filter(|(name, _)| !GroupName(name).is_unnamed_instance()) {
-        let of = |topic| GroupUsage { group: name.clone(), topic, ..Default::default() };
+    for (name, group) in catalog
+        .groups
+        .iter()
+        .filter(|(name, _)| !GroupName(name).is_unnamed_instance())
+    {
+        let of = |topic| GroupUsage {
+            group: name.clone(),
+            topic,
+            ..Default::default()
+        };
         for (topic, subscription) in &group.subscriptions {
             let mut usage = of(topic.clone());
             catalog
@@ -83,8 +119,15 @@ fn group_usage(log: &Reader, catalog: &Catalog, now_ms: i64) -> Vec<GroupUsage> 
                 .for_each(|view| add(&mut usage, view.key, &view.done(log)));
             usages.push(usage);
         }
-        let mut dead = GroupUsage { is_dead_letters: true, ..of(format!("{DEAD_LETTER_PREFIX}{name}")) };
-        add(&mut dead, group.dead_letter_queue(), &group.cleared_dead_letters);
+        let mut dead = GroupUsage {
+            is_dead_letters: true,
+            ..of(format!("{DEAD_LETTER_PREFIX}{name}"))
+        };
+        add(
+            &mut dead,
+            group.dead_letter_queue(),
+            &group.cleared_dead_letters,
+        );
         usages.extend(Some(dead).filter(|dead| dead.messages > 0));
     }
     usages

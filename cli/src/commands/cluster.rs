@@ -80,22 +80,43 @@ impl Cluster {
             Action::Status => return show_status(admin.cluster_status().await?, output),
             Action::Check { wait } => return check(&mq, wait.unwrap_or_default(), output).await,
             Action::Usage => return partial::show(admin.usage().await, output, show_usage),
-            Action::Promote { name, id, alone, force } => {
-                let BrokerInfo { id, term, address, .. } =
-                    admin.promote_broker(&name, Promotion { id, alone, safety: safety(force) }).await?;
-                let sentence = format!("broker {id}, at {address}, is the master of {name} at term {term}");
+            Action::Promote {
+                name,
+                id,
+                alone,
+                force,
+            } => {
+                let BrokerInfo {
+                    id, term, address, ..
+                } = admin
+                    .promote_broker(
+                        &name,
+                        Promotion {
+                            id,
+                            alone,
+                            safety: safety(force),
+                        },
+                    )
+                    .await?;
+                let sentence =
+                    format!("broker {id}, at {address}, is the master of {name} at term {term}");
                 return Ok(output.result(
                     json!({"broker": name, "id": id, "address": address, "term": term}),
                     sentence,
                 )?);
             }
-            Action::Drain { name, force } => {
-                admin.drain_broker(&name, safety(force)).await.map(|()| (name, Standing::ReadOnly))?
-            }
-            Action::Retire { name, force } => {
-                admin.retire_broker(&name, safety(force)).await.map(|()| (name, Standing::Retired))?
-            }
-            Action::Admit { name } => admin.admit_broker(&name).await.map(|()| (name, Standing::Active))?,
+            Action::Drain { name, force } => admin
+                .drain_broker(&name, safety(force))
+                .await
+                .map(|()| (name, Standing::ReadOnly))?,
+            Action::Retire { name, force } => admin
+                .retire_broker(&name, safety(force))
+                .await
+                .map(|()| (name, Standing::Retired))?,
+            Action::Admit { name } => admin
+                .admit_broker(&name)
+                .await
+                .map(|()| (name, Standing::Active))?,
         };
         Ok(output.result(
             json!({"broker": name, "standing": standing_name(standing)}),
@@ -118,7 +139,10 @@ async fn check(mq: &Client, wait: Duration, output: Output) -> Result<()> {
         tokio::time::sleep(CHECK_INTERVAL).await;
     };
     if problems.is_empty() {
-        output.result(json!({"ok": true}), "every broker is up, and every slave is in sync")?;
+        output.result(
+            json!({"ok": true}),
+            "every broker is up, and every slave is in sync",
+        )?;
         return Ok(());
     }
     for found in &problems {
@@ -127,18 +151,26 @@ async fn check(mq: &Client, wait: Duration, output: Output) -> Result<()> {
     let mut groups: Vec<_> = problems.iter().map(|found| &*found.broker).collect();
     groups.sort_unstable();
     groups.dedup();
-    bail!("not all is well with {}; see `mrmq cluster status`", groups.join(" and "))
+    bail!(
+        "not all is well with {}; see `mrmq cluster status`",
+        groups.join(" and ")
+    )
 }
 
 fn show_status(status: ClusterStatus, output: Output) -> Result<()> {
     let down = |name: &str, error: &mrmq_client::Error| json!({"broker": name, "state": "down", "error": error.to_string()});
     let mut rows = Vec::new();
     for (name, master) in &status.brokers {
-        rows.push(master.as_ref().map_or_else(|error| down(name, error), |master| describe(master, None)));
-        for (info, slave) in status.slaves.iter().filter(|(info, _)| info.name == *name) {
-            let mut row = slave
+        rows.push(
+            master
                 .as_ref()
-                .map_or_else(|error| down(name, error), |slave| describe(slave, master.as_ref().ok()));
+                .map_or_else(|error| down(name, error), |master| describe(master, None)),
+        );
+        for (info, slave) in status.slaves.iter().filter(|(info, _)| info.name == *name) {
+            let mut row = slave.as_ref().map_or_else(
+                |error| down(name, error),
+                |slave| describe(slave, master.as_ref().ok()),
+            );
             row["id"] = info.id.into();
             if slave.is_err() {
                 row["role"] = "slave".into();
@@ -164,11 +196,20 @@ fn show_status(status: ClusterStatus, output: Output) -> Result<()> {
     output.table(&columns, rows, "there are no brokers")?;
     if !output.json {
         output.gap()?;
-        let nameservers = status.nameservers.into_iter().map(|(address, listed)| match listed {
-            Ok(brokers) => json!({"name_server": address, "state": "up", "brokers": brokers}),
-            Err(error) => json!({"name_server": address, "state": "down", "error": error.to_string()}),
-        });
-        output.table(&["name_server", "state", "brokers", "error"], nameservers, "")?;
+        let nameservers = status
+            .nameservers
+            .into_iter()
+            .map(|(address, listed)| match listed {
+                Ok(brokers) => json!({"name_server": address, "state": "up", "brokers": brokers}),
+                Err(error) => {
+                    json!({"name_server": address, "state": "down", "error": error.to_string()})
+                }
+            });
+        output.table(
+            &["name_server", "state", "brokers", "error"],
+            nameservers,
+            "",
+        )?;
     }
     Ok(())
 }
@@ -180,7 +221,17 @@ fn show_usage(usages: &ByBroker<Usage>, output: Output) -> Result<()> {
             "disk_bytes": usage.disk_bytes, "refuses_sends": usage.refuses_sends,
         })
     });
-    output.table(&["broker", "log_bytes", "available_bytes", "disk_bytes", "refuses_sends"], disks, "")?;
+    output.table(
+        &[
+            "broker",
+            "log_bytes",
+            "available_bytes",
+            "disk_bytes",
+            "refuses_sends",
+        ],
+        disks,
+        "",
+    )?;
     output.gap()?;
     let topics = usages.iter().flat_map(|(broker, usage)| {
         usage.topics.iter().map(move |topic| {
@@ -204,7 +255,14 @@ fn show_usage(usages: &ByBroker<Usage>, output: Output) -> Result<()> {
             })
         })
     });
-    let columns = ["broker", "group", "topic", "messages", "held_bytes", "oldest_ms"];
+    let columns = [
+        "broker",
+        "group",
+        "topic",
+        "messages",
+        "held_bytes",
+        "oldest_ms",
+    ];
     Ok(output.table(&columns, groups, "no group holds anything")?)
 }
 
@@ -244,8 +302,12 @@ fn describe(status: &BrokerStatus, master: Option<&BrokerStatus>) -> Value {
 
 /// All that an operator should know is amiss with a broker that is up.
 fn needs_attention(status: &BrokerStatus) -> Option<String> {
-    let mut notes =
-        Vec::from_iter([&status.failure, &status.problem].into_iter().find(|text| !text.is_empty()).cloned());
+    let mut notes = Vec::from_iter(
+        [&status.failure, &status.problem]
+            .into_iter()
+            .find(|text| !text.is_empty())
+            .cloned(),
+    );
     for file in &status.set_aside {
         notes.push(format!(
             "{} messages are set aside in its data directory, and `mrmq store resend {}` sends them again",
@@ -253,7 +315,9 @@ fn needs_attention(status: &BrokerStatus) -> Option<String> {
         ));
     }
     for group in &status.unheard_groups {
-        notes.push(format!("it trims no topic that it shares with {group} until that is back or retired"));
+        notes.push(format!(
+            "it trims no topic that it shares with {group} until that is back or retired"
+        ));
     }
     (!notes.is_empty()).then(|| notes.join("; "))
 }

@@ -103,12 +103,20 @@ impl Consume {
     fn builder(&self, mq: &Client) -> ConsumerBuilder {
         let subscription = self.terms.subscription(&self.topic);
         // Commands are slow, so what is fetched ahead for them is better left to other members.
-        let prefetch =
-            if self.exec.is_some() { usize::from(self.concurrency) * 2 } else { PREFETCH_MESSAGES };
+        let prefetch = if self.exec.is_some() {
+            usize::from(self.concurrency) * 2
+        } else {
+            PREFETCH_MESSAGES
+        };
         let prefetch = self.count.unwrap_or(u64::MAX).clamp(1, prefetch as u64) as usize;
 
         let mut builder = mq
-            .consumer(self.group.as_deref().unwrap_or(mrmq_proto::names::CONSOLE_GROUP), self.terms.from)
+            .consumer(
+                self.group
+                    .as_deref()
+                    .unwrap_or(mrmq_proto::names::CONSOLE_GROUP),
+                self.terms.from,
+            )
             .subscribe(subscription)
             .prefetch_messages(prefetch);
         if self.terms.orderly {
@@ -152,7 +160,9 @@ impl Consume {
             feed.failure = reached.context("there may be more messages").err();
         }
         let left = feed.deliveries.shutdown(Duration::ZERO).await;
-        outcome.and(feed.failure.map_or(Ok(()), Err)).and(left.map_err(Into::into))
+        outcome
+            .and(feed.failure.map_or(Ok(()), Err))
+            .and(left.map_err(Into::into))
     }
 }
 

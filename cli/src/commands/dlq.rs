@@ -38,7 +38,11 @@ struct Letters {
 
 impl Letters {
     fn which(&self) -> admin::Letters {
-        if self.id.is_empty() { admin::Letters::All } else { admin::Letters::WithIds(self.id.clone()) }
+        if self.id.is_empty() {
+            admin::Letters::All
+        } else {
+            admin::Letters::WithIds(self.id.clone())
+        }
     }
 }
 
@@ -47,14 +51,24 @@ impl Dlq {
         let admin = mq.admin();
         let (cleared, letters, done) = match self.action {
             Action::List { group } => return list(&mq, &group, output).await,
-            Action::Resend(letters) => {
-                (admin.resend_dead_letters(&letters.group, letters.which()).await, letters, "resent")
-            }
-            Action::Purge(letters) => {
-                (admin.purge_dead_letters(&letters.group, letters.which()).await, letters, "purged")
-            }
+            Action::Resend(letters) => (
+                admin
+                    .resend_dead_letters(&letters.group, letters.which())
+                    .await,
+                letters,
+                "resent",
+            ),
+            Action::Purge(letters) => (
+                admin
+                    .purge_dead_letters(&letters.group, letters.which())
+                    .await,
+                letters,
+                "purged",
+            ),
         };
-        partial::show(cleared, output, |cleared, output| show_cleared(cleared, &letters, done, output))
+        partial::show(cleared, output, |cleared, output| {
+            show_cleared(cleared, &letters, done, output)
+        })
     }
 }
 
@@ -83,7 +97,15 @@ fn show_cleared(
 
 async fn list(mq: &Client, group: &str, output: Output) -> Result<()> {
     let letters = mq.admin().list_dead_letters(group).await?;
-    let rows = output.rows(&["id", "topic", "tag", "attempt", "dead_since", "body", "error"]);
+    let rows = output.rows(&[
+        "id",
+        "topic",
+        "tag",
+        "attempt",
+        "dead_since",
+        "body",
+        "error",
+    ]);
     let describe = |letter: admin::DeadLetter| {
         let object = json!({
             "id": letter.id(), "topic": letter.origin.topic, "broker": letter.broker, "queue": letter.origin.queue, "offset": letter.origin.offset,

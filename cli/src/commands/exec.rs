@@ -21,7 +21,11 @@ const STDERR_GRACE: Duration = Duration::from_millis(50);
 
 pub(super) async fn run(command: &str, delivery: Unsettled, stop: &CancellationToken) {
     let mut stderr_tail = Vec::new();
-    let cause = match timeout(delivery.consume_timeout(), execute(command, &delivery, &mut stderr_tail)).await
+    let cause = match timeout(
+        delivery.consume_timeout(),
+        execute(command, &delivery, &mut stderr_tail),
+    )
+    .await
     {
         Ok(Ok(status)) if status.success() => return delivery.ack(),
         // A service manager signals the command too, and a closed pipe kills it. Neither is the message's fault.
@@ -30,7 +34,11 @@ pub(super) async fn run(command: &str, delivery: Unsettled, stop: &CancellationT
         Ok(Err(error)) => format!("the command could not be run: {error}"),
         Err(_) => "the consume timeout expired".into(),
     };
-    note(format_args!("message {} failed on attempt {}: {cause}", delivery.id(), delivery.attempt()));
+    note(format_args!(
+        "message {} failed on attempt {}: {cause}",
+        delivery.id(),
+        delivery.attempt()
+    ));
     match String::from_utf8_lossy(&stderr_tail).trim() {
         "" => delivery.fail(cause),
         said => delivery.fail(format_args!("{cause}: {said}")),
@@ -38,7 +46,11 @@ pub(super) async fn run(command: &str, delivery: Unsettled, stop: &CancellationT
 }
 
 /// The message reaches the command only as data: on stdin, and in variables.
-async fn execute(command: &str, delivery: &Delivery, stderr_tail: &mut Vec<u8>) -> io::Result<ExitStatus> {
+async fn execute(
+    command: &str,
+    delivery: &Delivery,
+    stderr_tail: &mut Vec<u8>,
+) -> io::Result<ExitStatus> {
     let properties: Value = delivery.properties().collect();
     let mut child = Command::new("sh")
         .args(["-c", command])

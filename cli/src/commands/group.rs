@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use mrmq_client::admin::{
-    ByBroker, Expression, GroupSettings, GroupStatus, GroupSummary, Mode, Move, ResetOptions, ResetOutcome,
-    ResetTo, RetryPolicy, Selection,
+    ByBroker, Expression, GroupSettings, GroupStatus, GroupSummary, Mode, Move, ResetOptions,
+    ResetOutcome, ResetTo, RetryPolicy, Selection,
 };
 use mrmq_client::{Client, StartFrom, Subscription};
 use serde_json::{Value, json};
@@ -126,7 +126,9 @@ pub(super) struct Terms {
 
 impl Terms {
     pub(super) fn subscription(&self, topic: &str) -> Subscription {
-        let mut subscription = Subscription::new(topic).revision(self.revision).keep_stored_terms();
+        let mut subscription = Subscription::new(topic)
+            .revision(self.revision)
+            .keep_stored_terms();
         if let Some(tags) = &self.tags {
             subscription = subscription.tags([tags]);
         }
@@ -173,18 +175,34 @@ struct Queues {
 }
 
 impl From<Queues> for Selection {
-    fn from(Queues { topic, broker, queue }: Queues) -> Self {
-        Self { topic, broker, queue }
+    fn from(
+        Queues {
+            topic,
+            broker,
+            queue,
+        }: Queues,
+    ) -> Self {
+        Self {
+            topic,
+            broker,
+            queue,
+        }
     }
 }
 
 impl From<Settings> for GroupSettings {
     fn from(Settings { retry, ordered }: Settings) -> Self {
         let ms = |duration: Duration| duration.as_millis().try_into().unwrap_or(u64::MAX);
-        let (backoff_ms, consume_timeout_ms) =
-            (retry.backoff.into_iter().map(ms).collect(), retry.consume_timeout.map(ms));
+        let (backoff_ms, consume_timeout_ms) = (
+            retry.backoff.into_iter().map(ms).collect(),
+            retry.consume_timeout.map(ms),
+        );
         Self {
-            retry: Some(RetryPolicy { max_retries: retry.max_retries, backoff_ms, consume_timeout_ms }),
+            retry: Some(RetryPolicy {
+                max_retries: retry.max_retries,
+                backoff_ms,
+                consume_timeout_ms,
+            }),
             paused: None,
             ordered,
         }
@@ -195,33 +213,58 @@ impl Group {
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
         let admin = mq.admin();
         let (group, done) = match self.action {
-            Action::Create { group, settings } => {
-                admin.create_group(&group, settings.into()).await.map(|()| (group, "created"))?
-            }
+            Action::Create { group, settings } => admin
+                .create_group(&group, settings.into())
+                .await
+                .map(|()| (group, "created"))?,
             Action::Update { group, settings } => {
                 let settings = GroupSettings::from(settings);
                 ensure!(
                     settings.retry != Some(RetryPolicy::default()) || settings.ordered.is_some(),
                     "nothing to change; give --max-retries, --backoff, --consume-timeout or --ordered"
                 );
-                admin.update_group(&group, settings).await.map(|()| (group, "updated"))?
+                admin
+                    .update_group(&group, settings)
+                    .await
+                    .map(|()| (group, "updated"))?
             }
-            Action::Pause { group } => admin.pause_group(&group).await.map(|()| (group, "paused"))?,
-            Action::Resume { group } => admin.resume_group(&group).await.map(|()| (group, "resumed"))?,
-            Action::Delete { group, force } => {
-                admin.delete_group_with(&group, values::safety(force)).await.map(|()| (group, "deleted"))?
-            }
-            Action::Subscribe { group, topic, terms } => {
+            Action::Pause { group } => admin
+                .pause_group(&group)
+                .await
+                .map(|()| (group, "paused"))?,
+            Action::Resume { group } => admin
+                .resume_group(&group)
+                .await
+                .map(|()| (group, "resumed"))?,
+            Action::Delete { group, force } => admin
+                .delete_group_with(&group, values::safety(force))
+                .await
+                .map(|()| (group, "deleted"))?,
+            Action::Subscribe {
+                group,
+                topic,
+                terms,
+            } => {
                 return subscribe(&mq, &group, &topic, &terms, output).await;
             }
-            Action::Unsubscribe { group, topic, force } => {
-                admin.unsubscribe_group(&group, &topic, values::safety(force)).await?;
+            Action::Unsubscribe {
+                group,
+                topic,
+                force,
+            } => {
+                admin
+                    .unsubscribe_group(&group, &topic, values::safety(force))
+                    .await?;
                 let object = json!({"group": group, "topic": topic, "unsubscribed": true});
                 return Ok(output.result(object, format!("{group} no longer reads {topic}"))?);
             }
             Action::List => {
                 return partial::show(admin.list_groups().await, output, |groups, output| {
-                    Ok(output.table(&SUMMARY_COLUMNS, groups.iter().map(summary), "there are no groups")?)
+                    Ok(output.table(
+                        &SUMMARY_COLUMNS,
+                        groups.iter().map(summary),
+                        "there are no groups",
+                    )?)
                 });
             }
             Action::Describe { group } => {
@@ -230,10 +273,24 @@ impl Group {
                     show_status(output, &describe(brokers.clone()))
                 });
             }
-            Action::Reset { group, to, offset, queues, dry_run, force, drop_retries } => {
+            Action::Reset {
+                group,
+                to,
+                offset,
+                queues,
+                dry_run,
+                force,
+                drop_retries,
+            } => {
                 let to = to.map_or(ResetTo::Offset(offset.unwrap_or(0)), ResetTo::Position);
-                let options = ResetOptions { safety: values::safety(force), drop_retries, dry_run };
-                let reset = admin.reset_group_with(&group, queues.into(), to, options).await;
+                let options = ResetOptions {
+                    safety: values::safety(force),
+                    drop_retries,
+                    dry_run,
+                };
+                let reset = admin
+                    .reset_group_with(&group, queues.into(), to, options)
+                    .await;
                 return partial::show(reset, output, |reset, output| {
                     show_reset(&group, reset, options, output)
                 });
@@ -243,26 +300,53 @@ impl Group {
                     admin.skip_blocked(&group, queues.into()).await,
                     output,
                     |moves, output| {
-                        show_moves(output, moves, true, "no such queue is blocked; see `mrmq group describe`")
+                        show_moves(
+                            output,
+                            moves,
+                            true,
+                            "no such queue is blocked; see `mrmq group describe`",
+                        )
                     },
                 );
             }
         };
-        Ok(output.result(json!({"group": group, done: true}), format!("{group} is {done}"))?)
+        Ok(output.result(
+            json!({"group": group, done: true}),
+            format!("{group} is {done}"),
+        )?)
     }
 }
 
-async fn subscribe(mq: &Client, group: &str, topic: &str, terms: &Terms, output: Output) -> Result<()> {
+async fn subscribe(
+    mq: &Client,
+    group: &str,
+    topic: &str,
+    terms: &Terms,
+    output: Output,
+) -> Result<()> {
     let admin = mq.admin();
-    let mode = if terms.orderly { Mode::Orderly } else { Mode::Concurrent };
-    let is_new = admin.subscribe_group(group, terms.subscription(topic), terms.from, mode).await?;
+    let mode = if terms.orderly {
+        Mode::Orderly
+    } else {
+        Mode::Concurrent
+    };
+    let is_new = admin
+        .subscribe_group(group, terms.subscription(topic), terms.from, mode)
+        .await?;
     let sentence = if is_new {
         format!("{group} reads {topic}, and its backlog is kept")
     } else {
         format!("{group} already reads {topic}, and stays where it is; `mrmq group reset` moves it")
     };
-    output.result(json!({"group": group, "topic": topic, "subscribed": true, "new": is_new}), sentence)?;
-    let exists = admin.list_topics().await?.iter().any(|layout| layout.topic == topic);
+    output.result(
+        json!({"group": group, "topic": topic, "subscribed": true, "new": is_new}),
+        sentence,
+    )?;
+    let exists = admin
+        .list_topics()
+        .await?
+        .iter()
+        .any(|layout| layout.topic == topic);
     if !exists && !topic.starts_with(mrmq_proto::names::DEAD_LETTER_PREFIX) {
         note(format_args!(
             "there is no topic {topic} yet; if that is a mistake, run `mrmq group unsubscribe`"
@@ -271,7 +355,12 @@ async fn subscribe(mq: &Client, group: &str, topic: &str, terms: &Terms, output:
     Ok(())
 }
 
-fn show_reset(group: &str, reset: &ResetOutcome, options: ResetOptions, output: Output) -> Result<()> {
+fn show_reset(
+    group: &str,
+    reset: &ResetOutcome,
+    options: ResetOptions,
+    output: Output,
+) -> Result<()> {
     show_moves(
         output,
         &reset.moves,
@@ -280,22 +369,33 @@ fn show_reset(group: &str, reset: &ResetOutcome, options: ResetOptions, output: 
     )?;
     let are = if options.dry_run { "would be" } else { "are" };
     if reset.skipped() > 0 {
-        note(format_args!("{} unread messages of {group} {are} skipped", reset.skipped()));
+        note(format_args!(
+            "{} unread messages of {group} {are} skipped",
+            reset.skipped()
+        ));
     }
     match reset.retries {
         0 => {}
-        retries if options.drop_retries => {
-            note(format_args!("{retries} pending retries of {group} {are} dropped"))
-        }
-        retries => {
-            note(format_args!("{retries} retries of {group} {are} still pending; --drop-retries drops them"))
-        }
+        retries if options.drop_retries => note(format_args!(
+            "{retries} pending retries of {group} {are} dropped"
+        )),
+        retries => note(format_args!(
+            "{retries} retries of {group} {are} still pending; --drop-retries drops them"
+        )),
     }
     Ok(())
 }
 
-const SUMMARY_COLUMNS: [&str; 8] =
-    ["group", "topics", "member_count", "lag", "retrying", "dead", "missed", "paused"];
+const SUMMARY_COLUMNS: [&str; 8] = [
+    "group",
+    "topics",
+    "member_count",
+    "lag",
+    "retrying",
+    "dead",
+    "missed",
+    "paused",
+];
 
 fn summary(group: &GroupSummary) -> Value {
     json!({
@@ -307,30 +407,55 @@ fn summary(group: &GroupSummary) -> Value {
 /// One object for the whole group, over all brokers.
 fn describe(brokers: ByBroker<GroupStatus>) -> Value {
     let (mut total, mut settings) = (GroupSummary::default(), GroupSettings::default());
-    let (mut subscriptions, mut members, mut queues) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
+    let (mut subscriptions, mut members, mut queues) =
+        (BTreeMap::new(), BTreeMap::new(), Vec::new());
     for (broker, status) in brokers {
         total.add(status.summary.unwrap_or_default());
         settings = status.settings.unwrap_or(settings);
         subscriptions.extend(
-            status.subscriptions.into_iter().map(|terms| ((terms.group.clone(), terms.topic.clone()), terms)),
+            status
+                .subscriptions
+                .into_iter()
+                .map(|terms| ((terms.group.clone(), terms.topic.clone()), terms)),
         );
         for mut member in status.members {
             member.in_flight += members
                 .get(&member.member_id)
-                .map_or(0, |known: &mrmq_client::admin::MemberStatus| known.in_flight);
+                .map_or(0, |known: &mrmq_client::admin::MemberStatus| {
+                    known.in_flight
+                });
             members.insert(member.member_id.clone(), member);
         }
-        queues.extend(status.queues.into_iter().map(|queue| (broker.clone(), queue)));
+        queues.extend(
+            status
+                .queues
+                .into_iter()
+                .map(|queue| (broker.clone(), queue)),
+        );
     }
     queues.sort_by_key(|(broker, queue)| {
-        (queue.group.clone(), queue.topic.clone(), broker.clone(), queue.queue.unwrap_or(u32::MAX))
+        (
+            queue.group.clone(),
+            queue.topic.clone(),
+            broker.clone(),
+            queue.queue.unwrap_or(u32::MAX),
+        )
     });
 
     let mut object = summary(&total);
     object["ordered"] = settings.ordered().into();
     let retry = settings.retry.unwrap_or_default();
-    object["lag_ms"] = queues.iter().map(|(_, queue)| queue.lag_ms).max().unwrap_or(0).into();
-    object["in_flight"] = queues.iter().map(|(_, queue)| queue.in_flight).sum::<u64>().into();
+    object["lag_ms"] = queues
+        .iter()
+        .map(|(_, queue)| queue.lag_ms)
+        .max()
+        .unwrap_or(0)
+        .into();
+    object["in_flight"] = queues
+        .iter()
+        .map(|(_, queue)| queue.in_flight)
+        .sum::<u64>()
+        .into();
     object["max_retries"] = json!(retry.max_retries);
     object["backoff_ms"] = json!(retry.backoff_ms);
     object["consume_timeout_ms"] = json!(retry.consume_timeout_ms);
@@ -377,7 +502,11 @@ fn show_status(output: Output, status: &Value) -> Result<()> {
     }
     let list = |name: &str| status[name].as_array().cloned().unwrap_or_default();
     // The group is worth a column only where there are instances to tell apart.
-    let first = usize::from(list("subscriptions").iter().all(|terms| terms["group"] == status["group"]));
+    let first = usize::from(
+        list("subscriptions")
+            .iter()
+            .all(|terms| terms["group"] == status["group"]),
+    );
     let totals = [
         "group",
         "lag",
@@ -419,8 +548,12 @@ fn show_status(output: Output, status: &Value) -> Result<()> {
         "members",
     ];
     output.table(&columns[first..], list("queues"), "it reads no queues yet")?;
-    for queue in list("queues").iter().filter(|queue| !queue["blocked"].is_null()) {
-        let [topic, broker, number] = ["topic", "broker", "queue"].map(|field| cell(field, &queue[field]));
+    for queue in list("queues")
+        .iter()
+        .filter(|queue| !queue["blocked"].is_null())
+    {
+        let [topic, broker, number] =
+            ["topic", "broker", "queue"].map(|field| cell(field, &queue[field]));
         let [offset, failures, error] =
             ["offset", "failures", "error"].map(|field| cell(field, &queue["blocked"][field]));
         print_line(format_args!(
@@ -432,11 +565,15 @@ fn show_status(output: Output, status: &Value) -> Result<()> {
         if backlog.is_null() {
             continue;
         }
-        let [topic, broker, number] = ["topic", "broker", "queue"].map(|field| cell(field, &queue[field]));
+        let [topic, broker, number] =
+            ["topic", "broker", "queue"].map(|field| cell(field, &queue[field]));
         let [key, offset, waiting] =
             ["order_key", "offset", "waiting"].map(|field| cell(field, &backlog[field]));
-        let effect =
-            if backlog["blocks_queue"] == true { ", and the rest of the queue waits too" } else { "" };
+        let effect = if backlog["blocks_queue"] == true {
+            ", and the rest of the queue waits too"
+        } else {
+            ""
+        };
         print_line(format_args!(
             "order key {key}: {waiting} waiting behind offset {offset} of {topic} on {broker}, queue {number}{effect}"
         ))?;
@@ -444,7 +581,12 @@ fn show_status(output: Output, status: &Value) -> Result<()> {
     Ok(())
 }
 
-fn show_moves(output: Output, moves: &ByBroker<Vec<Move>>, applied: bool, if_none: &str) -> Result<()> {
+fn show_moves(
+    output: Output,
+    moves: &ByBroker<Vec<Move>>,
+    applied: bool,
+    if_none: &str,
+) -> Result<()> {
     ensure!(moves.values().any(|moves| !moves.is_empty()), "{if_none}");
     let rows = moves.iter().flat_map(|(broker, moves)| moves.iter().map(move |moved| (broker, moved))).map(|(broker, moved)| {
         json!({
@@ -453,7 +595,16 @@ fn show_moves(output: Output, moves: &ByBroker<Vec<Move>>, applied: bool, if_non
         })
     });
     Ok(output.table(
-        &["group", "topic", "broker", "queue", "from_offset", "to_offset", "skipped", "applied"],
+        &[
+            "group",
+            "topic",
+            "broker",
+            "queue",
+            "from_offset",
+            "to_offset",
+            "skipped",
+            "applied",
+        ],
         rows,
         "",
     )?)

@@ -26,15 +26,17 @@ impl Health {
         let mut causes = Vec::new();
         for address in self.addresses {
             let mut client = HealthClient::new(Connection::to(&address)?);
-            let cause = match tokio::time::timeout(TIMEOUT, client.check(HealthCheckRequest::default())).await
-            {
-                Ok(Ok(answer)) if answer.get_ref().status() == ServingStatus::Serving => {
-                    return Ok(print_line(format_args!("{address} is serving"))?);
-                }
-                Ok(Ok(_)) => "it has stopped taking writes".into(),
-                Ok(Err(status)) => describe(&status),
-                Err(_) => "it does not answer".into(),
-            };
+            let cause =
+                match tokio::time::timeout(TIMEOUT, client.check(HealthCheckRequest::default()))
+                    .await
+                {
+                    Ok(Ok(answer)) if answer.get_ref().status() == ServingStatus::Serving => {
+                        return Ok(print_line(format_args!("{address} is serving"))?);
+                    }
+                    Ok(Ok(_)) => "it has stopped taking writes".into(),
+                    Ok(Err(status)) => describe(&status),
+                    Err(_) => "it does not answer".into(),
+                };
             causes.push(format!("{address}: {cause}"));
         }
         bail!("{}", causes.join("; "))

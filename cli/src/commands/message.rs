@@ -67,7 +67,13 @@ impl Message {
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
         let search = match self.action {
             Action::Get { id: Some(id), .. } => Search::id(id.trim()),
-            Action::Get { topic, broker, queue, offset, .. } => {
+            Action::Get {
+                topic,
+                broker,
+                queue,
+                offset,
+                ..
+            } => {
                 let topic = topic.unwrap_or_default();
                 let broker = match broker {
                     Some(broker) => broker,
@@ -75,11 +81,20 @@ impl Message {
                 };
                 Search::at(
                     topic,
-                    Queue { broker: broker.into(), id: queue.unwrap_or(0) },
+                    Queue {
+                        broker: broker.into(),
+                        id: queue.unwrap_or(0),
+                    },
                     offset.unwrap_or(0),
                 )
             }
-            Action::Find { topic, key, since, until, limit } => {
+            Action::Find {
+                topic,
+                key,
+                since,
+                until,
+                limit,
+            } => {
                 ensure!(
                     since.zip(until).is_none_or(|(since, until)| since < until),
                     "--since must be before --until"
@@ -95,7 +110,10 @@ impl Message {
             }
             Action::Cancel { handle } => {
                 mq.producer().build()?.cancel_delayed(handle.trim()).await?;
-                return Ok(output.result(json!({"handle": handle, "cancelled": true}), "it is cancelled")?);
+                return Ok(output.result(
+                    json!({"handle": handle, "cancelled": true}),
+                    "it is cancelled",
+                )?);
             }
         };
         partial::show(mq.admin().find(search).await, output, show_findings)
@@ -110,9 +128,19 @@ fn show_findings(findings: &Findings, output: Output) -> Result<()> {
     if output.json {
         output.table(&[], findings.messages.iter().map(describe), "")?;
     } else {
-        let columns =
-            ["id", "topic", "broker", "queue", "offset", "stored", "tag", "body", "group", "state", "error"];
-        output.table(&columns, findings.messages.iter().map(describe).flat_map(row_for_each_group), "")?;
+        let columns = [
+            "id", "topic", "broker", "queue", "offset", "stored", "tag", "body", "group", "state",
+            "error",
+        ];
+        output.table(
+            &columns,
+            findings
+                .messages
+                .iter()
+                .map(describe)
+                .flat_map(row_for_each_group),
+            "",
+        )?;
     }
     if findings.has_more {
         note("older messages match too; raise --limit, or give --until");
@@ -123,11 +151,17 @@ fn show_findings(findings: &Findings, output: Output) -> Result<()> {
 async fn only_broker(mq: &Client, topic: &str) -> Result<String> {
     let mut holders = mq.admin().describe_topic(topic).await?;
     holders.retain(|_, status| !status.queues.is_empty());
-    let spread = holders.values().filter_map(|status| Some(status.layout.as_ref()?.shards.len())).max();
+    let spread = holders
+        .values()
+        .filter_map(|status| Some(status.layout.as_ref()?.shards.len()))
+        .max();
     if holders.len().max(spread.unwrap_or(0)) > 1 {
         bail!("{topic} is on several broker groups; name one with --broker");
     }
-    holders.into_keys().next().ok_or_else(|| anyhow!("no broker that is up holds {topic}"))
+    holders
+        .into_keys()
+        .next()
+        .ok_or_else(|| anyhow!("no broker that is up holds {topic}"))
 }
 
 fn describe(message: &FoundMessage) -> Value {
@@ -149,7 +183,13 @@ fn describe(message: &FoundMessage) -> Value {
         Stage::Delayed => "delayed",
         Stage::Undecided => "undecided",
     };
-    let attempt = message.groups.iter().map(|group| group.failures).max().unwrap_or(0).saturating_add(1);
+    let attempt = message
+        .groups
+        .iter()
+        .map(|group| group.failures)
+        .max()
+        .unwrap_or(0)
+        .saturating_add(1);
     let object = json!({
         "id": message.id(), "topic": message.topic, "broker": &*message.queue.broker, "queue": message.queue.id,
         "offset": message.offset, "attempt": attempt, "state": state, "stored": show_time(message.store_time),
@@ -160,7 +200,11 @@ fn describe(message: &FoundMessage) -> Value {
 
 /// The first row has the message too.
 fn row_for_each_group(mut message: Value) -> Vec<Value> {
-    let mut rows = message["groups"].as_array().cloned().unwrap_or_default().into_iter();
+    let mut rows = message["groups"]
+        .as_array()
+        .cloned()
+        .unwrap_or_default()
+        .into_iter();
     for (field, value) in rows.next().iter().filter_map(Value::as_object).flatten() {
         message[field] = value.clone();
     }

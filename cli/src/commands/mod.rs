@@ -51,7 +51,13 @@ struct CommandLine {
     #[command(subcommand)]
     command: Command,
     /// How to write the log, on stderr. RUST_LOG says how much
-    #[arg(long, global = true, env = "MRMQ_LOG_FORMAT", default_value = "text", display_order = 102)]
+    #[arg(
+        long,
+        global = true,
+        env = "MRMQ_LOG_FORMAT",
+        default_value = "text",
+        display_order = 102
+    )]
     log_format: LogFormat,
 }
 
@@ -100,13 +106,20 @@ struct WithClient<C: Args> {
 
 impl<C: Args> WithClient<C> {
     async fn run(self, run: impl AsyncFnOnce(C, Client, Output) -> Result<()>) -> Result<()> {
-        run(self.command, connect(self.nameserver.as_deref())?, Output::new(self.json)).await
+        run(
+            self.command,
+            connect(self.nameserver.as_deref())?,
+            Output::new(self.json),
+        )
+        .await
     }
 }
 
 /// A client of the name servers that `--nameserver` gave, with the access that the environment gives.
 fn connect(nameservers: Option<&str>) -> Result<Client> {
-    let nameservers = nameservers.filter(|list| !list.is_empty()).unwrap_or(DEFAULT_NAMESERVER);
+    let nameservers = nameservers
+        .filter(|list| !list.is_empty())
+        .unwrap_or(DEFAULT_NAMESERVER);
     Ok(Client::with_access(nameservers, &Access::from_env()?)?)
 }
 
@@ -140,21 +153,37 @@ impl Command {
 
 /// All of the `mrmq` binary's `main`.
 pub fn run_command_line() -> ExitCode {
-    let CommandLine { command, log_format } = CommandLine::parse();
-    let filter = EnvFilter::builder().with_default_directive(tracing::Level::INFO.into()).from_env_lossy();
-    let logs =
-        tracing_subscriber::fmt().with_env_filter(filter).with_target(false).log_internal_errors(false);
+    let CommandLine {
+        command,
+        log_format,
+    } = CommandLine::parse();
+    let filter = EnvFilter::builder()
+        .with_default_directive(tracing::Level::INFO.into())
+        .from_env_lossy();
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .log_internal_errors(false);
     match log_format {
-        LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).with_writer(io::stderr).init(),
-        LogFormat::Json => logs.json().flatten_event(true).with_writer(io::stderr).init(),
+        LogFormat::Text => logs
+            .with_ansi(io::stderr().is_terminal())
+            .with_writer(io::stderr)
+            .init(),
+        LogFormat::Json => logs
+            .json()
+            .flatten_event(true)
+            .with_writer(io::stderr)
+            .init(),
     }
 
-    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
-        let outcome = runtime.block_on(command.run());
-        // A thread may be stuck on stdin or stdout, and nothing that matters is left to wait for.
-        runtime.shutdown_background();
-        outcome
-    });
+    let outcome = tokio::runtime::Runtime::new()
+        .map_err(anyhow::Error::from)
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(command.run());
+            // A thread may be stuck on stdin or stdout, and nothing that matters is left to wait for.
+            runtime.shutdown_background();
+            outcome
+        });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error)

@@ -15,7 +15,13 @@ pub(super) fn show<T: Clone + Send + Sync + 'static>(
     show: impl FnOnce(&T, Output) -> Result<()>,
 ) -> Result<()> {
     let partial = Partial::split(result)?;
-    let shown = show(&partial.answer, Output { is_partial: !partial.missing.is_empty(), ..output });
+    let shown = show(
+        &partial.answer,
+        Output {
+            is_partial: !partial.missing.is_empty(),
+            ..output
+        },
+    );
     // That something was not found says nothing while a broker group is missing, so this error comes first.
     partial.into_result()?;
     shown

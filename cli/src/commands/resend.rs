@@ -97,7 +97,13 @@ impl Resend {
         let mut first_failure = None;
         let mut sent = 0;
         let mut not_sent = 0;
-        while let Some(Sending { position, topic, id, outcome }) = in_order.recv().await {
+        while let Some(Sending {
+            position,
+            topic,
+            id,
+            outcome,
+        }) = in_order.recv().await
+        {
             if let Err(failure) = outcome.await {
                 not_sent += 1;
                 if failure.is_of_the_cluster() {
@@ -105,7 +111,9 @@ impl Resend {
                 }
                 let error = failure.to_string();
                 bar.suspend(|| {
-                    failures.add(&json!({"position": position, "topic": topic, "id": id, "error": error}))
+                    failures.add(
+                        &json!({"position": position, "topic": topic, "id": id, "error": error}),
+                    )
                 })?;
                 first_failure.get_or_insert(error);
             } else {
@@ -127,7 +135,9 @@ impl Resend {
             ));
         }
         if let Err(damage) = reading.await? {
-            problems.push(format!("nothing beyond the last readable record was sent ({damage})"));
+            problems.push(format!(
+                "nothing beyond the last readable record was sent ({damage})"
+            ));
         }
         if !problems.is_empty() {
             bail!(
@@ -147,7 +157,13 @@ impl Resend {
 impl Sender {
     fn new(mq: Client, timeout: Duration, has_stopped: Arc<AtomicBool>) -> Result<Self> {
         let producer = producer_builder(&mq, timeout).build()?;
-        Ok(Self { mq, timeout, producer, half_producer: None, has_stopped })
+        Ok(Self {
+            mq,
+            timeout,
+            producer,
+            half_producer: None,
+            has_stopped,
+        })
     }
 
     fn send_all(mut self, set_aside: &SetAside, sending: &mpsc::Sender<Sending>) -> Result<()> {
@@ -155,10 +171,23 @@ impl Sender {
         let send = |lost: LostMessage| {
             runtime.block_on(async {
                 // The slot comes first, so that no message is sent whose outcome would go unreported.
-                let Ok(slot) = sending.reserve().await else { return };
-                let id = MessageView::parse(&lost.message).unwrap_or_default().id().to_owned();
-                let outcome = self.start(&lost).await.unwrap_or_else(|failure| ready(Err(failure)).boxed());
-                slot.send(Sending { position: lost.position, topic: lost.topic, id, outcome });
+                let Ok(slot) = sending.reserve().await else {
+                    return;
+                };
+                let id = MessageView::parse(&lost.message)
+                    .unwrap_or_default()
+                    .id()
+                    .to_owned();
+                let outcome = self
+                    .start(&lost)
+                    .await
+                    .unwrap_or_else(|failure| ready(Err(failure)).boxed());
+                slot.send(Sending {
+                    position: lost.position,
+                    topic: lost.topic,
+                    id,
+                    outcome,
+                });
             })
         };
         Ok(set_aside.for_each(send)?)
@@ -177,11 +206,16 @@ impl Sender {
         let stored = match &lost.kind {
             LostKind::Queued => self.producer.send_encoded(topic, message, None).await?,
             LostKind::Delayed { due_time_ms } => {
-                self.producer.send_encoded(topic, message, Some(*due_time_ms)).await?
+                self.producer
+                    .send_encoded(topic, message, Some(*due_time_ms))
+                    .await?
             }
             // Each group needs a producer with a buffer of its own, so only one half message is sent at a time.
             LostKind::Half { producer_group } => {
-                let stored = self.producer_of(producer_group)?.send_encoded(topic, message, None).await?;
+                let stored = self
+                    .producer_of(producer_group)?
+                    .send_encoded(topic, message, None)
+                    .await?;
                 ready(stored.await).boxed()
             }
         };
@@ -194,7 +228,9 @@ impl Sender {
         {
             return Ok(producer.clone());
         }
-        let producer = producer_builder(&self.mq, self.timeout).group(group).build()?;
+        let producer = producer_builder(&self.mq, self.timeout)
+            .group(group)
+            .build()?;
         self.half_producer = Some((group.into(), producer.clone()));
         Ok(producer)
     }
@@ -202,7 +238,9 @@ impl Sender {
 
 /// Each broker's own cap on a body applies, whatever it is set to.
 fn producer_builder(mq: &Client, timeout: Duration) -> ProducerBuilder {
-    mq.producer().timeout(timeout).max_body_bytes(MAX_BODY_BYTES)
+    mq.producer()
+        .timeout(timeout)
+        .max_body_bytes(MAX_BODY_BYTES)
 }
 
 impl Failure {
@@ -233,12 +271,24 @@ impl std::fmt::Display for Failure {
 /// The same figures for scripts and for people.
 fn summarize(sent: u64, not_sent: u64, left_out: LeftOut) -> (Value, String) {
     let reasons = [
-        ("cancelled", left_out.cancelled, "delayed and then cancelled"),
+        (
+            "cancelled",
+            left_out.cancelled,
+            "delayed and then cancelled",
+        ),
         ("rolled_back", left_out.rolled_back, "rolled back"),
         ("retries", left_out.retries, "copies made for a retry"),
-        ("dead_letters", left_out.dead_letters, "copies made as a dead letter"),
+        (
+            "dead_letters",
+            left_out.dead_letters,
+            "copies made as a dead letter",
+        ),
         ("kept", left_out.kept, "still in the broker's log"),
-        ("of_deleted_topics", left_out.of_deleted_topics, "of topics that were deleted"),
+        (
+            "of_deleted_topics",
+            left_out.of_deleted_topics,
+            "of topics that were deleted",
+        ),
     ];
     let mut counts = Map::new();
     let mut phrases = Vec::new();
@@ -252,11 +302,17 @@ fn summarize(sent: u64, not_sent: u64, left_out: LeftOut) -> (Value, String) {
     if !phrases.is_empty() {
         sentence += &format!("; left out: {}", phrases.join(", "));
     }
-    (json!({"sent": sent, "not_sent": not_sent, "left_out": counts}), sentence)
+    (
+        json!({"sent": sent, "not_sent": not_sent, "left_out": counts}),
+        sentence,
+    )
 }
 
 fn write_marker(marker: &Path, summary: &str) -> std::io::Result<()> {
     let now = show_time(SystemTime::now());
-    std::fs::write(marker, format!("{}: {summary}\n", now.as_str().unwrap_or_default()))?;
+    std::fs::write(
+        marker,
+        format!("{}: {summary}\n", now.as_str().unwrap_or_default()),
+    )?;
     std::fs::File::open(marker)?.sync_all()
 }

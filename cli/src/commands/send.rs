@@ -103,7 +103,10 @@ impl Send {
 
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
         // Each broker's own cap applies, whatever it is set to.
-        let mut builder = mq.producer().timeout(self.timeout).max_body_bytes(MAX_BODY_BYTES);
+        let mut builder = mq
+            .producer()
+            .timeout(self.timeout)
+            .max_body_bytes(MAX_BODY_BYTES);
         if let Some(group) = &self.transaction {
             builder = builder.group(group);
         }
@@ -124,14 +127,20 @@ impl Send {
             let id = transaction.id();
             let handle = transaction.handle();
             let sentence = format!("{id} is held until `mrmq transaction resolve {handle} commit`");
-            return Ok(output.result(json!({"line": 1, "id": id.as_str(), "handle": handle}), sentence)?);
+            return Ok(output.result(
+                json!({"line": 1, "id": id.as_str(), "handle": handle}),
+                sentence,
+            )?);
         }
         let receipt = producer.send(self.message(body)).await?;
         let id = receipt.id();
         let queue = receipt.queue();
         let sentence = match receipt.offset() {
             Some(offset) => {
-                format!("{id} is stored on {}, in queue {} at offset {offset}", queue.broker, queue.id)
+                format!(
+                    "{id} is stored on {}, in queue {} at offset {offset}",
+                    queue.broker, queue.id
+                )
             }
             None => format!(
                 "{id} is delayed; `mrmq message cancel {}` withdraws it",
@@ -150,7 +159,8 @@ impl Send {
         let (sending, mut in_order) = mpsc::channel(LINES_IN_FLIGHT);
         let topic = self.topic.clone();
         let runtime = Handle::current();
-        let reading = tokio::task::spawn_blocking(move || self.read_lines(&producer, &runtime, &sending));
+        let reading =
+            tokio::task::spawn_blocking(move || self.read_lines(&producer, &runtime, &sending));
         let bar = if io::stdin().is_terminal() || output.json {
             indicatif::ProgressBar::hidden()
         } else {
@@ -187,10 +197,18 @@ impl Send {
             !has_stopped,
             "{failed} lines failed and {sent} were stored; nothing after line {last_line} was sent"
         );
-        reading.await?.with_context(|| format!("{sent} lines were stored, up to line {last_line}"))?;
-        ensure!(failed == 0, "{failed} lines failed, and the other {sent} were stored");
+        reading
+            .await?
+            .with_context(|| format!("{sent} lines were stored, up to line {last_line}"))?;
+        ensure!(
+            failed == 0,
+            "{failed} lines failed, and the other {sent} were stored"
+        );
         if !output.json {
-            output.result(Value::Null, format_args!("{sent} messages are stored in {topic}"))?;
+            output.result(
+                Value::Null,
+                format_args!("{sent} messages are stored in {topic}"),
+            )?;
         }
         Ok(())
     }
@@ -244,7 +262,10 @@ impl Send {
 /// a further byte only while the bytes so far could begin a mark.
 fn decode_by_mark(mut input: impl Read + 'static) -> io::Result<Box<dyn Read>> {
     let mut start = Vec::new();
-    while BYTE_ORDER_MARKS.iter().any(|mark| mark.len() > start.len() && mark.starts_with(&start)) {
+    while BYTE_ORDER_MARKS
+        .iter()
+        .any(|mark| mark.len() > start.len() && mark.starts_with(&start))
+    {
         let bytes_read = input.by_ref().take(1).read_to_end(&mut start)?;
         if bytes_read == 0 {
             // A terminal would wait for more if it were read again.
@@ -254,7 +275,12 @@ fn decode_by_mark(mut input: impl Read + 'static) -> io::Result<Box<dyn Read>> {
     let has_mark = BYTE_ORDER_MARKS.contains(&&start[..]);
     let whole = io::Cursor::new(start).chain(input);
     if has_mark {
-        Ok(Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(whole)))
+        Ok(Box::new(
+            DecodeReaderBytesBuilder::new()
+                .utf8_passthru(true)
+                .strip_bom(true)
+                .build(whole),
+        ))
     } else {
         Ok(Box::new(whole))
     }
@@ -262,7 +288,10 @@ fn decode_by_mark(mut input: impl Read + 'static) -> io::Result<Box<dyn Read>> {
 
 /// Awaits `next`, and flushes stdout first if that means waiting. So what has been acknowledged is printed
 /// without delay, and yet in few writes.
-async fn flush_if_waiting<T>(stdout: &mut impl Write, next: impl Future<Output = T>) -> io::Result<T> {
+async fn flush_if_waiting<T>(
+    stdout: &mut impl Write,
+    next: impl Future<Output = T>,
+) -> io::Result<T> {
     let mut next = std::pin::pin!(next);
     match next.as_mut().now_or_never() {
         Some(ready) => Ok(ready),
@@ -274,10 +303,15 @@ async fn flush_if_waiting<T>(stdout: &mut impl Write, next: impl Future<Output =
 }
 
 fn read_body(path: &std::path::Path) -> Result<Vec<u8>> {
-    let source: Box<dyn Read> =
-        if path.as_os_str() == "-" { Box::new(io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let source: Box<dyn Read> = if path.as_os_str() == "-" {
+        Box::new(io::stdin())
+    } else {
+        Box::new(std::fs::File::open(path)?)
+    };
     let mut body = Vec::new();
-    source.take(MAX_BODY_BYTES as u64 + 1).read_to_end(&mut body)?;
+    source
+        .take(MAX_BODY_BYTES as u64 + 1)
+        .read_to_end(&mut body)?;
     ensure!(
         body.len() <= MAX_BODY_BYTES,
         "it is over the limit on a body, which is 4 MiB by default and 16 MiB at most; split it"

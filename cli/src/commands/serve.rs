@@ -139,7 +139,10 @@ impl From<Role> for mrmq_broker::Role {
 
 /// The directory of that name among those that `mrmq` uses unless told otherwise.
 pub(super) fn default_data_dir(name: &str) -> PathBuf {
-    std::env::home_dir().unwrap_or_default().join(".mrmq").join(name)
+    std::env::home_dir()
+        .unwrap_or_default()
+        .join(".mrmq")
+        .join(name)
 }
 
 impl BrokerSettings {
@@ -152,8 +155,11 @@ impl BrokerSettings {
             config.store.dir = dir.clone();
         }
         if let Some(flush) = self.flush {
-            config.store.flush =
-                if matches!(flush, Flush::Sync) { FlushMode::Sync } else { FlushMode::Async };
+            config.store.flush = if matches!(flush, Flush::Sync) {
+                FlushMode::Sync
+            } else {
+                FlushMode::Async
+            };
         }
         Ok(())
     }
@@ -179,7 +185,13 @@ async fn listen(
     security.check_exposure(address)?;
     // Each client takes a descriptor, and the usual soft limit is 1,024. If this fails, that stands.
     let files = getrlimit(Resource::Nofile);
-    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: files.maximum,
+            ..files
+        },
+    );
     TcpListener::bind(address).await.map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => anyhow!(
             "{address} is already in use; stop what is listening there, or choose another port with {flag}"
@@ -190,7 +202,9 @@ async fn listen(
 
 fn print_config(config: &Config) -> Result<()> {
     config.check_consistency()?;
-    Ok(config.settings().try_for_each(|(key, value)| print_line(format_args!("{key}={value}")))?)
+    Ok(config
+        .settings()
+        .try_for_each(|(key, value)| print_line(format_args!("{key}={value}")))?)
 }
 
 /// A server runs on whether or not anyone reads what it prints.
@@ -234,10 +248,18 @@ impl Nameserver {
             allow_anonymous: self.allow_anonymous,
             allow_plaintext_credentials: self.allow_plaintext_credentials,
         };
-        let listener = listen(resolve(&self.listen, "--listen").await?, "--listen", &security).await?;
+        let listener = listen(
+            resolve(&self.listen, "--listen").await?,
+            "--listen",
+            &security,
+        )
+        .await?;
         let address = listener.local_addr()?;
-        let config =
-            mrmq_nameserver::Config { security, metrics_address: self.metrics_address, ..Default::default() };
+        let config = mrmq_nameserver::Config {
+            security,
+            metrics_address: self.metrics_address,
+            ..Default::default()
+        };
         let serving = mrmq_nameserver::prepare(config, listener, stop_on_signal()?).await?;
         announce("name server", address);
         Ok(serving.await?)
@@ -254,12 +276,16 @@ impl Broker {
             .ok()
             .filter(|list| !list.is_empty() && self.nameserver.is_none())
         {
-            config.set("namesrvAddr", &list).context(NAMESERVER_VARIABLE)?;
+            config
+                .set("namesrvAddr", &list)
+                .context(NAMESERVER_VARIABLE)?;
         }
         self.settings.apply(&mut config)?;
-        for (key, value) in
-            [("namesrvAddr", self.nameserver), ("brokerName", self.name), ("brokerId", self.id)]
-        {
+        for (key, value) in [
+            ("namesrvAddr", self.nameserver),
+            ("brokerName", self.name),
+            ("brokerId", self.id),
+        ] {
             value.map(|value| config.set(key, &value)).transpose()?;
         }
         config.role = self.role.map(Into::into).or(config.role);

@@ -56,7 +56,13 @@ impl Store {
             Action::Repair { yes } => (true, yes),
         };
         let findings = mrmq_store::verify(&dir)?;
-        let Findings { intact_end, intact_messages, dropped_messages, affected, .. } = &findings;
+        let Findings {
+            intact_end,
+            intact_messages,
+            dropped_messages,
+            affected,
+            ..
+        } = &findings;
         let mut report = json!({
             "intact_end": intact_end.0,
             "intact_messages": intact_messages,
@@ -66,9 +72,10 @@ impl Store {
             "set_aside": null,
         });
         let Some(damage) = &findings.damage else {
-            return Ok(
-                output.result(report, format!("the CommitLog is intact, with {intact_messages} messages"))?
-            );
+            return Ok(output.result(
+                report,
+                format!("the CommitLog is intact, with {intact_messages} messages"),
+            )?);
         };
         let kept = match intact_end.0 {
             0 => "a repair keeps nothing, not even topics, groups and progress, so prefer a slave's copy or a backup. It".into(),
@@ -101,11 +108,23 @@ impl Store {
 }
 
 fn dump(path: &Path, output: Output) -> Result<()> {
-    let mut rows = output.rows(&["position", "kind", "topic", "queue", "offset", "id", "tag", "body"]);
-    mrmq_broker::dump(path, |DumpedRecord { position, kind, topic, queue, offset, message }| {
-        let message = Received::decode(message).map_err(std::io::Error::other)?;
-        let object = json!({"position": position, "kind": kind, "id": message.id(), "topic": topic, "queue": queue, "offset": offset});
-        rows.add(&with_message(object, &message))
-    })?;
+    let mut rows = output.rows(&[
+        "position", "kind", "topic", "queue", "offset", "id", "tag", "body",
+    ]);
+    mrmq_broker::dump(
+        path,
+        |DumpedRecord {
+             position,
+             kind,
+             topic,
+             queue,
+             offset,
+             message,
+         }| {
+            let message = Received::decode(message).map_err(std::io::Error::other)?;
+            let object = json!({"position": position, "kind": kind, "id": message.id(), "topic": topic, "queue": queue, "offset": offset});
+            rows.add(&with_message(object, &message))
+        },
+    )?;
     Ok(rows.finish("there are no messages")?)
 }

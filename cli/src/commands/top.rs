@@ -55,16 +55,28 @@ type Rows = BTreeMap<(String, Option<String>), Row>;
 fn update(mut old: Rows, usages: ByBroker<Usage>, elapsed: Option<Duration>) -> Rows {
     let mut rows = Rows::new();
     for (broker, usage) in usages {
-        let topics = usage
-            .topics
-            .into_iter()
-            .map(|topic| ((topic.topic, None), topic.received, topic.messages, topic.bytes, 0));
-        let groups = usage
-            .groups
-            .into_iter()
-            .map(|of| ((of.topic, Some(of.group)), of.done, of.messages, of.bytes, of.oldest_ms));
+        let topics = usage.topics.into_iter().map(|topic| {
+            (
+                (topic.topic, None),
+                topic.received,
+                topic.messages,
+                topic.bytes,
+                0,
+            )
+        });
+        let groups = usage.groups.into_iter().map(|of| {
+            (
+                (of.topic, Some(of.group)),
+                of.done,
+                of.messages,
+                of.bytes,
+                of.oldest_ms,
+            )
+        });
         for (key, total, messages, bytes, oldest_ms) in topics.chain(groups) {
-            let before = old.get(&key).and_then(|row| row.totals.get(&broker).copied());
+            let before = old
+                .get(&key)
+                .and_then(|row| row.totals.get(&broker).copied());
             let row = rows.entry(key).or_default();
             row.totals.insert(broker.clone(), total);
             row.gained += before.map_or(0, |before| total.saturating_sub(before));
@@ -75,7 +87,8 @@ fn update(mut old: Rows, usages: ByBroker<Usage>, elapsed: Option<Duration>) -> 
     }
     for (key, row) in &mut rows {
         let Row { rates, lags, .. } = old.remove(key).unwrap_or_default();
-        let rate = elapsed.map(|elapsed| (row.gained as f64 / elapsed.as_secs_f64()).round() as u64);
+        let rate =
+            elapsed.map(|elapsed| (row.gained as f64 / elapsed.as_secs_f64()).round() as u64);
         row.rates = extended(rates, rate);
         row.lags = extended(lags, Some(row.messages));
     }
@@ -92,13 +105,19 @@ fn sparkline(samples: &VecDeque<u64>) -> String {
     let highest = u128::from(samples.iter().copied().max().unwrap_or(0).max(1));
     samples
         .iter()
-        .map(|sample| BARS[(u128::from(*sample) * (BARS.len() as u128 - 1)).div_ceil(highest) as usize])
+        .map(|sample| {
+            BARS[(u128::from(*sample) * (BARS.len() as u128 - 1)).div_ceil(highest) as usize]
+        })
         .collect()
 }
 
 fn describe(((topic, group), row): (&(String, Option<String>), &Row)) -> Value {
     let per_sec = row.rates.back();
-    let trend = sparkline(if group.is_some() { &row.lags } else { &row.rates });
+    let trend = sparkline(if group.is_some() {
+        &row.lags
+    } else {
+        &row.rates
+    });
     match group {
         None => {
             json!({"topic": topic, "in_per_sec": per_sec, "rate_trend": trend, "messages": row.messages, "stored_bytes": row.bytes})
@@ -111,13 +130,23 @@ fn describe(((topic, group), row): (&(String, Option<String>), &Row)) -> Value {
 
 impl Top {
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
-        ensure!(self.interval >= Duration::from_millis(100), "--interval must be 100ms or more");
-        stop_on_signal()?.run_until_cancelled(self.watch(mq, output)).await.unwrap_or(Ok(()))
+        ensure!(
+            self.interval >= Duration::from_millis(100),
+            "--interval must be 100ms or more"
+        );
+        stop_on_signal()?
+            .run_until_cancelled(self.watch(mq, output))
+            .await
+            .unwrap_or(Ok(()))
     }
 
     async fn watch(&self, mq: Client, output: Output) -> Result<()> {
         let admin = mq.admin();
-        let mut rows = update(Rows::new(), Partial::split(admin.usage().await)?.answer, None);
+        let mut rows = update(
+            Rows::new(),
+            Partial::split(admin.usage().await)?.answer,
+            None,
+        );
         let mut sampled = Instant::now();
         let mut last_error = None;
         for _ in 0..self.count.unwrap_or(u64::MAX) {
@@ -130,7 +159,13 @@ impl Top {
                 Ok(usages) => {
                     rows = update(rows, usages.answer.clone(), Some(sampled.elapsed()));
                     sampled = Instant::now();
-                    self.show(&rows, Output { is_partial: !usages.missing.is_empty(), ..output })?;
+                    self.show(
+                        &rows,
+                        Output {
+                            is_partial: !usages.missing.is_empty(),
+                            ..output
+                        },
+                    )?;
                     last_error = usages.into_result().err();
                 }
                 Err(error) => last_error = Some(error),
@@ -147,11 +182,32 @@ impl Top {
         if io::stdout().is_terminal() && !output.json {
             write!(io::stdout(), "{HOME_AND_CLEAR}")?;
         }
-        let columns = ["topic", "in_per_sec", "rate_trend", "messages", "stored_bytes"];
-        output.table(&columns, topics.into_iter().take(self.rows).map(describe), "there are no topics")?;
+        let columns = [
+            "topic",
+            "in_per_sec",
+            "rate_trend",
+            "messages",
+            "stored_bytes",
+        ];
+        output.table(
+            &columns,
+            topics.into_iter().take(self.rows).map(describe),
+            "there are no topics",
+        )?;
         output.gap()?;
-        let columns = ["group", "topic", "out_per_sec", "lag", "lag_trend", "lag_ms"];
-        output.table(&columns, groups.into_iter().take(self.rows).map(describe), "there are no groups")?;
+        let columns = [
+            "group",
+            "topic",
+            "out_per_sec",
+            "lag",
+            "lag_trend",
+            "lag_ms",
+        ];
+        output.table(
+            &columns,
+            groups.into_iter().take(self.rows).map(describe),
+            "there are no groups",
+        )?;
         output.gap()
     }
 }

@@ -12,7 +12,9 @@ use crate::values;
 
 /// Create, list, describe, update or delete topics
 #[derive(Args)]
-#[command(after_help = "Examples:\n  mrmq topic create orders --queues 8\n  mrmq topic describe orders")]
+#[command(
+    after_help = "Examples:\n  mrmq topic create orders --queues 8\n  mrmq topic describe orders"
+)]
 pub(super) struct Topic {
     #[command(subcommand)]
     action: Action,
@@ -79,8 +81,11 @@ fn setting_ms(text: &str) -> Result<u64, String> {
 
 impl Keeping {
     fn change(&self) -> Option<Retention> {
-        Some(Retention { keep_ms: self.retention, max_age_ms: self.max_age })
-            .filter(|change| *change != Retention::default())
+        Some(Retention {
+            keep_ms: self.retention,
+            max_age_ms: self.max_age,
+        })
+        .filter(|change| *change != Retention::default())
     }
 }
 
@@ -88,16 +93,30 @@ impl Topic {
     pub(super) async fn run(self, mq: Client, output: Output) -> Result<()> {
         let admin = mq.admin();
         let show = |layout: &TopicLayout| {
-            let Retention { keep_ms, max_age_ms } = layout.retention.unwrap_or_default();
-            let [kept, max_age] = [("retention", keep_ms), ("max age", max_age_ms)].map(|(name, ms)| {
-                ms.map(|ms| format!("; {name} {}", show_duration_ms(ms))).unwrap_or_default()
-            });
-            output.result(describe(layout), format!("{} has {}{kept}{max_age}", layout.topic, spread(layout)))
+            let Retention {
+                keep_ms,
+                max_age_ms,
+            } = layout.retention.unwrap_or_default();
+            let [kept, max_age] =
+                [("retention", keep_ms), ("max age", max_age_ms)].map(|(name, ms)| {
+                    ms.map(|ms| format!("; {name} {}", show_duration_ms(ms)))
+                        .unwrap_or_default()
+                });
+            output.result(
+                describe(layout),
+                format!("{} has {}{kept}{max_age}", layout.topic, spread(layout)),
+            )
         };
         match self.action {
-            Action::Create { topic, queues, keeping } => {
+            Action::Create {
+                topic,
+                queues,
+                keeping,
+            } => {
                 let mut layout = admin.create_topic(&topic, queues).await?;
-                if queues.is_some_and(|queues| layout.shards.iter().any(|shard| shard.queues != queues)) {
+                if queues
+                    .is_some_and(|queues| layout.shards.iter().any(|shard| shard.queues != queues))
+                {
                     bail!(
                         "{topic} already exists, with {}; change it with `mrmq topic update`",
                         spread(&layout)
@@ -115,12 +134,21 @@ impl Topic {
             )?,
             Action::Describe { topic } => {
                 let brokers = admin.describe_topic(&topic).await;
-                partial::show(brokers, output, |brokers, output| show_queues(&topic, brokers, output))?;
+                partial::show(brokers, output, |brokers, output| {
+                    show_queues(&topic, brokers, output)
+                })?;
             }
-            Action::Update { topic, queues, force, keeping } => {
+            Action::Update {
+                topic,
+                queues,
+                force,
+                keeping,
+            } => {
                 let mut layout = TopicLayout::default();
                 if queues.is_some() || keeping.change().is_none() {
-                    layout = admin.update_topic(&topic, queues, values::safety(force)).await?;
+                    layout = admin
+                        .update_topic(&topic, queues, values::safety(force))
+                        .await?;
                 }
                 if let Some(change) = keeping.change() {
                     layout = admin.set_retention(&topic, change).await?;
@@ -128,13 +156,24 @@ impl Topic {
                 show(&layout)?;
             }
             Action::Delete { topic, force } => {
-                admin.delete_topic_with(&topic, values::safety(force)).await?;
-                output.result(json!({"topic": topic, "deleted": true}), format!("{topic} is deleted"))?;
-                let absent =
-                    Partial::split(admin.reachable_brokers(&topic).await).map(|reached| reached.missing);
+                admin
+                    .delete_topic_with(&topic, values::safety(force))
+                    .await?;
+                output.result(
+                    json!({"topic": topic, "deleted": true}),
+                    format!("{topic} is deleted"),
+                )?;
+                let absent = Partial::split(admin.reachable_brokers(&topic).await)
+                    .map(|reached| reached.missing);
                 for broker in absent.unwrap_or_default().keys() {
-                    let unless = if force { "" } else { ", unless it has unread messages of it" };
-                    note(format_args!("{broker} is down, and deletes its part when it is back{unless}"));
+                    let unless = if force {
+                        ""
+                    } else {
+                        ", unless it has unread messages of it"
+                    };
+                    note(format_args!(
+                        "{broker} is down, and deletes its part when it is back{unless}"
+                    ));
                 }
             }
         }
@@ -143,8 +182,9 @@ impl Topic {
 }
 
 fn show_queues(topic: &str, brokers: &ByBroker<TopicStatus>, output: Output) -> Result<()> {
-    let queues =
-        brokers.iter().flat_map(|(broker, status)| status.queues.iter().map(move |queue| (broker, queue)));
+    let queues = brokers
+        .iter()
+        .flat_map(|(broker, status)| status.queues.iter().map(move |queue| (broker, queue)));
     let rows = queues.map(|(broker, queue)| {
         json!({
             "topic": topic, "broker": broker, "queue": queue.queue, "first_offset": queue.first_offset,
@@ -152,13 +192,24 @@ fn show_queues(topic: &str, brokers: &ByBroker<TopicStatus>, output: Output) -> 
             "last_stored": show_time_ms(queue.last_store_time_ms), "removed": queue.removed,
         })
     });
-    let columns = ["broker", "queue", "first_offset", "end_offset", "delayed", "last_stored", "removed"];
+    let columns = [
+        "broker",
+        "queue",
+        "first_offset",
+        "end_offset",
+        "delayed",
+        "last_stored",
+        "removed",
+    ];
     Ok(output.table(&columns, rows, "no broker holds a queue of it")?)
 }
 
 fn describe(layout: &TopicLayout) -> Value {
     let brokers: Vec<_> = layout.shards.iter().map(|shard| &shard.broker).collect();
-    let Retention { keep_ms, max_age_ms } = layout.retention.unwrap_or_default();
+    let Retention {
+        keep_ms,
+        max_age_ms,
+    } = layout.retention.unwrap_or_default();
     json!({
         "topic": layout.topic, "queues": layout.queue_count(), "brokers": brokers, "retention_ms": keep_ms,
         "max_age_ms": max_age_ms,

@@ -65,7 +65,8 @@ impl Transaction {
                     });
                     with_message(object, half)
                 };
-                partial::show_list(transactions, rows, describe, "every transaction is decided").await
+                partial::show_list(transactions, rows, describe, "every transaction is decided")
+                    .await
             }
             Action::Resolve { handle, decision } => {
                 let commit = decision == Decision::Commit;
@@ -75,7 +76,11 @@ impl Transaction {
                 }
                 Ok(output.result(
                     json!({"handle": handle, "committed": commit}),
-                    if commit { "it is committed" } else { "it is rolled back" },
+                    if commit {
+                        "it is committed"
+                    } else {
+                        "it is rolled back"
+                    },
                 )?)
             }
         }

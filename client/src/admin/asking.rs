@@ -50,7 +50,11 @@ impl Admin {
         // Only a broker's status names the groups that are down and in no layout, and says if a slave is behind.
         let call_with_status = async |broker: &Arc<Broker>| {
             let mut client = broker.connection.admin();
-            join(call(Arc::clone(broker)), broker.answer(client.get_status(GetStatusRequest {}))).await
+            join(
+                call(Arc::clone(broker)),
+                broker.answer(client.get_status(GetStatusRequest {})),
+            )
+            .await
         };
         let replies = join_all(brokers.iter().map(call_with_status)).await;
 
@@ -60,7 +64,12 @@ impl Admin {
         for (broker, (answer, status)) in brokers.iter().zip(replies) {
             let name = &broker.info.name;
             let status = status.unwrap_or_default();
-            standings.extend(status.broker_groups.iter().map(|group| (group.name.clone(), group.standing())));
+            standings.extend(
+                status
+                    .broker_groups
+                    .iter()
+                    .map(|group| (group.name.clone(), group.standing())),
+            );
             match answer {
                 Err(error) if error.kind() == ErrorKind::Unavailable => {
                     missing.insert(name.clone(), error);
@@ -79,16 +88,24 @@ impl Admin {
         let table = self.cluster.table.borrow();
         for name in table.holders().iter().chain(standings.keys()) {
             if scope.includes(name) && !answers.contains_key(name) {
-                missing.entry(name.clone()).or_insert_with(|| Error::unavailable(format!("{name} is down")));
+                missing
+                    .entry(name.clone())
+                    .or_insert_with(|| Error::unavailable(format!("{name} is down")));
             }
         }
-        let layout = if let Scope::Topic(topic) = scope { table.layout(topic) } else { None };
+        let layout = if let Scope::Topic(topic) = scope {
+            table.layout(topic)
+        } else {
+            None
+        };
         if !answers.is_empty() {
-            missing.retain(|name, _| match standings.get(name).copied().unwrap_or_default() {
-                Standing::Retired => false,
-                Standing::ReadOnly => true,
-                Standing::Active => layout.is_none_or(|layout| layout.queues_on(name) > 0),
-            });
+            missing.retain(
+                |name, _| match standings.get(name).copied().unwrap_or_default() {
+                    Standing::Retired => false,
+                    Standing::ReadOnly => true,
+                    Standing::Active => layout.is_none_or(|layout| layout.queues_on(name) > 0),
+                },
+            );
         }
         sum_up(scope, answers, missing)
     }
@@ -109,19 +126,29 @@ impl Admin {
             let page = fetch(Arc::clone(&broker), first.clone());
             async move { Ok((broker, page.await?)) }
         });
-        let Partial { answer: first_pages, missing } = first_pages.await?;
-        let all = stream::iter(first_pages.into_values()).flat_map(move |(broker, (items, next))| {
-            let fetch = fetch.clone();
-            let rest = stream::try_unfold(next, move |next| {
-                let page = next.map(|at| fetch(Arc::clone(&broker), at));
-                async move {
-                    let Some(page) = page else { return Ok(None) };
-                    page.await.map(|(items, next)| Some((stream::iter(items), next)))
-                }
+        let Partial {
+            answer: first_pages,
+            missing,
+        } = first_pages.await?;
+        let all =
+            stream::iter(first_pages.into_values()).flat_map(move |(broker, (items, next))| {
+                let fetch = fetch.clone();
+                let rest = stream::try_unfold(next, move |next| {
+                    let page = next.map(|at| fetch(Arc::clone(&broker), at));
+                    async move {
+                        let Some(page) = page else { return Ok(None) };
+                        page.await
+                            .map(|(items, next)| Some((stream::iter(items), next)))
+                    }
+                });
+                stream::iter(items).chain(rest.try_flatten())
             });
-            stream::iter(items).chain(rest.try_flatten())
-        });
-        let incomplete = Partial { answer: (), missing }.into_result().err();
+        let incomplete = Partial {
+            answer: (),
+            missing,
+        }
+        .into_result()
+        .err();
         Ok(all.chain(stream::iter(incomplete.map(Err))).boxed())
     }
 }
@@ -136,8 +163,11 @@ fn sum_up<T>(
     mut answers: ByBroker<Result<T>>,
     mut missing: ByBroker<Error>,
 ) -> Result<Partial<ByBroker<T>>> {
-    let is_not_found =
-        |answer: &Result<T>| answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+    let is_not_found = |answer: &Result<T>| {
+        answer
+            .as_ref()
+            .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+    };
     if answers.values().all(is_not_found) {
         if let Some((_, why)) = missing.pop_first() {
             return Err(why);
@@ -153,6 +183,9 @@ fn sum_up<T>(
             format!("there is no broker {name:?}; see `mrmq cluster status`"),
         ));
     }
-    let answer = answers.into_iter().map(|(broker, answer)| Ok((broker, answer?))).collect::<Result<_>>()?;
+    let answer = answers
+        .into_iter()
+        .map(|(broker, answer)| Ok((broker, answer?)))
+        .collect::<Result<_>>()?;
     Ok(Partial { answer, missing })
 }

@@ -41,10 +41,22 @@ pub struct Promotion {
 }
 
 async fn status_of(broker: &Broker) -> Result<BrokerStatus> {
-    let answer =
-        timeout(STATUS_TIMEOUT, broker.answer(broker.connection.admin().get_status(v1::GetStatusRequest {})))
-            .await;
-    answer.unwrap_or_else(|_| Err(Error::unavailable(format!("{} does not answer", broker.info.address))))
+    let answer = timeout(
+        STATUS_TIMEOUT,
+        broker.answer(
+            broker
+                .connection
+                .admin()
+                .get_status(v1::GetStatusRequest {}),
+        ),
+    )
+    .await;
+    answer.unwrap_or_else(|_| {
+        Err(Error::unavailable(format!(
+            "{} does not answer",
+            broker.info.address
+        )))
+    })
 }
 
 fn role_of(status: &BrokerStatus) -> Role {
@@ -78,21 +90,34 @@ impl Admin {
             .chain(table.holders())
             .chain(table.groups.keys().cloned());
         let mut brokers: ByBroker<_> = names
-            .map(|name| (name.clone(), Err(Error::unavailable(format!("the master of {name} is down")))))
+            .map(|name| {
+                (
+                    name.clone(),
+                    Err(Error::unavailable(format!("the master of {name} is down"))),
+                )
+            })
             .collect();
         let mut slaves = Vec::new();
         for (broker, answer) in known.iter().zip(answers) {
             let is_master = answer.as_ref().map_or(broker.info.role(), role_of) == Role::Master;
             if is_master
-                && table.master(&broker.info.name).is_some_and(|master| master.info.id == broker.info.id)
+                && table
+                    .master(&broker.info.name)
+                    .is_some_and(|master| master.info.id == broker.info.id)
             {
                 brokers.insert(broker.info.name.clone(), answer);
             } else if table.is_listed(&broker.info) {
                 slaves.push((broker.info.clone(), answer));
             }
         }
-        for absent in table.absent_slaves().filter(|absent| brokers.contains_key(&absent.name)) {
-            if !slaves.iter().any(|(slave, _)| (&slave.name, slave.id) == (&absent.name, absent.id)) {
+        for absent in table
+            .absent_slaves()
+            .filter(|absent| brokers.contains_key(&absent.name))
+        {
+            if !slaves
+                .iter()
+                .any(|(slave, _)| (&slave.name, slave.id) == (&absent.name, absent.id))
+            {
                 let down = Error::unavailable(format!("the slave at {} is down", absent.address));
                 slaves.push((absent.clone(), Err(down)));
             }
@@ -115,32 +140,63 @@ impl Admin {
     pub async fn promote_broker(&self, name: &str, promotion: Promotion) -> Result<BrokerInfo> {
         let Promotion { id, alone, safety } = promotion;
         self.cluster.broker(name, route_deadline()).await?;
-        let mut group = self.cluster.table.borrow().groups.get(name).cloned().unwrap_or_default();
+        let mut group = self
+            .cluster
+            .table
+            .borrow()
+            .groups
+            .get(name)
+            .cloned()
+            .unwrap_or_default();
         group.retain(|broker| id.is_none_or(|id| id == broker.info.id));
         let answers = join_all(group.iter().map(|broker| status_of(broker))).await;
-        let up = group.iter().zip(answers).filter_map(|(broker, status)| Some((broker, status.ok()?)));
+        let up = group
+            .iter()
+            .zip(answers)
+            .filter_map(|(broker, status)| Some((broker, status.ok()?)));
         let best = up.max_by_key(|(broker, status)| {
-            (role_of(status) == Role::Slave, broker.info.term, status.log_end)
+            (
+                role_of(status) == Role::Slave,
+                broker.info.term,
+                status.log_end,
+            )
         });
         let (broker, _) = best.ok_or_else(|| {
-            Error::unavailable(format!("no such broker of {name} is up; see `mrmq cluster status`"))
+            Error::unavailable(format!(
+                "no such broker of {name} is up; see `mrmq cluster status`"
+            ))
         })?;
 
         let (mut client, mut table) = (broker.connection.admin(), self.cluster.table.subscribe());
         let promoting = async {
             let term = client
-                .promote(v1::PromoteRequest { alone, force: safety == Safety::Forced })
+                .promote(v1::PromoteRequest {
+                    alone,
+                    force: safety == Safety::Forced,
+                })
                 .await
                 .map_err(|status| Error::from_status(name, &status))?
                 .into_inner()
                 .term;
-            let is_promoted =
-                |master: &&Arc<Broker>| master.info.role() == Role::Master && master.info.term >= term;
-            let listed = table.wait_for(|table| table.master(name).filter(is_promoted).is_some()).await;
-            Ok(listed.ok().and_then(|table| Some(table.master(name)?.info.clone())).unwrap_or_default())
+            let is_promoted = |master: &&Arc<Broker>| {
+                master.info.role() == Role::Master && master.info.term >= term
+            };
+            let listed = table
+                .wait_for(|table| table.master(name).filter(is_promoted).is_some())
+                .await;
+            Ok(listed
+                .ok()
+                .and_then(|table| Some(table.master(name)?.info.clone()))
+                .unwrap_or_default())
         };
-        let late = |_| Err(Error::unavailable("the promotion has not finished; see `mrmq cluster status`"));
-        timeout(PROMOTION_TIMEOUT, promoting).await.unwrap_or_else(late)
+        let late = |_| {
+            Err(Error::unavailable(
+                "the promotion has not finished; see `mrmq cluster status`",
+            ))
+        };
+        timeout(PROMOTION_TIMEOUT, promoting)
+            .await
+            .unwrap_or_else(late)
     }
 
     /// Makes a broker group read-only: its queues are taken out of every topic, and stay readable until they are
@@ -157,7 +213,8 @@ impl Admin {
 
     /// Lets a read-only or retired broker group be given queues again. [`Self::update_topic`] extends a topic to it.
     pub async fn admit_broker(&self, name: &str) -> Result<()> {
-        self.set_standing(name, Standing::Active, Safety::Checked).await
+        self.set_standing(name, Standing::Active, Safety::Checked)
+            .await
     }
 
     /// The master that is asked judges the change, and spreads it to the others. The group's own master is asked if
@@ -166,18 +223,28 @@ impl Admin {
         let mut masters = self.cluster_status().await?.brokers;
         masters.retain(|_, status| status.is_ok());
         let asked = masters.get_key_value(name).or(masters.first_key_value());
-        let (asked, _) =
-            asked.ok_or_else(|| Error::unavailable("no master is up; see `mrmq cluster status`"))?;
+        let (asked, _) = asked
+            .ok_or_else(|| Error::unavailable("no master is up; see `mrmq cluster status`"))?;
         let master = self.cluster.broker(asked, route_deadline()).await?;
-        let request =
-            BrokerGroup { name: name.into(), standing: standing.into(), force: safety == Safety::Forced };
-        master.answer(master.connection.admin().set_standing(request)).await?;
+        let request = BrokerGroup {
+            name: name.into(),
+            standing: standing.into(),
+            force: safety == Safety::Forced,
+        };
+        master
+            .answer(master.connection.admin().set_standing(request))
+            .await?;
         Ok(())
     }
 
     async fn take_out(&self, name: &str, standing: Standing, safety: Safety) -> Result<()> {
         self.set_standing(name, standing, safety).await?;
-        for layout in self.list_topics().await?.iter().filter(|layout| layout.queues_on(name) > 0) {
+        for layout in self
+            .list_topics()
+            .await?
+            .iter()
+            .filter(|layout| layout.queues_on(name) > 0)
+        {
             self.update_topic(&layout.topic, None, safety).await?;
         }
         Ok(())

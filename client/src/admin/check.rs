@@ -56,7 +56,9 @@ impl Admin {
         }
         let mut problems = Vec::new();
         for (name, master) in &latest.brokers {
-            let problem = master.as_ref().map_or_else(|error| Some(error.to_string()), problem_of_master);
+            let problem = master
+                .as_ref()
+                .map_or_else(|error| Some(error.to_string()), problem_of_master);
             problems.extend(problem.map(|problem| ClusterProblem {
                 broker: name.clone(),
                 slave_id: None,
@@ -68,8 +70,11 @@ impl Admin {
                 Ok(status) => problem_of_slave(status, bytes_behind(&first, &latest, slave)),
                 Err(error) => Some(error.to_string()),
             };
-            let of_slave =
-                |problem| ClusterProblem { broker: slave.name.clone(), slave_id: Some(slave.id), problem };
+            let of_slave = |problem| ClusterProblem {
+                broker: slave.name.clone(),
+                slave_id: Some(slave.id),
+                problem,
+            };
             problems.extend(problem.map(of_slave));
         }
         Ok(problems)
@@ -77,19 +82,30 @@ impl Admin {
 }
 
 fn has_lagging_slave(first: &ClusterStatus, latest: &ClusterStatus) -> bool {
-    latest.slaves.iter().any(|(slave, _)| bytes_behind(first, latest, slave).is_some_and(|bytes| bytes > 0))
+    latest
+        .slaves
+        .iter()
+        .any(|(slave, _)| bytes_behind(first, latest, slave).is_some_and(|bytes| bytes > 0))
 }
 
 /// How much of the log that its master had at `first` a slave still lacks. `None` if it is not copying.
 fn bytes_behind(first: &ClusterStatus, latest: &ClusterStatus, slave: &BrokerInfo) -> Option<u64> {
     let master = latest.brokers.get(&slave.name)?.as_ref().ok()?;
     let link = master.slaves.iter().find(|link| link.id == slave.id)?;
-    let first_end = first.brokers.get(&slave.name)?.as_ref().unwrap_or(master).log_end;
+    let first_end = first
+        .brokers
+        .get(&slave.name)?
+        .as_ref()
+        .unwrap_or(master)
+        .log_end;
     Some(first_end.saturating_sub(master.log_end.saturating_sub(link.lag_bytes)))
 }
 
 fn own_complaint(status: &BrokerStatus) -> Option<String> {
-    [&status.failure, &status.problem].into_iter().find(|text| !text.is_empty()).cloned()
+    [&status.failure, &status.problem]
+        .into_iter()
+        .find(|text| !text.is_empty())
+        .cloned()
 }
 
 fn problem_of_master(status: &BrokerStatus) -> Option<String> {
@@ -100,13 +116,20 @@ fn problem_of_master(status: &BrokerStatus) -> Option<String> {
         return Some("it runs alone, with no slave".into());
     }
     if !status.unheard_groups.is_empty() {
-        return Some(format!("it has yet to hear the catalog of {}", status.unheard_groups.join(" and ")));
+        return Some(format!(
+            "it has yet to hear the catalog of {}",
+            status.unheard_groups.join(" and ")
+        ));
     }
     None
 }
 
 fn problem_of_slave(status: &BrokerStatus, bytes_behind: Option<u64>) -> Option<String> {
-    if status.broker.as_ref().is_some_and(|broker| broker.role() == Role::Restoring) {
+    if status
+        .broker
+        .as_ref()
+        .is_some_and(|broker| broker.role() == Role::Restoring)
+    {
         return Some(own_complaint(status).unwrap_or_else(|| "it is restoring itself".into()));
     }
     own_complaint(status).or_else(|| match bytes_behind {

@@ -56,12 +56,20 @@ pub struct Cleared {
 
 impl Admin {
     /// A group's dead letters, broker by broker and oldest first. They are fetched as they are read.
-    pub async fn list_dead_letters(&self, group: &str) -> Result<BoxStream<'static, Result<DeadLetter>>> {
+    pub async fn list_dead_letters(
+        &self,
+        group: &str,
+    ) -> Result<BoxStream<'static, Result<DeadLetter>>> {
         let group = group.to_owned();
         self.paged(0, move |broker, from_offset| {
-            let request = v1::ListDeadLettersRequest { group: group.clone(), from_offset };
+            let request = v1::ListDeadLettersRequest {
+                group: group.clone(),
+                from_offset,
+            };
             async move {
-                let page = broker.answer(broker.connection.admin().list_dead_letters(request)).await?;
+                let page = broker
+                    .answer(broker.connection.admin().list_dead_letters(request))
+                    .await?;
                 let letters = page.messages.into_iter().map(|stored| {
                     Ok(DeadLetter {
                         broker: broker.info.name.clone(),
@@ -80,7 +88,11 @@ impl Admin {
     /// Delivers dead letters to their group again, from attempt 1.
     pub async fn resend_dead_letters(&self, group: &str, letters: Letters) -> Result<Cleared> {
         self.clear_dead_letters(
-            ClearDeadLettersRequest { group: group.into(), resend: true, ..Default::default() },
+            ClearDeadLettersRequest {
+                group: group.into(),
+                resend: true,
+                ..Default::default()
+            },
             letters,
         )
         .await
@@ -89,7 +101,10 @@ impl Admin {
     /// Discards dead letters.
     pub async fn purge_dead_letters(&self, group: &str, letters: Letters) -> Result<Cleared> {
         self.clear_dead_letters(
-            ClearDeadLettersRequest { group: group.into(), ..Default::default() },
+            ClearDeadLettersRequest {
+                group: group.into(),
+                ..Default::default()
+            },
             letters,
         )
         .await
@@ -111,8 +126,13 @@ impl Admin {
             let mut pages = Vec::new();
             let mut offsets = None;
             loop {
-                let request = ClearDeadLettersRequest { offsets, ..request.clone() };
-                let page = broker.answer(broker.connection.admin().clear_dead_letters(request)).await?;
+                let request = ClearDeadLettersRequest {
+                    offsets,
+                    ..request.clone()
+                };
+                let page = broker
+                    .answer(broker.connection.admin().clear_dead_letters(request))
+                    .await?;
                 offsets = page.rest;
                 pages.push(page);
                 if offsets.is_none() {
@@ -121,11 +141,17 @@ impl Admin {
             }
         };
         let add_up = |pages: ByBroker<Vec<v1::ClearDeadLettersResponse>>| {
-            pages.into_values().flatten().fold(Cleared::default(), |sum, page| Cleared {
-                messages: sum.messages + page.cleared,
-                not_resent: sum.not_resent + page.orphaned,
-            })
+            pages
+                .into_values()
+                .flatten()
+                .fold(Cleared::default(), |sum, page| Cleared {
+                    messages: sum.messages + page.cleared,
+                    not_resent: sum.not_resent + page.orphaned,
+                })
         };
-        self.ask(Scope::Cluster, clear).await?.map(add_up).into_result()
+        self.ask(Scope::Cluster, clear)
+            .await?
+            .map(add_up)
+            .into_result()
     }
 }

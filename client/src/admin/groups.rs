@@ -23,29 +23,54 @@ pub enum Mode {
 impl Admin {
     /// Creates a group if need be, and replaces the settings that are set in `settings`.
     pub async fn create_group(&self, group: &str, settings: GroupSettings) -> Result<()> {
-        self.put_group(v1::PutGroupRequest { group: group.into(), settings: Some(settings), create: true })
-            .await
+        self.put_group(v1::PutGroupRequest {
+            group: group.into(),
+            settings: Some(settings),
+            create: true,
+        })
+        .await
     }
 
     /// Replaces the settings that are set in `settings`. A member's own settings override these.
     pub async fn update_group(&self, group: &str, settings: GroupSettings) -> Result<()> {
-        self.put_group(v1::PutGroupRequest { group: group.into(), settings: Some(settings), create: false })
-            .await
+        self.put_group(v1::PutGroupRequest {
+            group: group.into(),
+            settings: Some(settings),
+            create: false,
+        })
+        .await
     }
 
     /// One master would be enough for the change to spread. Each is told so that it holds when this returns.
     async fn put_group(&self, request: v1::PutGroupRequest) -> Result<()> {
-        self.ask(Scope::Cluster, call!(put_group, request.clone())).await?.map(drop).into_result()
+        self.ask(Scope::Cluster, call!(put_group, request.clone()))
+            .await?
+            .map(drop)
+            .into_result()
     }
 
     /// Stops leasing messages to a group. Its members stay connected.
     pub async fn pause_group(&self, group: &str) -> Result<()> {
-        self.update_group(group, GroupSettings { paused: Some(true), ..Default::default() }).await
+        self.update_group(
+            group,
+            GroupSettings {
+                paused: Some(true),
+                ..Default::default()
+            },
+        )
+        .await
     }
 
     /// Undoes [`Self::pause_group`].
     pub async fn resume_group(&self, group: &str) -> Result<()> {
-        self.update_group(group, GroupSettings { paused: Some(false), ..Default::default() }).await
+        self.update_group(
+            group,
+            GroupSettings {
+                paused: Some(false),
+                ..Default::default()
+            },
+        )
+        .await
     }
 
     /// Every group and named broadcast instance, in name order, summed over the brokers.
@@ -57,14 +82,21 @@ impl Admin {
             }
             groups.into_values().collect()
         };
-        let lists = self.ask(Scope::Cluster, call!(list_groups, v1::ListGroupsRequest {})).await?;
+        let lists = self
+            .ask(Scope::Cluster, call!(list_groups, v1::ListGroupsRequest {}))
+            .await?;
         lists.map(add_up).into_result()
     }
 
     /// A group's members, subscriptions and progress. `group` may also be `group@instance`.
     pub async fn describe_group(&self, group: &str) -> Result<ByBroker<GroupStatus>> {
-        let request = v1::GroupRequest { group: group.into(), force: false };
-        self.ask(Scope::Cluster, call!(describe_group, request.clone())).await?.into_result()
+        let request = v1::GroupRequest {
+            group: group.into(),
+            force: false,
+        };
+        self.ask(Scope::Cluster, call!(describe_group, request.clone()))
+            .await?
+            .into_result()
     }
 
     /// Places a group on a topic before its first member, so that every master keeps its backlog from `start` on.
@@ -97,7 +129,11 @@ impl Admin {
             }),
             orderly: mode == Mode::Orderly,
         };
-        Ok(self.cluster.ask_any(route_deadline(), call!(subscribe_group, request.clone())).await?.is_new)
+        Ok(self
+            .cluster
+            .ask_any(route_deadline(), call!(subscribe_group, request.clone()))
+            .await?
+            .is_new)
     }
 
     /// Lets go of a group's backlog, progress and retries on one topic, and keeps the rest of the group. No member may
@@ -111,8 +147,15 @@ impl Admin {
     /// ```
     pub async fn unsubscribe_group(&self, group: &str, topic: &str, safety: Safety) -> Result<()> {
         let force = safety == Safety::Forced;
-        let request = v1::UnsubscribeGroupRequest { group: group.into(), topic: topic.into(), force };
-        self.cluster.ask_any(route_deadline(), call!(unsubscribe_group, request.clone())).await.map(drop)
+        let request = v1::UnsubscribeGroupRequest {
+            group: group.into(),
+            topic: topic.into(),
+            force,
+        };
+        self.cluster
+            .ask_any(route_deadline(), call!(unsubscribe_group, request.clone()))
+            .await
+            .map(drop)
     }
 
     /// Deletes a group with its progress. It must have no members. If it has unread messages, retries or dead
@@ -123,7 +166,13 @@ impl Admin {
 
     /// Like [`Self::delete_group`], but it can be forced. A master that is down deletes its part when it is back.
     pub async fn delete_group_with(&self, group: &str, safety: Safety) -> Result<()> {
-        let request = v1::GroupRequest { group: group.into(), force: safety == Safety::Forced };
-        self.cluster.ask_any(route_deadline(), call!(delete_group, request.clone())).await.map(drop)
+        let request = v1::GroupRequest {
+            group: group.into(),
+            force: safety == Safety::Forced,
+        };
+        self.cluster
+            .ask_any(route_deadline(), call!(delete_group, request.clone()))
+            .await
+            .map(drop)
     }
 }

@@ -36,7 +36,11 @@ pub struct Search {
 impl Search {
     fn new(topic: String, wanted: Wanted) -> Self {
         Self {
-            request: v1::FindMessagesRequest { topic, wanted: Some(wanted), ..Default::default() },
+            request: v1::FindMessagesRequest {
+                topic,
+                wanted: Some(wanted),
+                ..Default::default()
+            },
             broker: None,
         }
     }
@@ -55,7 +59,13 @@ impl Search {
     pub fn at(topic: impl Into<String>, queue: Queue, offset: u64) -> Self {
         Self {
             broker: Some(queue.broker),
-            ..Self::new(topic.into(), Wanted::Place(v1::Place { queue: queue.id, offset }))
+            ..Self::new(
+                topic.into(),
+                Wanted::Place(v1::Place {
+                    queue: queue.id,
+                    offset,
+                }),
+            )
         }
     }
 
@@ -124,7 +134,10 @@ impl FoundMessage {
         let stored = found.stored.unwrap_or_default();
         Ok(Self {
             topic: found.topic,
-            queue: Queue { broker: broker.into(), id: found.queue },
+            queue: Queue {
+                broker: broker.into(),
+                id: found.queue,
+            },
             offset: (stage == Stage::Queued).then_some(stored.offset),
             stage,
             store_time: time_from_ms(stored.store_time_ms),
@@ -138,20 +151,38 @@ impl FoundMessage {
 impl Admin {
     /// Looks on every broker group, or on the one that the search names.
     pub async fn find(&self, Search { request, broker }: Search) -> Result<Findings> {
-        let scope = broker.as_deref().map_or(Scope::Topic(&request.topic), Scope::BrokerGroup);
-        let Partial { answer: answers, missing } =
-            self.ask(scope, call!(find_messages, request.clone())).await?;
-        let mut findings = Findings { unanswered: missing.keys().cloned().collect(), ..Findings::default() };
+        let scope = broker
+            .as_deref()
+            .map_or(Scope::Topic(&request.topic), Scope::BrokerGroup);
+        let Partial {
+            answer: answers,
+            missing,
+        } = self
+            .ask(scope, call!(find_messages, request.clone()))
+            .await?;
+        let mut findings = Findings {
+            unanswered: missing.keys().cloned().collect(),
+            ..Findings::default()
+        };
         for (broker, answer) in answers {
             findings.has_more |= answer.has_more;
             for found in answer.messages {
-                findings.messages.push(FoundMessage::decode(&broker, found)?);
+                findings
+                    .messages
+                    .push(FoundMessage::decode(&broker, found)?);
             }
         }
         findings.messages.sort_by_key(|message| message.store_time);
-        let surplus = findings.messages.len().saturating_sub(request.limit.unwrap_or(DEFAULT_LIMIT) as usize);
+        let surplus = findings
+            .messages
+            .len()
+            .saturating_sub(request.limit.unwrap_or(DEFAULT_LIMIT) as usize);
         findings.messages.drain(..surplus);
         findings.has_more |= surplus > 0;
-        Partial { answer: findings, missing }.into_result()
+        Partial {
+            answer: findings,
+            missing,
+        }
+        .into_result()
     }
 }

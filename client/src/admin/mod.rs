@@ -7,7 +7,11 @@ macro_rules! call {
     ($method:ident, $request:expr) => {
         |broker: Arc<Broker>| {
             let request = $request;
-            async move { broker.answer(broker.connection.admin().$method(request)).await }
+            async move {
+                broker
+                    .answer(broker.connection.admin().$method(request))
+                    .await
+            }
         }
     };
 }
@@ -28,10 +32,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use mrmq_proto::v1::{
-    Blockage, BrokerGroup, BrokerInfo, BrokerStatus, ExpectedSlave, Fate, Filter, GroupFate, GroupSettings,
-    GroupStatus, GroupSummary, GroupUsage, KeyBacklog, MemberStatus, Move, Origin, ProgressStatus,
-    QueueStatus, Retention, RetryPolicy, Role, SetAside, Shard, SlaveStatus, Stage, Standing,
-    SubscriptionStatus, TopicLayout, TopicStatus, TopicUsage, Usage, filter::Expression,
+    Blockage, BrokerGroup, BrokerInfo, BrokerStatus, ExpectedSlave, Fate, Filter, GroupFate,
+    GroupSettings, GroupStatus, GroupSummary, GroupUsage, KeyBacklog, MemberStatus, Move, Origin,
+    ProgressStatus, QueueStatus, Retention, RetryPolicy, Role, SetAside, Shard, SlaveStatus, Stage,
+    Standing, SubscriptionStatus, TopicLayout, TopicStatus, TopicUsage, Usage, filter::Expression,
 };
 use tokio::time::Instant;
 

@@ -39,7 +39,10 @@ impl<T: Send + Sync + 'static> Partial<T> {
         T: Clone,
     {
         match result {
-            Ok(answer) => Ok(Self { answer, missing: ByBroker::new() }),
+            Ok(answer) => Ok(Self {
+                answer,
+                missing: ByBroker::new(),
+            }),
             Err(error) => error.partial().cloned().ok_or(error),
         }
     }
@@ -51,13 +54,20 @@ impl<T: Send + Sync + 'static> Partial<T> {
         }
         let causes: Vec<_> = self.missing.values().map(Error::to_string).collect();
         let groups: Vec<_> = self.missing.keys().map(String::as_str).collect();
-        let text = format!("this does not cover {}: {}", groups.join(" or "), causes.join("; "));
+        let text = format!(
+            "this does not cover {}: {}",
+            groups.join(" or "),
+            causes.join("; ")
+        );
         Err(Error::of_partial(text, self))
     }
 }
 
 impl<T> Partial<T> {
     pub(super) fn map<U>(self, change: impl FnOnce(T) -> U) -> Partial<U> {
-        Partial { answer: change(self.answer), missing: self.missing }
+        Partial {
+            answer: change(self.answer),
+            missing: self.missing,
+        }
     }
 }

@@ -64,12 +64,22 @@ pub struct ResetOutcome {
 impl ResetOutcome {
     fn of(answers: ByBroker<v1::Moves>) -> Self {
         let retries = answers.values().map(|answer| answer.retries).sum();
-        Self { moves: answers.into_iter().map(|(broker, answer)| (broker, answer.moves)).collect(), retries }
+        Self {
+            moves: answers
+                .into_iter()
+                .map(|(broker, answer)| (broker, answer.moves))
+                .collect(),
+            retries,
+        }
     }
 
     /// How many unread messages the moves pass over.
     pub fn skipped(&self) -> u64 {
-        self.moves.values().flatten().map(|moved| moved.skipped).sum()
+        self.moves
+            .values()
+            .flatten()
+            .map(|moved| moved.skipped)
+            .sum()
     }
 }
 
@@ -95,8 +105,14 @@ impl Admin {
         selection: Selection,
         to: ResetTo,
     ) -> Result<ByBroker<Vec<Move>>> {
-        let options = ResetOptions { dry_run: true, ..ResetOptions::default() };
-        self.reset(group, selection, to, options).await?.map(|outcome| outcome.moves).into_result()
+        let options = ResetOptions {
+            dry_run: true,
+            ..ResetOptions::default()
+        };
+        self.reset(group, selection, to, options)
+            .await?
+            .map(|outcome| outcome.moves)
+            .into_result()
     }
 
     /// Like [`Self::reset_group`], but it can be forced, and can drop the pending retries.
@@ -119,7 +135,9 @@ impl Admin {
         to: ResetTo,
         options: ResetOptions,
     ) -> Result<ResetOutcome> {
-        self.reset(group, selection, to, options).await?.into_result()
+        self.reset(group, selection, to, options)
+            .await?
+            .into_result()
     }
 
     async fn reset(
@@ -129,7 +147,11 @@ impl Admin {
         to: ResetTo,
         options: ResetOptions,
     ) -> Result<Partial<ResetOutcome>> {
-        let Selection { topic, broker, queue } = selection.checked()?;
+        let Selection {
+            topic,
+            broker,
+            queue,
+        } = selection.checked()?;
         let request = v1::ResetGroupRequest {
             group: group.into(),
             topic: topic.unwrap_or_default(),
@@ -144,12 +166,21 @@ impl Admin {
         };
         let scope = Scope::of_broker(broker.as_deref());
         // Each broker refuses for itself. Asking all of them first keeps the others from moving, and gives the total.
-        let may_skip = matches!(to, ResetTo::Position(StartFrom::Time(_)) | ResetTo::Offset(_));
+        let may_skip = matches!(
+            to,
+            ResetTo::Position(StartFrom::Time(_)) | ResetTo::Offset(_)
+        );
         if may_skip && !request.force && !request.dry_run {
-            let preview = v1::ResetGroupRequest { dry_run: true, ..request.clone() };
-            let skipped =
-                ResetOutcome::of(self.ask(scope, call!(reset_group, preview.clone())).await?.answer)
-                    .skipped();
+            let preview = v1::ResetGroupRequest {
+                dry_run: true,
+                ..request.clone()
+            };
+            let skipped = ResetOutcome::of(
+                self.ask(scope, call!(reset_group, preview.clone()))
+                    .await?
+                    .answer,
+            )
+            .skipped();
             if skipped > 0 {
                 let why = format!(
                     "that place lies ahead of the group {group}, so the reset would skip {skipped} unread messages; \
@@ -158,15 +189,36 @@ impl Admin {
                 return Err(Error::new(ErrorKind::Conflict, why));
             }
         }
-        Ok(self.ask(scope, call!(reset_group, request.clone())).await?.map(ResetOutcome::of))
+        Ok(self
+            .ask(scope, call!(reset_group, request.clone()))
+            .await?
+            .map(ResetOutcome::of))
     }
 
     /// Dead-letters the message that blocks each selected queue, if one does.
-    pub async fn skip_blocked(&self, group: &str, selection: Selection) -> Result<ByBroker<Vec<Move>>> {
-        let Selection { topic, broker, queue } = selection.checked()?;
-        let request = v1::SkipBlockedRequest { group: group.into(), topic: topic.unwrap_or_default(), queue };
-        let answers =
-            self.ask(Scope::of_broker(broker.as_deref()), call!(skip_blocked, request.clone())).await?;
-        answers.map(|answers| ResetOutcome::of(answers).moves).into_result()
+    pub async fn skip_blocked(
+        &self,
+        group: &str,
+        selection: Selection,
+    ) -> Result<ByBroker<Vec<Move>>> {
+        let Selection {
+            topic,
+            broker,
+            queue,
+        } = selection.checked()?;
+        let request = v1::SkipBlockedRequest {
+            group: group.into(),
+            topic: topic.unwrap_or_default(),
+            queue,
+        };
+        let answers = self
+            .ask(
+                Scope::of_broker(broker.as_deref()),
+                call!(skip_blocked, request.clone()),
+            )
+            .await?;
+        answers
+            .map(|answers| ResetOutcome::of(answers).moves)
+            .into_result()
     }
 }

@@ -24,7 +24,11 @@ impl Admin {
     pub async fn create_topic(&self, topic: &str, queues: Option<u32>) -> Result<TopicLayout> {
         self.change_topic(call!(
             create_topic,
-            v1::CreateTopicRequest { topic: topic.into(), queues, on_first_send: false }
+            v1::CreateTopicRequest {
+                topic: topic.into(),
+                queues,
+                on_first_send: false
+            }
         ))
         .await
     }
@@ -38,19 +42,32 @@ impl Admin {
         safety: Safety,
     ) -> Result<TopicLayout> {
         let force = safety == Safety::Forced;
-        self.change_topic(call!(update_topic, v1::UpdateTopicRequest { topic: topic.into(), queues, force }))
-            .await
+        self.change_topic(call!(
+            update_topic,
+            v1::UpdateTopicRequest {
+                topic: topic.into(),
+                queues,
+                force
+            }
+        ))
+        .await
     }
 
     /// Replaces the fields that are set in `retention`. With 0, one goes back to the brokers' setting.
     pub async fn set_retention(&self, topic: &str, retention: Retention) -> Result<TopicLayout> {
-        let request = v1::SetRetentionRequest { topic: topic.into(), retention: Some(retention) };
-        self.change_topic(call!(set_retention, request.clone())).await
+        let request = v1::SetRetentionRequest {
+            topic: topic.into(),
+            retention: Some(retention),
+        };
+        self.change_topic(call!(set_retention, request.clone()))
+            .await
     }
 
     /// What holds the space on each broker group's master.
     pub async fn usage(&self) -> Result<ByBroker<Usage>> {
-        self.ask(Scope::Cluster, call!(get_usage, v1::GetUsageRequest {})).await?.into_result()
+        self.ask(Scope::Cluster, call!(get_usage, v1::GetUsageRequest {}))
+            .await?
+            .into_result()
     }
 
     /// Deletes a topic with its messages, delayed messages, retries and all progress on it. If any of that is
@@ -61,29 +78,51 @@ impl Admin {
 
     /// Like [`Self::delete_topic`], but it can be forced. A master that is down deletes its part when it is back.
     pub async fn delete_topic_with(&self, topic: &str, safety: Safety) -> Result<()> {
-        let request = v1::TopicRequest { topic: topic.into(), force: safety == Safety::Forced };
-        self.change_topic(call!(delete_topic, request.clone())).await.map(drop)
+        let request = v1::TopicRequest {
+            topic: topic.into(),
+            force: safety == Safety::Forced,
+        };
+        self.change_topic(call!(delete_topic, request.clone()))
+            .await
+            .map(drop)
     }
 
     /// Every topic, in name order.
     pub async fn list_topics(&self) -> Result<Vec<TopicLayout>> {
         self.cluster.brokers(route_deadline()).await?;
-        let mut layouts: Vec<_> =
-            self.cluster.table.borrow().layouts().map(|layout| TopicLayout::clone(layout)).collect();
+        let mut layouts: Vec<_> = self
+            .cluster
+            .table
+            .borrow()
+            .layouts()
+            .map(|layout| TopicLayout::clone(layout))
+            .collect();
         layouts.sort_by(|a, b| a.topic.cmp(&b.topic));
         Ok(layouts)
     }
 
     /// A topic's queues.
     pub async fn describe_topic(&self, topic: &str) -> Result<ByBroker<TopicStatus>> {
-        let request = v1::TopicRequest { topic: topic.into(), force: false };
-        self.ask(Scope::Topic(topic), call!(describe_topic, request.clone())).await?.into_result()
+        let request = v1::TopicRequest {
+            topic: topic.into(),
+            force: false,
+        };
+        self.ask(Scope::Topic(topic), call!(describe_topic, request.clone()))
+            .await?
+            .into_result()
     }
 
     /// The broker groups that answer, provided that all of those which may hold a topic's messages do. The topic
     /// need not exist.
     pub async fn reachable_brokers(&self, topic: &str) -> Result<Vec<String>> {
-        let answers = self.ask(Scope::Topic(topic), call!(get_status, v1::GetStatusRequest {})).await?;
-        answers.map(|answers| answers.into_keys().collect()).into_result()
+        let answers = self
+            .ask(
+                Scope::Topic(topic),
+                call!(get_status, v1::GetStatusRequest {}),
+            )
+            .await?;
+        answers
+            .map(|answers| answers.into_keys().collect())
+            .into_result()
     }
 }

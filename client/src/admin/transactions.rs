@@ -32,11 +32,15 @@ impl Admin {
     ) -> Result<BoxStream<'static, Result<Undecided>>> {
         let producer_group = producer_group.unwrap_or_default().to_owned();
         self.paged(String::new(), move |broker, after_handle| {
-            let request =
-                v1::ListTransactionsRequest { producer_group: producer_group.clone(), after_handle };
+            let request = v1::ListTransactionsRequest {
+                producer_group: producer_group.clone(),
+                after_handle,
+            };
             async move {
-                let page =
-                    broker.answer(broker.connection.admin().list_transactions(request)).await?.transactions;
+                let page = broker
+                    .answer(broker.connection.admin().list_transactions(request))
+                    .await?
+                    .transactions;
                 let next = page.last().map(|last| last.handle.clone());
                 let undecided = page.into_iter().map(|pending| {
                     Ok(Undecided {
@@ -64,12 +68,16 @@ impl Admin {
 
     /// Rolls one back, in the same way.
     pub async fn rollback_transaction(&self, handle: &str) -> Result<()> {
-        self.decide_transaction(handle, v1::Decision::Rollback).await
+        self.decide_transaction(handle, v1::Decision::Rollback)
+            .await
     }
 
     async fn decide_transaction(&self, handle: &str, decision: v1::Decision) -> Result<()> {
-        let request =
-            v1::EndTransactionRequest { handle: handle.into(), decision: decision.into(), by_operator: true };
+        let request = v1::EndTransactionRequest {
+            handle: handle.into(),
+            decision: decision.into(),
+            by_operator: true,
+        };
         end_transaction(&self.cluster, request, route_deadline()).await
     }
 }

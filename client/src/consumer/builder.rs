@@ -45,7 +45,13 @@ pub struct ConsumerBuilder {
 impl ConsumerBuilder {
     pub(crate) fn new(client: Client, group: String, start: StartFrom) -> Self {
         let member_id = format!("{}-{:012x}", std::process::id(), fastrand::u64(..1 << 48));
-        let join = Join { group, member_id, prefetches: true, accepts_compressed: true, ..Join::default() };
+        let join = Join {
+            group,
+            member_id,
+            prefetches: true,
+            accepts_compressed: true,
+            ..Join::default()
+        };
 
         Self {
             client,
@@ -131,12 +137,16 @@ impl ConsumerBuilder {
     /// Subscribes, and calls `handler` for each message. `Ok` acknowledges it; an error or a panic fails it.
     ///
     /// When this returns, the group's start position is stored, so it gets whatever is sent from then on.
-    pub async fn start<F>(self, handler: impl Fn(Delivery) -> F + Send + Sync + 'static) -> Result<Consumer>
+    pub async fn start<F>(
+        self,
+        handler: impl Fn(Delivery) -> F + Send + Sync + 'static,
+    ) -> Result<Consumer>
     where
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
         let handler = Arc::new(handler);
-        self.start_with(|buffer| handle_each(buffer, Arc::clone(&handler))).await
+        self.start_with(|buffer| handle_each(buffer, Arc::clone(&handler)))
+            .await
     }
 
     /// Like [`start`](Self::start), with up to `max_messages` of one queue in each call. It never waits to fill a batch.
@@ -148,9 +158,13 @@ impl ConsumerBuilder {
     where
         F: Future<Output = Result<(), BatchFailure>> + Send + 'static,
     {
-        require!(max_messages > 0, "a batch needs room for at least one message");
+        require!(
+            max_messages > 0,
+            "a batch needs room for at least one message"
+        );
         let handler = Arc::new(handler);
-        self.start_with(|buffer| handle_batches(buffer, max_messages, Arc::clone(&handler))).await
+        self.start_with(|buffer| handle_batches(buffer, max_messages, Arc::clone(&handler)))
+            .await
     }
 
     /// Subscribes, and leaves it to the caller to take messages and acknowledge them.
@@ -168,8 +182,9 @@ impl ConsumerBuilder {
             "the concurrency must be from 1 to {MAX_CREDIT_MESSAGES}"
         );
         let consumer = self.connect().await?;
-        *consumer.shared.workers.lock() =
-            (0..concurrency).map(|_| worker(Arc::clone(&consumer.shared.buffer))).collect();
+        *consumer.shared.workers.lock() = (0..concurrency)
+            .map(|_| worker(Arc::clone(&consumer.shared.buffer)))
+            .collect();
         Ok(consumer)
     }
 
@@ -197,7 +212,10 @@ impl ConsumerBuilder {
         );
         join.retry = Some(retry);
 
-        let credit = Credit { messages: prefetch_messages as u32, bytes: prefetch_bytes as u64 };
+        let credit = Credit {
+            messages: prefetch_messages as u32,
+            bytes: prefetch_bytes as u64,
+        };
         let consumer = Consumer::spawn(&client, join, credit, start);
         match consumer.subscribe_all(subscriptions).await {
             Ok(()) => Ok(consumer.started()),

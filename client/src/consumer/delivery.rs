@@ -38,7 +38,15 @@ pub struct Delivery {
 
 impl Delivery {
     pub(super) fn decode(source: &Arc<Source>, stored: StoredMessage) -> Result<Self> {
-        let StoredMessage { message, offset, store_time_ms, attempt, due_time_ms, origin, .. } = stored;
+        let StoredMessage {
+            message,
+            offset,
+            store_time_ms,
+            attempt,
+            due_time_ms,
+            origin,
+            ..
+        } = stored;
         Ok(Self {
             message: Received::decode(message)?,
             source: Arc::clone(source),
@@ -62,8 +70,15 @@ impl Delivery {
 
     /// The queue that its [`Receipt`](crate::Receipt) named, also on a retry.
     pub fn queue(&self) -> Queue {
-        let id = self.source.queue.or(self.origin.as_ref().map(|origin| origin.queue)).unwrap_or(0);
-        Queue { broker: Arc::clone(&self.source.broker), id }
+        let id = self
+            .source
+            .queue
+            .or(self.origin.as_ref().map(|origin| origin.queue))
+            .unwrap_or(0);
+        Queue {
+            broker: Arc::clone(&self.source.broker),
+            id,
+        }
     }
 
     /// Its offset in that queue, also on a retry.
@@ -120,17 +135,26 @@ pub struct Failure(pub(super) v1::Failure);
 impl Failure {
     /// Retries it with the group's back-off.
     pub fn retry(error: impl Display) -> Self {
-        Self(v1::Failure { error: clip_error(format!("{error:#}")), ..Default::default() })
+        Self(v1::Failure {
+            error: clip_error(format!("{error:#}")),
+            ..Default::default()
+        })
     }
 
     /// Retries it after `delay`, up to 40 days. It still counts as an attempt.
     pub fn retry_after(delay: Duration, error: impl Display) -> Self {
-        Self(v1::Failure { retry_after_ms: Some(duration_to_ms(delay)), ..Self::retry(error).0 })
+        Self(v1::Failure {
+            retry_after_ms: Some(duration_to_ms(delay)),
+            ..Self::retry(error).0
+        })
     }
 
     /// Gives up on it at once.
     pub fn dead_letter(error: impl Display) -> Self {
-        Self(v1::Failure { dead_letter: true, ..Self::retry(error).0 })
+        Self(v1::Failure {
+            dead_letter: true,
+            ..Self::retry(error).0
+        })
     }
 }
 

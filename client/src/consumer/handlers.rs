@@ -15,12 +15,20 @@ use super::prefetch::{PrefetchBuffer, Settlement, Source, Taken};
 use super::{BatchFailure, Delivery, Failure};
 
 /// One worker: calls the handler for one message at a time, until the buffer is closed.
-pub(super) async fn handle_each<F>(buffer: Arc<PrefetchBuffer>, handler: Arc<impl Fn(Delivery) -> F>)
-where
+pub(super) async fn handle_each<F>(
+    buffer: Arc<PrefetchBuffer>,
+    handler: Arc<impl Fn(Delivery) -> F>,
+) where
     F: Future<Output = Result<(), Failure>>,
 {
-    while let Some(Taken { source, mut messages }) = buffer.take(1).await {
-        let decoded = messages.pop().and_then(|stored| decode(&buffer, &source, stored));
+    while let Some(Taken {
+        source,
+        mut messages,
+    }) = buffer.take(1).await
+    {
+        let decoded = messages
+            .pop()
+            .and_then(|stored| decode(&buffer, &source, stored));
         if let Some((offset, delivery)) = decoded {
             let settlement = match guard(&source, async { handler(delivery).await }).await {
                 Ok(()) => Settlement::Handled,
@@ -45,15 +53,19 @@ pub(super) async fn handle_batches<F>(
         let mut offsets = Vec::with_capacity(messages.len());
         let mut batch = Vec::with_capacity(messages.len());
         for stored in messages {
-            let Some((offset, delivery)) = decode(&buffer, &source, stored) else { continue };
+            let Some((offset, delivery)) = decode(&buffer, &source, stored) else {
+                continue;
+            };
             offsets.push(offset);
             batch.push(delivery);
         }
         if batch.is_empty() {
             continue;
         }
-        let mut failed =
-            guard(&source, async { handler(batch).await }).await.err().map(|BatchFailure(failed)| failed);
+        let mut failed = guard(&source, async { handler(batch).await })
+            .await
+            .err()
+            .map(|BatchFailure(failed)| failed);
         if let Some(Failed::Only(failures)) = &failed
             && let Some((index, _)) = failures.range(offsets.len()..).next()
         {
@@ -66,9 +78,9 @@ pub(super) async fn handle_batches<F>(
         let settlement = |index| match &mut failed {
             None => Settlement::Handled,
             Some(Failed::All(failure)) => Settlement::Failed(failure.clone()),
-            Some(Failed::Only(failures)) => {
-                failures.remove(&index).map_or(Settlement::Handled, Settlement::Failed)
-            }
+            Some(Failed::Only(failures)) => failures
+                .remove(&index)
+                .map_or(Settlement::Handled, Settlement::Failed),
         };
         buffer.settle(&source, offsets.iter().copied().zip((0..).map(settlement)));
         tokio::task::yield_now().await;
@@ -106,7 +118,8 @@ async fn guard<E: From<Failure>>(
             .await
             .map_err(|_| Failure::retry("the consume timeout expired"))?,
     };
-    caught.map_err(|panic| Failure::retry(format!("the handler panicked: {}", panic_text(&*panic))))?
+    caught
+        .map_err(|panic| Failure::retry(format!("the handler panicked: {}", panic_text(&*panic))))?
 }
 
 fn panic_text(panic: &(dyn Any + Send)) -> &str {

@@ -112,23 +112,40 @@ impl Consumer {
     /// Asks every broker group for some subscriptions, and waits for their answers. If that fails, the
     /// consumer goes back to what it wanted of those topics before.
     async fn subscribe_all(&self, subscriptions: Vec<Subscription>) -> Result<()> {
-        let Shared { cluster, state, start, .. } = &*self.shared;
-        let subscriptions: Vec<_> = subscriptions.into_iter().map(Subscription::into_wire).collect();
+        let Shared {
+            cluster,
+            state,
+            start,
+            ..
+        } = &*self.shared;
+        let subscriptions: Vec<_> = subscriptions
+            .into_iter()
+            .map(Subscription::into_wire)
+            .collect();
         let mut topics = Vec::new();
         for v1::Subscription { topic, .. } in &subscriptions {
             names::check_readable_topic(topic)?;
-            require!(!topics.contains(topic), "{topic} is subscribed twice; join the filters into one");
+            require!(
+                !topics.contains(topic),
+                "{topic} is subscribed twice; join the filters into one"
+            );
             topics.push(topic.clone());
         }
         if state.borrow().phase != Phase::Running {
             return Err(Error::closed("consumer"));
         }
         let brokers = cluster.brokers(Instant::now() + ROUTE_TIMEOUT).await?;
-        let brokers: Vec<_> = brokers.iter().map(|broker| broker.info.name.clone()).collect();
+        let brokers: Vec<_> = brokers
+            .iter()
+            .map(|broker| broker.info.name.clone())
+            .collect();
         let mut replaced = Vec::new();
         state.send_modify(|state| {
             for subscription in subscriptions {
-                let earlier = state.want(v1::Subscription { start: Some((*start).into()), ..subscription });
+                let earlier = state.want(v1::Subscription {
+                    start: Some((*start).into()),
+                    ..subscription
+                });
                 replaced.extend(earlier);
             }
         });
@@ -137,10 +154,15 @@ impl Consumer {
         _ = timeout(SUBSCRIBE_TIMEOUT, state.subscribe().wait_for(is_decided)).await;
         let outcome = {
             let state = state.borrow();
-            state.outcome(&brokers, &topics).or_else(|| state.best_outcome(&brokers, &topics))
+            state
+                .outcome(&brokers, &topics)
+                .or_else(|| state.best_outcome(&brokers, &topics))
         };
-        let outcome = outcome
-            .unwrap_or_else(|| Err(Error::unavailable("no broker has answered; see `mrmq cluster status`")));
+        let outcome = outcome.unwrap_or_else(|| {
+            Err(Error::unavailable(
+                "no broker has answered; see `mrmq cluster status`",
+            ))
+        });
         if outcome.is_err() {
             state.send_modify(|state| {
                 state.wanted.retain(|topic, _| !topics.contains(topic));
@@ -161,12 +183,23 @@ impl Consumer {
 
     /// Whether it has a session with any broker at this moment.
     pub fn is_connected(&self) -> bool {
-        self.shared.state.borrow().sessions.values().any(SessionStatus::is_joined)
+        self.shared
+            .state
+            .borrow()
+            .sessions
+            .values()
+            .any(SessionStatus::is_joined)
     }
 
     /// Why it is not consuming from a broker group at this moment, if it has tried and is not.
     pub fn failure_on(&self, broker: &str) -> Option<Error> {
-        self.shared.state.borrow().sessions.get(broker)?.failure().cloned()
+        self.shared
+            .state
+            .borrow()
+            .sessions
+            .get(broker)?
+            .failure()
+            .cloned()
     }
 
     /// The name that `mrmq group describe` shows for this member.
@@ -195,7 +228,8 @@ impl Shared {
     async fn wind_down(&self) -> Result<()> {
         self.lifecycle.stop_asked().await;
         self.buffer.close();
-        self.state.send_modify(|state| state.phase = Phase::Draining);
+        self.state
+            .send_modify(|state| state.phase = Phase::Draining);
         tokio::select! {
             () = self.buffer.drained() => {}
             () = self.lifecycle.time_up() => {}
@@ -204,17 +238,25 @@ impl Shared {
         let unfinished = self.buffer.running();
 
         self.state.send_modify(|state| state.phase = Phase::Leaving);
-        let have_left = |state: &SubscriptionState| !state.sessions.values().any(SessionStatus::is_joined);
+        let have_left =
+            |state: &SubscriptionState| !state.sessions.values().any(SessionStatus::is_joined);
         _ = timeout(LEAVE_TIMEOUT, self.state.subscribe().wait_for(have_left)).await;
         let incomplete = |cause: String| {
-            Err(Error::new(ErrorKind::Incomplete, format!("some messages may be delivered again: {cause}")))
+            Err(Error::new(
+                ErrorKind::Incomplete,
+                format!("some messages may be delivered again: {cause}"),
+            ))
         };
         if unfinished > 0 {
-            return incomplete(format!("{unfinished} were still being handled when the time was up"));
+            return incomplete(format!(
+                "{unfinished} were still being handled when the time was up"
+            ));
         }
         for (broker, session) in &self.state.borrow().sessions {
             if !matches!(session, SessionStatus::Left) && self.buffer.has_used(broker) {
-                return incomplete(format!("{broker} could not be told of the last acknowledgements"));
+                return incomplete(format!(
+                    "{broker} could not be told of the last acknowledgements"
+                ));
             }
         }
         Ok(())

@@ -126,7 +126,10 @@ pub(super) struct SessionHandle {
 impl PrefetchBuffer {
     pub(super) fn new(orderly: bool) -> Self {
         Self {
-            state: Mutex::new(State { orderly, ..State::default() }),
+            state: Mutex::new(State {
+                orderly,
+                ..State::default()
+            }),
             work: Notify::new(),
             idle: Notify::new(),
         }
@@ -142,7 +145,11 @@ impl PrefetchBuffer {
         // A report could be lost if it were sent before the broker has accepted the member. So the reporter
         // is not woken yet: the session collects the first reports itself, once it has joined.
         state.brokers[broker_index].is_collection_due = true;
-        SessionHandle { buffer: Arc::clone(self), broker_index, reporter }
+        SessionHandle {
+            buffer: Arc::clone(self),
+            broker_index,
+            reporter,
+        }
     }
 
     /// Waits for up to `max` messages of one queue. `None` once the buffer is closed.
@@ -181,7 +188,11 @@ impl PrefetchBuffer {
     }
 
     /// Records what became of taken messages, by offset, and has the broker told.
-    pub(super) fn settle(&self, source: &Source, settlements: impl IntoIterator<Item = (u64, Settlement)>) {
+    pub(super) fn settle(
+        &self,
+        source: &Source,
+        settlements: impl IntoIterator<Item = (u64, Settlement)>,
+    ) {
         let mut state = self.state.lock();
         for (offset, settlement) in settlements {
             state.settle(source, offset, settlement);
@@ -207,7 +218,10 @@ impl PrefetchBuffer {
     /// Whether a broker group has ever leased anything to this consumer.
     pub(super) fn has_used(&self, broker: &str) -> bool {
         let state = self.state.lock();
-        state.queues.iter().any(|queue| *state.brokers[queue.broker_index].broker == *broker)
+        state
+            .queues
+            .iter()
+            .any(|queue| *state.brokers[queue.broker_index].broker == *broker)
     }
 
     /// How many messages are taken and not yet settled.
@@ -234,7 +248,9 @@ impl SessionHandle {
     /// Notes that the process is running. Returns false if the session must end, because the process was
     /// frozen for so long that its orderly queues may have gone to another member.
     pub(super) fn note_awake(&self) -> bool {
-        let Some(mut state) = self.lock() else { return false };
+        let Some(mut state) = self.lock() else {
+            return false;
+        };
         let now = Instant::now();
         if state.orderly && now - state.brokers[self.broker_index].awake_at >= FREEZE_LIMIT {
             return false;
@@ -268,7 +284,9 @@ impl SessionHandle {
     /// Collects all that the broker has yet to be told. `None` once the session has ended.
     pub(super) fn take_reports(&self) -> Option<Vec<Report>> {
         let mut state = self.lock()?;
-        let State { brokers, queues, .. } = &mut *state;
+        let State {
+            brokers, queues, ..
+        } = &mut *state;
         let broker = &mut brokers[self.broker_index];
         broker.is_collection_due = false;
         let mut reports = Vec::new();
@@ -291,7 +309,11 @@ impl SessionHandle {
 
 impl State {
     fn find_or_add_broker(&mut self, broker: &str) -> usize {
-        if let Some(index) = self.brokers.iter().position(|known| *known.broker == *broker) {
+        if let Some(index) = self
+            .brokers
+            .iter()
+            .position(|known| *known.broker == *broker)
+        {
             return index;
         }
         self.brokers.push(BrokerReports {
@@ -320,10 +342,20 @@ impl State {
     }
 
     fn add_lease(&mut self, broker_index: usize, lease: v1::Lease) {
-        let v1::Lease { receipt, topic, queue, messages } = lease;
-        let queue_index =
-            *self.queue_indexes.entry((broker_index, topic.clone(), queue)).or_insert_with(|| {
-                self.queues.push(ProcessQueue { broker_index, ..ProcessQueue::default() });
+        let v1::Lease {
+            receipt,
+            topic,
+            queue,
+            messages,
+        } = lease;
+        let queue_index = *self
+            .queue_indexes
+            .entry((broker_index, topic.clone(), queue))
+            .or_insert_with(|| {
+                self.queues.push(ProcessQueue {
+                    broker_index,
+                    ..ProcessQueue::default()
+                });
                 self.queues.len() - 1
             });
         if messages.is_empty() || self.queues[queue_index].withdrawn_receipt == receipt {
@@ -339,7 +371,9 @@ impl State {
             receipt: Bytes::copy_from_slice(&receipt),
             queue_index,
         };
-        self.queues[queue_index].waiting.push_back((Arc::new(source), messages.into_iter()));
+        self.queues[queue_index]
+            .waiting
+            .push_back((Arc::new(source), messages.into_iter()));
         self.mark_if_ready(queue_index);
     }
 
@@ -372,7 +406,9 @@ impl State {
                 continue;
             }
             // A revocation, or the end of a session, may have emptied the queue since it was listed.
-            let Some((source, _)) = queue.waiting.front() else { continue };
+            let Some((source, _)) = queue.waiting.front() else {
+                continue;
+            };
             let source = Arc::clone(source);
             let mut messages = SmallVec::<[StoredMessage; 1]>::new();
             while messages.len() < max
@@ -399,12 +435,21 @@ impl State {
     fn report_for(&mut self, source: &Source) -> &mut Report {
         let queue = &mut self.queues[source.queue_index];
         if queue.reports.is_empty() {
-            self.brokers[queue.broker_index].queues_with_reports.push(source.queue_index);
+            self.brokers[queue.broker_index]
+                .queues_with_reports
+                .push(source.queue_index);
         }
-        let index = match queue.reports.iter().position(|report| report.receipt == source.receipt) {
+        let index = match queue
+            .reports
+            .iter()
+            .position(|report| report.receipt == source.receipt)
+        {
             Some(index) => index,
             None => {
-                queue.reports.push(Report { receipt: source.receipt.clone(), ..Report::default() });
+                queue.reports.push(Report {
+                    receipt: source.receipt.clone(),
+                    ..Report::default()
+                });
                 queue.reports.len() - 1
             }
         };
@@ -441,7 +486,9 @@ impl State {
     fn withdraw_if_orderly(&mut self, source: &Source) {
         if self.orderly {
             let queue = &mut self.queues[source.queue_index];
-            queue.waiting.retain(|(waiting, _)| waiting.receipt != source.receipt);
+            queue
+                .waiting
+                .retain(|(waiting, _)| waiting.receipt != source.receipt);
             queue.withdrawn_receipt = source.receipt.clone();
         }
     }
@@ -449,8 +496,9 @@ impl State {
     /// Releases those of a queue's waiting messages that have one of `receipts`, which must be sorted.
     fn release_revoked(&mut self, queue_index: usize, receipts: &[Bytes]) {
         let waiting = std::mem::take(&mut self.queues[queue_index].waiting).into_iter();
-        let (revoked, kept) = waiting
-            .partition::<VecDeque<_>, _>(|(source, _)| receipts.binary_search(&source.receipt).is_ok());
+        let (revoked, kept) = waiting.partition::<VecDeque<_>, _>(|(source, _)| {
+            receipts.binary_search(&source.receipt).is_ok()
+        });
         self.queues[queue_index].waiting = kept;
         for (source, messages) in revoked {
             let released = &mut self.report_for(&source).released;

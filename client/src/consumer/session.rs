@@ -35,7 +35,14 @@ pub(super) async fn stay_joined(shared: Arc<Shared>, name: String) {
     // The broker whose session ended the last round, if any broker accepted the member.
     let mut just_lost_id = None;
     loop {
-        let mut group = shared.cluster.table.borrow().groups.get(&name).cloned().unwrap_or_default();
+        let mut group = shared
+            .cluster
+            .table
+            .borrow()
+            .groups
+            .get(&name)
+            .cloned()
+            .unwrap_or_default();
         // A broker that has just fallen silent is tried last, since it would only keep the consumer waiting.
         group.sort_by_key(|broker| just_lost_id == Some(broker.info.id));
         let mut outcome = Err(Error::unavailable(format!("{name} is down")));
@@ -132,8 +139,12 @@ async fn master_is_back(shared: &Shared, serving: &Broker) {
             .filter(|master| master.info.id != serving.info.id)
             .cloned();
         if let Some(master) = master
-            && let Ok(status) = master.answer(master.connection.admin().get_status(GetStatusRequest {})).await
-            && status.broker.is_some_and(|broker| broker.role() == Role::Master)
+            && let Ok(status) = master
+                .answer(master.connection.admin().get_status(GetStatusRequest {}))
+                .await
+            && status
+                .broker
+                .is_some_and(|broker| broker.role() == Role::Master)
         {
             return sleep(MASTER_PROBE_INTERVAL).await;
         }
@@ -195,8 +206,10 @@ impl Session<'_> {
             credit: Some(self.shared.credit),
             ..Default::default()
         };
-        let requests = stream::iter([first])
-            .chain(stream::select(UnboundedReceiverStream::new(outbound), reports(self.handle.clone())));
+        let requests = stream::iter([first]).chain(stream::select(
+            UnboundedReceiverStream::new(outbound),
+            reports(self.handle.clone()),
+        ));
         let joining = async {
             let mut responses = client.consume(requests).await?.into_inner();
             Ok((responses.message().await?.unwrap_or_default(), responses))
@@ -208,11 +221,19 @@ impl Session<'_> {
         self.handle.receive(&mut first_response);
         self.membership = Membership::Joined;
         self.shared.state.send_modify(|state| {
-            state.sessions.insert(name.into(), SessionStatus::Joined { answers: BTreeMap::new() });
+            state.sessions.insert(
+                name.into(),
+                SessionStatus::Joined {
+                    answers: BTreeMap::new(),
+                },
+            );
         });
         // What was finished since the last session goes first, so that it is not leased again.
         let unsent = self.handle.take_reports().unwrap_or_default();
-        _ = self.requests.send(ConsumeRequest { reports: unsent, ..Default::default() });
+        _ = self.requests.send(ConsumeRequest {
+            reports: unsent,
+            ..Default::default()
+        });
 
         let mut state = self.shared.state.subscribe();
         state.mark_changed();
@@ -248,7 +269,9 @@ impl Session<'_> {
             match wakeup {
                 Wakeup::Response(response) => self.on_response(response),
                 Wakeup::StreamClosed if self.membership == Membership::Leaving => return Ok(()),
-                Wakeup::StreamClosed => return Err(broken(Status::unavailable("it has closed the stream"))),
+                Wakeup::StreamClosed => {
+                    return Err(broken(Status::unavailable("it has closed the stream")));
+                }
                 Wakeup::Local => {}
             }
         }
@@ -270,9 +293,13 @@ impl Session<'_> {
                 request.leave = true;
             }
             Phase::Running | Phase::Draining if !self.unanswered.is_empty() => {}
-            Phase::Draining => request.unsubscribe = std::mem::take(&mut self.asked).into_keys().collect(),
+            Phase::Draining => {
+                request.unsubscribe = std::mem::take(&mut self.asked).into_keys().collect()
+            }
             Phase::Running => {
-                let unwanted = self.asked.extract_if(.., |topic, _| !state.wanted.contains_key(topic));
+                let unwanted = self
+                    .asked
+                    .extract_if(.., |topic, _| !state.wanted.contains_key(topic));
                 request.unsubscribe = unwanted.map(|(topic, _)| topic).collect();
                 let status = state.sessions.get(self.broker);
                 for (topic, wanted) in &state.wanted {
@@ -312,7 +339,9 @@ impl Session<'_> {
                 }
             }
             let serial = self.unanswered.pop_front().unwrap_or_default();
-            self.shared.state.send_modify(|state| state.note_answer(self.broker, serial, answer));
+            self.shared
+                .state
+                .send_modify(|state| state.note_answer(self.broker, serial, answer));
         }
     }
 }
@@ -325,7 +354,13 @@ fn reports(handle: SessionHandle) -> impl Stream<Item = ConsumeRequest> {
             handle.reporter.notified().await;
             let reports = handle.take_reports()?;
             if !reports.is_empty() {
-                return Some((ConsumeRequest { reports, ..Default::default() }, handle));
+                return Some((
+                    ConsumeRequest {
+                        reports,
+                        ..Default::default()
+                    },
+                    handle,
+                ));
             }
         }
     })

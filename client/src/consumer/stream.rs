@@ -47,7 +47,10 @@ pub struct Unsettled {
 
 impl Deliveries {
     pub(super) fn new(consumer: Consumer) -> Self {
-        Self { consumer, taking: None }
+        Self {
+            consumer,
+            taking: None,
+        }
     }
 
     /// Waits for the next message. `None` once the consumer has been shut down. It is safe to cancel.
@@ -74,7 +77,10 @@ impl Deliveries {
     }
 }
 
-fn unsettled(buffer: &Arc<PrefetchBuffer>, Taken { source, messages }: Taken) -> VecDeque<Unsettled> {
+fn unsettled(
+    buffer: &Arc<PrefetchBuffer>,
+    Taken { source, messages }: Taken,
+) -> VecDeque<Unsettled> {
     let wrap = |(offset, delivery)| Unsettled {
         delivery,
         buffer: Arc::clone(buffer),
@@ -82,7 +88,11 @@ fn unsettled(buffer: &Arc<PrefetchBuffer>, Taken { source, messages }: Taken) ->
         offset,
         settlement: None,
     };
-    messages.into_iter().filter_map(|stored| decode(buffer, &source, stored)).map(wrap).collect()
+    messages
+        .into_iter()
+        .filter_map(|stored| decode(buffer, &source, stored))
+        .map(wrap)
+        .collect()
 }
 
 impl Stream for Deliveries {
@@ -93,10 +103,14 @@ impl Stream for Deliveries {
         loop {
             let buffer = Arc::clone(&consumer.shared.buffer);
             let taken = ready!(
-                taking.get_or_insert_with(|| async move { buffer.take(1).await }.boxed()).poll_unpin(context)
+                taking
+                    .get_or_insert_with(|| async move { buffer.take(1).await }.boxed())
+                    .poll_unpin(context)
             );
             *taking = None;
-            let Some(taken) = taken else { return Poll::Ready(None) };
+            let Some(taken) = taken else {
+                return Poll::Ready(None);
+            };
             if let Some(next) = unsettled(&consumer.shared.buffer, taken).pop_front() {
                 return Poll::Ready(Some(next));
             }
@@ -139,7 +153,8 @@ impl Drop for Unsettled {
         let settlement = self.settlement.take().unwrap_or_else(|| {
             Settlement::Failed(Failure::retry("it was dropped without being acknowledged"))
         });
-        self.buffer.settle(&self.source, [(self.offset, settlement)]);
+        self.buffer
+            .settle(&self.source, [(self.offset, settlement)]);
     }
 }
 

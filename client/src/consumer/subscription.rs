@@ -49,16 +49,30 @@ pub struct Subscription {
 impl Subscription {
     /// Every message of `topic`, which need not exist yet.
     pub fn new(topic: impl Into<String>) -> Self {
-        let wire = v1::Subscription { topic: topic.into(), ..Default::default() };
-        Self { wire, tags: None, sql: None }
+        let wire = v1::Subscription {
+            topic: topic.into(),
+            ..Default::default()
+        };
+        Self {
+            wire,
+            tags: None,
+            sql: None,
+        }
     }
 
     /// Only messages with one of these tags. Each may itself be an expression, such as `"a || b"` or `"*"`.
     /// An empty list is refused when it is subscribed. With [`sql`](Self::sql), a message must pass both.
     pub fn tags<T: AsRef<str>>(mut self, tags: impl IntoIterator<Item = T>) -> Self {
-        let tags: Vec<_> = tags.into_iter().map(|tag| tag.as_ref().to_owned()).collect();
+        let tags: Vec<_> = tags
+            .into_iter()
+            .map(|tag| tag.as_ref().to_owned())
+            .collect();
         // A blank expression would mean every message, which is the opposite of no tags.
-        self.tags = Some(if tags.is_empty() { "||".into() } else { tags.join(" || ") });
+        self.tags = Some(if tags.is_empty() {
+            "||".into()
+        } else {
+            tags.join(" || ")
+        });
         self
     }
 
@@ -97,7 +111,12 @@ impl Subscription {
             (None, Some(sql)) => Expression::Sql(sql),
             (Some(tags), Some(sql)) => join_filters(tags, sql),
         };
-        v1::Subscription { filter: Some(v1::Filter { expression: Some(expression) }), ..self.wire }
+        v1::Subscription {
+            filter: Some(v1::Filter {
+                expression: Some(expression),
+            }),
+            ..self.wire
+        }
     }
 }
 
@@ -110,7 +129,11 @@ impl<T: Into<String>> From<T> for Subscription {
 /// One filter that passes what both pass. A half that joining would make valid is sent alone instead, so that
 /// the broker refuses it as it would without the other half.
 fn join_filters(tags: String, sql: String) -> Expression {
-    let named: Vec<_> = tags.split("||").map(str::trim).filter(|tag| !tag.is_empty()).collect();
+    let named: Vec<_> = tags
+        .split("||")
+        .map(str::trim)
+        .filter(|tag| !tag.is_empty())
+        .collect();
     let is_wildcard = !named.is_empty() && named.iter().all(|tag| *tag == "*");
     if is_wildcard || tags.trim().is_empty() {
         return Expression::Sql(sql);
@@ -118,8 +141,13 @@ fn join_filters(tags: String, sql: String) -> Expression {
     if named.is_empty() || named.iter().any(|tag| *tag == "*" || tag.contains('|')) {
         return Expression::Tags(tags);
     }
-    let Some(condition) = parenthesise(&sql) else { return Expression::Sql(sql) };
-    let quoted: Vec<_> = named.iter().map(|tag| format!("'{}'", tag.replace('\'', "''"))).collect();
+    let Some(condition) = parenthesise(&sql) else {
+        return Expression::Sql(sql);
+    };
+    let quoted: Vec<_> = named
+        .iter()
+        .map(|tag| format!("'{}'", tag.replace('\'', "''")))
+        .collect();
     Expression::Sql(format!("{condition} AND TAGS IN ({})", quoted.join(", ")))
 }
 

@@ -46,13 +46,16 @@ impl SessionStatus {
     }
 
     pub(super) fn has_refused(&self, topic: &str) -> bool {
-        self.answer(topic).is_some_and(|answer| answer.outcome.is_err())
+        self.answer(topic)
+            .is_some_and(|answer| answer.outcome.is_err())
     }
 
     /// Why the session failed, or else why a topic was refused.
     pub(super) fn failure(&self) -> Option<&Error> {
         match self {
-            Self::Joined { answers } => answers.values().find_map(|answer| answer.outcome.as_ref().err()),
+            Self::Joined { answers } => answers
+                .values()
+                .find_map(|answer| answer.outcome.as_ref().err()),
             Self::Failed(error) => Some(error),
             Self::Left => None,
         }
@@ -86,17 +89,26 @@ impl SubscriptionState {
     /// Asks for a subscription, in place of any earlier one to its topic, which is returned.
     pub(super) fn want(&mut self, subscription: v1::Subscription) -> Option<Wanted> {
         self.last_serial += 1;
-        self.wanted.insert(subscription.topic.clone(), Wanted { subscription, serial: self.last_serial })
+        self.wanted.insert(
+            subscription.topic.clone(),
+            Wanted {
+                subscription,
+                serial: self.last_serial,
+            },
+        )
     }
 
     pub(super) fn note_answer(&mut self, broker: &str, serial: u64, answer: v1::Subscribed) {
-        let outcome = answer.refusal.map_or(Ok(()), |refusal| Err(Error::from_refusal(broker, refusal)));
+        let outcome = answer
+            .refusal
+            .map_or(Ok(()), |refusal| Err(Error::from_refusal(broker, refusal)));
         if outcome.is_ok()
             && let Some(wanted) = self.wanted.get_mut(&answer.topic)
         {
             // A broker that is reached later must start where the group did, not at its own end.
-            wanted.subscription.start =
-                Some(v1::StartPosition { position: answer.start_time_ms.map(Position::TimeMs) });
+            wanted.subscription.start = Some(v1::StartPosition {
+                position: answer.start_time_ms.map(Position::TimeMs),
+            });
         }
         if let Some(SessionStatus::Joined { answers }) = self.sessions.get_mut(broker) {
             answers.insert(answer.topic, Answer { serial, outcome });
@@ -112,8 +124,12 @@ impl SubscriptionState {
         }
         for topic in topics {
             // A topic that was unsubscribed meanwhile needs no answer.
-            let Some(wanted) = self.wanted.get(topic) else { continue };
-            let answer = session.answer(topic).filter(|answer| answer.serial == wanted.serial)?;
+            let Some(wanted) = self.wanted.get(topic) else {
+                continue;
+            };
+            let answer = session
+                .answer(topic)
+                .filter(|answer| answer.serial == wanted.serial)?;
             if let Err(refusal) = &answer.outcome {
                 return Some(Err(refusal.clone()));
             }
@@ -124,7 +140,10 @@ impl SubscriptionState {
     /// The outcome when the time for subscribing is up. One broker's grant is then enough, because the others
     /// are given the same start position when they answer. `None` if no broker has answered or failed.
     pub(super) fn best_outcome(&self, brokers: &[String], topics: &[String]) -> Option<Result<()>> {
-        brokers.iter().filter_map(|broker| self.outcome_on(broker, topics)).max_by_key(Result::is_ok)
+        brokers
+            .iter()
+            .filter_map(|broker| self.outcome_on(broker, topics))
+            .max_by_key(Result::is_ok)
     }
 
     /// Whether `topics` are subscribed, or `None` while that is not clear. Any broker's refusal fails them.
@@ -140,6 +159,10 @@ impl SubscriptionState {
                 None => is_waiting = true,
             }
         }
-        if is_granted && !is_waiting { Some(Ok(())) } else { None }
+        if is_granted && !is_waiting {
+            Some(Ok(()))
+        } else {
+            None
+        }
     }
 }

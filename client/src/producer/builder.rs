@@ -64,7 +64,11 @@ impl ProducerBuilder {
             when_full: WhenFull::Wait,
             group: None,
         };
-        Self { client, settings, checker: None }
+        Self {
+            client,
+            settings,
+            checker: None,
+        }
     }
 
     /// How long a send may take, with its wait for room and all its retries. The default is 3 s.
@@ -115,7 +119,10 @@ impl ProducerBuilder {
     /// Answers the brokers' questions about the group's transactions that have no decision, such as those
     /// of a producer that crashed. See [`Transaction`](crate::Transaction). A check that panics, or takes over 30 s,
     /// counts as [`Decision::Unknown`].
-    pub fn transaction_checker<F>(mut self, check: impl Fn(HalfMessage) -> F + Send + Sync + 'static) -> Self
+    pub fn transaction_checker<F>(
+        mut self,
+        check: impl Fn(HalfMessage) -> F + Send + Sync + 'static,
+    ) -> Self
     where
         F: Future<Output = Decision> + Send + 'static,
     {
@@ -125,8 +132,15 @@ impl ProducerBuilder {
 
     /// Starts the producer. It does not wait for a connection.
     pub fn build(self) -> Result<Producer> {
-        let Self { client, settings, checker } = self;
-        require!(!settings.timeout.is_zero(), "the timeout is zero; give sends some time");
+        let Self {
+            client,
+            settings,
+            checker,
+        } = self;
+        require!(
+            !settings.timeout.is_zero(),
+            "the timeout is zero; give sends some time"
+        );
         require!(
             (1..=MAX_BODY_BYTES).contains(&settings.max_body_bytes),
             "the cap on a body must be from 1 to {MAX_BODY_BYTES} bytes"
@@ -139,7 +153,11 @@ impl ProducerBuilder {
             checker.is_none() || settings.group.is_some(),
             "a transaction checker needs a producer group; set `group`"
         );
-        settings.group.as_deref().map(names::check_group).transpose()?;
+        settings
+            .group
+            .as_deref()
+            .map(names::check_group)
+            .transpose()?;
         require_runtime()?;
         Ok(Producer::start(&client, settings, checker))
     }

@@ -74,7 +74,10 @@ impl Dispatcher {
 
     /// Runs until no more sends can come and all have ended. Each turn waits for one thing to happen, takes
     /// whatever else the brokers have answered, and then sends and reports in one go.
-    pub(super) async fn run(mut self, mut receiver: mpsc::UnboundedReceiver<Command>) -> Result<()> {
+    pub(super) async fn run(
+        mut self,
+        mut receiver: mpsc::UnboundedReceiver<Command>,
+    ) -> Result<()> {
         let shared = Arc::clone(&self.shared);
         let mut table = shared.cluster.table.subscribe();
         let mut ticks = tokio::time::interval(TICK);
@@ -84,7 +87,8 @@ impl Dispatcher {
         let mut commands = Vec::new();
         let mut is_open = true;
         while is_open || self.tracker.outstanding > 0 {
-            let needs_tick = self.tracker.outstanding > 0 || self.links.iter().any(Link::needs_tick);
+            let needs_tick =
+                self.tracker.outstanding > 0 || self.links.iter().any(Link::needs_tick);
             tokio::select! {
                 count = receiver.recv_many(&mut commands, COMMANDS_PER_TURN), if is_open => {
                     is_open = count > 0;
@@ -123,13 +127,19 @@ impl Dispatcher {
     /// Chooses a send's queue and puts the send on that broker's link, or parks it if its topic has no route.
     fn place(&mut self, pending: Pending) {
         let Some(route) = self.routes.get_mut(&*pending.outgoing.topic) else {
-            let parked = self.parked.entry(pending.outgoing.topic.to_string()).or_default();
+            let parked = self
+                .parked
+                .entry(pending.outgoing.topic.to_string())
+                .or_default();
             parked.sends.push_back(pending);
             return;
         };
         let is_healthy = |index: usize| self.links[index].is_healthy();
-        let target = match route.choose(pending.outgoing.route.as_ref(), self.tracker.outstanding, is_healthy)
-        {
+        let target = match route.choose(
+            pending.outgoing.route.as_ref(),
+            self.tracker.outstanding,
+            is_healthy,
+        ) {
             Ok(target) => target,
             Err(error) => return self.tracker.fail(pending, error),
         };
@@ -145,7 +155,11 @@ impl Dispatcher {
             self.tracker.fail(pending, Error::invalid(text));
             return;
         }
-        link.push(Placed { pending, queue: target.queue, layout: route.layout.version });
+        link.push(Placed {
+            pending,
+            queue: target.queue,
+            layout: route.layout.version,
+        });
     }
 
     fn on_link_event(&mut self, index: usize, event: LinkEvent) {
@@ -156,10 +170,15 @@ impl Dispatcher {
             matches!(&event, LinkEvent::Broken(status) if is_plaintext_refusal(status));
         match event {
             LinkEvent::Opened => link.on_opened(now),
-            LinkEvent::Reply(SendReply { results, interruption: None, .. }) => {
-                link.on_results(&results, &mut self.tracker, &mut self.to_reroute)
-            }
-            LinkEvent::Reply(SendReply { interruption: Some(Interruption { refusal, layout }), .. }) => {
+            LinkEvent::Reply(SendReply {
+                results,
+                interruption: None,
+                ..
+            }) => link.on_results(&results, &mut self.tracker, &mut self.to_reroute),
+            LinkEvent::Reply(SendReply {
+                interruption: Some(Interruption { refusal, layout }),
+                ..
+            }) => {
                 link.on_interrupted(
                     Error::from_refusal(&link.name, refusal.unwrap_or_default()),
                     now,
@@ -190,12 +209,19 @@ impl Dispatcher {
         let table = self.shared.cluster.table.borrow();
         let known = self.routes.len();
         self.routes.retain(|topic, route| {
-            table.layout(topic).is_some_and(|layout| layout.version == route.layout.version)
+            table
+                .layout(topic)
+                .is_some_and(|layout| layout.version == route.layout.version)
         });
         self.must_reroute |= self.routes.len() != known;
         for (index, link) in self.links.iter_mut().enumerate() {
-            let Some(broker) = table.master(&link.name) else { continue };
-            let has_moved = link.broker.as_ref().is_some_and(|old| old.info.address != broker.info.address);
+            let Some(broker) = table.master(&link.name) else {
+                continue;
+            };
+            let has_moved = link
+                .broker
+                .as_ref()
+                .is_some_and(|old| old.info.address != broker.info.address);
             link.broker = Some(Arc::clone(broker));
             if has_moved {
                 link.on_broken(
@@ -211,7 +237,9 @@ impl Dispatcher {
     }
 
     fn on_lookup(&mut self, topic: &str, outcome: Result<()>) {
-        let Some(parked) = self.parked.get_mut(topic) else { return };
+        let Some(parked) = self.parked.get_mut(topic) else {
+            return;
+        };
         parked.is_being_looked_up = false;
         match outcome {
             Err(error) if error.kind() != ErrorKind::Unavailable => {
@@ -233,14 +261,19 @@ impl Dispatcher {
         let cutoff = if is_stopping { now + FOREVER } else { now };
         let late = |cause: &dyn std::fmt::Display| {
             if is_stopping {
-                Error::new(ErrorKind::Closed, format!("the producer was shut down first; {cause}"))
+                Error::new(
+                    ErrorKind::Closed,
+                    format!("the producer was shut down first; {cause}"),
+                )
             } else {
                 Error::unavailable(format!("timed out after {:?}; {cause}", settings.timeout))
             }
         };
         for link in &mut self.links {
             link.expire(cutoff, &mut self.tracker, |link| match &link.last_error {
-                Some(last_error) if matches!(last_error.kind(), ErrorKind::Exhausted | ErrorKind::Denied) => {
+                Some(last_error)
+                    if matches!(last_error.kind(), ErrorKind::Exhausted | ErrorKind::Denied) =>
+                {
                     last_error.clone()
                 }
                 Some(last_error) => late(last_error),
@@ -248,21 +281,33 @@ impl Dispatcher {
             });
             // A silent broker gets only its share of the time, so that the rest can be spent on another.
             let silence_limit = settings.timeout / settings.retries.saturating_add(1);
-            if link.is_healthy() && link.silent_since().is_some_and(|since| now - since >= silence_limit) {
-                link.last_error = Some(Error::unavailable(format!("{} has not answered", link.name)));
+            if link.is_healthy()
+                && link
+                    .silent_since()
+                    .is_some_and(|since| now - since >= silence_limit)
+            {
+                link.last_error = Some(Error::unavailable(format!(
+                    "{} has not answered",
+                    link.name
+                )));
                 self.must_reroute = true;
             }
         }
         for (topic, parked) in &mut self.parked {
-            while let Some(pending) = parked.sends.pop_front_if(|pending| pending.deadline <= cutoff) {
+            while let Some(pending) = parked
+                .sends
+                .pop_front_if(|pending| pending.deadline <= cutoff)
+            {
                 let table = self.shared.cluster.table.borrow();
                 let cause = if table.groups.is_empty() {
                     Some(table.why_empty())
                 } else {
                     parked.last_failure.clone()
                 };
-                self.tracker
-                    .fail(pending, cause.unwrap_or_else(|| late(&format!("{topic} has no route yet"))));
+                self.tracker.fail(
+                    pending,
+                    cause.unwrap_or_else(|| late(&format!("{topic} has no route yet"))),
+                );
             }
         }
     }
@@ -282,7 +327,10 @@ impl Dispatcher {
             if let Some(events) = link.connect(now) {
                 self.events.insert(index, events);
             }
-            link.send_frames(now, self.shared.settings.group.as_deref().unwrap_or_default());
+            link.send_frames(
+                now,
+                self.shared.settings.group.as_deref().unwrap_or_default(),
+            );
         }
         self.tracker.finish_turn();
     }
@@ -299,7 +347,10 @@ impl Dispatcher {
             // A handle names one copy, so a second could be neither cancelled nor rolled back.
             pending.outgoing.route.is_none()
                 && !pending.outgoing.has_handle()
-                && self.routes.get(&*pending.outgoing.topic).is_some_and(has_healthy_link)
+                && self
+                    .routes
+                    .get(&*pending.outgoing.topic)
+                    .is_some_and(has_healthy_link)
         };
         let mut sends = std::mem::take(&mut self.to_reroute);
         for link in &mut self.links {
@@ -308,7 +359,11 @@ impl Dispatcher {
             }
             sends.extend(link.take_unsent());
         }
-        sends.extend(self.parked.values_mut().flat_map(|parked| parked.sends.drain(..)));
+        sends.extend(
+            self.parked
+                .values_mut()
+                .flat_map(|parked| parked.sends.drain(..)),
+        );
         sends.sort_unstable_by_key(|pending| pending.serial);
         for pending in sends {
             self.place(pending);
@@ -324,10 +379,14 @@ impl Dispatcher {
                 // A send in flight under an older layout may come back, and must then go first.
                 Some(layout) if !self.links.iter().any(|link| link.carries_routed(&topic)) => {
                     let route = TopicRoute::new(layout, |name| {
-                        self.links.iter().position(|link| link.name == *name).unwrap_or_else(|| {
-                            self.links.push(Link::new(Arc::clone(name), table.master(name).cloned()));
-                            self.links.len() - 1
-                        })
+                        self.links
+                            .iter()
+                            .position(|link| link.name == *name)
+                            .unwrap_or_else(|| {
+                                self.links
+                                    .push(Link::new(Arc::clone(name), table.master(name).cloned()));
+                                self.links.len() - 1
+                            })
                     });
                     drop(table);
                     self.routes.insert(topic, route);
@@ -338,7 +397,8 @@ impl Dispatcher {
                 }
                 None if !parked.is_being_looked_up && !parked.sends.is_empty() => {
                     parked.is_being_looked_up = true;
-                    self.lookups.push(look_up(Arc::clone(&self.shared), topic.clone()).boxed());
+                    self.lookups
+                        .push(look_up(Arc::clone(&self.shared), topic.clone()).boxed());
                 }
                 _ => {}
             }
@@ -352,8 +412,14 @@ impl Dispatcher {
 /// Finds or creates a topic's layout, which then shows in the route table. After a failure that may pass, it
 /// pauses before it returns, because the dispatcher asks again at once.
 async fn look_up(shared: Arc<Shared>, topic: String) -> (String, Result<()>) {
-    let outcome = shared.cluster.layout_for_sending(&topic, shared.deadline()).await.map(drop);
-    let is_final = outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Unavailable);
+    let outcome = shared
+        .cluster
+        .layout_for_sending(&topic, shared.deadline())
+        .await
+        .map(drop);
+    let is_final = outcome
+        .as_ref()
+        .is_err_and(|error| error.kind() != ErrorKind::Unavailable);
     if !is_final && shared.cluster.table.borrow().layout(&topic).is_none() {
         tokio::time::sleep(LOOKUP_PAUSE).await;
     }

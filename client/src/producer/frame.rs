@@ -29,15 +29,23 @@ pub(super) struct Request {
 
 impl Request {
     pub(super) fn new(fields: SendRequest) -> Self {
-        Self { fields, sends: Vec::new(), message_count: 0, messages_len: 0 }
+        Self {
+            fields,
+            sends: Vec::new(),
+            message_count: 0,
+            messages_len: 0,
+        }
     }
 
     /// Returns how many messages are before those of `send`.
     pub(super) fn add(&mut self, send: &Arc<Outgoing>) -> u64 {
         let before = self.message_count;
         self.message_count += send.messages.len() as u64;
-        self.messages_len +=
-            send.messages.iter().map(|message| field_len(message.encoded_len())).sum::<usize>();
+        self.messages_len += send
+            .messages
+            .iter()
+            .map(|message| field_len(message.encoded_len()))
+            .sum::<usize>();
         self.sends.push(Arc::clone(send));
         before
     }
@@ -64,7 +72,14 @@ fn begin_field(number: u32, len: usize, buffer: &mut impl BufMut) {
 
 impl Frame {
     pub(super) fn new(producer_id: Bytes, sequence: u64, requests: Vec<Request>) -> Self {
-        Self { fields: SendFrame { producer_id, sequence, sends: Vec::new() }, requests }
+        Self {
+            fields: SendFrame {
+                producer_id,
+                sequence,
+                sends: Vec::new(),
+            },
+            requests,
+        }
     }
 }
 
@@ -85,7 +100,11 @@ impl Message for Frame {
 
     fn encoded_len(&self) -> usize {
         self.fields.encoded_len()
-            + self.requests.iter().map(|request| field_len(request.encoded_len())).sum::<usize>()
+            + self
+                .requests
+                .iter()
+                .map(|request| field_len(request.encoded_len()))
+                .sum::<usize>()
     }
 
     fn merge_field(
@@ -108,8 +127,15 @@ pub(super) async fn stream(
     connection: Connection,
     frames: impl futures_util::Stream<Item = Frame> + Send + 'static,
 ) -> Result<Streaming<SendReply>, Status> {
-    let mut client = tonic::client::Grpc::new(connection).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES);
-    client.ready().await.map_err(|error| Status::from_error(error.into()))?;
+    let mut client =
+        tonic::client::Grpc::new(connection).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES);
+    client
+        .ready()
+        .await
+        .map_err(|error| Status::from_error(error.into()))?;
     let path = PathAndQuery::from_static("/mrmq.v1.Messaging/SendStream");
-    Ok(client.streaming(tonic::Request::new(frames), path, Codec::default()).await?.into_inner())
+    Ok(client
+        .streaming(tonic::Request::new(frames), path, Codec::default())
+        .await?
+        .into_inner())
 }

@@ -108,7 +108,9 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn new(name: Arc<str>, broker: Option<Arc<Broker>>) -> Self {
         Self {
-            last_error: broker.is_none().then(|| Error::unavailable(format!("{name} is down"))),
+            last_error: broker
+                .is_none()
+                .then(|| Error::unavailable(format!("{name} is down"))),
             name,
             broker,
             is_plaintext_refused: false,
@@ -117,7 +119,9 @@ impl Link {
             unsent_bytes: 0,
             in_flight: VecDeque::new(),
             last_sequence: 0,
-            stream: Stream::Closed { until: Instant::now() },
+            stream: Stream::Closed {
+                until: Instant::now(),
+            },
             backoff: Backoff::default(),
         }
     }
@@ -163,12 +167,15 @@ impl Link {
 
     /// Whether time alone can give the link something to do: a send may expire, or a reconnect fall due.
     pub(super) fn needs_tick(&self) -> bool {
-        !self.unsent.is_empty() || !self.in_flight.is_empty() || (!self.is_healthy() && self.broker.is_some())
+        !self.unsent.is_empty()
+            || !self.in_flight.is_empty()
+            || (!self.is_healthy() && self.broker.is_some())
     }
 
     /// Begins a new stream if one is due, and returns its events.
     pub(super) fn connect(&mut self, now: Instant) -> Option<BoxStream<'static, LinkEvent>> {
-        let is_due = matches!(self.stream, Stream::Closed { until } if until <= now) && self.needs_tick();
+        let is_due =
+            matches!(self.stream, Stream::Closed { until } if until <= now) && self.needs_tick();
         if !is_due {
             return None;
         }
@@ -178,9 +185,13 @@ impl Link {
         let events = async move {
             match frame::stream(connection, UnboundedReceiverStream::new(outbound)).await {
                 Ok(replies) => {
-                    let replies = replies.map(|reply| reply.map_or_else(LinkEvent::Broken, LinkEvent::Reply));
+                    let replies =
+                        replies.map(|reply| reply.map_or_else(LinkEvent::Broken, LinkEvent::Reply));
                     let end = LinkEvent::Broken(Status::unavailable("it has closed the stream"));
-                    stream::iter([LinkEvent::Opened]).chain(replies).chain(stream::iter([end])).boxed()
+                    stream::iter([LinkEvent::Opened])
+                        .chain(replies)
+                        .chain(stream::iter([end]))
+                        .boxed()
                 }
                 Err(status) => stream::iter([LinkEvent::Broken(status)]).boxed(),
             }
@@ -192,8 +203,12 @@ impl Link {
     /// the old stream. Each frame in doubt follows, empty and under its old number, and the broker answers
     /// with what it stored under that number.
     pub(super) fn on_opened(&mut self, now: Instant) {
-        let Stream::Opening { frames, .. } = &self.stream else { return };
-        self.stream = Stream::Open { frames: frames.clone() };
+        let Stream::Opening { frames, .. } = &self.stream else {
+            return;
+        };
+        self.stream = Stream::Open {
+            frames: frames.clone(),
+        };
         // An unhealthy link sends a fence even with nothing in doubt: the reply shows that the broker takes
         // writes again.
         if !self.in_flight.is_empty() || self.last_error.is_some() {
@@ -233,7 +248,11 @@ impl Link {
 
     fn has_room_in_flight(&self) -> bool {
         let has_full_frame = self.unsent_bytes >= FRAME_BYTES;
-        let limit = if has_full_frame { MAX_FRAMES_IN_FLIGHT } else { FRAMES_BEFORE_GATHERING };
+        let limit = if has_full_frame {
+            MAX_FRAMES_IN_FLIGHT
+        } else {
+            FRAMES_BEFORE_GATHERING
+        };
         self.in_flight.len() < limit
     }
 
@@ -243,29 +262,51 @@ impl Link {
     /// Plain sends to one queue of one topic share a request, which the broker stores as a batch. A delayed
     /// or half message has a request to itself, since the result of a request has only one handle.
     fn send_frame(&mut self, now: Instant, transaction_group: &str) {
-        let max_bytes =
-            FRAME_BYTES.min(self.broker.as_ref().map_or(0, |broker| broker.info.max_body_bytes as usize));
+        let max_bytes = FRAME_BYTES.min(
+            self.broker
+                .as_ref()
+                .map_or(0, |broker| broker.info.max_body_bytes as usize),
+        );
         let mut requests = Vec::<Request>::new();
         let mut parts = Vec::new();
         let mut bytes = 0;
         // By queue number: the indexes of the requests that plain sends may join, one for each topic.
         let mut shared_requests = BTreeMap::<u32, Vec<usize>>::new();
         let mut first_deadline = None;
-        const { assert!(FRAME_BYTES / 32 <= MAX_BATCH_MESSAGES, "no message is shorter than its id") };
+        const {
+            assert!(
+                FRAME_BYTES / 32 <= MAX_BATCH_MESSAGES,
+                "no message is shorter than its id"
+            )
+        };
         while requests.len() < MAX_SENDS_PER_FRAME {
-            let fits =
-                |next: &mut Placed| bytes == 0 || bytes + next.pending.outgoing.size_bytes <= max_bytes;
-            let Some(Placed { pending, queue, layout }) = self.pop_if(fits) else { break };
+            let fits = |next: &mut Placed| {
+                bytes == 0 || bytes + next.pending.outgoing.size_bytes <= max_bytes
+            };
+            let Some(Placed {
+                pending,
+                queue,
+                layout,
+            }) = self.pop_if(fits)
+            else {
+                break;
+            };
             let outgoing = &pending.outgoing;
             let is_plain = !outgoing.has_handle();
             let same_queue = shared_requests.entry(queue).or_default();
-            let same_topic =
-                same_queue.iter().copied().find(|index| requests[*index].fields.topic == outgoing.topic);
+            let same_topic = same_queue
+                .iter()
+                .copied()
+                .find(|index| requests[*index].fields.topic == outgoing.topic);
             let index = match same_topic {
                 Some(index) if is_plain => index,
                 _ => {
                     let index = requests.len();
-                    let transaction_group = if outgoing.is_transaction { transaction_group } else { "" };
+                    let transaction_group = if outgoing.is_transaction {
+                        transaction_group
+                    } else {
+                        ""
+                    };
                     requests.push(Request::new(SendRequest {
                         topic: outgoing.topic.to_string(),
                         queue: Some(queue),
@@ -281,13 +322,24 @@ impl Link {
             };
             let request = &mut requests[index];
             // A queue that was chosen from a layout is right only under that layout, so the broker checks it.
-            if matches!(outgoing.route, Some(Route::OrderKey(_) | Route::Selector(_))) {
+            if matches!(
+                outgoing.route,
+                Some(Route::OrderKey(_) | Route::Selector(_))
+            ) {
                 request.fields.layout = layout;
             }
             let messages_before = request.add(outgoing);
             bytes += outgoing.size_bytes;
-            first_deadline = Some(pending.deadline.min(first_deadline.unwrap_or(pending.deadline)));
-            parts.push(Part { request: index, messages_before, waiter: Waiter::Pending(pending) });
+            first_deadline = Some(
+                pending
+                    .deadline
+                    .min(first_deadline.unwrap_or(pending.deadline)),
+            );
+            parts.push(Part {
+                request: index,
+                messages_before,
+                waiter: Waiter::Pending(pending),
+            });
         }
         self.last_sequence += 1;
         self.transmit(self.last_sequence, requests);
@@ -309,16 +361,26 @@ impl Link {
         tracker: &mut SendTracker,
         to_reroute: &mut Vec<Pending>,
     ) {
-        let Some(frame) = self.in_flight.pop_front() else { return };
+        let Some(frame) = self.in_flight.pop_front() else {
+            return;
+        };
         if !frame.parts.is_empty() {
             self.backoff.reset();
         }
         self.last_error = None;
-        for Part { request, messages_before, waiter } in frame.parts {
+        for Part {
+            request,
+            messages_before,
+            waiter,
+        } in frame.parts
+        {
             let outcome = results.get(request).map(|result| match &result.refusal {
                 Some(refusal) => Err(Error::from_refusal(&self.name, refusal.clone())),
                 None => Ok(Stored {
-                    queue: Queue { broker: Arc::clone(&self.name), id: result.queue },
+                    queue: Queue {
+                        broker: Arc::clone(&self.name),
+                        id: result.queue,
+                    },
                     offset: result.offset.map(|first| first + messages_before),
                     handle: result.handle.clone(),
                 }),
@@ -336,17 +398,27 @@ impl Link {
     }
 
     fn close(&mut self, cause: Error, now: Instant) {
-        self.stream = Stream::Closed { until: now + self.backoff.next_pause() };
+        self.stream = Stream::Closed {
+            until: now + self.backoff.next_pause(),
+        };
         self.last_error = Some(cause);
     }
 
     /// Closes a stream that the broker has refused. The broker stored nothing that is in flight on this
     /// stream, so those sends are added to `to_reroute` at no cost of a retry. Frames from earlier streams
     /// stay in doubt.
-    pub(super) fn on_interrupted(&mut self, cause: Error, now: Instant, to_reroute: &mut Vec<Pending>) {
+    pub(super) fn on_interrupted(
+        &mut self,
+        cause: Error,
+        now: Instant,
+        to_reroute: &mut Vec<Pending>,
+    ) {
         self.close(cause, now);
-        for part in
-            self.in_flight.iter_mut().filter(|frame| !frame.in_doubt).flat_map(|frame| frame.parts.drain(..))
+        for part in self
+            .in_flight
+            .iter_mut()
+            .filter(|frame| !frame.in_doubt)
+            .flat_map(|frame| frame.parts.drain(..))
         {
             match part.waiter {
                 Waiter::Pending(pending) => to_reroute.push(pending),
@@ -389,7 +461,11 @@ impl Link {
     }
 
     /// Moves to `to_reroute` the sends in flight that `can_move`, and that have a retry for it.
-    pub(super) fn hand_over(&mut self, can_move: impl Fn(&Pending) -> bool, to_reroute: &mut Vec<Pending>) {
+    pub(super) fn hand_over(
+        &mut self,
+        can_move: impl Fn(&Pending) -> bool,
+        to_reroute: &mut Vec<Pending>,
+    ) {
         for frame in &mut self.in_flight {
             // Moving costs a retry, unless the send lost one already when its frame came into doubt.
             let cost = u32::from(!frame.in_doubt);
@@ -408,12 +484,24 @@ impl Link {
     }
 
     /// Fails the sends whose deadline is at or before `time`.
-    pub(super) fn expire(&mut self, time: Instant, tracker: &mut SendTracker, why: impl Fn(&Self) -> Error) {
+    pub(super) fn expire(
+        &mut self,
+        time: Instant,
+        tracker: &mut SendTracker,
+        why: impl Fn(&Self) -> Error,
+    ) {
         let mut error = None;
         while let Some(placed) = self.pop_if(|next| next.pending.deadline <= time) {
-            tracker.fail(placed.pending, error.get_or_insert_with(|| why(self)).clone());
+            tracker.fail(
+                placed.pending,
+                error.get_or_insert_with(|| why(self)).clone(),
+            );
         }
-        if self.in_flight.iter().any(|frame| frame.first_deadline <= time) {
+        if self
+            .in_flight
+            .iter()
+            .any(|frame| frame.first_deadline <= time)
+        {
             let error = why(self);
             for part in self
                 .in_flight

@@ -62,7 +62,10 @@ impl Message {
     pub fn new(topic: impl AsRef<str>, body: impl Into<Bytes>) -> Self {
         Self {
             topic: topic.as_ref().into(),
-            fields: v1::Message { body: body.into(), ..Default::default() },
+            fields: v1::Message {
+                body: body.into(),
+                ..Default::default()
+            },
             route: None,
             delay: None,
         }
@@ -122,7 +125,10 @@ impl Message {
     /// let customer = 7;
     /// let message = Message::new("orders", "hello").select_queue(move |queues| customer % queues.len());
     /// ```
-    pub fn select_queue(mut self, selector: impl Fn(&[Queue]) -> usize + Send + Sync + 'static) -> Self {
+    pub fn select_queue(
+        mut self,
+        selector: impl Fn(&[Queue]) -> usize + Send + Sync + 'static,
+    ) -> Self {
         self.route = Some(Route::Selector(Arc::new(selector)));
         self
     }
@@ -148,14 +154,19 @@ impl Message {
     }
 
     /// Splits a list, in order, into batches that each have one topic and one route, and fit `max_bytes`.
-    pub(super) fn split(messages: impl IntoIterator<Item = Self>, max_bytes: usize) -> Vec<Vec<Self>> {
+    pub(super) fn split(
+        messages: impl IntoIterator<Item = Self>,
+        max_bytes: usize,
+    ) -> Vec<Vec<Self>> {
         let mut batches = Vec::<Vec<Self>>::new();
         let mut bytes = 0;
         for message in messages {
             let size_bytes = message.fields.encoded_len() + STAMP_BYTES;
             bytes += size_bytes;
             match batches.last_mut().filter(|batch| {
-                bytes <= max_bytes && batch.len() < MAX_BATCH_MESSAGES && batch[0].goes_with(&message)
+                bytes <= max_bytes
+                    && batch.len() < MAX_BATCH_MESSAGES
+                    && batch[0].goes_with(&message)
             }) {
                 Some(batch) => batch.push(message),
                 None => {

@@ -29,7 +29,9 @@ use tokio::time::{Instant, timeout_at};
 
 pub use builder::{ProducerBuilder, WhenFull};
 pub use message::{Message, MessageId, Queue};
-pub use outcome::{PendingSend, ProducerStats, Receipt, SendError, Undelivered, UndeliveredMessage};
+pub use outcome::{
+    PendingSend, ProducerStats, Receipt, SendError, Undelivered, UndeliveredMessage,
+};
 pub(crate) use transaction::end_transaction;
 pub use transaction::{Decision, HalfMessage, Transaction};
 
@@ -134,7 +136,8 @@ impl Producer {
     /// Queues a message and returns at once, unless the buffer is full. Messages with one order key are
     /// stored in the order that they were queued.
     pub async fn send_async(&self, mut message: Message) -> Result<PendingSend, SendError> {
-        self.queue_awaited(self.encode(from_mut(&mut message))?, Attempt::First).await
+        self.queue_awaited(self.encode(from_mut(&mut message))?, Attempt::First)
+            .await
     }
 
     /// Like [`send_async`](Self::send_async), but calls `callback` with the outcome, unless this returns an
@@ -144,14 +147,23 @@ impl Producer {
         mut message: Message,
         callback: impl FnOnce(Result<Receipt, SendError>) + Send + 'static,
     ) -> Result<(), SendError> {
-        self.queue(self.encode(from_mut(&mut message))?, Reply::Callback(Box::new(callback)), Attempt::First)
-            .await
+        self.queue(
+            self.encode(from_mut(&mut message))?,
+            Reply::Callback(Box::new(callback)),
+            Attempt::First,
+        )
+        .await
     }
 
     /// Queues a message that gets no reply and no retry. A failure shows only in [`stats`](Self::stats),
     /// [`flush`](Self::flush) and [`shutdown`](Self::shutdown).
     pub async fn send_oneway(&self, mut message: Message) -> Result<(), SendError> {
-        self.queue(self.encode(from_mut(&mut message))?, Reply::Nobody, Attempt::First).await
+        self.queue(
+            self.encode(from_mut(&mut message))?,
+            Reply::Nobody,
+            Attempt::First,
+        )
+        .await
     }
 
     /// Stores messages of one topic in one queue at consecutive offsets, all of them or none.
@@ -169,8 +181,12 @@ impl Producer {
     }
 
     /// Queues a batch, as [`send_async`](Self::send_async) does a message.
-    pub async fn send_batch_async(&self, mut messages: Vec<Message>) -> Result<PendingSend, SendError> {
-        self.queue_awaited(self.encode(&mut messages)?, Attempt::First).await
+    pub async fn send_batch_async(
+        &self,
+        mut messages: Vec<Message>,
+    ) -> Result<PendingSend, SendError> {
+        self.queue_awaited(self.encode(&mut messages)?, Attempt::First)
+            .await
     }
 
     /// Queues an encoded `mrmq.v1.Message` unchanged, routed by its order key if it has one, and returns the outcome
@@ -185,8 +201,12 @@ impl Producer {
         let delay = deliver_at_ms.map(Delay::DeliverAtMs);
         let outgoing = Outgoing::from_encoded(topic, encoded, delay, &self.shared.settings)
             .map_err(SendError::refused)?;
-        let pending = self.queue_awaited(Arc::new(outgoing), Attempt::First).await?;
-        Ok(Box::pin(async { pending.await.map(drop).map_err(Error::from) }))
+        let pending = self
+            .queue_awaited(Arc::new(outgoing), Attempt::First)
+            .await?;
+        Ok(Box::pin(async {
+            pending.await.map(drop).map_err(Error::from)
+        }))
     }
 
     /// Splits a list, in order, into batches that [`send_batch`](Self::send_batch) takes: a new one begins
@@ -202,17 +222,31 @@ impl Producer {
 
     /// All of a topic's queues, whether or not their brokers are up. It creates the topic as a send would.
     pub async fn queues(&self, topic: &str) -> Result<Vec<Queue>> {
-        Ok(routing::queues_of(&*self.shared.cluster.layout_for_sending(topic, self.shared.deadline()).await?))
+        Ok(routing::queues_of(
+            &*self
+                .shared
+                .cluster
+                .layout_for_sending(topic, self.shared.deadline())
+                .await?,
+        ))
     }
 
     /// Withdraws a delayed message, by its [`Receipt::handle`]. The error is [`ErrorKind::NotFound`] if it
     /// has already been delivered or cancelled.
     pub async fn cancel_delayed(&self, handle: &str) -> Result<()> {
-        let broker =
-            self.shared.cluster.broker(&handle.parse::<Handle>()?.broker, self.shared.deadline()).await?;
+        let broker = self
+            .shared
+            .cluster
+            .broker(&handle.parse::<Handle>()?.broker, self.shared.deadline())
+            .await?;
         broker
             .answer(
-                broker.connection.messaging().cancel_delayed(CancelDelayedRequest { handle: handle.into() }),
+                broker
+                    .connection
+                    .messaging()
+                    .cancel_delayed(CancelDelayedRequest {
+                        handle: handle.into(),
+                    }),
             )
             .await
             .map(drop)
@@ -224,7 +258,9 @@ impl Producer {
         let (reply, flushed) = oneshot::channel();
         // If the dispatcher has ended, `reply` is dropped, and the wait below fails.
         _ = self.commands.send(Command::Flush(reply));
-        flushed.await.unwrap_or_else(|_| Err(Error::closed("producer")))
+        flushed
+            .await
+            .unwrap_or_else(|_| Err(Error::closed("producer")))
     }
 
     /// How many messages have been stored, have failed and have been dropped.
@@ -239,7 +275,9 @@ impl Producer {
     }
 
     fn encode(&self, messages: &mut [Message]) -> Result<Arc<Outgoing>, SendError> {
-        Outgoing::encode(messages, &self.shared.settings).map(Arc::new).map_err(SendError::refused)
+        Outgoing::encode(messages, &self.shared.settings)
+            .map(Arc::new)
+            .map_err(SendError::refused)
     }
 
     async fn queue_awaited(
@@ -248,12 +286,19 @@ impl Producer {
         attempt: Attempt,
     ) -> Result<PendingSend, SendError> {
         let (reply, outcome) = oneshot::channel();
-        self.queue(outgoing, Reply::Awaited(reply), attempt).await.map(|()| PendingSend(outcome))
+        self.queue(outgoing, Reply::Awaited(reply), attempt)
+            .await
+            .map(|()| PendingSend(outcome))
     }
 
     /// Reserves room in the buffer for a send, as [`WhenFull`] says, and hands the send to the dispatcher.
     /// The send's timeout starts here, so it includes any wait for room.
-    async fn queue(&self, outgoing: Arc<Outgoing>, reply: Reply, attempt: Attempt) -> Result<(), SendError> {
+    async fn queue(
+        &self,
+        outgoing: Arc<Outgoing>,
+        reply: Reply,
+        attempt: Attempt,
+    ) -> Result<(), SendError> {
         let shared = &self.shared;
         let deadline = shared.deadline();
         let may_be_stored = attempt == Attempt::AfterUnknown;
@@ -261,7 +306,11 @@ impl Producer {
             SendError::new(
                 error,
                 may_be_stored,
-                Resend { shared: Arc::clone(shared), outgoing, late_result: None },
+                Resend {
+                    shared: Arc::clone(shared),
+                    outgoing,
+                    late_result: None,
+                },
             )
         };
         let full = || {
@@ -272,13 +321,18 @@ impl Producer {
             Error::new(ErrorKind::BufferFull, text)
         };
         let bytes = shared.buffer_bytes_of(&outgoing) as u32;
-        let room = match (shared.room.try_acquire_many(bytes), shared.settings.when_full) {
+        let room = match (
+            shared.room.try_acquire_many(bytes),
+            shared.settings.when_full,
+        ) {
             (Ok(room), _) => Ok(room),
             (Err(TryAcquireError::Closed), _) => Err(Error::closed("producer")),
-            (Err(_), WhenFull::Wait) => match timeout_at(deadline, shared.room.acquire_many(bytes)).await {
-                Ok(room) => room.map_err(|_| Error::closed("producer")),
-                Err(_) => Err(full()),
-            },
+            (Err(_), WhenFull::Wait) => {
+                match timeout_at(deadline, shared.room.acquire_many(bytes)).await {
+                    Ok(room) => room.map_err(|_| Error::closed("producer")),
+                    Err(_) => Err(full()),
+                }
+            }
             (Err(_), WhenFull::Fail) => Err(full()),
             (Err(_), WhenFull::Drop) => {
                 shared.stats.lock().dropped += outgoing.ids.len() as u64;
@@ -291,8 +345,19 @@ impl Producer {
             Ok(room) => room.forget(),
             Err(error) => return Err(refuse(error, outgoing)),
         }
-        let retries_left = if matches!(reply, Reply::Nobody) { 0 } else { shared.settings.retries };
-        let pending = Pending { outgoing, reply, deadline, serial: 0, retries_left, may_be_stored };
+        let retries_left = if matches!(reply, Reply::Nobody) {
+            0
+        } else {
+            shared.settings.retries
+        };
+        let pending = Pending {
+            outgoing,
+            reply,
+            deadline,
+            serial: 0,
+            retries_left,
+            may_be_stored,
+        };
         match self.commands.send(Command::Send(pending)) {
             Err(mpsc::error::SendError(Command::Send(pending))) => {
                 Err(refuse(Error::closed("producer"), pending.outgoing))
@@ -304,6 +369,8 @@ impl Producer {
 
 impl fmt::Debug for Producer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Producer").field("stats", &self.stats()).finish_non_exhaustive()
+        f.debug_struct("Producer")
+            .field("stats", &self.stats())
+            .finish_non_exhaustive()
     }
 }

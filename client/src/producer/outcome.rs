@@ -89,12 +89,18 @@ pub(super) struct Resend {
 
 impl SendError {
     pub(super) fn new(error: Error, may_be_stored: bool, resend: Resend) -> Self {
-        Self { error: error.of_send(may_be_stored), resend: Some(Box::new(resend)) }
+        Self {
+            error: error.of_send(may_be_stored),
+            resend: Some(Box::new(resend)),
+        }
     }
 
     /// For a send that was never queued. It is no `From`, or `?` would call any other error "not stored".
     pub(super) fn refused(error: Error) -> Self {
-        Self { error: error.of_send(false), resend: None }
+        Self {
+            error: error.of_send(false),
+            resend: None,
+        }
     }
 
     /// What can be done about it.
@@ -109,7 +115,9 @@ impl SendError {
 
     /// The ids that the messages were given. There are none if they were refused before that.
     pub fn ids(&self) -> &[MessageId] {
-        self.resend.as_ref().map_or(&[], |resend| &resend.outgoing.ids)
+        self.resend
+            .as_ref()
+            .map_or(&[], |resend| &resend.outgoing.ids)
     }
 
     /// Sends it again, with the same ids and a new timeout. If the last attempt was stored after all, this
@@ -118,21 +126,38 @@ impl SendError {
     pub async fn retry(self) -> Result<Receipt, SendError> {
         let may_be_stored = self.may_be_stored();
         let Self { error, resend } = self;
-        let Some(mut resend) = resend else { return Err(Self { error, resend: None }) };
+        let Some(mut resend) = resend else {
+            return Err(Self {
+                error,
+                resend: None,
+            });
+        };
         if let Some(late_result) = &mut resend.late_result {
             match tokio::time::timeout(resend.shared.settings.timeout, late_result).await {
-                Ok(Ok(Some(stored))) => return Ok(Receipt { ids: resend.outgoing.ids.clone(), stored }),
+                Ok(Ok(Some(stored))) => {
+                    return Ok(Receipt {
+                        ids: resend.outgoing.ids.clone(),
+                        stored,
+                    });
+                }
                 Ok(_) => resend.late_result = None,
                 Err(_) => return Err(Self::new(error, may_be_stored, *resend)),
             }
         }
         match resend.shared.commands.upgrade() {
             Some(commands) => {
-                let attempt = if may_be_stored { Attempt::AfterUnknown } else { Attempt::First };
-                Producer { shared: resend.shared, commands }
-                    .queue_awaited(resend.outgoing, attempt)
-                    .await?
-                    .await
+                let attempt = if may_be_stored {
+                    Attempt::AfterUnknown
+                } else {
+                    Attempt::First
+                };
+                Producer {
+                    shared: resend.shared,
+                    commands,
+                }
+                .queue_awaited(resend.outgoing, attempt)
+                .await?
+                .await
             }
             None => Err(Self::new(Error::closed("producer"), may_be_stored, *resend)),
         }
@@ -159,8 +184,12 @@ impl Future for PendingSend {
     type Output = Result<Receipt, SendError>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let lost =
-            |_| Err(SendError { error: Error::closed("producer's runtime").of_send(true), resend: None });
+        let lost = |_| {
+            Err(SendError {
+                error: Error::closed("producer's runtime").of_send(true),
+                resend: None,
+            })
+        };
         Poll::Ready(ready!(Pin::new(&mut self.0).poll(context)).unwrap_or_else(lost))
     }
 }
@@ -201,7 +230,13 @@ pub struct UndeliveredMessage {
 
 impl fmt::Display for Undelivered {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} messages were not acknowledged", self.messages.len() as u64 + self.failed_unobserved)?;
-        self.messages.first().map_or(Ok(()), |first| write!(f, "; the first: {}", first.error))
+        write!(
+            f,
+            "{} messages were not acknowledged",
+            self.messages.len() as u64 + self.failed_unobserved
+        )?;
+        self.messages
+            .first()
+            .map_or(Ok(()), |first| write!(f, "; the first: {}", first.error))
     }
 }

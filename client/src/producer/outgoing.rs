@@ -37,7 +37,16 @@ impl Outgoing {
             count <= MAX_BATCH_MESSAGES,
             "a batch can have at most {MAX_BATCH_MESSAGES} messages; use `split_batch`"
         );
-        let [Message { topic, fields, route, delay }, others @ ..] = messages else {
+        let [
+            Message {
+                topic,
+                fields,
+                route,
+                delay,
+            },
+            others @ ..,
+        ] = messages
+        else {
             return Err(Error::invalid("the batch is empty"));
         };
         names::check_topic(topic)?;
@@ -65,7 +74,13 @@ impl Outgoing {
         };
         let born_time_ms = time_to_ms(SystemTime::now());
         outgoing.add(fields, born_time_ms, settings)?;
-        for Message { topic, fields, route, delay } in others {
+        for Message {
+            topic,
+            fields,
+            route,
+            delay,
+        } in others
+        {
             require!(
                 delay.is_none() && outgoing.delay.is_none(),
                 "a batch cannot have a delay; send delayed messages one by one"
@@ -118,7 +133,12 @@ impl Outgoing {
         self.delay.is_some() || self.is_transaction
     }
 
-    fn add(&mut self, fields: &mut v1::Message, born_time_ms: i64, settings: &Settings) -> Result<()> {
+    fn add(
+        &mut self,
+        fields: &mut v1::Message,
+        born_time_ms: i64,
+        settings: &Settings,
+    ) -> Result<()> {
         check_for_mistakes(fields)?;
         let body_bytes = fields.body.len();
         mrmq_proto::check_body_bytes(body_bytes, settings.max_body_bytes)?;
@@ -143,13 +163,20 @@ impl Outgoing {
 
 /// Refuses tags and properties that are surely mistakes. The broker would take them, as RocketMQ does from
 /// its 5.x SDKs.
-fn check_for_mistakes(v1::Message { tag, properties, .. }: &v1::Message) -> Result<()> {
+fn check_for_mistakes(
+    v1::Message {
+        tag, properties, ..
+    }: &v1::Message,
+) -> Result<()> {
     require!(
         tag != "*" && tag.trim().len() == tag.len(),
         "no filter could name the tag {tag:?}; use one that is not *, with no blanks around it"
     );
     for (name, value) in properties {
-        require!(!value.trim().is_empty(), "the property {name:?} is blank; give it a value or leave it out");
+        require!(
+            !value.trim().is_empty(),
+            "the property {name:?} is blank; give it a value or leave it out"
+        );
     }
     Ok(())
 }

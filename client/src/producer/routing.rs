@@ -14,9 +14,17 @@ const FEW_QUEUES: usize = 64;
 const LONGEST_TURN_SENDS: usize = 16;
 
 pub(super) fn queues_of(layout: &TopicLayout) -> Vec<Queue> {
-    let shards = layout.shards.iter().map(|shard| (Arc::<str>::from(&*shard.broker), shard.queues));
+    let shards = layout
+        .shards
+        .iter()
+        .map(|shard| (Arc::<str>::from(&*shard.broker), shard.queues));
     shards
-        .flat_map(|(broker, queues)| (0..queues).map(move |id| Queue { broker: Arc::clone(&broker), id }))
+        .flat_map(|(broker, queues)| {
+            (0..queues).map(move |id| Queue {
+                broker: Arc::clone(&broker),
+                id,
+            })
+        })
         .collect()
 }
 
@@ -42,11 +50,20 @@ pub(super) struct Target {
 
 impl TopicRoute {
     /// `layout` must not be a deleted topic's.
-    pub(super) fn new(layout: Arc<TopicLayout>, mut link_to: impl FnMut(&Arc<str>) -> usize) -> Self {
+    pub(super) fn new(
+        layout: Arc<TopicLayout>,
+        mut link_to: impl FnMut(&Arc<str>) -> usize,
+    ) -> Self {
         let queues = queues_of(&layout);
         let links = queues.iter().map(|queue| link_to(&queue.broker)).collect();
         // Short-lived producers would otherwise all begin with the same queue.
-        Self { next_in_turn: fastrand::usize(..queues.len()), turn_sends: 0, layout, queues, links }
+        Self {
+            next_in_turn: fastrand::usize(..queues.len()),
+            turn_sends: 0,
+            layout,
+            queues,
+            links,
+        }
     }
 
     pub(super) fn has_link(&self, is_wanted: impl Fn(usize) -> bool) -> bool {
@@ -74,8 +91,11 @@ impl TopicRoute {
                     .chain(0..first)
                     .find(|index| is_healthy(self.links[*index]))
                     .unwrap_or(first);
-                let turn_length =
-                    if count > FEW_QUEUES { LONGEST_TURN_SENDS.min(outstanding / count) } else { 1 };
+                let turn_length = if count > FEW_QUEUES {
+                    LONGEST_TURN_SENDS.min(outstanding / count)
+                } else {
+                    1
+                };
                 self.turn_sends += 1;
                 if self.turn_sends < turn_length {
                     self.next_in_turn = index;
@@ -92,16 +112,21 @@ impl TopicRoute {
                     queue.id, queue.broker
                 ))
             })?,
-            Some(Route::Selector(select)) => match catch_unwind(AssertUnwindSafe(|| select(&self.queues))) {
-                Ok(index) if index < count => index,
-                Ok(index) => {
-                    return Err(Error::invalid(format!(
-                        "the selector chose index {index}, and {topic} has {count} queues"
-                    )));
+            Some(Route::Selector(select)) => {
+                match catch_unwind(AssertUnwindSafe(|| select(&self.queues))) {
+                    Ok(index) if index < count => index,
+                    Ok(index) => {
+                        return Err(Error::invalid(format!(
+                            "the selector chose index {index}, and {topic} has {count} queues"
+                        )));
+                    }
+                    Err(_) => return Err(Error::invalid("the queue selector panicked")),
                 }
-                Err(_) => return Err(Error::invalid("the queue selector panicked")),
-            },
+            }
         };
-        Ok(Target { link: self.links[index], queue: self.queues[index].id })
+        Ok(Target {
+            link: self.links[index],
+            queue: self.queues[index].id,
+        })
     }
 }

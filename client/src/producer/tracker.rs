@@ -36,7 +36,9 @@ impl Reply {
     pub(super) fn give(self, outcome: Result<Receipt, SendError>) -> bool {
         match self {
             Self::Awaited(waiter) => waiter.send(outcome).is_ok(),
-            Self::Callback(callback) => catch_unwind(AssertUnwindSafe(|| callback(outcome))).is_ok(),
+            Self::Callback(callback) => {
+                catch_unwind(AssertUnwindSafe(|| callback(outcome))).is_ok()
+            }
             Self::Nobody => false,
         }
     }
@@ -105,7 +107,11 @@ impl SendTracker {
     fn end(&mut self, pending: &Pending, failure: Option<&Error>) {
         self.outstanding -= 1;
         self.freed_bytes += self.shared.buffer_bytes_of(&pending.outgoing);
-        for flush in self.flushes.iter_mut().filter(|flush| pending.serial < flush.before_serial) {
+        for flush in self
+            .flushes
+            .iter_mut()
+            .filter(|flush| pending.serial < flush.before_serial)
+        {
             flush.outstanding -= 1;
             if flush.failure.is_none() {
                 flush.failure = failure.cloned();
@@ -115,7 +121,13 @@ impl SendTracker {
 
     pub(super) fn succeed(&mut self, pending: Pending, stored: Stored) {
         self.end(&pending, None);
-        self.ended.push((pending.reply, Ok(Receipt { ids: pending.outgoing.ids.clone(), stored })));
+        self.ended.push((
+            pending.reply,
+            Ok(Receipt {
+                ids: pending.outgoing.ids.clone(),
+                stored,
+            }),
+        ));
     }
 
     pub(super) fn fail(&mut self, pending: Pending, error: Error) {
@@ -124,7 +136,11 @@ impl SendTracker {
 
     /// Fails a send that is still in flight. If its broker answers after all, the answer goes into the
     /// returned channel, where [`SendError::retry`] looks before it sends a second copy.
-    pub(super) fn abandon(&mut self, mut pending: Pending, error: Error) -> oneshot::Sender<Option<Stored>> {
+    pub(super) fn abandon(
+        &mut self,
+        mut pending: Pending,
+        error: Error,
+    ) -> oneshot::Sender<Option<Stored>> {
         let (sender, late_result) = oneshot::channel();
         pending.may_be_stored = true;
         self.fail_with_late_result(pending, error, Some(late_result));
@@ -139,17 +155,29 @@ impl SendTracker {
     ) {
         let error = error.of_send(pending.may_be_stored);
         self.end(&pending, Some(&error));
-        let Pending { outgoing, reply, may_be_stored, .. } = pending;
+        let Pending {
+            outgoing,
+            reply,
+            may_be_stored,
+            ..
+        } = pending;
         if self.is_closing {
             let describe = |id: &_| UndeliveredMessage {
                 topic: outgoing.topic.to_string(),
                 id: *id,
                 error: error.clone(),
             };
-            self.undelivered.messages.extend(outgoing.ids.iter().map(describe));
+            self.undelivered
+                .messages
+                .extend(outgoing.ids.iter().map(describe));
         }
-        let resend = Resend { shared: Arc::clone(&self.shared), outgoing, late_result };
-        self.ended.push((reply, Err(SendError::new(error, may_be_stored, resend))));
+        let resend = Resend {
+            shared: Arc::clone(&self.shared),
+            outgoing,
+            late_result,
+        };
+        self.ended
+            .push((reply, Err(SendError::new(error, may_be_stored, resend))));
     }
 
     /// Hands out the outcomes of one turn of the dispatcher. The statistics and the buffer's room are updated
@@ -164,11 +192,15 @@ impl SendTracker {
                 }
             }
             drop(stats);
-            self.shared.room.add_permits(std::mem::take(&mut self.freed_bytes));
+            self.shared
+                .room
+                .add_permits(std::mem::take(&mut self.freed_bytes));
         }
         for (reply, outcome) in self.ended.drain(..) {
-            let failure =
-                outcome.as_ref().err().map(|failed| (failed.ids().len() as u64, failed.error.clone()));
+            let failure = outcome
+                .as_ref()
+                .err()
+                .map(|failed| (failed.ids().len() as u64, failed.error.clone()));
             let was_observed = reply.give(outcome);
             let Some((messages, error)) = failure else {
                 self.is_outage_logged = false;
@@ -190,16 +222,28 @@ impl SendTracker {
                 self.unreported.get_or_insert(error);
             }
         }
-        for Flush { failure, reply, .. } in self.flushes.extract_if(.., |flush| flush.outstanding == 0) {
+        for Flush { failure, reply, .. } in
+            self.flushes.extract_if(.., |flush| flush.outstanding == 0)
+        {
             let incomplete = |error| {
-                Err(Error::new(ErrorKind::Incomplete, format!("not every message was acknowledged: {error}")))
+                Err(Error::new(
+                    ErrorKind::Incomplete,
+                    format!("not every message was acknowledged: {error}"),
+                ))
             };
             _ = reply.send(failure.map_or(Ok(()), incomplete));
         }
     }
 
     pub(super) fn into_report(self) -> Result<()> {
-        let Undelivered { messages, failed_unobserved } = &self.undelivered;
-        if messages.is_empty() && *failed_unobserved == 0 { Ok(()) } else { Err(self.undelivered.into()) }
+        let Undelivered {
+            messages,
+            failed_unobserved,
+        } = &self.undelivered;
+        if messages.is_empty() && *failed_unobserved == 0 {
+            Ok(())
+        } else {
+            Err(self.undelivered.into())
+        }
     }
 }

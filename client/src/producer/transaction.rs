@@ -49,8 +49,18 @@ pub struct HalfMessage {
 }
 
 impl HalfMessage {
-    pub(crate) fn decode(handle: String, topic: String, checks: u32, message: Bytes) -> Result<Self> {
-        Ok(Self { handle, topic, checks, message: Received::decode(message)? })
+    pub(crate) fn decode(
+        handle: String,
+        topic: String,
+        checks: u32,
+        message: Bytes,
+    ) -> Result<Self> {
+        Ok(Self {
+            handle,
+            topic,
+            checks,
+            message: Received::decode(message)?,
+        })
     }
 }
 
@@ -112,10 +122,21 @@ impl Producer {
             "a transactional message cannot have a delay; use one or the other"
         );
         outgoing.is_transaction = true;
-        let mut transaction =
-            Transaction { shared: Arc::clone(&self.shared), id: outgoing.ids[0], handle: String::new() };
-        self.shared.open_transactions.lock().insert(transaction.id.to_string());
-        transaction.handle = self.queue_awaited(outgoing.into(), Attempt::First).await?.await?.stored.handle;
+        let mut transaction = Transaction {
+            shared: Arc::clone(&self.shared),
+            id: outgoing.ids[0],
+            handle: String::new(),
+        };
+        self.shared
+            .open_transactions
+            .lock()
+            .insert(transaction.id.to_string());
+        transaction.handle = self
+            .queue_awaited(outgoing.into(), Attempt::First)
+            .await?
+            .await?
+            .stored
+            .handle;
         Ok(transaction)
     }
 }
@@ -155,18 +176,28 @@ impl Transaction {
 
 impl Drop for Transaction {
     fn drop(&mut self) {
-        self.shared.open_transactions.lock().remove(self.id.as_str());
+        self.shared
+            .open_transactions
+            .lock()
+            .remove(self.id.as_str());
     }
 }
 
 impl std::fmt::Debug for Transaction {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Transaction").field("id", &self.id).field("handle", &self.handle).finish()
+        f.debug_struct("Transaction")
+            .field("id", &self.id)
+            .field("handle", &self.handle)
+            .finish()
     }
 }
 
 fn producers_decision(handle: &str, decision: v1::Decision) -> EndTransactionRequest {
-    EndTransactionRequest { handle: handle.into(), decision: decision.into(), by_operator: false }
+    EndTransactionRequest {
+        handle: handle.into(),
+        decision: decision.into(),
+        by_operator: false,
+    }
 }
 
 /// Tells a transaction's broker the decision. Repeating a decision is harmless, so this tries until
@@ -180,7 +211,15 @@ pub(crate) async fn end_transaction(
     let mut backoff = Backoff::default();
     loop {
         let broker = cluster.broker(&owner, deadline).await?;
-        match broker.answer(broker.connection.messaging().end_transaction(request.clone())).await {
+        match broker
+            .answer(
+                broker
+                    .connection
+                    .messaging()
+                    .end_transaction(request.clone()),
+            )
+            .await
+        {
             Err(error) if error.kind() == ErrorKind::Unavailable && Instant::now() < deadline => {
                 sleep(backoff.next_pause()).await
             }
@@ -190,8 +229,13 @@ pub(crate) async fn end_transaction(
 }
 
 pub(super) async fn answer_checks<Never>(shared: Arc<Shared>, checker: Option<Checker>) -> Never {
-    let Some(checker) = checker else { return std::future::pending().await };
-    shared.cluster.for_each_group(|name| answer_broker(Arc::clone(&shared), Arc::clone(&checker), name)).await
+    let Some(checker) = checker else {
+        return std::future::pending().await;
+    };
+    shared
+        .cluster
+        .for_each_group(|name| answer_broker(Arc::clone(&shared), Arc::clone(&checker), name))
+        .await
 }
 
 /// Answers one broker group's questions about undecided transactions, and reconnects for ever.
@@ -199,13 +243,28 @@ async fn answer_broker(shared: Arc<Shared>, checker: Checker, name: String) {
     let producer_group = shared.settings.group.clone().unwrap_or_default();
     let mut backoff = Backoff::default();
     loop {
-        let Ok(broker) = shared.cluster.broker(&name, Instant::now() + CHECK_TIMEOUT).await else { continue };
+        let Ok(broker) = shared
+            .cluster
+            .broker(&name, Instant::now() + CHECK_TIMEOUT)
+            .await
+        else {
+            continue;
+        };
         let answering = async {
-            let request = WatchTransactionsRequest { producer_group: producer_group.clone() };
-            let checks = broker.connection.messaging().watch_transactions(request).await?.into_inner();
+            let request = WatchTransactionsRequest {
+                producer_group: producer_group.clone(),
+            };
+            let checks = broker
+                .connection
+                .messaging()
+                .watch_transactions(request)
+                .await?
+                .into_inner();
             backoff.reset();
             checks
-                .try_for_each_concurrent(CONCURRENT_CHECKS, |check| answer(&shared, &checker, check).map(Ok))
+                .try_for_each_concurrent(CONCURRENT_CHECKS, |check| {
+                    answer(&shared, &checker, check).map(Ok)
+                })
                 .await
         };
         tokio::select! {
@@ -221,7 +280,12 @@ async fn answer_broker(shared: Arc<Shared>, checker: Checker, name: String) {
 }
 
 async fn answer(shared: &Shared, checker: &Checker, check: TransactionCheck) {
-    let Ok(half) = HalfMessage::decode(check.handle.clone(), check.topic, check.check, check.message) else {
+    let Ok(half) = HalfMessage::decode(
+        check.handle.clone(),
+        check.topic,
+        check.check,
+        check.message,
+    ) else {
         return;
     };
     // The checker could not yet see the work of a transaction that is still running here.
@@ -235,10 +299,19 @@ async fn answer(shared: &Shared, checker: &Checker, check: TransactionCheck) {
         Ok(Ok(Decision::Rollback)) => v1::Decision::Rollback,
         Ok(Ok(Decision::Unknown)) => return,
         Ok(Err(_)) => return tracing::warn!(handle, "the transaction checker panicked"),
-        Err(_) => return tracing::warn!(handle, "the transaction checker took over {CHECK_TIMEOUT:?}"),
+        Err(_) => {
+            return tracing::warn!(
+                handle,
+                "the transaction checker took over {CHECK_TIMEOUT:?}"
+            );
+        }
     };
-    if let Err(error) =
-        end_transaction(&shared.cluster, producers_decision(&handle, decision), shared.deadline()).await
+    if let Err(error) = end_transaction(
+        &shared.cluster,
+        producers_decision(&handle, decision),
+        shared.deadline(),
+    )
+    .await
     {
         tracing::warn!(handle, "a transaction check was not answered: {error}");
     }

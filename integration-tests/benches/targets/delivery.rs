@@ -9,10 +9,19 @@ use crate::servers::{LONE_MASTER, Servers, figure, wait_for_calm};
 pub async fn run(report: &mut Report) -> anyhow::Result<()> {
     for _ in 0..ROUNDS {
         let servers = Servers::start(&LONE_MASTER).await;
-        for (name, mode) in [("concurrent", ""), ("orderly", "--orderly"), ("filtered", "--one-in 100")] {
+        for (name, mode) in [
+            ("concurrent", ""),
+            ("orderly", "--orderly"),
+            ("filtered", "--one-in 100"),
+        ] {
             report.add(
                 name,
-                figure(&servers.bench(&format!("consume --count 500000 {mode}")).await, "msgs_per_sec"),
+                figure(
+                    &servers
+                        .bench(&format!("consume --count 500000 {mode}"))
+                        .await,
+                    "msgs_per_sec",
+                ),
             );
         }
         drop(servers);
@@ -25,21 +34,41 @@ pub async fn run(report: &mut Report) -> anyhow::Result<()> {
         // The allocator gives back what the sends used only after a second or so.
         let settled = async {
             tokio::time::sleep(Duration::from_secs(3)).await;
-            servers.with_peak_memory(tokio::time::sleep(Duration::from_secs(8))).await.1
+            servers
+                .with_peak_memory(tokio::time::sleep(Duration::from_secs(8)))
+                .await
+                .1
         };
         let (fired, peak_mb) = tokio::join!(firing, settled);
         report.add("memory", peak_mb);
         report.add("lateness", figure(&fired, "p99_us") / 1000.0);
     }
-    report.ratio("Orderly drain, against concurrent (msg/s)", "orderly", "concurrent", 0.7..);
+    report.ratio(
+        "Orderly drain, against concurrent (msg/s)",
+        "orderly",
+        "concurrent",
+        0.7..,
+    );
     report.ratio(
         "Scan for a tag that 1% have, against a full drain (msg/s)",
         "filtered",
         "concurrent",
         5.0..,
     );
-    report.figure("Anonymous memory with 1,000,000 delayed messages pending (MB)", "memory", ..=100.0);
-    report.figure("… its peak while they were being sent, flat out (MB)", "filling memory", ..);
-    report.figure("Lateness with 5,000 more falling due a second, 99th percentile (ms)", "lateness", ..=20.0);
+    report.figure(
+        "Anonymous memory with 1,000,000 delayed messages pending (MB)",
+        "memory",
+        ..=100.0,
+    );
+    report.figure(
+        "… its peak while they were being sent, flat out (MB)",
+        "filling memory",
+        ..,
+    );
+    report.figure(
+        "Lateness with 5,000 more falling due a second, 99th percentile (ms)",
+        "lateness",
+        ..=20.0,
+    );
     Ok(())
 }

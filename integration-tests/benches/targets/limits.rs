@@ -24,8 +24,11 @@ async fn fill<T, E: Into<anyhow::Error>>(
     (steps, at_once): (usize, usize),
     step: impl AsyncFn(usize) -> Result<T, E>,
 ) -> Result<()> {
-    let take =
-        |indexes: Range<usize>| stream::iter(indexes).map(|index| step(index)).buffer_unordered(at_once);
+    let take = |indexes: Range<usize>| {
+        stream::iter(indexes)
+            .map(|index| step(index))
+            .buffer_unordered(at_once)
+    };
     let _held: Vec<_> = take(0..steps).try_collect().await.map_err(Into::into)?;
     let started = Instant::now();
     let Err(refusal) = step(steps).await.map_err(Into::<anyhow::Error>::into) else {
@@ -36,7 +39,11 @@ async fn fill<T, E: Into<anyhow::Error>>(
         refusal.to_string().contains(&limit.to_string()),
         "the limit on {what} is not named in: {refusal}"
     );
-    report.figure(&format!("One more than {limit} {what} is refused in (ms)"), what, ..=100.0);
+    report.figure(
+        &format!("One more than {limit} {what} is refused in (ms)"),
+        what,
+        ..=100.0,
+    );
     Ok(())
 }
 
@@ -47,15 +54,25 @@ async fn names(report: &mut Report) -> Result<()> {
     let subscribe = async |index| consumer.subscribe(format!("absent-{index}")).await;
     fill(report, ("topics for a group", 4096), (4096, 512), subscribe).await?;
     consumer.shutdown(PATIENCE).await?;
-    let group = async |index| admin.create_group(&format!("g{index}"), Default::default()).await;
+    let group = async |index| {
+        admin
+            .create_group(&format!("g{index}"), Default::default())
+            .await
+    };
     fill(report, ("groups", 10_000), (10_000, 256), group).await?;
     let topic = async |index| admin.create_topic(&format!("t{index}"), Some(1)).await;
     fill(report, ("topics", 10_000), (10_000, 256), topic).await?;
 
     let servers = Servers::start(&LONE_MASTER).await;
     let admin = servers.cluster.mq.admin();
-    let topic =
-        async |index| admin.create_topic(&format!("t{index}"), Some(if index < 32 { 1024 } else { 1 })).await;
+    let topic = async |index| {
+        admin
+            .create_topic(
+                &format!("t{index}"),
+                Some(if index < 32 { 1024 } else { 1 }),
+            )
+            .await
+    };
     fill(report, ("queues", 32_768), (32, 8), topic).await
 }
 
@@ -72,8 +89,15 @@ async fn streams(report: &mut Report) -> Result<()> {
     let (servers, connections) = connected().await?;
     let client = |index: usize| connections[index / STREAMS_PER_CONNECTION].messaging();
     let member = async |index| {
-        let join = Some(Join { group: format!("g{}", index % 1000), ..Default::default() });
-        let requests = stream::iter([ConsumeRequest { join, ..Default::default() }]).chain(stream::pending());
+        let join = Some(Join {
+            group: format!("g{}", index % 1000),
+            ..Default::default()
+        });
+        let requests = stream::iter([ConsumeRequest {
+            join,
+            ..Default::default()
+        }])
+        .chain(stream::pending());
         let mut responses = client(index).consume(requests).await?.into_inner();
         responses.message().await.map(|_| responses)
     };
@@ -82,19 +106,51 @@ async fn streams(report: &mut Report) -> Result<()> {
     let (_servers, connections) = connected().await?;
     let client = |index: usize| connections[index / STREAMS_PER_CONNECTION].messaging();
     let checker = async |index| {
-        client(index).watch_transactions(WatchTransactionsRequest { producer_group: "p".into() }).await
+        client(index)
+            .watch_transactions(WatchTransactionsRequest {
+                producer_group: "p".into(),
+            })
+            .await
     };
-    fill(report, ("transaction checkers", 10_000), (10_000, 256), checker).await
+    fill(
+        report,
+        ("transaction checkers", 10_000),
+        (10_000, 256),
+        checker,
+    )
+    .await
 }
 
 async fn waiting_messages(report: &mut Report) -> Result<()> {
     let servers = Servers::start(&LONE_MASTER).await;
-    let producer = servers.cluster.mq.producer().group("p").timeout(PATIENCE).build()?;
+    let producer = servers
+        .cluster
+        .mq
+        .producer()
+        .group("p")
+        .timeout(PATIENCE)
+        .build()?;
     let half = async |_| producer.begin(Message::new("t", "x")).await.map(drop);
-    fill(report, ("undecided transactions", 100_000), (100_000, 4096), half).await?;
-    let delayed =
-        async |_| producer.send(Message::new("t", "x").delay(Duration::from_secs(3600))).await.map(drop);
-    fill(report, ("delayed messages", 4_000_000), (4_000_000, 4096), delayed).await
+    fill(
+        report,
+        ("undecided transactions", 100_000),
+        (100_000, 4096),
+        half,
+    )
+    .await?;
+    let delayed = async |_| {
+        producer
+            .send(Message::new("t", "x").delay(Duration::from_secs(3600)))
+            .await
+            .map(drop)
+    };
+    fill(
+        report,
+        ("delayed messages", 4_000_000),
+        (4_000_000, 4096),
+        delayed,
+    )
+    .await
 }
 
 pub async fn run(report: &mut Report) -> Result<()> {

@@ -24,8 +24,17 @@ use anyhow::{Result, bail};
 use report::Report;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-const PARTS: [&str; 9] =
-    ["comparison", "growth", "variety", "delivery", "replication", "apache", "scale", "limits", "soak"];
+const PARTS: [&str; 9] = [
+    "comparison",
+    "growth",
+    "variety",
+    "delivery",
+    "replication",
+    "apache",
+    "scale",
+    "limits",
+    "soak",
+];
 const ROUNDS: usize = 3;
 
 /// As in the servers, so that no client that runs in this program is at a disadvantage.
@@ -49,20 +58,33 @@ async fn measure(part: &str, report: &mut Report) -> Result<()> {
 
 #[tokio::main]
 async fn main() -> Result<ExitCode> {
-    let arguments: Vec<_> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    let arguments: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|argument| argument != "--bench")
+        .collect();
     let parts = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [apache::BARE_SERVER, address] => {
-            return apache::serve_bare(address).await.map(|()| ExitCode::SUCCESS);
+            return apache::serve_bare(address)
+                .await
+                .map(|()| ExitCode::SUCCESS);
         }
         [comparison::bare::ARGUMENT, address, dir] => {
-            return comparison::bare::serve(address, dir.to_string()).await.map(|()| ExitCode::SUCCESS);
+            return comparison::bare::serve(address, dir.to_string())
+                .await
+                .map(|()| ExitCode::SUCCESS);
         }
         [] => PARTS.to_vec(),
         named => named.to_vec(),
     };
     // Some parts have thousands of connections.
     let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: files.maximum,
+            ..files
+        },
+    )?;
     let mut misses = 0;
     for part in parts {
         let mut report = Report::default();
@@ -70,5 +92,9 @@ async fn main() -> Result<ExitCode> {
         report.publish(part)?;
         misses += report.misses;
     }
-    Ok(if misses == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if misses == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }

@@ -31,12 +31,18 @@ async fn pairs(report: &mut Report) {
     for _ in 0..ROUNDS {
         let mut servers = Servers::start(&LONE_MASTER).await;
         claim_memory(COPY_BYTES);
-        report.add("lone", figure(&servers.bench(&produce).await, "msgs_per_sec"));
+        report.add(
+            "lone",
+            figure(&servers.bench(&produce).await, "msgs_per_sec"),
+        );
         claim_memory(COPY_BYTES);
         let started = Instant::now();
         servers.cluster.add("a1", "slave").start().await;
         slave_has_caught_up(&servers).await;
-        report.add("catch-up", MESSAGES as f64 / started.elapsed().as_secs_f64());
+        report.add(
+            "catch-up",
+            MESSAGES as f64 / started.elapsed().as_secs_f64(),
+        );
         drop(servers);
 
         for role in ["sync-master", "async-master"] {
@@ -46,11 +52,24 @@ async fn pairs(report: &mut Report) {
             // An async master must not look faster for leaving its slave behind.
             let sent = Instant::now();
             slave_has_caught_up(&servers).await;
-            report.add(role, MESSAGES as f64 / (elapsed_secs + sent.elapsed().as_secs_f64()));
+            report.add(
+                role,
+                MESSAGES as f64 / (elapsed_secs + sent.elapsed().as_secs_f64()),
+            );
         }
     }
-    report.ratio("Sends to a sync pair, against a lone master (msg/s)", "sync-master", "lone", 0.4..);
-    report.ratio("Sends to an async pair, against a lone master (msg/s)", "async-master", "lone", 0.55..);
+    report.ratio(
+        "Sends to a sync pair, against a lone master (msg/s)",
+        "sync-master",
+        "lone",
+        0.4..,
+    );
+    report.ratio(
+        "Sends to an async pair, against a lone master (msg/s)",
+        "async-master",
+        "lone",
+        0.55..,
+    );
     report.ratio(
         "An empty slave catching up, against sends to a lone master (msg/s)",
         "catch-up",
@@ -68,7 +87,8 @@ async fn failover(report: &mut Report) -> anyhow::Result<()> {
             let (started, mut longest) = (Instant::now(), Duration::ZERO);
             while started.elapsed() < Duration::from_secs(3) {
                 let round = Instant::now();
-                try_join_all((0..256).map(|_| producer.send(Message::new("t", body.clone())))).await?;
+                try_join_all((0..256).map(|_| producer.send(Message::new("t", body.clone()))))
+                    .await?;
                 longest = round.elapsed().max(longest);
             }
             anyhow::Ok(longest)
@@ -77,9 +97,16 @@ async fn failover(report: &mut Report) -> anyhow::Result<()> {
             tokio::time::sleep(Duration::from_secs(1)).await;
             servers.cluster.server("a0").kill().await;
         };
-        report.add("stall", tokio::join!(sending, killing).0?.as_secs_f64() * 1000.0);
+        report.add(
+            "stall",
+            tokio::join!(sending, killing).0?.as_secs_f64() * 1000.0,
+        );
     }
-    report.figure("Longest unkeyed send while one of two masters is killed (ms)", "stall", ..=1000.0);
+    report.figure(
+        "Longest unkeyed send while one of two masters is killed (ms)",
+        "stall",
+        ..=1000.0,
+    );
     Ok(())
 }
 

@@ -19,7 +19,9 @@ pub struct Report {
 }
 
 pub fn in_docs(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../docs")
+        .join(name)
 }
 
 fn show(value: f64) -> String {
@@ -40,14 +42,20 @@ impl Report {
     }
 
     pub fn median(&self, name: &str) -> Option<f64> {
-        self.samples.get(name).map(|samples| samples[samples.len() / 2])
+        self.samples
+            .get(name)
+            .map(|samples| samples[samples.len() / 2])
     }
 
     fn spread(&self, name: &str) -> (f64, String) {
         let samples = &self.samples[name];
-        let [median, least, most] = [samples.len() / 2, 0, samples.len() - 1].map(|index| samples[index]);
-        let range =
-            if samples.len() > 1 { format!(" ({}–{})", show(least), show(most)) } else { String::new() };
+        let [median, least, most] =
+            [samples.len() / 2, 0, samples.len() - 1].map(|index| samples[index]);
+        let range = if samples.len() > 1 {
+            format!(" ({}–{})", show(least), show(most))
+        } else {
+            String::new()
+        };
         (median, show(median) + &range)
     }
 
@@ -67,7 +75,10 @@ impl Report {
         let (ours, our_spread) = self.spread(name);
         let (theirs, their_spread) = self.spread(other);
         self.judge(what, ours / theirs, target);
-        self.rows += &format!("| {what} | {our_spread} | {their_spread} | {:.2} |\n", ours / theirs);
+        self.rows += &format!(
+            "| {what} | {our_spread} | {their_spread} | {:.2} |\n",
+            ours / theirs
+        );
     }
 
     pub fn figure(&mut self, what: &str, name: &str, target: impl RangeBounds<f64>) {
@@ -81,8 +92,16 @@ impl Report {
         println!("\n{HEADING}{}\n{}", self.rows, self.verdicts);
         let (path, mark) = (in_docs("performance.md"), format!("<!-- {part} -->\n"));
         let page = std::fs::read_to_string(&path)?;
-        let (before, rest) = page.split_once(&mark).with_context(|| format!("the page has no {mark}"))?;
-        let after: String = rest.split_inclusive('\n').skip_while(|line| line.starts_with('|')).collect();
-        Ok(std::fs::write(path, format!("{before}{mark}{HEADING}{}{after}", self.rows))?)
+        let (before, rest) = page
+            .split_once(&mark)
+            .with_context(|| format!("the page has no {mark}"))?;
+        let after: String = rest
+            .split_inclusive('\n')
+            .skip_while(|line| line.starts_with('|'))
+            .collect();
+        Ok(std::fs::write(
+            path,
+            format!("{before}{mark}{HEADING}{}{after}", self.rows),
+        )?)
     }
 }

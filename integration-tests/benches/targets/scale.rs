@@ -24,9 +24,14 @@ const DEAF_CONSUMERS: usize = 20;
 
 async fn many_queues(report: &mut Report) -> Result<()> {
     let servers = Servers::start(&LONE_MASTER).await;
-    let (mq, topics) = (&servers.cluster.mq, Vec::from_iter((0..TOPICS).map(|index| format!("t{index}"))));
+    let (mq, topics) = (
+        &servers.cluster.mq,
+        Vec::from_iter((0..TOPICS).map(|index| format!("t{index}"))),
+    );
     try_join_all(
-        topics.iter().map(async |topic| mq.admin().create_topic(topic, Some(QUEUES_PER_TOPIC)).await),
+        topics
+            .iter()
+            .map(async |topic| mq.admin().create_topic(topic, Some(QUEUES_PER_TOPIC)).await),
     )
     .await?;
     let mut sender = TopicSender::new(mq, &topics).await?;
@@ -38,7 +43,10 @@ async fn many_queues(report: &mut Report) -> Result<()> {
     sdk::drain(mq, &topics, WORK, 3, 1024).await?;
 
     // Each client both sends and consumes.
-    let each = Work { in_flight: 8, ..Work::of(200) };
+    let each = Work {
+        in_flight: 8,
+        ..Work::of(200)
+    };
     let sink = each.sink(CLIENTS as u64);
     let join = async |topic: &String| {
         let (mq, sink) = (Client::new(&servers.cluster.nameservers)?, sink.clone());
@@ -46,7 +54,11 @@ async fn many_queues(report: &mut Report) -> Result<()> {
             sink.take(std::iter::once(&one.body()[..]));
             std::future::ready(Ok(()))
         };
-        let consumer = mq.consumer(topic, StartFrom::Last).subscribe(topic).start(handler).await?;
+        let consumer = mq
+            .consumer(topic, StartFrom::Last)
+            .subscribe(topic)
+            .start(handler)
+            .await?;
         anyhow::Ok((TopicSender::new(&mq, &[topic]).await?, consumer))
     };
     let crowd = async {
@@ -54,8 +66,12 @@ async fn many_queues(report: &mut Report) -> Result<()> {
         for topic in topics.iter().cycle().take(CLIENTS) {
             clients.push(join(topic).await?);
         }
-        try_join_all(clients.iter().map(|(sender, _)| each.send_from(Instant::now(), sender.clone())))
-            .await?;
+        try_join_all(
+            clients
+                .iter()
+                .map(|(sender, _)| each.send_from(Instant::now(), sender.clone())),
+        )
+        .await?;
         sink.complete().await?;
         sink.check().map(|()| servers.broker.maps())
     };
@@ -69,15 +85,31 @@ async fn deaf_consumers(report: &mut Report) -> Result<()> {
     let (servers, mut streams) = (Servers::start(&LONE_MASTER).await, Vec::new());
     for index in 0..DEAF_CONSUMERS {
         let first = ConsumeRequest {
-            join: Some(Join { group: format!("deaf-{index}"), prefetches: true, ..Default::default() }),
-            credit: Some(Credit { messages: MAX_CREDIT_MESSAGES, bytes: u64::MAX }),
-            subscribe: vec![Subscription { topic: "t".into(), ..Default::default() }],
+            join: Some(Join {
+                group: format!("deaf-{index}"),
+                prefetches: true,
+                ..Default::default()
+            }),
+            credit: Some(Credit {
+                messages: MAX_CREDIT_MESSAGES,
+                bytes: u64::MAX,
+            }),
+            subscribe: vec![Subscription {
+                topic: "t".into(),
+                ..Default::default()
+            }],
             ..Default::default()
         };
         let mut client = servers.connect().await?.messaging();
-        streams.push(client.consume(stream::iter([first]).chain(stream::pending())).await?);
+        streams.push(
+            client
+                .consume(stream::iter([first]).chain(stream::pending()))
+                .await?,
+        );
     }
-    let (rate, peak_mb) = servers.with_peak_memory(sdk::send(&servers.cluster.mq, "t", WORK)).await;
+    let (rate, peak_mb) = servers
+        .with_peak_memory(sdk::send(&servers.cluster.mq, "t", WORK))
+        .await;
     report.add("beside the deaf", rate?);
     report.add("deaf memory", peak_mb);
     Ok(())
@@ -93,11 +125,15 @@ async fn hasty_producer(report: &mut Report) -> Result<()> {
     let (body, started) = (bytes::Bytes::from(noise(1024)), Instant::now());
     let _flood = JoinSet::from_iter([async move {
         while started.elapsed() < PATIENCE
-            && producer.send_oneway(Message::new("flood", body.clone())).await.is_ok()
+            && producer
+                .send_oneway(Message::new("flood", body.clone()))
+                .await
+                .is_ok()
         {}
     }]);
-    let (outcome, peak_mb) =
-        servers.with_peak_memory(sdk::send_and_consume(&servers.cluster.mq, "t", steady)).await;
+    let (outcome, peak_mb) = servers
+        .with_peak_memory(sdk::send_and_consume(&servers.cluster.mq, "t", steady))
+        .await;
     let (rate, latencies) = outcome?;
     report.add("beside the hasty", rate);
     report.add("hasty latency", quantile(latencies, 0.99));
@@ -107,13 +143,20 @@ async fn hasty_producer(report: &mut Report) -> Result<()> {
 
 pub async fn run(report: &mut Report) -> Result<()> {
     for _ in 0..crate::ROUNDS {
-        report
-            .add("four queues", sdk::send(&Servers::start(&LONE_MASTER).await.cluster.mq, "t", WORK).await?);
+        report.add(
+            "four queues",
+            sdk::send(&Servers::start(&LONE_MASTER).await.cluster.mq, "t", WORK).await?,
+        );
         many_queues(report).await?;
         deaf_consumers(report).await?;
         hasty_producer(report).await?;
     }
-    report.ratio("Sends to 10,000 queues in turn, against 4 (msg/s)", "many queues", "four queues", 0.7..);
+    report.ratio(
+        "Sends to 10,000 queues in turn, against 4 (msg/s)",
+        "many queues",
+        "four queues",
+        0.7..,
+    );
     report.ratio(
         "… with a new order key each time, which scatters them (msg/s)",
         "many keys",
@@ -138,7 +181,11 @@ pub async fn run(report: &mut Report) -> Result<()> {
         "beside the hasty",
         950.0..,
     );
-    report.figure("… send to handler, 99th percentile (ms)", "hasty latency", ..);
+    report.figure(
+        "… send to handler, 99th percentile (ms)",
+        "hasty latency",
+        ..,
+    );
     report.figure("… anonymous memory (MB)", "hasty memory", ..=100.0);
     Ok(())
 }

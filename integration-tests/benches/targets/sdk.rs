@@ -29,12 +29,19 @@ pub struct TopicSender {
 
 impl TopicSender {
     pub async fn new(mq: &Client, topics: &[impl ToString]) -> Result<Self> {
-        let (producer, topics) =
-            (mq.producer().build()?, Vec::from_iter(topics.iter().map(ToString::to_string)));
+        let (producer, topics) = (
+            mq.producer().build()?,
+            Vec::from_iter(topics.iter().map(ToString::to_string)),
+        );
         for topic in &topics {
             producer.queues(topic).await?;
         }
-        Ok(Self { producer, topics, calls: 0, is_keyed: false })
+        Ok(Self {
+            producer,
+            topics,
+            calls: 0,
+            is_keyed: false,
+        })
     }
 }
 
@@ -50,9 +57,13 @@ impl Sender for TopicSender {
         let mut messages = bodies.map(|body| Message::new(topic, body));
         let handle = match messages.len() {
             1 => {
-                let (message, key) =
-                    (messages.next().expect("there is one"), self.is_keyed.then(|| self.calls.to_string()));
-                self.producer.send_async(key.into_iter().fold(message, Message::order_key)).await?
+                let (message, key) = (
+                    messages.next().expect("there is one"),
+                    self.is_keyed.then(|| self.calls.to_string()),
+                );
+                self.producer
+                    .send_async(key.into_iter().fold(message, Message::order_key))
+                    .await?
             }
             _ => self.producer.send_batch_async(messages.collect()).await?,
         };
@@ -68,10 +79,14 @@ pub async fn consume(
     sink: &Arc<Sink>,
 ) -> Result<Consumer> {
     let (group, sink) = (format!("group-{}", fastrand::u64(..)), Arc::clone(sink));
-    let builder =
-        topics.iter().fold(mq.consumer(group, StartFrom::First), |to, topic| to.subscribe(topic.to_string()));
-    let take =
-        move |deliveries: &[Delivery]| _ = sink.take(deliveries.iter().map(|delivery| &delivery.body()[..]));
+    let builder = topics
+        .iter()
+        .fold(mq.consumer(group, StartFrom::First), |to, topic| {
+            to.subscribe(topic.to_string())
+        });
+    let take = move |deliveries: &[Delivery]| {
+        _ = sink.take(deliveries.iter().map(|delivery| &delivery.body()[..]))
+    };
     Ok(match batch {
         1 => {
             builder

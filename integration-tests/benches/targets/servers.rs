@@ -22,8 +22,17 @@ pub fn data_dir() -> TempDir {
     // What the last run left for the disk to do, such as discarding its blocks, must not be charged to the next.
     rustix::fs::sync();
     let mut file = tempfile::tempfile_in(&dir).unwrap();
-    let calm = Calm { slowest_ms: 25, lasting_ms: 300, patience_ms: 10_000, pause_ms: 5 };
-    calm.wait(|| file.write_all(b"?").and_then(|()| file.sync_data()).unwrap());
+    let calm = Calm {
+        slowest_ms: 25,
+        lasting_ms: 300,
+        patience_ms: 10_000,
+        pause_ms: 5,
+    };
+    calm.wait(|| {
+        file.write_all(b"?")
+            .and_then(|()| file.sync_data())
+            .unwrap()
+    });
     dir
 }
 
@@ -34,13 +43,22 @@ pub fn claim_memory(run_bytes: u64) {
     const SPARE_FACTOR: u64 = 3;
     let holes = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     holes.set_len(SPARE_FACTOR * run_bytes).unwrap();
-    std::io::copy(&mut BufReader::with_capacity(1 << 20, holes), &mut std::io::sink()).unwrap();
+    std::io::copy(
+        &mut BufReader::with_capacity(1 << 20, holes),
+        &mut std::io::sink(),
+    )
+    .unwrap();
 }
 
 /// Before a measurement of latency. A virtual machine may stop altogether, again and again for some seconds, while it
 /// hands back to its host the memory that an earlier run has freed.
 pub fn wait_for_calm() {
-    let calm = Calm { slowest_ms: 8, lasting_ms: 5000, patience_ms: 60_000, pause_ms: 0 };
+    let calm = Calm {
+        slowest_ms: 8,
+        lasting_ms: 5000,
+        patience_ms: 60_000,
+        pause_ms: 0,
+    };
     calm.wait(|| std::thread::sleep(Duration::from_millis(1)));
 }
 
@@ -58,10 +76,15 @@ impl Calm {
     fn wait(&self, mut probe: impl FnMut()) {
         let (ms, started) = (Duration::from_millis, Instant::now());
         let mut calm_since = started;
-        while calm_since.elapsed() < ms(self.lasting_ms) && started.elapsed() < ms(self.patience_ms) {
+        while calm_since.elapsed() < ms(self.lasting_ms) && started.elapsed() < ms(self.patience_ms)
+        {
             let before = Instant::now();
             probe();
-            calm_since = if before.elapsed() > ms(self.slowest_ms) { Instant::now() } else { calm_since };
+            calm_since = if before.elapsed() > ms(self.slowest_ms) {
+                Instant::now()
+            } else {
+                calm_since
+            };
             std::thread::sleep(ms(self.pause_ms));
         }
     }
@@ -74,15 +97,25 @@ pub fn figure(report: &Value, name: &str) -> f64 {
 impl Servers {
     pub async fn start(brokers: &[(&str, &str)]) -> Self {
         let mut cluster = Deployment::start_in(data_dir(), brokers, &[]).await;
-        Self { broker: Watched(cluster.server("a0").process().id()), cluster }
+        Self {
+            broker: Watched(cluster.server("a0").process().id()),
+            cluster,
+        }
     }
 
     /// Runs `mrmq bench`, and returns its report.
     pub async fn bench(&self, arguments: &str) -> Value {
         let mut command = mrmq(&self.cluster.nameservers, &["bench", "--json"]);
         command.args(arguments.split_whitespace());
-        let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let output = tokio::task::spawn_blocking(move || command.output())
+            .await
+            .unwrap()
+            .unwrap();
+        assert!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         eprint!("{}", String::from_utf8_lossy(&output.stdout));
         serde_json::from_slice(&output.stdout).unwrap()
     }
@@ -90,7 +123,13 @@ impl Servers {
     /// A new connection to the first broker.
     pub async fn connect(&self) -> anyhow::Result<Connection> {
         let statuses = self.cluster.status().await.brokers.into_values().flatten();
-        Ok(Connection::to(&statuses.filter_map(|status| status.broker).next().unwrap_or_default().address)?)
+        Ok(Connection::to(
+            &statuses
+                .filter_map(|status| status.broker)
+                .next()
+                .unwrap_or_default()
+                .address,
+        )?)
     }
 
     pub async fn with_peak_memory<T>(&self, work: impl Future<Output = T>) -> (T, f64) {
@@ -108,13 +147,20 @@ impl Watched {
 
     pub fn anonymous_mb(&self) -> f64 {
         let status = self.read("status");
-        let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB"));
+        let kib = status
+            .lines()
+            .find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB"));
         kib.unwrap().parse::<f64>().unwrap() * 1024.0 / 1e6
     }
 
     pub fn cpu_secs(&self) -> f64 {
         // The 14th and 15th fields, in hundredths.
-        self.read("stat").split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
+        self.read("stat")
+            .split(' ')
+            .skip(13)
+            .take(2)
+            .map(|ticks| ticks.parse::<f64>().unwrap() / 100.0)
+            .sum()
     }
 
     pub fn maps(&self) -> usize {
@@ -122,7 +168,9 @@ impl Watched {
     }
 
     pub fn descriptors(&self) -> usize {
-        std::fs::read_dir(format!("/proc/{}/fd", self.0)).unwrap().count()
+        std::fs::read_dir(format!("/proc/{}/fd", self.0))
+            .unwrap()
+            .count()
     }
 
     /// Also returns the most anonymous memory, in MB, that it was seen to have meanwhile.

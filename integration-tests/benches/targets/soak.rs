@@ -13,11 +13,19 @@ use crate::servers::{LONE_MASTER, Watched, data_dir};
 use crate::work::Work;
 
 const HALF: Duration = Duration::from_secs(300);
-const FIGURES: [&str; 4] = ["disk (MB)", "anonymous memory (MB)", "descriptors", "memory maps"];
+const FIGURES: [&str; 4] = [
+    "disk (MB)",
+    "anonymous memory (MB)",
+    "descriptors",
+    "memory maps",
+];
 
 fn disk_bytes(path: &Path) -> u64 {
     match std::fs::read_dir(path) {
-        Ok(entries) => entries.flatten().map(|entry| disk_bytes(&entry.path())).sum(),
+        Ok(entries) => entries
+            .flatten()
+            .map(|entry| disk_bytes(&entry.path()))
+            .sum(),
         Err(_) => path.metadata().map_or(0, |file| file.len()),
     }
 }
@@ -25,20 +33,38 @@ fn disk_bytes(path: &Path) -> u64 {
 /// A client that leaves a delayed message, which fails once for a later one.
 async fn visit(nameservers: &str) -> Result<()> {
     let mq = Client::new(nameservers)?;
-    let fail_once =
-        async |got: Delivery| if got.attempt() == 1 { Err(Failure::retry("once")) } else { Ok(()) };
-    let builder =
-        mq.consumer("visitors", StartFrom::First).subscribe("visits").backoff([Duration::from_secs(1)]);
+    let fail_once = async |got: Delivery| {
+        if got.attempt() == 1 {
+            Err(Failure::retry("once"))
+        } else {
+            Ok(())
+        }
+    };
+    let builder = mq
+        .consumer("visitors", StartFrom::First)
+        .subscribe("visits")
+        .backoff([Duration::from_secs(1)]);
     let _consumer = builder.start(fail_once).await?;
-    mq.producer().build()?.send(Message::new("visits", "x").delay(Duration::from_secs(2))).await?;
+    mq.producer()
+        .build()?
+        .send(Message::new("visits", "x").delay(Duration::from_secs(2)))
+        .await?;
     tokio::time::sleep(Duration::from_millis(500)).await;
     Ok(mq.shutdown(PATIENCE).await?)
 }
 
 pub async fn run(report: &mut Report) -> Result<()> {
-    let settings = ["--set", "mappedFileSizeCommitLog=4194304", "--set", "fileReservedTime=10s"];
+    let settings = [
+        "--set",
+        "mappedFileSizeCommitLog=4194304",
+        "--set",
+        "fileReservedTime=10s",
+    ];
     let mut cluster = Deployment::start_in(data_dir(), &LONE_MASTER, &settings).await;
-    let (broker, dir) = (Watched(cluster.server("a0").process().id()), cluster.server("a0").data_dir.clone());
+    let (broker, dir) = (
+        Watched(cluster.server("a0").process().id()),
+        cluster.server("a0").data_dir.clone(),
+    );
     let watching = async {
         for half in ["first", "second"] {
             let (started, mut peaks) = (Instant::now(), [0.0; FIGURES.len()]);
@@ -65,7 +91,12 @@ pub async fn run(report: &mut Report) -> Result<()> {
     )?;
     for figure in FIGURES {
         let what = format!("Peak {figure} in the second five minutes, against the first");
-        report.ratio(&what, &format!("second {figure}"), &format!("first {figure}"), ..=1.15);
+        report.ratio(
+            &what,
+            &format!("second {figure}"),
+            &format!("first {figure}"),
+            ..=1.15,
+        );
     }
     Ok(())
 }

@@ -58,11 +58,21 @@ fn checksum(body: &[u8]) -> u64 {
 
 impl Work {
     pub const fn of(messages: u64) -> Self {
-        Self { messages, body_bytes: 1024, in_flight: 8192, batch: 1, rate: None }
+        Self {
+            messages,
+            body_bytes: 1024,
+            in_flight: 8192,
+            batch: 1,
+            rate: None,
+        }
     }
 
     pub const fn steady(rate: u32, secs: u64) -> Self {
-        Self { rate: Some(rate), in_flight: 4096, ..Self::of(rate as u64 * secs) }
+        Self {
+            rate: Some(rate),
+            in_flight: 4096,
+            ..Self::of(rate as u64 * secs)
+        }
     }
 
     fn noise_for(&self, number: u64) -> Range<usize> {
@@ -73,7 +83,9 @@ impl Work {
     fn body(&self, number: u64) -> Bytes {
         let body = NOISE.slice(self.noise_for(number));
         if self.rate.is_some() {
-            [&number.to_le_bytes(), &body[NUMBER_BYTES..]].concat().into()
+            [&number.to_le_bytes(), &body[NUMBER_BYTES..]]
+                .concat()
+                .into()
         } else {
             body
         }
@@ -107,7 +119,10 @@ impl Work {
         // On a thread, because async timers are only good to a millisecond.
         std::thread::spawn(move || {
             (0..self.rate.map_or(0, |_| self.messages as usize)).try_for_each(|number| {
-                std::thread::sleep(self.intended(started, number).saturating_duration_since(Instant::now()));
+                std::thread::sleep(
+                    self.intended(started, number)
+                        .saturating_duration_since(Instant::now()),
+                );
                 give_turn.blocking_send(())
             })
         });
@@ -118,7 +133,11 @@ impl Work {
                     turns.recv().await;
                 }
                 let count = self.batch.min(self.messages - first) as usize;
-                window.push_back(sender.send((0..count).map(|index| self.body(first + index as u64))).await?);
+                window.push_back(
+                    sender
+                        .send((0..count).map(|index| self.body(first + index as u64)))
+                        .await?,
+                );
                 if window.len() as u64 * self.batch >= self.in_flight {
                     window.pop_front().context("the window is full")?.await?;
                 }
@@ -134,9 +153,23 @@ impl Work {
     /// For what `runs` runs of this work have sent.
     pub fn sink(self, runs: u64) -> Arc<Sink> {
         let arrivals = Mutex::new(vec![None; self.rate.map_or(0, |_| self.messages as usize)]);
-        let sent = (0..self.messages).map(|number| checksum(&NOISE[self.noise_for(number)])).sum::<u64>();
-        let (work, checksum) = (Self { messages: self.messages * runs, ..self }, (sent * runs).into());
-        Arc::new(Sink { work, count: 0.into(), is_complete: Notify::new(), checksum, arrivals })
+        let sent = (0..self.messages)
+            .map(|number| checksum(&NOISE[self.noise_for(number)]))
+            .sum::<u64>();
+        let (work, checksum) = (
+            Self {
+                messages: self.messages * runs,
+                ..self
+            },
+            (sent * runs).into(),
+        );
+        Arc::new(Sink {
+            work,
+            count: 0.into(),
+            is_complete: Notify::new(),
+            checksum,
+            arrivals,
+        })
     }
 }
 
@@ -159,13 +192,18 @@ impl Sink {
     }
 
     pub async fn complete(&self) -> Result<()> {
-        tokio::time::timeout(RUN_LIMIT, self.is_complete.notified()).await.context("messages are missing")
+        tokio::time::timeout(RUN_LIMIT, self.is_complete.notified())
+            .await
+            .context("messages are missing")
     }
 
     /// A run counts only if this succeeds.
     pub fn check(&self) -> Result<()> {
         let (count, sent) = (self.count.load(Relaxed), self.work.messages);
-        ensure!(count == sent, "{sent} messages were acknowledged, and {count} were read back");
+        ensure!(
+            count == sent,
+            "{sent} messages were acknowledged, and {count} were read back"
+        );
         ensure!(
             self.checksum.load(Relaxed) == 0,
             "the bodies that were read back are not those that were sent"
@@ -176,8 +214,9 @@ impl Sink {
     /// For each message, the time from when it should have been sent.
     pub fn latencies_ms(&self, started: Instant) -> Vec<f64> {
         let since = |(number, arrival): (usize, &Option<Instant>)| {
-            arrival
-                .map_or(f64::INFINITY, |at| (at - self.work.intended(started, number)).as_secs_f64() * 1000.0)
+            arrival.map_or(f64::INFINITY, |at| {
+                (at - self.work.intended(started, number)).as_secs_f64() * 1000.0
+            })
         };
         self.arrivals.lock().iter().enumerate().map(since).collect()
     }

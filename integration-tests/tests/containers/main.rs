@@ -25,7 +25,10 @@ fn output_of(command: &mut Command) -> String {
         .unwrap_or_else(|error| panic!("{command:?} cannot be run: {error}"));
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    assert!(output.status.success(), "{command:?} failed:\n{stdout}\n{stderr}");
+    assert!(
+        output.status.success(),
+        "{command:?} failed:\n{stdout}\n{stderr}"
+    );
     stdout
 }
 
@@ -42,9 +45,17 @@ static ENGINE: LazyLock<Mutex<()>> = LazyLock::new(|| {
         &std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default(),
         (lockfile, compiler),
     );
-    let (build, runtime) = (format!("mrmq-stand-in-build:{version:x}"), "mrmq-stand-in-runtime");
-    output_of(Command::new("integration-tests/tests/containers/stand-ins.sh").args([&build, runtime]));
-    let bases = [format!("--build-arg=BUILD_IMAGE={build}"), format!("--build-arg=RUNTIME_IMAGE={runtime}")];
+    let (build, runtime) = (
+        format!("mrmq-stand-in-build:{version:x}"),
+        "mrmq-stand-in-runtime",
+    );
+    output_of(
+        Command::new("integration-tests/tests/containers/stand-ins.sh").args([&build, runtime]),
+    );
+    let bases = [
+        format!("--build-arg=BUILD_IMAGE={build}"),
+        format!("--build-arg=RUNTIME_IMAGE={runtime}"),
+    ];
     docker(&[
         "build",
         "--network=none",
@@ -69,9 +80,16 @@ struct Shape {
 
 impl Shape {
     fn new(name: &'static str, nameservers: usize) -> Self {
-        let (turn, scratch) =
-            (ENGINE.lock().unwrap_or_else(PoisonError::into_inner), tempfile::tempdir().unwrap());
-        Self { name, nameservers, scratch, _turn: turn }
+        let (turn, scratch) = (
+            ENGINE.lock().unwrap_or_else(PoisonError::into_inner),
+            tempfile::tempdir().unwrap(),
+        );
+        Self {
+            name,
+            nameservers,
+            scratch,
+            _turn: turn,
+        }
     }
 
     fn secrets(&self) -> PathBuf {
@@ -94,7 +112,11 @@ impl Shape {
             .args(["compose", "version"])
             .output()
             .is_ok_and(|output| output.status.success());
-        let mut command = Command::new(if has_plugin { "docker" } else { "docker-compose" });
+        let mut command = Command::new(if has_plugin {
+            "docker"
+        } else {
+            "docker-compose"
+        });
         command
             .args(has_plugin.then_some("compose"))
             .env("MRMQ_IMAGE", IMAGE)
@@ -120,7 +142,10 @@ impl Shape {
     }
 
     fn on_host(&self) -> String {
-        (0..self.nameservers).map(|index| format!("127.0.0.1:{}", 9876 + index)).collect::<Vec<_>>().join(";")
+        (0..self.nameservers)
+            .map(|index| format!("127.0.0.1:{}", 9876 + index))
+            .collect::<Vec<_>>()
+            .join(";")
     }
 
     /// Runs `mrmq` in a new container on the shape's network.
@@ -147,7 +172,12 @@ impl Shape {
     }
 
     async fn brokers_in_step(&self) -> usize {
-        let Ok(status) = Client::new(&self.on_host()).unwrap().admin().cluster_status().await else {
+        let Ok(status) = Client::new(&self.on_host())
+            .unwrap()
+            .admin()
+            .cluster_status()
+            .await
+        else {
             return 0;
         };
         let groups = status.brokers.len();
@@ -168,7 +198,10 @@ impl Shape {
     fn assert_apache_sdks_work(&self, containers: &str, masters: usize) {
         let root = root().canonicalize().unwrap();
         let (tools, network) = (root.join("target/other-languages"), self.sealed_network());
-        for (endpoint, topic) in [("127.0.0.1:9876", "by-name-server"), ("127.0.0.1:10911", "by-broker")] {
+        for (endpoint, topic) in [
+            ("127.0.0.1:9876", "by-name-server"),
+            ("127.0.0.1:10911", "by-broker"),
+        ] {
             output_of(Command::new(tools.join("debug/apache-rust")).args([endpoint, topic]));
         }
 
@@ -176,54 +209,108 @@ impl Shape {
         for container in containers.split_whitespace() {
             let label = r#"{{index .Config.Labels "com.docker.compose.service"}}"#;
             let service = docker(&["inspect", "--format", label, container]);
-            docker(&["network", "connect", "--alias", service.trim(), &network, container]);
+            docker(&[
+                "network",
+                "connect",
+                "--alias",
+                service.trim(),
+                &network,
+                container,
+            ]);
         }
         // There is no Python image to pull, so the container borrows the host's.
         let python = tools.join("venv/bin/python");
-        let prefix = output_of(Command::new(&python).args(["-c", "import sys; print(sys.base_prefix)"]));
+        let prefix =
+            output_of(Command::new(&python).args(["-c", "import sys; print(sys.base_prefix)"]));
         let borrowed = BTreeSet::from(["/usr", "/lib", prefix.trim(), root.to_str().unwrap()]);
         for endpoint in ["namesrv1:9876", "broker-a:10911"] {
             let mut run = Command::new("docker");
-            run.args(["run", "--rm", "--user=0", "--env=HOME=/tmp", "--network", &network]);
-            run.args(borrowed.iter().map(|path| format!("--volume={path}:{path}:ro")));
+            run.args([
+                "run",
+                "--rm",
+                "--user=0",
+                "--env=HOME=/tmp",
+                "--network",
+                &network,
+            ]);
+            run.args(
+                borrowed
+                    .iter()
+                    .map(|path| format!("--volume={path}:{path}:ro")),
+            );
             run.arg("--entrypoint").arg(&python).arg(IMAGE);
-            run.arg(root.join("integration-tests/other-languages/round_trip.py")).arg(endpoint);
+            run.arg(root.join("integration-tests/other-languages/round_trip.py"))
+                .arg(endpoint);
             assert_eq!(output_of(&mut run).trim(), masters.to_string());
         }
-        containers.split_whitespace().for_each(|id| drop(docker(&["network", "disconnect", &network, id])));
+        containers
+            .split_whitespace()
+            .for_each(|id| drop(docker(&["network", "disconnect", &network, id])));
     }
 
     /// What is sent from each side is consumed on the other, through every master.
     async fn assert_usable(&self, masters: usize) {
         let lines: String = (0..16).map(|number| format!("{number}\n")).collect();
-        let sent =
-            Process::spawn_with_input(&mut mrmq(&self.on_host(), &["send", "out", "--json"]), lines.into())
-                .finish()
-                .await
-                .json();
-        assert_eq!(sent.iter().map(|row| row["broker"].to_string()).collect::<BTreeSet<_>>().len(), masters);
+        let sent = Process::spawn_with_input(
+            &mut mrmq(&self.on_host(), &["send", "out", "--json"]),
+            lines.into(),
+        )
+        .finish()
+        .await
+        .json();
         assert_eq!(
-            self.in_container(&["consume", "out", "--group", "g", "--count", "16", "--idle-exit", "30s"])
-                .lines()
-                .count(),
+            sent.iter()
+                .map(|row| row["broker"].to_string())
+                .collect::<BTreeSet<_>>()
+                .len(),
+            masters
+        );
+        assert_eq!(
+            self.in_container(&[
+                "consume",
+                "out",
+                "--group",
+                "g",
+                "--count",
+                "16",
+                "--idle-exit",
+                "30s"
+            ])
+            .lines()
+            .count(),
             16
         );
         self.in_container(&["send", "in", "from a container"]);
-        let consumed =
-            Process::run(&mut mrmq(&self.on_host(), &["consume", "in", "--group", "g", "--count", "1"]))
-                .await;
+        let consumed = Process::run(&mut mrmq(
+            &self.on_host(),
+            &["consume", "in", "--group", "g", "--count", "1"],
+        ))
+        .await;
         assert_eq!(consumed.succeeded(), "from a container\n");
 
         let containers = self.compose(&["ps", "--quiet"]);
         self.assert_apache_sdks_work(&containers, masters);
         let inspect = |format: &str| {
-            docker(&[vec!["inspect", "--format", format], containers.split_whitespace().collect()].concat())
+            docker(
+                &[
+                    vec!["inspect", "--format", format],
+                    containers.split_whitespace().collect(),
+                ]
+                .concat(),
+            )
         };
-        eventually!(inspect("{{.State.Health.Status}}").lines().all(|health| health == "healthy"));
+        eventually!(
+            inspect("{{.State.Health.Status}}")
+                .lines()
+                .all(|health| health == "healthy")
+        );
         let exposure = inspect(
             "{{.Config.User}} {{range .HostConfig.PortBindings}}{{range .}}{{.HostIp}}{{end}}{{end}}",
         );
-        assert!(exposure.lines().all(|line| line == "10001:10001 127.0.0.1"), "{exposure}");
+        assert!(
+            exposure.lines().all(|line| line == "10001:10001 127.0.0.1"),
+            "{exposure}"
+        );
     }
 }
 
@@ -232,8 +319,15 @@ impl Drop for Shape {
         if std::thread::panicking() {
             drop(self.compose_command(&["logs", "--tail=30"]).status());
         }
-        drop(self.compose_command(&["down", "--volumes", "--timeout=5"]).output());
-        drop(Command::new("docker").args(["network", "rm", &self.sealed_network()]).output());
+        drop(
+            self.compose_command(&["down", "--volumes", "--timeout=5"])
+                .output(),
+        );
+        drop(
+            Command::new("docker")
+                .args(["network", "rm", &self.sealed_network()])
+                .output(),
+        );
     }
 }
 
@@ -244,7 +338,10 @@ async fn one_master_keeps_its_data_when_its_container_is_made_anew() {
     shape.compose(&["up", "--detach", "--no-build", "--force-recreate"]);
     eventually!(shape.brokers_in_step().await == 1);
     assert_eq!(
-        shape.in_container(&["consume", "out", "--count", "16", "--idle-exit", "30s"]).lines().count(),
+        shape
+            .in_container(&["consume", "out", "--count", "16", "--idle-exit", "30s"])
+            .lines()
+            .count(),
         16
     );
 }
@@ -264,9 +361,14 @@ async fn two_sync_pairs_lose_nothing_when_a_master_is_killed_or_cut_off() {
     let shape = Shape::up("2m-2s-sync", 2, 4).await;
     shape.assert_usable(2).await;
     let (mq, seen) = (Client::new(&shape.on_host()).unwrap(), Seen::default());
-    let load = Load::start(mq.producer().timeout(Duration::from_secs(9)).build().unwrap());
-    let [master_a, master_b] =
-        ["broker-a", "broker-b"].map(|service| shape.compose(&["ps", "--quiet", service]).trim().to_owned());
+    let load = Load::start(
+        mq.producer()
+            .timeout(Duration::from_secs(9))
+            .build()
+            .unwrap(),
+    );
+    let [master_a, master_b] = ["broker-a", "broker-b"]
+        .map(|service| shape.compose(&["ps", "--quiet", service]).trim().to_owned());
 
     load.gains(1000).await;
     docker(&["kill", &master_a]);
@@ -279,10 +381,22 @@ async fn two_sync_pairs_lose_nothing_when_a_master_is_killed_or_cut_off() {
 
     // The master that is cut off stays so until its slave has delivered its share.
     let outcomes = load.finish().await;
-    let _consumer = mq.consumer("g", StartFrom::First).subscribe("t").start(seen.handler()).await.unwrap();
+    let _consumer = mq
+        .consumer("g", StartFrom::First)
+        .subscribe("t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     outcomes.assert_delivered(&seen).await;
     assert_eq!(outcomes.failures(), 0);
-    docker(&["network", "connect", "--alias", "broker-b", &shape.network(), &master_b]);
+    docker(&[
+        "network",
+        "connect",
+        "--alias",
+        "broker-b",
+        &shape.network(),
+        &master_b,
+    ]);
     eventually!(shape.brokers_in_step().await == 4);
 }
 
@@ -292,30 +406,61 @@ async fn the_secure_example_takes_keys_over_tls_and_in_no_other_way() {
     output_of(Command::new("deploy/secure/make-secrets").arg(shape.secrets()));
     shape.compose(&["up", "--detach", "--no-build"]);
     let run = async |words: &str| {
-        let script = format!(r#". "$1/operator.env"; {}"#, words.replace("mrmq", r#""$0""#));
+        let script = format!(
+            r#". "$1/operator.env"; {}"#,
+            words.replace("mrmq", r#""$0""#)
+        );
         Process::run(
-            Command::new("bash").args(["-c", &script]).args([binary("mrmq-under-test"), shape.secrets()]),
+            Command::new("bash")
+                .args(["-c", &script])
+                .args([binary("mrmq-under-test"), shape.secrets()]),
         )
         .await
     };
     eventually!(run("mrmq send orders hello").await.status.success());
-    assert_eq!(run("mrmq consume orders --group g --count 1").await.succeeded(), "hello\n");
+    assert_eq!(
+        run("mrmq consume orders --group g --count 1")
+            .await
+            .succeeded(),
+        "hello\n"
+    );
     // The client dials loopback, but through a published port the server sees the bridge's address.
-    run("MRMQ_TLS_CA= mrmq topic list").await.failed_saying(&["only over TLS"]);
+    run("MRMQ_TLS_CA= mrmq topic list")
+        .await
+        .failed_saying(&["only over TLS"]);
     let mut neighbour = Command::new("docker");
     neighbour.args(["run", "--rm", "--network", &shape.network()]);
-    neighbour.args(["--env=MRMQ_ACCESS_KEY=operator", "--env=MRMQ_SECRET_KEY=a made-up secret"]);
+    neighbour.args([
+        "--env=MRMQ_ACCESS_KEY=operator",
+        "--env=MRMQ_SECRET_KEY=a made-up secret",
+    ]);
     neighbour.args([IMAGE, "topic", "list", "--nameserver", "namesrv1:9876"]);
-    Process::run(&mut neighbour).await.failed_saying(&["is not sent to namesrv1:9876 without TLS"]);
-    run("MRMQ_ACCESS_KEY= MRMQ_SECRET_KEY= mrmq topic list").await.failed_saying(&["needs an access key"]);
+    Process::run(&mut neighbour)
+        .await
+        .failed_saying(&["is not sent to namesrv1:9876 without TLS"]);
+    run("MRMQ_ACCESS_KEY= MRMQ_SECRET_KEY= mrmq topic list")
+        .await
+        .failed_saying(&["needs an access key"]);
 
     let keys = shape.secrets().join("servers/keys.toml");
-    std::fs::write(&keys, std::fs::read_to_string(&keys).unwrap().replace("[operator]", "[renamed]"))
-        .unwrap();
-    eventually!(run("MRMQ_ACCESS_KEY=renamed mrmq send orders again").await.status.success());
+    std::fs::write(
+        &keys,
+        std::fs::read_to_string(&keys)
+            .unwrap()
+            .replace("[operator]", "[renamed]"),
+    )
+    .unwrap();
+    eventually!(
+        run("MRMQ_ACCESS_KEY=renamed mrmq send orders again")
+            .await
+            .status
+            .success()
+    );
     let containers = shape.compose(&["ps", "--quiet"]);
-    let inspect =
-        [vec!["inspect", "--format", "{{.State.Health.Status}}"], containers.split_whitespace().collect()]
-            .concat();
+    let inspect = [
+        vec!["inspect", "--format", "{{.State.Health.Status}}"],
+        containers.split_whitespace().collect(),
+    ]
+    .concat();
     eventually!(docker(&inspect).lines().all(|health| health == "healthy"));
 }

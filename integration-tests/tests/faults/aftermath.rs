@@ -22,7 +22,11 @@ const QUIET: Duration = Duration::from_secs(1);
 const LAST_UNIT_BYTES: usize = 24;
 
 fn files(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
+    std::fs::read_dir(dir)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
 }
 
 /// By their first position.
@@ -34,11 +38,19 @@ pub fn segments(data_dir: &Path) -> BTreeMap<u64, PathBuf> {
 
 /// Reads the tails that have been set aside, and removes them.
 pub fn take_set_aside(cluster: &Cluster) -> Result<Vec<Serial>> {
-    let (mut serials, all) = (Vec::new(), cluster.brokers().flat_map(|broker| files(&broker.data_dir)));
+    let (mut serials, all) = (
+        Vec::new(),
+        cluster.brokers().flat_map(|broker| files(&broker.data_dir)),
+    );
     for path in all.filter(|path| path.extension().is_some_and(|extension| extension == "log")) {
         // One that a kill cut short is followed by a whole one.
         drop(mrmq_broker::dump(&path, |record| {
-            serials.extend(Received::decode(record.message).ok().as_ref().and_then(Serial::of));
+            serials.extend(
+                Received::decode(record.message)
+                    .ok()
+                    .as_ref()
+                    .and_then(Serial::of),
+            );
             Ok(())
         }));
         std::fs::remove_file(path)?;
@@ -47,21 +59,47 @@ pub fn take_set_aside(cluster: &Cluster) -> Result<Vec<Serial>> {
 }
 
 pub async fn is_drained(cluster: &Cluster) -> Result<(), String> {
-    let last_send =
-        cluster.history.entries.lock().iter().rfind(|entry| !matches!(entry.what, What::Handled(_))).copied();
+    let last_send = cluster
+        .history
+        .entries
+        .lock()
+        .iter()
+        .rfind(|entry| !matches!(entry.what, What::Handled(_)))
+        .copied();
     if let Some(entry) = last_send.filter(|entry| entry.time + QUIET > now()) {
         return Err(format!("there is still traffic: {entry:?}"));
     }
     for broker in cluster.brokers() {
         let status = broker.status().await;
-        if status.as_ref().is_none_or(|status| status.timers + status.transactions > 0) {
-            return Err(format!("{} has timers or transactions: {status:?}", broker.child.name));
+        if status
+            .as_ref()
+            .is_none_or(|status| status.timers + status.transactions > 0)
+        {
+            return Err(format!(
+                "{} has timers or transactions: {status:?}",
+                broker.child.name
+            ));
         }
     }
-    let groups = cluster.mq.admin().list_groups().await.map_err(|error| error.to_string())?;
-    let is_running = |name: &str| RUNNING_GROUPS.iter().any(|group| name.starts_with(group.name()));
-    match groups.iter().find(|group| is_running(&group.group) && group.lag + group.retrying > 0) {
-        Some(group) => Err(format!("{:?}", cluster.mq.admin().describe_group(&group.group).await)),
+    let groups = cluster
+        .mq
+        .admin()
+        .list_groups()
+        .await
+        .map_err(|error| error.to_string())?;
+    let is_running = |name: &str| {
+        RUNNING_GROUPS
+            .iter()
+            .any(|group| name.starts_with(group.name()))
+    };
+    match groups
+        .iter()
+        .find(|group| is_running(&group.group) && group.lag + group.retrying > 0)
+    {
+        Some(group) => Err(format!(
+            "{:?}",
+            cluster.mq.admin().describe_group(&group.group).await
+        )),
         None => Ok(()),
     }
 }
@@ -69,10 +107,18 @@ pub async fn is_drained(cluster: &Cluster) -> Result<(), String> {
 pub async fn dead_letters(cluster: &Cluster) -> Result<BTreeSet<(Group, Serial)>> {
     let mut all = BTreeSet::new();
     for group in [Group::Retrying, Group::Tagged, Group::Sql, Group::Orderly] {
-        for letter in
-            cluster.mq.admin().list_dead_letters(group.name()).await?.try_collect::<Vec<_>>().await?
+        for letter in cluster
+            .mq
+            .admin()
+            .list_dead_letters(group.name())
+            .await?
+            .try_collect::<Vec<_>>()
+            .await?
         {
-            all.insert((group, Serial::of(&letter).context("a dead letter has changed")?));
+            all.insert((
+                group,
+                Serial::of(&letter).context("a dead letter has changed")?,
+            ));
         }
     }
     Ok(all)
@@ -85,17 +131,27 @@ async fn live_state(cluster: &Cluster) -> Result<String> {
     ensure!(status.brokers.values().all(Result::is_ok), "{status:?}");
     for topic in TOPICS {
         for (broker, status) in admin.describe_topic(topic).await? {
-            let queues: Vec<_> =
-                status.queues.iter().map(|queue| (queue.end_offset, queue.delayed)).collect();
+            let queues: Vec<_> = status
+                .queues
+                .iter()
+                .map(|queue| (queue.end_offset, queue.delayed))
+                .collect();
             writeln!(state, "{broker} {:?} {queues:?}", status.layout)?;
         }
     }
     for summary in admin.list_groups().await? {
         writeln!(state, "{summary:?}")?;
         for (broker, status) in admin.describe_group(&summary.group).await? {
-            let queues: Vec<_> =
-                status.queues.iter().map(|queue| (queue.offset, queue.end_offset, queue.lag)).collect();
-            writeln!(state, "{broker} {:?} {:?} {queues:?}", status.settings, status.subscriptions)?;
+            let queues: Vec<_> = status
+                .queues
+                .iter()
+                .map(|queue| (queue.offset, queue.end_offset, queue.lag))
+                .collect();
+            writeln!(
+                state,
+                "{broker} {:?} {:?} {queues:?}",
+                status.settings, status.subscriptions
+            )?;
         }
     }
     Ok(state + &format!("{:?}", dead_letters(cluster).await?))
@@ -103,15 +159,24 @@ async fn live_state(cluster: &Cluster) -> Result<String> {
 
 fn check_same_log(master: &Broker, slave: &Broker) -> Result<()> {
     let [of_master, of_slave] = [master, slave].map(|broker| segments(&broker.data_dir));
-    let first = of_master.keys().next().max(of_slave.keys().next()).context("there is no log")?;
+    let first = of_master
+        .keys()
+        .next()
+        .max(of_slave.keys().next())
+        .context("there is no log")?;
     let read = |segments: &BTreeMap<u64, PathBuf>| -> Vec<u8> {
-        segments.range(first..).flat_map(|(_, path)| std::fs::read(path).unwrap()).collect()
+        segments
+            .range(first..)
+            .flat_map(|(_, path)| std::fs::read(path).unwrap())
+            .collect()
     };
     let (ours, theirs) = (read(&of_master), read(&of_slave));
     let same_bytes = ours.iter().zip(&theirs).take_while(|(a, b)| a == b).count();
     let is_blank = |log: &[u8], from| log.iter().skip(from).all(|byte| *byte == 0);
     ensure!(
-        same_bytes > 0 && is_blank(&theirs, same_bytes) && is_blank(&ours, same_bytes + LAST_UNIT_BYTES),
+        same_bytes > 0
+            && is_blank(&theirs, same_bytes)
+            && is_blank(&ours, same_bytes + LAST_UNIT_BYTES),
         "the logs of {} and {} differ at {}",
         master.child.name,
         slave.child.name,
@@ -125,8 +190,15 @@ pub async fn check_logs(cluster: &Cluster) -> Result<()> {
     let settled_state = async || {
         let masters = within(PATIENCE, async || Ok(cluster.masters().await)).await?;
         let ask = async || {
-            let groups = cluster.mq.admin().list_groups().await.map_err(|error| error.to_string())?;
-            let state = live_state(cluster).await.map_err(|error| error.to_string())?;
+            let groups = cluster
+                .mq
+                .admin()
+                .list_groups()
+                .await
+                .map_err(|error| error.to_string())?;
+            let state = live_state(cluster)
+                .await
+                .map_err(|error| error.to_string())?;
             groups
                 .iter()
                 .all(|group| group.member_ids.is_empty())
@@ -146,9 +218,13 @@ pub async fn check_logs(cluster: &Cluster) -> Result<()> {
                 "{} did not stop cleanly",
                 broker.child.name
             );
-            mrmq_store::verify(&broker.data_dir)?.damage.map_or(Ok(()), Err)?;
+            mrmq_store::verify(&broker.data_dir)?
+                .damage
+                .map_or(Ok(()), Err)?;
         }
-        brokers[1..].iter().try_for_each(|slave| check_same_log(brokers[0], slave))?;
+        brokers[1..]
+            .iter()
+            .try_for_each(|slave| check_same_log(brokers[0], slave))?;
     }
     for broker in cluster.brokers() {
         for path in files(&broker.data_dir).filter(|path| !path.ends_with("commitlog")) {

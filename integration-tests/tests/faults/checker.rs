@@ -21,7 +21,12 @@ const READ_BEFORE_RETIREMENT: &str = "read by a stopped group before a retiremen
 const KEPT_THROUGH_MERGE: &str = "kept by a master that had missed a deletion";
 const DELETED: &str = "gone with its topic";
 /// Each of these counts messages that show that an operation was put to the test.
-pub const OPERATION_COUNTS: [&str; 4] = [KEPT_BY_ADDED, READ_BEFORE_RETIREMENT, KEPT_THROUGH_MERGE, DELETED];
+pub const OPERATION_COUNTS: [&str; 4] = [
+    KEPT_BY_ADDED,
+    READ_BEFORE_RETIREMENT,
+    KEPT_THROUGH_MERGE,
+    DELETED,
+];
 
 pub type Counts = BTreeMap<&'static str, u64>;
 
@@ -85,7 +90,8 @@ impl Entry {
 impl Evidence {
     pub fn check(mut self) -> Result<Counts> {
         let mut verdict = Verdict::default();
-        self.history.sort_unstable_by_key(|entry| (entry.serial, entry.time));
+        self.history
+            .sort_unstable_by_key(|entry| (entry.serial, entry.time));
         self.history
             .chunk_by(|a, b| a.serial == b.serial)
             .for_each(|story| self.check_message(story, &mut verdict));
@@ -105,8 +111,12 @@ impl Evidence {
     }
 
     fn allows(&self, group: usize, time: Range<Time>, is_it: impl Fn(Allowance) -> bool) -> bool {
-        let overlaps = |spell: &&Spell| time.start <= spell.time.end && spell.time.start <= time.end;
-        self.spells.iter().filter(overlaps).any(|spell| spell.group == group && is_it(spell.allowance))
+        let overlaps =
+            |spell: &&Spell| time.start <= spell.time.end && spell.time.start <= time.end;
+        self.spells
+            .iter()
+            .filter(overlaps)
+            .any(|spell| spell.group == group && is_it(spell.allowance))
     }
 
     /// Whether what a broker did, between these times, may have been undone since.
@@ -117,21 +127,32 @@ impl Evidence {
     /// Whether the recreated topic may have begun anew on some master between these times, with its offsets at 0.
     fn may_span_a_deletion(&self, time: Range<Time>) -> bool {
         self.operations.deletions.iter().any(|deletion| {
-            let next_reading = self.operations.newcomers.iter().find(|next| next.start > deletion.call.end);
-            deletion.call.start <= time.end && next_reading.is_none_or(|next| time.start <= next.start)
+            let next_reading = self
+                .operations
+                .newcomers
+                .iter()
+                .find(|next| next.start > deletion.call.end);
+            deletion.call.start <= time.end
+                && next_reading.is_none_or(|next| time.start <= next.start)
         })
     }
 
     /// Whether some clock was wrong around a deletion. A master that was away then keeps what it cannot place.
     fn has_doubtful_time(&self, deletion: &Deletion) -> bool {
         let time = deletion.call.start - 2 * LARGEST_CLOCK_STEP..deletion.call.end;
-        (0..MAX_GROUPS).any(|group| self.allows(group, time.clone(), |allowed| allowed.has_wrong_clock))
+        (0..MAX_GROUPS)
+            .any(|group| self.allows(group, time.clone(), |allowed| allowed.has_wrong_clock))
     }
 
     /// `story` is all that happened to one message, in order.
     fn check_message(&self, story: &[Entry], verdict: &mut Verdict) {
-        let (serial, find) = (story[0].serial, |what| story.iter().find(|entry| entry.what == what));
-        let deliveries: Vec<_> = story.iter().filter(|entry| entry.group().is_some()).collect();
+        let (serial, find) = (story[0].serial, |what| {
+            story.iter().find(|entry| entry.what == what)
+        });
+        let deliveries: Vec<_> = story
+            .iter()
+            .filter(|entry| entry.group().is_some())
+            .collect();
         if matches!(story[0].what, What::Garbled(_)) {
             return verdict.require(false, "a message arrived changed", &story[..1]);
         }
@@ -140,7 +161,11 @@ impl Evidence {
         };
         let acknowledged = find(What::Acknowledged);
         let is_wanted = |entry: &&Entry| entry.group().is_some_and(|group| group.wants(serial));
-        verdict.require(deliveries.iter().all(is_wanted), "a group got what its filter leaves out", story);
+        verdict.require(
+            deliveries.iter().all(is_wanted),
+            "a group got what its filter leaves out",
+            story,
+        );
         verdict.require(
             deliveries.is_empty() || !serial.is_rolled_back(),
             "a message arrived that was rolled back",
@@ -153,10 +178,11 @@ impl Evidence {
         );
 
         // A send that took this long may have outlasted the broker's memory of it.
-        let sent = sending.time..acknowledged.map_or(story[story.len() - 1].time, |entry| entry.time);
+        let sent =
+            sending.time..acknowledged.map_or(story[story.len() - 1].time, |entry| entry.time);
         let may_be_resent = |group| {
-            let has_other_groups =
-                self.spells.iter().any(|spell| spell.group != group) || !self.operations.retired.is_empty();
+            let has_other_groups = self.spells.iter().any(|spell| spell.group != group)
+                || !self.operations.retired.is_empty();
             serial.roams() && has_other_groups
                 || sent.end - sent.start >= RETENTION
                 || self.allows(group, sent.clone(), |allowed| allowed.forgets_sends)
@@ -186,31 +212,63 @@ impl Evidence {
             };
             let error = LARGEST_CLOCK_STEP
                 * 2
-                * self.allows(first.place.broker, sending.time..first.time, is_misled).into();
-            verdict.require(first.time + error >= sending.time + delay, "a timer fired early", story);
+                * self
+                    .allows(first.place.broker, sending.time..first.time, is_misled)
+                    .into();
+            verdict.require(
+                first.time + error >= sending.time + delay,
+                "a timer fired early",
+                story,
+            );
         }
 
-        let handlings = |group| story.iter().filter(|entry| entry.what == What::Handled(group)).count();
-        verdict
-            .count("redelivered", GROUPS.into_iter().map(|group| handlings(group).saturating_sub(1)).sum());
-        let Some(acknowledged) = acknowledged else { return };
+        let handlings = |group| {
+            story
+                .iter()
+                .filter(|entry| entry.what == What::Handled(group))
+                .count()
+        };
+        verdict.count(
+            "redelivered",
+            GROUPS
+                .into_iter()
+                .map(|group| handlings(group).saturating_sub(1))
+                .sum(),
+        );
+        let Some(acknowledged) = acknowledged else {
+            return;
+        };
         verdict.count("acknowledged", 1);
         if serial.is_rolled_back() || find(What::Cancelling).is_some() {
             return;
         }
         let is_dead = |group| {
-            self.dead_letters.contains(&(group, serial)) || self.operations.purged.contains(&(group, serial))
+            self.dead_letters.contains(&(group, serial))
+                || self.operations.purged.contains(&(group, serial))
         };
-        verdict.count("dead letters", GROUPS.into_iter().filter(|group| is_dead(*group)).count());
-        let sent = Sent { story, sending, acknowledged };
-        let is_missed = |group: Group| group.wants(serial) && handlings(group) == 0 && !is_dead(group);
+        verdict.count(
+            "dead letters",
+            GROUPS.into_iter().filter(|group| is_dead(*group)).count(),
+        );
+        let sent = Sent {
+            story,
+            sending,
+            acknowledged,
+        };
+        let is_missed =
+            |group: Group| group.wants(serial) && handlings(group) == 0 && !is_dead(group);
         if RUNNING_GROUPS.into_iter().any(is_missed) {
             self.judge_loss(&sent, "an acknowledged message was lost", verdict);
         } else if STOPPED_GROUPS.into_iter().any(is_missed) {
-            self.judge_loss(&sent, "a stopped group never got an acknowledged message", verdict);
+            self.judge_loss(
+                &sent,
+                "a stopped group never got an acknowledged message",
+                verdict,
+            );
         } else if serial.sort() == Sort::Scratch {
             self.check_against_deletions(&sent, verdict);
-        } else if serial.sort() == Sort::Archived && acknowledged.place.broker >= self.first_groups {
+        } else if serial.sort() == Sort::Archived && acknowledged.place.broker >= self.first_groups
+        {
             verdict.count(KEPT_BY_ADDED, 1);
         } else if serial.sort() == Sort::Report && acknowledged.place.broker >= MAX_GROUPS {
             verdict.count(READ_BEFORE_RETIREMENT, 1);
@@ -221,26 +279,52 @@ impl Evidence {
     fn judge_loss(&self, sent: &Sent<'_>, broken: &'static str, verdict: &mut Verdict) {
         let broker = sent.acknowledged.place.broker;
         let time = sent.sending.time..sent.acknowledged.time + TAIL;
-        let is_in_lost_tail = |Spell { group, tail, allowance, .. }: &Spell| {
-            *group == broker && allowance.loses_tail && time.start <= tail.end && tail.start <= time.end
+        let is_in_lost_tail = |Spell {
+                                   group,
+                                   tail,
+                                   allowance,
+                                   ..
+                               }: &Spell| {
+            *group == broker
+                && allowance.loses_tail
+                && time.start <= tail.end
+                && tail.start <= time.end
         };
-        let is_set_aside =
-            self.set_aside.contains(&sent.sending.serial) && self.may_be_undone(broker, time.clone());
-        verdict.require(is_set_aside || self.spells.iter().any(is_in_lost_tail), broken, sent.story);
-        verdict.count(if is_set_aside { "set aside, as allowed" } else { "lost, as allowed" }, 1);
+        let is_set_aside = self.set_aside.contains(&sent.sending.serial)
+            && self.may_be_undone(broker, time.clone());
+        verdict.require(
+            is_set_aside || self.spells.iter().any(is_in_lost_tail),
+            broken,
+            sent.story,
+        );
+        verdict.count(
+            if is_set_aside {
+                "set aside, as allowed"
+            } else {
+                "lost, as allowed"
+            },
+            1,
+        );
     }
 
     /// Each new group gets all that was sent after the last deletion returned, and nothing that was acknowledged
     /// before that deletion was asked for. A send that overlaps the deletion may go either way.
     fn check_against_deletions(&self, sent: &Sent<'_>, verdict: &mut Verdict) {
         let acknowledged_at = sent.acknowledged.time;
-        for reading in self.operations.newcomers.iter().filter(|reading| acknowledged_at < reading.start) {
-            let has_arrived = sent
-                .story
+        for reading in self
+            .operations
+            .newcomers
+            .iter()
+            .filter(|reading| acknowledged_at < reading.start)
+        {
+            let has_arrived = sent.story.iter().any(|entry| {
+                entry.what == What::Handled(Group::Newcomer) && reading.contains(&entry.time)
+            });
+            let deletion = self
+                .operations
+                .deletions
                 .iter()
-                .any(|entry| entry.what == What::Handled(Group::Newcomer) && reading.contains(&entry.time));
-            let deletion =
-                self.operations.deletions.iter().rfind(|deletion| deletion.call.end < reading.start);
+                .rfind(|deletion| deletion.call.end < reading.start);
             let Some(deletion) = deletion else {
                 if !has_arrived {
                     self.judge_loss(sent, "an acknowledged message was lost", verdict);
@@ -249,12 +333,30 @@ impl Evidence {
             };
             if acknowledged_at < deletion.call.start {
                 let holds = !has_arrived || self.has_doubtful_time(deletion);
-                verdict.require(holds, "a message outlived the deletion of its topic", sent.story);
-                verdict.count(if has_arrived { "outlived a deletion, as allowed" } else { DELETED }, 1);
+                verdict.require(
+                    holds,
+                    "a message outlived the deletion of its topic",
+                    sent.story,
+                );
+                verdict.count(
+                    if has_arrived {
+                        "outlived a deletion, as allowed"
+                    } else {
+                        DELETED
+                    },
+                    1,
+                );
             } else if sent.sending.time > deletion.call.end && !has_arrived {
-                self.judge_loss(sent, "a deletion took a message that was sent after it", verdict);
+                self.judge_loss(
+                    sent,
+                    "a deletion took a message that was sent after it",
+                    verdict,
+                );
             } else if has_arrived
-                && deletion.unknown_during.as_ref().is_some_and(|time| time.contains(&acknowledged_at))
+                && deletion
+                    .unknown_during
+                    .as_ref()
+                    .is_some_and(|time| time.contains(&acknowledged_at))
             {
                 verdict.count(KEPT_THROUGH_MERGE, 1);
             }
@@ -270,11 +372,17 @@ impl Evidence {
         {
             let place = entry.place;
             let first: &Entry = firsts
-                .entry((entry.serial.topic(), place.broker, place.queue, place.offset))
+                .entry((
+                    entry.serial.topic(),
+                    place.broker,
+                    place.queue,
+                    place.offset,
+                ))
                 .or_insert(entry);
             let holds = first.serial == entry.serial
                 || self.may_be_undone(place.broker, first.time..first.time)
-                || entry.serial.sort() == Sort::Scratch && self.may_span_a_deletion(first.time..entry.time);
+                || entry.serial.sort() == Sort::Scratch
+                    && self.may_span_a_deletion(first.time..entry.time);
             verdict.require(holds, "an offset named two messages", &[*first, *entry]);
         }
     }
@@ -282,7 +390,10 @@ impl Evidence {
     /// A key's message may be handled again, but none is handled for the first time after a later one.
     fn check_order(&self, verdict: &mut Verdict) {
         let (mut handled, mut newest) = (BTreeSet::new(), HashMap::new());
-        let handlings = self.history.iter().filter(|entry| entry.what == What::Handled(Group::Orderly));
+        let handlings = self
+            .history
+            .iter()
+            .filter(|entry| entry.what == What::Handled(Group::Orderly));
         for entry in handlings.filter(|entry| handled.insert(entry.serial)) {
             if let Some(before) = newest.insert(entry.serial.order_key(), entry) {
                 verdict.require(

@@ -61,24 +61,45 @@ impl Child {
     }
 
     pub fn start(&self, arguments: &[String]) -> ChildStdout {
-        let log = File::options().create(true).append(true).open(&self.log).unwrap();
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(&self.log)
+            .unwrap();
         let mut command = Command::new(std::env::current_exe().unwrap());
-        let mut process =
-            command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log).spawn().unwrap();
+        let mut process = command
+            .args(arguments)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(log)
+            .spawn()
+            .unwrap();
         let stdout = process.stdout.take().unwrap();
-        assert!(self.process.lock().replace(process).is_none(), "{} is running already", self.name);
+        assert!(
+            self.process.lock().replace(process).is_none(),
+            "{} is running already",
+            self.name
+        );
         stdout
     }
 
     /// One that is not running misses it.
     pub fn order(&self, order: Order) {
-        if let Some(stdin) = self.process.lock().as_mut().and_then(|process| process.stdin.as_mut()) {
+        if let Some(stdin) = self
+            .process
+            .lock()
+            .as_mut()
+            .and_then(|process| process.stdin.as_mut())
+        {
             drop(stdin.write_all(format!("{}\n", serde_json::json!(order)).as_bytes()));
         }
     }
 
     pub fn is_running(&self) -> bool {
-        self.process.lock().as_mut().is_some_and(|process| process.try_wait().unwrap().is_none())
+        self.process
+            .lock()
+            .as_mut()
+            .is_some_and(|process| process.try_wait().unwrap().is_none())
     }
 
     pub fn check_no_panic(&self) -> anyhow::Result<()> {
@@ -108,7 +129,13 @@ impl Child {
     /// `kill -9`. Returns whether it had ended well by itself.
     pub fn kill(&self) -> bool {
         let process = self.process.lock().take();
-        process.is_some_and(|mut process| process.kill().and_then(|()| process.wait()).unwrap().success())
+        process.is_some_and(|mut process| {
+            process
+                .kill()
+                .and_then(|()| process.wait())
+                .unwrap()
+                .success()
+        })
     }
 }
 

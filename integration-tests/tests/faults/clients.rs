@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::future::join_all;
 use mrmq_client::{
-    BatchFailure, Client, Decision, Delivery, Failure, PendingSend, Producer, Queue, Receipt, SendError,
-    StartFrom,
+    BatchFailure, Client, Decision, Delivery, Failure, PendingSend, Producer, Queue, Receipt,
+    SendError, StartFrom,
 };
 use tokio::sync::Semaphore;
 use tokio::time::{MissedTickBehavior, interval, sleep};
@@ -27,7 +27,11 @@ const RESENDS: usize = 4;
 const BACKOFF: [Duration; 1] = [Duration::from_millis(20)];
 
 fn note_all(what: What, serials: &[Serial]) {
-    note(serials.iter().map(|serial| (what, *serial, Place::default())));
+    note(
+        serials
+            .iter()
+            .map(|serial| (what, *serial, Place::default())),
+    );
 }
 
 /// Notes nothing of an outcome that is unknown.
@@ -59,7 +63,11 @@ async fn settle(serials: Vec<Serial>, queued: Result<PendingSend, SendError>) ->
 async fn transact(producer: Producer, serial: Serial, queue: Queue) {
     match producer.begin(serial.message(&queue)).await {
         Ok(transaction) => {
-            note([(What::Acknowledged, serial, Place::new(&queue.broker, queue.id, None))]);
+            note([(
+                What::Acknowledged,
+                serial,
+                Place::new(&queue.broker, queue.id, None),
+            )]);
             // If this fails, the checker settles it.
             drop(match serial.sort() {
                 Sort::Committed => transaction.commit().await,
@@ -79,9 +87,10 @@ async fn send(producer: Producer, serials: Vec<Serial>, queue: Queue) -> impl Fu
     let is_transaction = first.topic() == "held" && first.delay().is_none();
     let messages = serials.iter().map(|serial| serial.message(&queue));
     match first.sort() {
-        Sort::Batched => {
-            sends.push(settle(serials.clone(), producer.send_batch_async(messages.collect()).await))
-        }
+        Sort::Batched => sends.push(settle(
+            serials.clone(),
+            producer.send_batch_async(messages.collect()).await,
+        )),
         Sort::Oneway => drop(join_all(messages.map(|message| producer.send_oneway(message))).await),
         _ if is_transaction => {}
         _ => {
@@ -122,13 +131,16 @@ pub async fn produce(nameservers: &str, serial: u16, rate: u32) -> Result<()> {
     let stop = CancellationToken::new();
     let stopping = stop.clone();
     take_orders(move |_| stopping.cancel());
-    let producer = Client::new(nameservers)?.producer().group("makers").transaction_checker(|half| {
-        ready(if Serial::of(&half).is_some_and(Serial::is_rolled_back) {
-            Decision::Rollback
-        } else {
-            Decision::Commit
-        })
-    });
+    let producer = Client::new(nameservers)?
+        .producer()
+        .group("makers")
+        .transaction_checker(|half| {
+            ready(if Serial::of(&half).is_some_and(Serial::is_rolled_back) {
+                Decision::Rollback
+            } else {
+                Decision::Commit
+            })
+        });
     let producer = producer.build()?;
     let keep_sending = async |sort: Sort| {
         let (per_turn, turns_per_sec) = match sort {
@@ -138,41 +150,64 @@ pub async fn produce(nameservers: &str, serial: u16, rate: u32) -> Result<()> {
             Sort::Archived | Sort::Report | Sort::Scratch => (1, KEPT_TURNS_PER_SEC),
             _ => (1, TURNS_PER_SEC / 2),
         };
-        let (mut turns, room) =
-            (interval(Duration::from_secs(1) / turns_per_sec), Arc::new(Semaphore::new(TURNS_IN_FLIGHT)));
+        let (mut turns, room) = (
+            interval(Duration::from_secs(1) / turns_per_sec),
+            Arc::new(Semaphore::new(TURNS_IN_FLIGHT)),
+        );
         turns.set_missed_tick_behavior(MissedTickBehavior::Delay);
         for turn in 0.. {
             let (_, permit) = tokio::join!(turns.tick(), Arc::clone(&room).acquire_owned());
             let queue = queue_for_turn(&producer, sort.topic(), turn).await;
             let numbers = turn * u64::from(per_turn)..(turn + 1) * u64::from(per_turn);
-            let serials = numbers.map(|number| Serial::new(serial, sort, number)).collect();
+            let serials = numbers
+                .map(|number| Serial::new(serial, sort, number))
+                .collect();
             let rest = send(producer.clone(), serials, queue).await;
             tokio::spawn(async move { (rest.await, permit) });
         }
     };
-    stop.run_until_cancelled(join_all(SORTS.map(keep_sending))).await;
+    stop.run_until_cancelled(join_all(SORTS.map(keep_sending)))
+        .await;
     // It stays, to answer checks.
     std::future::pending().await
 }
 
 pub fn judge(group: Group, delivery: &Delivery) -> (What, Serial, Place) {
-    let place = Place::new(delivery.broker(), delivery.queue().id, Some(delivery.offset()));
+    let place = Place::new(
+        delivery.broker(),
+        delivery.queue().id,
+        Some(delivery.offset()),
+    );
     let fails = |serial: Serial| {
         matches!(group, Group::Retrying | Group::Orderly) && delivery.attempt() <= serial.failures()
     };
     match Serial::of(delivery).filter(|serial| serial.topic() == delivery.topic()) {
         None => (What::Garbled(group), Serial(0), place),
-        Some(serial) => {
-            (if fails(serial) { What::Failed(group) } else { What::Handled(group) }, serial, place)
-        }
+        Some(serial) => (
+            if fails(serial) {
+                What::Failed(group)
+            } else {
+                What::Handled(group)
+            },
+            serial,
+            place,
+        ),
     }
 }
 
 /// Returns those that fail, by index.
 fn handle(group: Group, deliveries: &[Delivery]) -> Vec<(usize, Failure)> {
-    let mut entries: Vec<_> = deliveries.iter().map(|delivery| judge(group, delivery)).collect();
-    let failed = entries.iter().enumerate().filter(|(_, (what, ..))| matches!(what, What::Failed(_)));
-    let failures: Vec<_> = failed.map(|(index, _)| (index, Failure::retry("as planned"))).collect();
+    let mut entries: Vec<_> = deliveries
+        .iter()
+        .map(|delivery| judge(group, delivery))
+        .collect();
+    let failed = entries
+        .iter()
+        .enumerate()
+        .filter(|(_, (what, ..))| matches!(what, What::Failed(_)));
+    let failures: Vec<_> = failed
+        .map(|(index, _)| (index, Failure::retry("as planned")))
+        .collect();
     if let Some((first, _)) = failures.first().filter(|_| group == Group::Orderly) {
         entries.truncate(first + 1);
     }
@@ -183,8 +218,10 @@ fn handle(group: Group, deliveries: &[Delivery]) -> Vec<(usize, Failure)> {
 /// Member 0 has a handler for each message, and member 1 for each batch.
 async fn join(mq: &Client, group: Group, member: u8) -> Result<()> {
     let builder = mq.consumer(group.name(), StartFrom::First).backoff(BACKOFF);
-    let builder =
-        group.subscriptions().into_iter().fold(builder, |builder, wanted| builder.subscribe(wanted));
+    let builder = group
+        .subscriptions()
+        .into_iter()
+        .fold(builder, |builder, wanted| builder.subscribe(wanted));
     let builder = match group {
         Group::Retrying => builder.max_retries(2),
         Group::Orderly => builder.orderly(),
@@ -204,10 +241,20 @@ async fn join(mq: &Client, group: Group, member: u8) -> Result<()> {
     };
     let _consumer = if member == 0 {
         builder
-            .start(move |one| ready(handle(group, &[one]).pop().map_or(Ok(()), |(_, failure)| Err(failure))))
+            .start(move |one| {
+                ready(
+                    handle(group, &[one])
+                        .pop()
+                        .map_or(Ok(()), |(_, failure)| Err(failure)),
+                )
+            })
             .await?
     } else {
-        builder.start_batch(64, move |batch| ready(Err(BatchFailure::only(handle(group, &batch))))).await?
+        builder
+            .start_batch(64, move |batch| {
+                ready(Err(BatchFailure::only(handle(group, &batch))))
+            })
+            .await?
     };
     std::future::pending().await
 }
@@ -221,7 +268,21 @@ pub async fn consume(nameservers: &str, member: u8) -> Result<()> {
             sleep(Duration::from_millis(200)).await;
         }
     };
-    let listener = if member == 0 { Group::FirstListener } else { Group::SecondListener };
-    join_all([Group::Retrying, Group::Tagged, Group::Sql, Group::Orderly, listener].map(stay)).await;
+    let listener = if member == 0 {
+        Group::FirstListener
+    } else {
+        Group::SecondListener
+    };
+    join_all(
+        [
+            Group::Retrying,
+            Group::Tagged,
+            Group::Sql,
+            Group::Orderly,
+            listener,
+        ]
+        .map(stay),
+    )
+    .await;
     Ok(())
 }

@@ -61,8 +61,10 @@ impl Broker {
         let (from_clients, from_brokers) = (proxy(address).await, proxy(address).await);
         let to_nameservers = [proxy(&ADDRESSES[0]).await, proxy(&ADDRESSES[1]).await];
         // A name server does not take this spelling for loopback, so it gives brokers the other address.
-        let nameservers =
-            to_nameservers.each_ref().map(|proxy| format!("127.1:{}", proxy.address.port())).join(";");
+        let nameservers = to_nameservers
+            .each_ref()
+            .map(|proxy| format!("127.1:{}", proxy.address.port()))
+            .join(";");
         let role = match (id, shape) {
             (0, Shape::SyncPairs) => "SYNC_MASTER",
             (0, _) => "ASYNC_MASTER",
@@ -73,7 +75,14 @@ impl Broker {
         let settings = vec![
             format!("brokerName={}", broker_group_name(group)),
             format!("brokerRole={role}"),
-            format!("flushDiskType={}", if flush == Flush::Sync { "SYNC_FLUSH" } else { "ASYNC_FLUSH" }),
+            format!(
+                "flushDiskType={}",
+                if flush == Flush::Sync {
+                    "SYNC_FLUSH"
+                } else {
+                    "ASYNC_FLUSH"
+                }
+            ),
             format!("storePathRootDir={}", data_dir.display()),
             format!("listenPort={}", address.rsplit(':').next().unwrap()),
             format!("advertisedPort={}", from_brokers.address.port()),
@@ -99,8 +108,13 @@ impl Broker {
     }
 
     pub fn start(&self, orders: &[Order]) {
-        let orders = serde_json::json!([&[Order::SetSkewMs(self.skew_ms.load(SeqCst))], orders].concat());
-        let own = ["broker".into(), self.platter.display().to_string(), orders.to_string()];
+        let orders =
+            serde_json::json!([&[Order::SetSkewMs(self.skew_ms.load(SeqCst))], orders].concat());
+        let own = [
+            "broker".into(),
+            self.platter.display().to_string(),
+            orders.to_string(),
+        ];
         self.child.start(&[&own[..], &self.settings].concat());
     }
 
@@ -125,20 +139,36 @@ async fn new_group(dir: &Path, mode: Mode, group: usize) -> Vec<Broker> {
 pub async fn well_master(brokers: &[Broker]) -> Result<(usize, BrokerStatus), String> {
     let mut statuses = Vec::new();
     for broker in brokers {
-        statuses.push(broker.status().await.ok_or(format!("{} does not answer", broker.child.name))?);
+        statuses.push(
+            broker
+                .status()
+                .await
+                .ok_or(format!("{} does not answer", broker.child.name))?,
+        );
     }
-    let is_master =
-        |status: &BrokerStatus| status.broker.as_ref().is_some_and(|broker| broker.role() == Role::Master);
-    let is_well =
-        |status: &BrokerStatus| status.problem.is_empty() && status.failure.is_empty() && !status.alone;
+    let is_master = |status: &BrokerStatus| {
+        status
+            .broker
+            .as_ref()
+            .is_some_and(|broker| broker.role() == Role::Master)
+    };
+    let is_well = |status: &BrokerStatus| {
+        status.problem.is_empty() && status.failure.is_empty() && !status.alone
+    };
     if let Some(place) = statuses.iter().position(is_master)
         && statuses.iter().all(is_well)
         && statuses[place].slaves.len() + 1 == statuses.len()
-        && statuses[place].slaves.iter().all(|slave| slave.lag_bytes < 64 << 10)
+        && statuses[place]
+            .slaves
+            .iter()
+            .all(|slave| slave.lag_bytes < 64 << 10)
     {
         return Ok((place, statuses.swap_remove(place)));
     }
-    Err(format!("the group of {} is not well: {statuses:?}", brokers[0].child.name))
+    Err(format!(
+        "the group of {} is not well: {statuses:?}",
+        brokers[0].child.name
+    ))
 }
 
 impl Cluster {
@@ -173,8 +203,12 @@ impl Cluster {
 
     pub fn start_producer(&self, index: usize) {
         let serial = self.producer_serials[index].fetch_add(2, SeqCst) + 2;
-        let arguments =
-            ["producer".into(), ADDRESSES[..2].join(";"), serial.to_string(), (self.rate / 2).to_string()];
+        let arguments = [
+            "producer".into(),
+            ADDRESSES[..2].join(";"),
+            serial.to_string(),
+            (self.rate / 2).to_string(),
+        ];
         self.history.follow(self.producers[index].start(&arguments));
     }
 
@@ -188,7 +222,10 @@ impl Cluster {
 
     pub fn children(&self) -> impl Iterator<Item = &Child> {
         let brokers = self.brokers().map(|broker| &broker.child);
-        brokers.chain(&self.nameservers).chain(&self.producers).chain(&self.consumers)
+        brokers
+            .chain(&self.nameservers)
+            .chain(&self.producers)
+            .chain(&self.consumers)
     }
 
     /// The brokers of every group that is in the cluster to stay.
@@ -219,9 +256,16 @@ impl Cluster {
         let mut masters = Vec::new();
         for group in 0..self.group_count() {
             let (place, status) = well_master(self.group(group)).await?;
-            let known = status.broker_groups.iter().filter(|known| known.standing() != Standing::Retired);
+            let known = status
+                .broker_groups
+                .iter()
+                .filter(|known| known.standing() != Standing::Retired);
             if known.count() != self.group_count() {
-                return Err(format!("{} knows of {:?}", broker_group_name(group), status.broker_groups));
+                return Err(format!(
+                    "{} knows of {:?}",
+                    broker_group_name(group),
+                    status.broker_groups
+                ));
             }
             masters.push(place);
         }

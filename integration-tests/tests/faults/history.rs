@@ -48,7 +48,11 @@ pub struct Place {
 
 impl Place {
     pub fn new(broker: &str, queue: u32, offset: Option<u64>) -> Self {
-        Self { broker: broker_group_number(broker), queue, offset }
+        Self {
+            broker: broker_group_number(broker),
+            queue,
+            offset,
+        }
     }
 }
 
@@ -74,9 +78,13 @@ pub fn note(entries: impl IntoIterator<Item = (What, Serial, Place)>) {
             What::Garbled(group) => [7, group as u8],
         });
         bytes.put_slice(&[place.broker as u8, place.queue as u8]);
-        [serial.0, place.offset.unwrap_or(u64::MAX), time.as_micros() as u64]
-            .into_iter()
-            .for_each(|word| bytes.put_u64(word));
+        [
+            serial.0,
+            place.offset.unwrap_or(u64::MAX),
+            time.as_micros() as u64,
+        ]
+        .into_iter()
+        .for_each(|word| bytes.put_u64(word));
     }
     let mut pipe = std::io::stdout().lock();
     pipe.write_all(&bytes).and_then(|()| pipe.flush()).unwrap();
@@ -93,9 +101,22 @@ fn decode(mut bytes: &[u8]) -> Entry {
         (6, group) => What::Handled(group),
         (_, group) => What::Garbled(group),
     };
-    let (broker, queue, serial) = (bytes.get_u8().into(), bytes.get_u8().into(), Serial(bytes.get_u64()));
-    let place = Place { broker, queue, offset: Some(bytes.get_u64()).filter(|offset| *offset != u64::MAX) };
-    Entry { what, serial, place, time: Duration::from_micros(bytes.get_u64()) }
+    let (broker, queue, serial) = (
+        bytes.get_u8().into(),
+        bytes.get_u8().into(),
+        Serial(bytes.get_u64()),
+    );
+    let place = Place {
+        broker,
+        queue,
+        offset: Some(bytes.get_u64()).filter(|offset| *offset != u64::MAX),
+    };
+    Entry {
+        what,
+        serial,
+        place,
+        time: Duration::from_micros(bytes.get_u64()),
+    }
 }
 
 /// One deletion of the recreated topic.
@@ -129,8 +150,11 @@ pub struct History {
 
 impl History {
     pub fn follow(&self, pipe: impl Read + Send + 'static) {
-        let (entries, mut pipe, mut bytes) =
-            (Arc::clone(&self.entries), BufReader::new(pipe), [0; ENTRY_BYTES]);
+        let (entries, mut pipe, mut bytes) = (
+            Arc::clone(&self.entries),
+            BufReader::new(pipe),
+            [0; ENTRY_BYTES],
+        );
         self.readers.lock().push(std::thread::spawn(move || {
             while pipe.read_exact(&mut bytes).is_ok() {
                 entries.lock().push(decode(&bytes));
@@ -139,24 +163,39 @@ impl History {
     }
 
     /// Waits until a broker group has acknowledged a message of this sort, after `since`.
-    pub async fn await_acknowledgement(&self, sort: Sort, group: usize, since: Time) -> anyhow::Result<()> {
+    pub async fn await_acknowledgement(
+        &self,
+        sort: Sort,
+        group: usize,
+        since: Time,
+    ) -> anyhow::Result<()> {
         let is_wanted = |entry: &Entry| {
             entry.what == What::Acknowledged
                 && entry.serial.sort() == sort
                 && entry.place.broker == group
                 && entry.time > since
         };
-        let complaint = format!("{} has acknowledged no {sort:?} message", broker_group_name(group));
+        let complaint = format!(
+            "{} has acknowledged no {sort:?} message",
+            broker_group_name(group)
+        );
         within(OPERATION_TIMEOUT, async || {
             let is_found = self.entries.lock().iter().rev().any(is_wanted);
-            Ok(if is_found { Ok(()) } else { Err(complaint.clone()) })
+            Ok(if is_found {
+                Ok(())
+            } else {
+                Err(complaint.clone())
+            })
         })
         .await
     }
 
     /// Every client must have ended.
     pub fn finish(&self) -> Vec<Entry> {
-        self.readers.lock().drain(..).for_each(|reader| reader.join().unwrap());
+        self.readers
+            .lock()
+            .drain(..)
+            .for_each(|reader| reader.join().unwrap());
         std::mem::take(&mut self.entries.lock())
     }
 }

@@ -42,14 +42,17 @@ pub struct Round<'a> {
 
 impl Round<'_> {
     fn target(&self, fault: &Fault) -> &Broker {
-        &self.cluster.group(fault.group)[self.masters[fault.group] ^ usize::from(!fault.hits_master)]
+        &self.cluster.group(fault.group)
+            [self.masters[fault.group] ^ usize::from(!fault.hits_master)]
     }
 
     /// Returns the faults that took effect, once all are healed.
     pub async fn play(&self) -> Result<Vec<Kind>> {
         // A disk is lost while the other copy is whole.
-        let (wipes, others): (Vec<&Fault>, Vec<_>) =
-            self.faults.iter().partition(|fault| fault.kind == Kind::Wipe);
+        let (wipes, others): (Vec<&Fault>, Vec<_>) = self
+            .faults
+            .iter()
+            .partition(|fault| fault.kind == Kind::Wipe);
         join_all(wipes.iter().map(|fault| wipe(self.target(fault)))).await;
         *self.last_loss.lock() = now();
         let replace = async |fault: &&Fault| {
@@ -62,10 +65,15 @@ impl Round<'_> {
             let took_effect = self.inject(fault).await?;
             anyhow::Ok(took_effect.then_some(fault.kind))
         };
-        let (_, kinds) =
-            tokio::join!(join_all(wipes.iter().map(replace)), try_join_all(others.into_iter().map(inject)));
-        let kinds: Vec<_> =
-            kinds?.into_iter().flatten().chain(wipes.iter().map(|fault| fault.kind)).collect();
+        let (_, kinds) = tokio::join!(
+            join_all(wipes.iter().map(replace)),
+            try_join_all(others.into_iter().map(inject))
+        );
+        let kinds: Vec<_> = kinds?
+            .into_iter()
+            .flatten()
+            .chain(wipes.iter().map(|fault| fault.kind))
+            .collect();
         if kinds.contains(&Kind::AddGroup) {
             self.cluster.count_added_group();
         }
@@ -76,7 +84,8 @@ impl Round<'_> {
     }
 
     fn may_undo_a_tail(&self) -> bool {
-        (0..self.masters.len()).any(|group| allowance(self.cluster.mode, self.faults, group).undoes_tail())
+        (0..self.masters.len())
+            .any(|group| allowance(self.cluster.mode, self.faults, group).undoes_tail())
     }
 
     async fn inject(&self, fault: &Fault) -> Result<bool> {
@@ -86,7 +95,14 @@ impl Round<'_> {
         match fault.kind {
             Kind::Blackout => {
                 let cuts = cluster.brokers().map(|broker| {
-                    (broker, Fault { kind: Kind::PowerCut, lasts: lasts.mul_f64(random.f64()), ..*fault })
+                    (
+                        broker,
+                        Fault {
+                            kind: Kind::PowerCut,
+                            lasts: lasts.mul_f64(random.f64()),
+                            ..*fault
+                        },
+                    )
                 });
                 try_join_all(cuts.map(async |(broker, cut)| self.harm(broker, &cut).await)).await?;
             }
@@ -102,13 +118,17 @@ impl Round<'_> {
             }
             Kind::LostNameservers => {
                 let lose = |index: usize| {
-                    restart(&cluster.nameservers[index], lasts, move || cluster.start_nameserver(index))
+                    restart(&cluster.nameservers[index], lasts, move || {
+                        cluster.start_nameserver(index)
+                    })
                 };
                 join_all((index..2).map(lose)).await;
             }
             Kind::ClockStep => {
                 let step_ms = LARGEST_CLOCK_STEP.as_millis() as i64;
-                for (skew_ms, lasts) in [(random.i64(-step_ms..step_ms), lasts), (0, Duration::ZERO)] {
+                for (skew_ms, lasts) in
+                    [(random.i64(-step_ms..step_ms), lasts), (0, Duration::ZERO)]
+                {
                     broker.skew_ms.store(skew_ms, SeqCst);
                     broker.child.order(Order::SetSkewMs(skew_ms));
                     sleep(lasts).await;
@@ -117,13 +137,26 @@ impl Round<'_> {
             Kind::Promotion => return Ok(self.promote(fault).await),
             Kind::Failover => {
                 let lasts = lasts + ms(3000);
-                let kind = random.choice([Kind::Kill, Kind::Freeze, Kind::CutLink]).unwrap();
-                let (loss, mut for_links) = (Fault { kind, lasts, ..*fault }, random.fork());
+                let kind = random
+                    .choice([Kind::Kill, Kind::Freeze, Kind::CutLink])
+                    .unwrap();
+                let (loss, mut for_links) = (
+                    Fault {
+                        kind,
+                        lasts,
+                        ..*fault
+                    },
+                    random.fork(),
+                );
                 let losing = async {
                     match kind {
                         Kind::CutLink => {
                             disturb(
-                                &[&broker.from_brokers, &broker.to_nameservers[0], &broker.to_nameservers[1]],
+                                &[
+                                    &broker.from_brokers,
+                                    &broker.to_nameservers[0],
+                                    &broker.to_nameservers[1],
+                                ],
                                 &loss,
                                 &mut for_links,
                             )
@@ -133,12 +166,16 @@ impl Round<'_> {
                     }
                     anyhow::Ok(())
                 };
-                let (lost, is_promoted) =
-                    tokio::join!(losing, async { (sleep(ms(300)).await, self.promote(fault).await).1 });
+                let (lost, is_promoted) = tokio::join!(losing, async {
+                    (sleep(ms(300)).await, self.promote(fault).await).1
+                });
                 return lost.map(|()| is_promoted);
             }
             Kind::KillProducer => {
-                restart(&cluster.producers[index], lasts, || cluster.start_producer(index)).await
+                restart(&cluster.producers[index], lasts, || {
+                    cluster.start_producer(index)
+                })
+                .await
             }
             Kind::KillConsumer => {
                 // So that it dies with messages in hand.
@@ -162,33 +199,66 @@ impl Round<'_> {
     /// A promotion is forced only where the round may set a tail aside, and no disk is lost. Any may be refused.
     async fn promote(&self, fault: &Fault) -> bool {
         let id = Some(self.masters[fault.group] as u32 ^ 1);
-        let has_wipe = self.faults.iter().any(|other| other.group == fault.group && other.kind == Kind::Wipe);
-        let is_forced = allowance(self.cluster.mode, self.faults, fault.group).sets_tail_aside && !has_wipe;
-        let safety = if is_forced { Safety::Forced } else { Safety::Checked };
-        let promotion = Promotion { id, alone: runs_alone(self.faults, fault.group), safety };
+        let has_wipe = self
+            .faults
+            .iter()
+            .any(|other| other.group == fault.group && other.kind == Kind::Wipe);
+        let is_forced =
+            allowance(self.cluster.mode, self.faults, fault.group).sets_tail_aside && !has_wipe;
+        let safety = if is_forced {
+            Safety::Forced
+        } else {
+            Safety::Checked
+        };
+        let promotion = Promotion {
+            id,
+            alone: runs_alone(self.faults, fault.group),
+            safety,
+        };
         let admin = self.cluster.mq.admin();
         matches!(
-            timeout(PROMOTION_PATIENCE, admin.promote_broker(&broker_group_name(fault.group), promotion))
-                .await,
+            timeout(
+                PROMOTION_PATIENCE,
+                admin.promote_broker(&broker_group_name(fault.group), promotion)
+            )
+            .await,
             Ok(Ok(_))
         )
     }
 
     /// The faults that need a broker's process to themselves.
     async fn harm(&self, broker: &Broker, fault: &Fault) -> Result<bool> {
-        let (child, mut random, mut took_effect) = (&broker.child, Rng::with_seed(fault.seed), true);
+        let (child, mut random, mut took_effect) =
+            (&broker.child, Rng::with_seed(fault.seed), true);
         let _turn = child.turn.lock().await;
-        ensure!(child.is_running(), "{} has exited; see {}", child.name, child.log.display());
+        ensure!(
+            child.is_running(),
+            "{} has exited; see {}",
+            child.name,
+            child.log.display()
+        );
         let (mut pause, mut orders) = (fault.lasts, Vec::new());
         let is_midway = fault.kind == Kind::PowerCutMidway;
-        let kinds = [Kind::KillInRecovery, Kind::KillInCatchUp, Kind::KillInTrim, Kind::FullDisk];
-        let kind = random.choice(kinds).filter(|_| is_midway).unwrap_or(fault.kind);
+        let kinds = [
+            Kind::KillInRecovery,
+            Kind::KillInCatchUp,
+            Kind::KillInTrim,
+            Kind::FullDisk,
+        ];
+        let kind = random
+            .choice(kinds)
+            .filter(|_| is_midway)
+            .unwrap_or(fault.kind);
         match kind {
             Kind::Freeze => return Ok((freeze(child, fault.lasts).await, true).1),
             Kind::KillInRecovery | Kind::KillInCatchUp => {
                 child.kill();
                 sleep(std::mem::take(&mut pause)).await;
-                let steps = if kind == Kind::KillInRecovery { 0..4 } else { 6..30 };
+                let steps = if kind == Kind::KillInRecovery {
+                    0..4
+                } else {
+                    6..30
+                };
                 broker.start(&[Order::Die(Moment::AfterSteps(random.u32(steps)))]);
                 took_effect = child.ends_within(TRAP_PATIENCE).await;
             }
@@ -201,7 +271,11 @@ impl Round<'_> {
                 sleep(ms(random.u64(50..300))).await;
             }
             Kind::FailedWrite | Kind::FailedSync => {
-                child.order(if fault.kind == Kind::FailedSync { Order::FailSync } else { Order::FailWrite });
+                child.order(if fault.kind == Kind::FailedSync {
+                    Order::FailSync
+                } else {
+                    Order::FailWrite
+                });
                 sleep(std::mem::take(&mut pause)).await;
             }
             Kind::FullDisk => {
@@ -214,7 +288,8 @@ impl Round<'_> {
                 orders.push(Order::SetFull(true));
             }
             Kind::FlippedBit => {
-                took_effect = flip_and_restore(broker, std::mem::take(&mut pause), &mut random).await?
+                took_effect =
+                    flip_and_restore(broker, std::mem::take(&mut pause), &mut random).await?
             }
             _ => {}
         }
@@ -222,7 +297,8 @@ impl Round<'_> {
         // The kernel may drop the pages that a sync has failed to write.
         if fault.kind.drops_pages() {
             *self.last_loss.lock() = now();
-            let pages = SimulatedDisk::at(&broker.platter).lose_unsynced(&broker.data_dir, fault.seed)?;
+            let pages =
+                SimulatedDisk::at(&broker.platter).lose_unsynced(&broker.data_dir, fault.seed)?;
             self.dropped_pages.fetch_add(pages, SeqCst);
         }
         sleep(pause).await;
@@ -238,7 +314,9 @@ impl Round<'_> {
 /// A broker with no log, and no room to begin one, has said so and exited.
 async fn make_room(broker: &Broker) {
     broker.child.order(Order::SetFull(false));
-    if crate::aftermath::segments(&broker.data_dir).is_empty() && broker.child.ends_within(ms(500)).await {
+    if crate::aftermath::segments(&broker.data_dir).is_empty()
+        && broker.child.ends_within(ms(500)).await
+    {
         broker.child.kill();
         broker.start(&[]);
     }
@@ -250,7 +328,9 @@ async fn wipe(broker: &Broker) {
     sleep(ms(200)).await;
     broker.child.kill();
     broker.from_brokers.reset();
-    [&broker.data_dir, &broker.platter].into_iter().for_each(|dir| std::fs::remove_dir_all(dir).unwrap());
+    [&broker.data_dir, &broker.platter]
+        .into_iter()
+        .for_each(|dir| std::fs::remove_dir_all(dir).unwrap());
     std::fs::create_dir(&broker.data_dir).unwrap();
 }
 
@@ -268,13 +348,28 @@ async fn freeze(child: &Child, time: Duration) {
 }
 
 async fn disturb(links: &[&Proxy], fault: &Fault, random: &mut Rng) {
-    let flow = if fault.kind == Kind::SlowLink { Flow::Delayed(ms(random.u64(10..400))) } else { Flow::Held };
-    let (requests, replies) = random.choice([(flow, flow), (flow, Flow::Open), (Flow::Open, flow)]).unwrap();
+    let flow = if fault.kind == Kind::SlowLink {
+        Flow::Delayed(ms(random.u64(10..400)))
+    } else {
+        Flow::Held
+    };
+    let (requests, replies) = random
+        .choice([(flow, flow), (flow, Flow::Open), (Flow::Open, flow)])
+        .unwrap();
     links.iter().for_each(|link| link.set(requests, replies));
     // A reset comes with something in flight.
-    sleep(if fault.kind == Kind::ResetLink { ms(100) } else { fault.lasts }).await;
+    sleep(if fault.kind == Kind::ResetLink {
+        ms(100)
+    } else {
+        fault.lasts
+    })
+    .await;
     links.iter().for_each(|link| {
-        if fault.kind == Kind::ResetLink { link.reset() } else { link.set(Flow::Open, Flow::Open) }
+        if fault.kind == Kind::ResetLink {
+            link.reset()
+        } else {
+            link.set(Flow::Open, Flow::Open)
+        }
     });
 }
 
@@ -283,15 +378,22 @@ async fn disturb(links: &[&Proxy], fault: &Fault, random: &mut Rng) {
 async fn flip_and_restore(broker: &Broker, time: Duration, random: &mut Rng) -> Result<bool> {
     let segments = crate::aftermath::segments(&broker.data_dir);
     // The last one is made before the one before it is sealed.
-    let Some((base, path)): Option<(&u64, &PathBuf)> = segments.iter().nth_back(2) else { return Ok(false) };
-    let Ok(sound) = std::fs::read(path) else { return Ok(false) };
+    let Some((base, path)): Option<(&u64, &PathBuf)> = segments.iter().nth_back(2) else {
+        return Ok(false);
+    };
+    let Ok(sound) = std::fs::read(path) else {
+        return Ok(false);
+    };
     // Padding is zeros, and no checksum covers it.
-    let Some(at) = (random.usize(48..sound.len() / 2)..sound.len()).find(|at| sound[*at] != 0) else {
+    let Some(at) = (random.usize(48..sound.len() / 2)..sound.len()).find(|at| sound[*at] != 0)
+    else {
         return Ok(false);
     };
     let mut damaged = sound.clone();
     damaged[at] ^= 1 << random.u8(..8);
-    let Ok(file) = std::fs::File::options().write(true).open(path) else { return Ok(false) };
+    let Ok(file) = std::fs::File::options().write(true).open(path) else {
+        return Ok(false);
+    };
     file.write_all_at(&damaged[at..=at], at as u64)?;
     sleep(time).await;
     broker.child.kill();

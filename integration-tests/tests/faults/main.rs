@@ -65,13 +65,21 @@ enum Part {
     #[command(hide = true)]
     Broker(servers::BrokerArguments),
     #[command(hide = true)]
-    Producer { nameservers: String, serial: u16, rate: u32 },
+    Producer {
+        nameservers: String,
+        serial: u16,
+        rate: u32,
+    },
     #[command(hide = true)]
     Consumer { nameservers: String, member: u8 },
 }
 
 fn or_all<T: ValueEnum>(chosen: &[T]) -> &[T] {
-    if chosen.is_empty() { T::value_variants() } else { chosen }
+    if chosen.is_empty() {
+        T::value_variants()
+    } else {
+        chosen
+    }
 }
 
 fn name_of(value: &impl ValueEnum) -> String {
@@ -80,36 +88,70 @@ fn name_of(value: &impl ValueEnum) -> String {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<ExitCode> {
-    let Arguments { seed, shape, flush, rounds, rate, only, part } = Arguments::parse();
+    let Arguments {
+        seed,
+        shape,
+        flush,
+        rounds,
+        rate,
+        only,
+        part,
+    } = Arguments::parse();
     if let Some(part) = part {
-        tracing_subscriber::fmt().with_ansi(false).with_target(false).with_writer(std::io::stderr).init();
+        tracing_subscriber::fmt()
+            .with_ansi(false)
+            .with_target(false)
+            .with_writer(std::io::stderr)
+            .init();
         match part {
             Part::Nameserver { address } => servers::nameserver(&address).await?,
             Part::Broker(arguments) => servers::broker(arguments).await?,
-            Part::Producer { nameservers, serial, rate } => {
-                clients::produce(&nameservers, serial, rate).await?
-            }
-            Part::Consumer { nameservers, member } => clients::consume(&nameservers, member).await?,
+            Part::Producer {
+                nameservers,
+                serial,
+                rate,
+            } => clients::produce(&nameservers, serial, rate).await?,
+            Part::Consumer {
+                nameservers,
+                member,
+            } => clients::consume(&nameservers, member).await?,
         }
         return Ok(ExitCode::SUCCESS);
     }
 
     let mut totals = Totals::default();
-    for (&shape, &flush) in
-        or_all(&shape).iter().flat_map(|shape| or_all(&flush).iter().map(move |flush| (shape, flush)))
+    for (&shape, &flush) in or_all(&shape)
+        .iter()
+        .flat_map(|shape| or_all(&flush).iter().map(move |flush| (shape, flush)))
     {
-        let (mode, dir) = (Mode { shape, flush }, tempfile::Builder::new().prefix("mrmq-faults-").tempdir()?);
+        let (mode, dir) = (
+            Mode { shape, flush },
+            tempfile::Builder::new().prefix("mrmq-faults-").tempdir()?,
+        );
         let mut repeat = format!(
             "--seed {seed} --shape {} --flush {} --rounds {rounds} --rate {rate}",
             name_of(&shape),
             name_of(&flush)
         );
-        only.iter().for_each(|kind| repeat += &format!(" --only {}", name_of(kind)));
+        only.iter()
+            .for_each(|kind| repeat += &format!(" --only {}", name_of(kind)));
         println!("{repeat}");
-        match (Run { mode, seed, rounds, rate, kinds: or_all(&only) }).go(dir.path()).await {
+        match (Run {
+            mode,
+            seed,
+            rounds,
+            rate,
+            kinds: or_all(&only),
+        })
+        .go(dir.path())
+        .await
+        {
             Ok(of_run) => totals += of_run,
             Err(error) => {
-                println!("FAILED: {error:#}\nThe logs and the data are in {}", dir.keep().display());
+                println!(
+                    "FAILED: {error:#}\nThe logs and the data are in {}",
+                    dir.keep().display()
+                );
                 println!("To repeat it: cargo test --workspace --test faults -- {repeat}");
                 return Ok(ExitCode::FAILURE);
             }
@@ -118,10 +160,18 @@ async fn main() -> anyhow::Result<ExitCode> {
     println!("In all: {totals}");
     let has_slaves = or_all(&shape).iter().any(|shape| shape.copies() > 1);
     for kind in only.iter().filter(|kind| has_slaves || !kind.needs_slave()) {
-        anyhow::ensure!(totals.faults.contains_key(kind), "{kind:?} never took effect");
+        anyhow::ensure!(
+            totals.faults.contains_key(kind),
+            "{kind:?} never took effect"
+        );
     }
-    let cuts_power = or_all(&only).iter().any(|kind| matches!(kind, Kind::PowerCut | Kind::Blackout));
-    anyhow::ensure!(totals.dropped_pages > 0 || !cuts_power, "no power cut dropped a page");
+    let cuts_power = or_all(&only)
+        .iter()
+        .any(|kind| matches!(kind, Kind::PowerCut | Kind::Blackout));
+    anyhow::ensure!(
+        totals.dropped_pages > 0 || !cuts_power,
+        "no power cut dropped a page"
+    );
     if shape.is_empty() && flush.is_empty() && only.is_empty() && rounds > 1 {
         require_every_operation(&totals)?;
     }
@@ -131,7 +181,10 @@ async fn main() -> anyhow::Result<ExitCode> {
 /// A run of every mode must have put each check of an operation to the test.
 fn require_every_operation(totals: &Totals) -> anyhow::Result<()> {
     for kind in OPERATIONS {
-        anyhow::ensure!(totals.faults.contains_key(&kind), "{kind:?} never took effect");
+        anyhow::ensure!(
+            totals.faults.contains_key(&kind),
+            "{kind:?} never took effect"
+        );
     }
     for what in checker::OPERATION_COUNTS {
         anyhow::ensure!(totals.counts.contains_key(what), "no message was {what}");

@@ -38,7 +38,11 @@ impl Shape {
 
     /// Brokers in each group.
     pub fn copies(self) -> usize {
-        if matches!(self, Self::AsyncPairs | Self::SyncPairs) { 2 } else { 1 }
+        if matches!(self, Self::AsyncPairs | Self::SyncPairs) {
+            2
+        } else {
+            1
+        }
     }
 }
 
@@ -114,11 +118,17 @@ impl Allowance {
 
 impl Kind {
     pub fn needs_slave(self) -> bool {
-        matches!(self, Self::KillInCatchUp | Self::Wipe | Self::Promotion | Self::Failover)
+        matches!(
+            self,
+            Self::KillInCatchUp | Self::Wipe | Self::Promotion | Self::Failover
+        )
     }
 
     pub fn drops_pages(self) -> bool {
-        matches!(self, Self::PowerCut | Self::PowerCutMidway | Self::Blackout | Self::FailedSync)
+        matches!(
+            self,
+            Self::PowerCut | Self::PowerCutMidway | Self::Blackout | Self::FailedSync
+        )
     }
 
     fn hits_every_group(self) -> bool {
@@ -152,11 +162,16 @@ impl Kind {
     }
 
     fn stops_a_broker(self) -> bool {
-        let is_kill =
-            matches!(self, Self::Kill | Self::KillInRecovery | Self::KillInTrim | Self::KillInCatchUp);
+        let is_kill = matches!(
+            self,
+            Self::Kill | Self::KillInRecovery | Self::KillInTrim | Self::KillInCatchUp
+        );
         is_kill
             || self.drops_pages()
-            || matches!(self, Self::Wipe | Self::FullDisk | Self::FailedWrite | Self::FlippedBit)
+            || matches!(
+                self,
+                Self::Wipe | Self::FullDisk | Self::FailedWrite | Self::FlippedBit
+            )
             || self == Self::RecreateTopic
     }
 }
@@ -175,12 +190,19 @@ pub struct Planner {
 
 impl Planner {
     pub fn new(mode: Mode, kinds: &[Kind], seed: u64) -> Self {
-        let kinds: Vec<_> =
-            kinds.iter().copied().filter(|kind| mode.shape.copies() > 1 || !kind.needs_slave()).collect();
+        let kinds: Vec<_> = kinds
+            .iter()
+            .copied()
+            .filter(|kind| mode.shape.copies() > 1 || !kind.needs_slave())
+            .collect();
         // The first two cards are fixed, so that any three modes in a row have every operation.
         let mode_number = 2 * mode.shape as usize + mode.flush as usize;
-        let operation = OPERATIONS[(seed as usize % OPERATIONS.len() + mode_number) % OPERATIONS.len()];
-        let deck = [operation, Kind::PowerCut].into_iter().filter(|kind| kinds.contains(kind)).collect();
+        let operation =
+            OPERATIONS[(seed as usize % OPERATIONS.len() + mode_number) % OPERATIONS.len()];
+        let deck = [operation, Kind::PowerCut]
+            .into_iter()
+            .filter(|kind| kinds.contains(kind))
+            .collect();
         Self {
             mode,
             groups: mode.shape.groups(),
@@ -194,7 +216,12 @@ impl Planner {
     fn deal(&mut self) -> Option<Kind> {
         if self.deck.is_empty() && self.is_first_shuffle {
             self.is_first_shuffle = false;
-            self.deck = self.kinds.iter().copied().filter(|kind| !OPERATIONS.contains(kind)).collect();
+            self.deck = self
+                .kinds
+                .iter()
+                .copied()
+                .filter(|kind| !OPERATIONS.contains(kind))
+                .collect();
             self.random.shuffle(&mut self.deck);
         }
         if self.deck.is_empty() {
@@ -215,15 +242,25 @@ impl Planner {
         let longest_ms = if random.u8(..12) == 0 { 14_000 } else { 2000 };
         for _ in 0..random.usize(1..=6) {
             let Some(kind) = self.deal() else { break };
-            let group = if random.u8(..4) == 0 { random.usize(..self.groups) } else { target };
+            let group = if random.u8(..4) == 0 {
+                random.usize(..self.groups)
+            } else {
+                target
+            };
             // No promise covers the loss of both disks, and an operator promotes once.
             let is_alike = |other: &Fault| {
                 other.kind == kind && kind == Kind::Wipe || other.kind.promotes() && kind.promotes()
             };
-            if faults.iter().any(|other| other.group == group && is_alike(other)) {
+            if faults
+                .iter()
+                .any(|other| other.group == group && is_alike(other))
+            {
                 continue;
             }
-            if let Some(other) = faults.iter().find(|other| !kind.can_share_a_round(other.kind)) {
+            if let Some(other) = faults
+                .iter()
+                .find(|other| !kind.can_share_a_round(other.kind))
+            {
                 if other.kind != kind && !put_off.contains(&kind) {
                     put_off.push(kind);
                 }
@@ -239,7 +276,14 @@ impl Planner {
             };
             let [after, lasts] =
                 [0..1000, 100..longest_ms].map(|range| Duration::from_millis(random.u64(range)));
-            faults.push(Fault { kind, group, hits_master, after, lasts, seed: random.u64(..) });
+            faults.push(Fault {
+                kind,
+                group,
+                hits_master,
+                after,
+                lasts,
+                seed: random.u64(..),
+            });
         }
         self.deck.extend(put_off.into_iter().rev());
         if faults.iter().any(|fault| fault.kind == Kind::AddGroup) {
@@ -257,15 +301,20 @@ pub fn runs_alone(faults: &[Fault], group: usize) -> bool {
 }
 
 pub fn allowance(Mode { shape, flush }: Mode, faults: &[Fault], group: usize) -> Allowance {
-    let here: Vec<_> =
-        faults.iter().filter(|fault| fault.group == group || fault.kind.hits_every_group()).collect();
+    let here: Vec<_> = faults
+        .iter()
+        .filter(|fault| fault.group == group || fault.kind.hits_every_group())
+        .collect();
     let any = |is_it: &dyn Fn(Kind) -> bool| here.iter().any(|fault| is_it(fault.kind));
     let promotes = any(&Kind::promotes);
     // Whether the broker that was the master, or the other, has lost something that it had confirmed.
     let [master_loses, slave_loses] = [true, false].map(|is_master| {
-        let mut on_it =
-            here.iter().filter(|fault| fault.hits_master == is_master || fault.kind == Kind::Blackout);
-        on_it.any(|fault| fault.kind == Kind::Wipe || flush == Flush::Async && fault.kind.drops_pages())
+        let mut on_it = here
+            .iter()
+            .filter(|fault| fault.hits_master == is_master || fault.kind == Kind::Blackout);
+        on_it.any(|fault| {
+            fault.kind == Kind::Wipe || flush == Flush::Async && fault.kind.drops_pages()
+        })
     });
     Allowance {
         loses_tail: match shape {
@@ -274,7 +323,12 @@ pub fn allowance(Mode { shape, flush }: Mode, faults: &[Fault], group: usize) ->
             _ => master_loses || promotes && slave_loses,
         },
         sets_tail_aside: shape == Shape::AsyncPairs && promotes && any(&Kind::may_hide_a_master),
-        forgets_sends: any(&|kind| matches!(kind, Kind::FullDisk | Kind::PowerCutMidway | Kind::ClockStep)),
+        forgets_sends: any(&|kind| {
+            matches!(
+                kind,
+                Kind::FullDisk | Kind::PowerCutMidway | Kind::ClockStep
+            )
+        }),
         has_wrong_clock: any(&|kind| kind == Kind::ClockStep),
         restarts: promotes || any(&Kind::stops_a_broker),
     }

@@ -34,8 +34,18 @@ enum Absence {
 }
 
 pub async fn keep_messages(cluster: &Cluster) -> Result<()> {
-    let retention = Retention { keep_ms: Some(KEPT_FOR.as_millis() as u64), max_age_ms: None };
-    insist(async || cluster.mq.admin().set_retention(RECREATED_TOPIC, retention).await).await?;
+    let retention = Retention {
+        keep_ms: Some(KEPT_FOR.as_millis() as u64),
+        max_age_ms: None,
+    };
+    insist(async || {
+        cluster
+            .mq
+            .admin()
+            .set_retention(RECREATED_TOPIC, retention)
+            .await
+    })
+    .await?;
     Ok(())
 }
 
@@ -43,7 +53,10 @@ pub async fn keep_messages(cluster: &Cluster) -> Result<()> {
 async fn delete_and_create(cluster: &Cluster) -> Result<Range<Time>> {
     let admin = cluster.mq.admin();
     let start = now();
-    let delete = async || match admin.delete_topic_with(RECREATED_TOPIC, Safety::Forced).await {
+    let delete = async || match admin
+        .delete_topic_with(RECREATED_TOPIC, Safety::Forced)
+        .await
+    {
         // An earlier attempt has succeeded after all.
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         outcome => outcome,
@@ -87,7 +100,10 @@ async fn run_alone(cluster: &Cluster, fault: &Fault, away: &[&Broker]) -> Result
     let start = now();
     start_all(away);
     sleep(fault.lasts).await;
-    cluster.history.await_acknowledgement(Sort::Scratch, fault.group, start).await?;
+    cluster
+        .history
+        .await_acknowledgement(Sort::Scratch, fault.group, start)
+        .await?;
     let end = now();
     start_all(&others);
     Ok(start..end)
@@ -120,9 +136,14 @@ pub async fn recreate_topic(cluster: &Cluster, fault: &Fault) -> Result<()> {
     let mut unknown_during = None;
     match absence {
         Absence::Killed => start_all(&away),
-        Absence::KilledAndBackFirst => unknown_during = Some(run_alone(cluster, fault, &away).await?),
+        Absence::KilledAndBackFirst => {
+            unknown_during = Some(run_alone(cluster, fault, &away).await?)
+        }
         Absence::CutOff => set_server_links(&away, Flow::Open),
     }
-    cluster.history.operations.lock().deletions.push(Deletion { call, unknown_during });
+    cluster.history.operations.lock().deletions.push(Deletion {
+        call,
+        unknown_during,
+    });
     Ok(())
 }

@@ -59,35 +59,54 @@ pub async fn within<T>(
 
 /// Repeats an operator's command until it succeeds.
 pub async fn insist<T>(mut command: impl AsyncFnMut() -> mrmq_client::Result<T>) -> Result<T> {
-    within(OPERATION_TIMEOUT, async || Ok(command().await.map_err(|error| error.to_string()))).await
+    within(OPERATION_TIMEOUT, async || {
+        Ok(command().await.map_err(|error| error.to_string()))
+    })
+    .await
 }
 
 /// Waits until each group is well, has acknowledged a send of each producer, and has delivered to each consumer group.
 /// Returns the masters.
 async fn resumed(cluster: &Cluster, since: Time) -> Result<Vec<usize>> {
-    let producers = cluster.producer_serials.each_ref().map(|serial| Ok(serial.load(SeqCst)));
+    let producers = cluster
+        .producer_serials
+        .each_ref()
+        .map(|serial| Ok(serial.load(SeqCst)));
     let clients = producers.into_iter().chain(RUNNING_GROUPS.map(Err));
-    let mut unserved: BTreeSet<_> =
-        clients.flat_map(|client| (0..cluster.group_count()).map(move |group| (client, group))).collect();
+    let mut unserved: BTreeSet<_> = clients
+        .flat_map(|client| (0..cluster.group_count()).map(move |group| (client, group)))
+        .collect();
     let mut read = cluster.history.entries.lock().len();
     within(RESUMES_WITHIN, async || {
         if let Some(child) = cluster.children().find(|child| !child.is_running()) {
             bail!("{} has exited; see {}", child.name, child.log.display());
         }
-        let entries = cluster.history.entries.lock().get(read..).unwrap_or_default().to_vec();
+        let entries = cluster
+            .history
+            .entries
+            .lock()
+            .get(read..)
+            .unwrap_or_default()
+            .to_vec();
         read += entries.len();
         for entry in entries.into_iter().filter(|entry| entry.time > since) {
             match entry.what {
-                What::Acknowledged => unserved.remove(&(Ok(entry.serial.producer()), entry.place.broker)),
+                What::Acknowledged => {
+                    unserved.remove(&(Ok(entry.serial.producer()), entry.place.broker))
+                }
                 What::Handled(group) => unserved.remove(&(Err(group), entry.place.broker)),
                 _ => false,
             };
         }
-        let complaint = format!("these producers and groups are not served by these brokers: {unserved:?}");
-        Ok(cluster
-            .masters()
-            .await
-            .and_then(|masters| if unserved.is_empty() { Ok(masters) } else { Err(complaint) }))
+        let complaint =
+            format!("these producers and groups are not served by these brokers: {unserved:?}");
+        Ok(cluster.masters().await.and_then(|masters| {
+            if unserved.is_empty() {
+                Ok(masters)
+            } else {
+                Err(complaint)
+            }
+        }))
     })
     .await
     .context("traffic did not resume")
@@ -104,7 +123,13 @@ impl Run<'_> {
         cluster
             .mq
             .admin()
-            .set_retention("news", Retention { keep_ms: Some(60_000), max_age_ms: None })
+            .set_retention(
+                "news",
+                Retention {
+                    keep_ms: Some(60_000),
+                    max_age_ms: None,
+                },
+            )
             .await?;
         recreation::keep_messages(&cluster).await?;
         readers::subscribe_stopped_groups(&cluster).await?;
@@ -113,8 +138,12 @@ impl Run<'_> {
         // Under ASYNC_FLUSH, the topics and the groups must outlast the first fault.
         tokio::time::sleep(Duration::from_secs(1)).await;
 
-        let (mut planner, mut totals) = (Planner::new(self.mode, self.kinds, self.seed), Totals::default());
-        let (dropped_pages, mut spells, mut set_aside) = (AtomicUsize::new(0), Vec::new(), BTreeSet::new());
+        let (mut planner, mut totals) = (
+            Planner::new(self.mode, self.kinds, self.seed),
+            Totals::default(),
+        );
+        let (dropped_pages, mut spells, mut set_aside) =
+            (AtomicUsize::new(0), Vec::new(), BTreeSet::new());
         for number in 1..=self.rounds {
             let faults = planner.next_round();
             if faults.iter().any(|fault| fault.kind == Kind::RecreateTopic) {
@@ -132,32 +161,61 @@ impl Run<'_> {
             };
             let kinds = round.play().await.with_context(describe)?;
             let (healed, last_loss) = (now(), round.last_loss.into_inner());
-            let delay = |fault: &Fault| if fault.kind == Kind::Wipe { Duration::ZERO } else { fault.after };
+            let delay = |fault: &Fault| {
+                if fault.kind == Kind::Wipe {
+                    Duration::ZERO
+                } else {
+                    fault.after
+                }
+            };
             let first_fault = start + faults.iter().map(delay).min().unwrap_or_default();
             masters = resumed(&cluster, healed).await.with_context(describe)?;
             let end = now();
-            println!("  round {number} at {start:.1?}: {kinds:?}; resumed in {:.1?}", end - healed);
-            kinds.into_iter().for_each(|kind| *totals.faults.entry(kind).or_default() += 1);
+            println!(
+                "  round {number} at {start:.1?}: {kinds:?}; resumed in {:.1?}",
+                end - healed
+            );
+            kinds
+                .into_iter()
+                .for_each(|kind| *totals.faults.entry(kind).or_default() += 1);
             totals.slowest_resumption = totals.slowest_resumption.max(end - healed);
             for group in 0..cluster.group_count() {
                 // No fault hits a group in the round that adds it.
                 let is_new = group >= groups_before;
-                let allowance =
-                    if is_new { Allowance::default() } else { plan::allowance(self.mode, &faults, group) };
-                spells.push(Spell { group, time: start..end, tail: first_fault..last_loss, allowance });
+                let allowance = if is_new {
+                    Allowance::default()
+                } else {
+                    plan::allowance(self.mode, &faults, group)
+                };
+                spells.push(Spell {
+                    group,
+                    time: start..end,
+                    tail: first_fault..last_loss,
+                    allowance,
+                });
             }
             // A later round may wipe the disk.
             set_aside.extend(aftermath::take_set_aside(&cluster)?);
         }
         totals.dropped_pages = dropped_pages.into_inner();
         resizing::await_trims_on_added_groups(&cluster).await?;
-        cluster.producers.iter().for_each(|producer| producer.order(Order::Stop));
-        within(DRAINS_WITHIN, async || Ok(aftermath::is_drained(&cluster).await))
-            .await
-            .context("the cluster did not drain")?;
-        let backlogs = try_join_all(STOPPED_GROUPS.map(|group| readers::read_backlog(&cluster, group)));
+        cluster
+            .producers
+            .iter()
+            .for_each(|producer| producer.order(Order::Stop));
+        within(DRAINS_WITHIN, async || {
+            Ok(aftermath::is_drained(&cluster).await)
+        })
+        .await
+        .context("the cluster did not drain")?;
+        let backlogs =
+            try_join_all(STOPPED_GROUPS.map(|group| readers::read_backlog(&cluster, group)));
         tokio::try_join!(backlogs, readers::read_as_newcomer(&cluster))?;
-        cluster.producers.iter().chain(&cluster.consumers).for_each(|client| _ = client.kill());
+        cluster
+            .producers
+            .iter()
+            .chain(&cluster.consumers)
+            .for_each(|client| _ = client.kill());
         let dead_letters = aftermath::dead_letters(&cluster).await?;
         let operations = std::mem::take(&mut *cluster.history.operations.lock());
         let evidence = Evidence {
@@ -177,8 +235,14 @@ impl Run<'_> {
 
 impl std::ops::AddAssign for Totals {
     fn add_assign(&mut self, other: Self) {
-        other.faults.into_iter().for_each(|(kind, count)| *self.faults.entry(kind).or_default() += count);
-        other.counts.into_iter().for_each(|(what, count)| *self.counts.entry(what).or_default() += count);
+        other
+            .faults
+            .into_iter()
+            .for_each(|(kind, count)| *self.faults.entry(kind).or_default() += count);
+        other
+            .counts
+            .into_iter()
+            .for_each(|(what, count)| *self.counts.entry(what).or_default() += count);
         self.dropped_pages += other.dropped_pages;
         self.slowest_resumption = self.slowest_resumption.max(other.slowest_resumption);
     }
@@ -186,7 +250,12 @@ impl std::ops::AddAssign for Totals {
 
 impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { faults, dropped_pages, slowest_resumption, counts } = self;
+        let Self {
+            faults,
+            dropped_pages,
+            slowest_resumption,
+            counts,
+        } = self;
         write!(
             f,
             "{} faults {faults:?}; {dropped_pages} pages dropped; resumed within {slowest_resumption:.1?}; {counts:?}",

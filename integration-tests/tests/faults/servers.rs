@@ -69,18 +69,37 @@ impl Disk for MortalDisk {
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         let segments = dir.ends_with("commitlog").then(|| segment_count(dir));
-        self.step(segments.is_some_and(|now| now < std::mem::replace(&mut *self.segments.lock(), now)));
+        self.step(
+            segments.is_some_and(|now| now < std::mem::replace(&mut *self.segments.lock(), now)),
+        );
         self.disk.sync_dir(dir)
     }
 }
 
-pub async fn broker(BrokerArguments { platter, orders, settings }: BrokerArguments) -> Result<()> {
+pub async fn broker(
+    BrokerArguments {
+        platter,
+        orders,
+        settings,
+    }: BrokerArguments,
+) -> Result<()> {
     let disk = FaultyDisk::on(SimulatedDisk::at(&platter));
-    let disk = Arc::new(MortalDisk { disk, last_moment: Mutex::default(), segments: Mutex::default() });
-    let (mut config, clock, stop) = (Config::new(""), Arc::<TestClock>::default(), CancellationToken::new());
+    let disk = Arc::new(MortalDisk {
+        disk,
+        last_moment: Mutex::default(),
+        segments: Mutex::default(),
+    });
+    let (mut config, clock, stop) = (
+        Config::new(""),
+        Arc::<TestClock>::default(),
+        CancellationToken::new(),
+    );
     (config.store.disk, config.time) = (disk.clone(), clock.clone());
     config.store.checkpoint_interval = Duration::from_secs(2);
-    for (key, value) in settings.iter().filter_map(|setting| setting.split_once('=')) {
+    for (key, value) in settings
+        .iter()
+        .filter_map(|setting| setting.split_once('='))
+    {
         config.set(key, value)?;
     }
     let (stopping, skew_ms) = (stop.clone(), AtomicI64::new(0));
@@ -93,10 +112,15 @@ pub async fn broker(BrokerArguments { platter, orders, settings }: BrokerArgumen
         Order::Die(moment) => *disk.last_moment.lock() = Some(moment),
         Order::Stop => stopping.cancel(),
     };
-    serde_json::from_str::<Vec<Order>>(&orders)?.into_iter().for_each(&obey);
+    serde_json::from_str::<Vec<Order>>(&orders)?
+        .into_iter()
+        .for_each(&obey);
     take_orders(obey);
     let listener = TcpListener::bind(config.listen).await?;
-    Ok(Broker::start(config, listener, stop).await?.stopped().await?)
+    Ok(Broker::start(config, listener, stop)
+        .await?
+        .stopped()
+        .await?)
 }
 
 pub async fn nameserver(address: &str) -> Result<()> {

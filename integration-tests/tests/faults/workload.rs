@@ -11,8 +11,15 @@ pub const DORMANT_TOPIC: &str = "archive";
 pub const OCCASIONAL_TOPIC: &str = "reports";
 /// The topic that is deleted and created again. Only [`Group::Newcomer`] reads it.
 pub const RECREATED_TOPIC: &str = "scratch";
-pub const TOPICS: [&str; 7] =
-    [DORMANT_TOPIC, OCCASIONAL_TOPIC, RECREATED_TOPIC, "plain", "keyed", "held", "news"];
+pub const TOPICS: [&str; 7] = [
+    DORMANT_TOPIC,
+    OCCASIONAL_TOPIC,
+    RECREATED_TOPIC,
+    "plain",
+    "keyed",
+    "held",
+    "news",
+];
 /// Enough that each of three broker groups has some key.
 const KEYS_PER_PRODUCER: u64 = 16;
 /// A key's messages come in runs, so that even with no backlog, some are ready to overtake one that has failed.
@@ -77,8 +84,14 @@ pub const GROUPS: [Group; 9] = {
     [Retrying, Tagged, Sql, Orderly, FirstListener, SecondListener, Dormant, Occasional, Newcomer]
 };
 /// The groups whose members are in the consumer processes.
-pub const RUNNING_GROUPS: [Group; 6] =
-    [Group::Retrying, Group::Tagged, Group::Sql, Group::Orderly, Group::FirstListener, Group::SecondListener];
+pub const RUNNING_GROUPS: [Group; 6] = [
+    Group::Retrying,
+    Group::Tagged,
+    Group::Sql,
+    Group::Orderly,
+    Group::FirstListener,
+    Group::SecondListener,
+];
 pub const STOPPED_GROUPS: [Group; 2] = [Group::Dormant, Group::Occasional];
 
 /// Broker groups go by number.
@@ -126,7 +139,10 @@ impl Serial {
     }
 
     pub fn order_key(self) -> (u16, u64) {
-        (self.producer(), self.number() / MESSAGES_PER_KEY_RUN % KEYS_PER_PRODUCER)
+        (
+            self.producer(),
+            self.number() / MESSAGES_PER_KEY_RUN % KEYS_PER_PRODUCER,
+        )
     }
 
     /// It may move to another broker group when it is retried, and so be stored twice.
@@ -139,7 +155,10 @@ impl Serial {
     }
 
     pub fn delay(self) -> Option<Duration> {
-        let is_delayed = matches!(self.sort(), Sort::Delayed | Sort::Scheduled | Sort::Cancelled);
+        let is_delayed = matches!(
+            self.sort(),
+            Sort::Delayed | Sort::Scheduled | Sort::Cancelled
+        );
         is_delayed.then(|| Duration::from_millis(200 + self.number() * 397 % 3000))
     }
 
@@ -152,15 +171,26 @@ impl Serial {
     }
 
     fn tag(self) -> &'static str {
-        if self.number().is_multiple_of(10) { "rare" } else { "common" }
+        if self.number().is_multiple_of(10) {
+            "rare"
+        } else {
+            "common"
+        }
     }
 
     fn body(self) -> Vec<u8> {
         // Now and then it is large enough to be compressed.
-        let copies = if self.number() % 211 == 3 { 1000 } else { 1 + self.number() as usize % 7 };
-        [self.0.to_le_bytes(), self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes()]
-            .concat()
-            .repeat(copies)
+        let copies = if self.number() % 211 == 3 {
+            1000
+        } else {
+            1 + self.number() as usize % 7
+        };
+        [
+            self.0.to_le_bytes(),
+            self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes(),
+        ]
+        .concat()
+        .repeat(copies)
     }
 
     /// `queue` is for the sorts that name one.
@@ -170,9 +200,9 @@ impl Serial {
         match (self.sort(), self.delay()) {
             _ if self.roams() => message,
             (Sort::Keyed, _) => message.order_key(format!("{:?}", self.order_key())),
-            (Sort::Scheduled, Some(delay)) => {
-                message.queue(queue.clone()).deliver_at(SystemTime::now() + delay)
-            }
+            (Sort::Scheduled, Some(delay)) => message
+                .queue(queue.clone())
+                .deliver_at(SystemTime::now() + delay),
             (_, Some(delay)) => message.queue(queue.clone()).delay(delay),
             (_, None) => message.queue(queue.clone()),
         }
@@ -187,7 +217,13 @@ impl Serial {
 
 impl std::fmt::Debug for Serial {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:?} {} of producer {}", self.sort(), self.number(), self.producer())
+        write!(
+            f,
+            "{:?} {} of producer {}",
+            self.sort(),
+            self.number(),
+            self.producer()
+        )
     }
 }
 

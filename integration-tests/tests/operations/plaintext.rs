@@ -23,12 +23,24 @@ async fn in_own_network(test: impl Future<Output = ()>) {
     if std::env::var_os(IN_NAMESPACE_VARIABLE).is_some() {
         return test.await;
     }
-    let script = format!(r#"ip link set lo up && ip address add {OTHER_HOST}/32 dev lo && exec "$0" "$@""#);
+    let script =
+        format!(r#"ip link set lo up && ip address add {OTHER_HOST}/32 dev lo && exec "$0" "$@""#);
     let mut command = Command::new("unshare");
-    command.args(["--map-root-user", "--net", "sh", "-c", &script]).env(IN_NAMESPACE_VARIABLE, "1");
+    command
+        .args(["--map-root-user", "--net", "sh", "-c", &script])
+        .env(IN_NAMESPACE_VARIABLE, "1");
     command.arg(std::env::current_exe().unwrap());
-    command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]);
-    assert!(Process::run(&mut command).await.succeeded().contains("1 passed"));
+    command.args([
+        "--exact",
+        "--nocapture",
+        std::thread::current().name().unwrap(),
+    ]);
+    assert!(
+        Process::run(&mut command)
+            .await
+            .succeeded()
+            .contains("1 passed")
+    );
 }
 
 fn with_key() -> Access {
@@ -37,7 +49,11 @@ fn with_key() -> Access {
 
 fn write_access_file(dir: &tempfile::TempDir) -> PathBuf {
     let path = dir.path().join("keys.toml");
-    std::fs::write(&path, format!("[servers]\nsecret = {SECRET:?}\ncluster = true\n")).unwrap();
+    std::fs::write(
+        &path,
+        format!("[servers]\nsecret = {SECRET:?}\ncluster = true\n"),
+    )
+    .unwrap();
     path
 }
 
@@ -48,7 +64,8 @@ async fn start_on_other_host(node: &mut Node) {
 
 /// A name server on loopback, and a broker beyond it.
 async fn split_cluster(security: SecuritySettings) -> TestCluster {
-    let mut cluster = TestCluster::secured(security, &with_key().allow_plaintext_credentials()).await;
+    let mut cluster =
+        TestCluster::secured(security, &with_key().allow_plaintext_credentials()).await;
     start_on_other_host(cluster.add("broker-a", &[("allowPlaintextCredentials", "true")])).await;
     cluster
 }
@@ -59,34 +76,70 @@ async fn assert_every_call_is_refused_at_once(nameserver: &str) {
     let producer = mq.producer().timeout(PATIENCE).build().unwrap();
     let nameserver = nameserver.to_owned();
     let send_blocking = move || {
-        let producer =
-            blocking::Producer::with_settings(&nameserver, &with_key(), |builder| builder.timeout(PATIENCE));
+        let producer = blocking::Producer::with_settings(&nameserver, &with_key(), |builder| {
+            builder.timeout(PATIENCE)
+        });
         producer.unwrap().send(Message::new("t", "x"))
     };
     let errors: [Error; 5] = [
-        producer.send(Message::new("t", "x")).await.unwrap_err().into(),
-        producer.send(Message::new("t", "x").order_key("k")).await.unwrap_err().into(),
-        tokio::task::spawn_blocking(send_blocking).await.unwrap().unwrap_err().into(),
-        mq.consumer("g", StartFrom::First).subscribe("t").stream().await.unwrap_err(),
+        producer
+            .send(Message::new("t", "x"))
+            .await
+            .unwrap_err()
+            .into(),
+        producer
+            .send(Message::new("t", "x").order_key("k"))
+            .await
+            .unwrap_err()
+            .into(),
+        tokio::task::spawn_blocking(send_blocking)
+            .await
+            .unwrap()
+            .unwrap_err()
+            .into(),
+        mq.consumer("g", StartFrom::First)
+            .subscribe("t")
+            .stream()
+            .await
+            .unwrap_err(),
         mq.admin().create_topic("u", None).await.unwrap_err(),
     ];
     for error in errors {
         let text = error.to_string();
-        assert!(error.kind() == ErrorKind::Denied && !error.may_be_stored(), "{text}");
-        assert!(text.contains("without TLS") && text.contains("MRMQ_ALLOW_PLAINTEXT_CREDENTIALS"), "{text}");
+        assert!(
+            error.kind() == ErrorKind::Denied && !error.may_be_stored(),
+            "{text}"
+        );
+        assert!(
+            text.contains("without TLS") && text.contains("MRMQ_ALLOW_PLAINTEXT_CREDENTIALS"),
+            "{text}"
+        );
     }
     assert!(started.elapsed() < PATIENCE / 2);
 }
 
 async fn was_dialled(listener: &TcpListener) -> bool {
-    tokio::time::timeout(Duration::ZERO, listener.accept()).await.is_ok()
+    tokio::time::timeout(Duration::ZERO, listener.accept())
+        .await
+        .is_ok()
 }
 
 async fn query_route(nameserver: &str, authorization: &str) -> Result<(), tonic::Status> {
-    let topic = Some(apache::Resource { name: "t".into(), ..Default::default() });
-    let mut request = tonic::Request::new(apache::QueryRouteRequest { topic, endpoints: None });
-    request.metadata_mut().insert("authorization", authorization.parse().unwrap());
-    MessagingServiceClient::new(Connection::to(nameserver).unwrap()).query_route(request).await.map(drop)
+    let topic = Some(apache::Resource {
+        name: "t".into(),
+        ..Default::default()
+    });
+    let mut request = tonic::Request::new(apache::QueryRouteRequest {
+        topic,
+        endpoints: None,
+    });
+    request
+        .metadata_mut()
+        .insert("authorization", authorization.parse().unwrap());
+    MessagingServiceClient::new(Connection::to(nameserver).unwrap())
+        .query_route(request)
+        .await
+        .map(drop)
 }
 
 #[tokio::test]
@@ -96,12 +149,20 @@ async fn a_client_does_not_dial_a_name_server_beyond_loopback_unless_it_is_told_
         let address = listener.local_addr().unwrap().to_string();
         let list_topics = |allowance: &str| {
             let mut command = mrmq(&address, &["topic", "list"]);
-            command.env("MRMQ_ACCESS_KEY", "servers").env("MRMQ_SECRET_KEY", SECRET);
+            command
+                .env("MRMQ_ACCESS_KEY", "servers")
+                .env("MRMQ_SECRET_KEY", SECRET);
             Process::spawn(command.env("MRMQ_ALLOW_PLAINTEXT_CREDENTIALS", allowance))
         };
         assert_every_call_is_refused_at_once(&address).await;
-        list_topics("").finish().await.failed_saying(&[&address, "without TLS", "MRMQ_TLS_CA"]);
-        list_topics("perhaps").finish().await.failed_saying(&["true or false"]);
+        list_topics("")
+            .finish()
+            .await
+            .failed_saying(&[&address, "without TLS", "MRMQ_TLS_CA"]);
+        list_topics("perhaps")
+            .finish()
+            .await
+            .failed_saying(&["true or false"]);
         assert!(!was_dialled(&listener).await);
 
         let _allowed = list_topics("true");
@@ -116,12 +177,23 @@ async fn a_client_does_not_follow_a_route_beyond_loopback_unless_it_is_told_to()
     in_own_network(async {
         let dir = tempfile::tempdir().unwrap();
         let access_file = Some(write_access_file(&dir));
-        let cluster = split_cluster(SecuritySettings { access_file, ..Default::default() }).await;
+        let cluster = split_cluster(SecuritySettings {
+            access_file,
+            ..Default::default()
+        })
+        .await;
         cluster.send_numbers("t", 0..1).await;
         // The name resolves to loopback, so only the broker's address is refused.
         let by_name = cluster.nameserver.replace("127.0.0.1", "localhost");
         let mq = Client::with_access(&by_name, &with_key()).unwrap();
-        assert!(mq.admin().create_topic("u", None).await.unwrap_err().to_string().contains(OTHER_HOST));
+        assert!(
+            mq.admin()
+                .create_topic("u", None)
+                .await
+                .unwrap_err()
+                .to_string()
+                .contains(OTHER_HOST)
+        );
         assert_every_call_is_refused_at_once(&by_name).await;
         assert_eq!(cluster.stored_and_delayed("t").await, (1, 0));
     })
@@ -135,13 +207,25 @@ async fn a_broker_keeps_its_cluster_key_on_loopback_unless_it_is_told_otherwise(
         let listener = TcpListener::bind((OTHER_HOST, 0)).await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let broker = |is_allowed: bool| {
-            let mut command = mrmq(&address, &["broker", "--listen", "127.0.0.1:0", "--data-dir"]);
-            command.arg(dir.path().join("store")).args(["--set", "mappedFileSizeCommitLog=1048576"]);
-            command.args(["--set", &format!("accessFile={}", write_access_file(&dir).display())]);
-            Process::spawn(command.args(["--set", &format!("allowPlaintextCredentials={is_allowed}")]))
+            let mut command = mrmq(
+                &address,
+                &["broker", "--listen", "127.0.0.1:0", "--data-dir"],
+            );
+            command
+                .arg(dir.path().join("store"))
+                .args(["--set", "mappedFileSizeCommitLog=1048576"]);
+            command.args([
+                "--set",
+                &format!("accessFile={}", write_access_file(&dir).display()),
+            ]);
+            Process::spawn(
+                command.args(["--set", &format!("allowPlaintextCredentials={is_allowed}")]),
+            )
         };
         let refusing = broker(false);
-        eventually!(refusing.stderr().contains("without TLS") && refusing.stderr().contains("tlsCaFile"));
+        eventually!(
+            refusing.stderr().contains("without TLS") && refusing.stderr().contains("tlsCaFile")
+        );
         refusing.kill().await;
         assert!(!was_dialled(&listener).await);
 
@@ -157,16 +241,29 @@ async fn a_name_server_passes_no_clients_key_on_beyond_loopback_unless_it_is_tol
     const AUTHORIZATION: &str = "Basic c2VydmVyczpzZXJ2ZXJzLXNlY3JldC0wMTIz";
     in_own_network(async {
         let dir = tempfile::tempdir().unwrap();
-        let keyed = SecuritySettings { access_file: Some(write_access_file(&dir)), ..Default::default() };
+        let keyed = SecuritySettings {
+            access_file: Some(write_access_file(&dir)),
+            ..Default::default()
+        };
         let refusing = split_cluster(keyed.clone()).await;
-        let refusal = query_route(&refusing.nameserver, AUTHORIZATION).await.unwrap_err();
+        let refusal = query_route(&refusing.nameserver, AUTHORIZATION)
+            .await
+            .unwrap_err();
         assert!(
             refusal.message().contains("without TLS") && refusal.message().contains("--tls-ca"),
             "{refusal}"
         );
 
-        let allowed = split_cluster(SecuritySettings { allow_plaintext_credentials: true, ..keyed }).await;
-        eventually!(query_route(&allowed.nameserver, AUTHORIZATION).await.is_ok());
+        let allowed = split_cluster(SecuritySettings {
+            allow_plaintext_credentials: true,
+            ..keyed
+        })
+        .await;
+        eventually!(
+            query_route(&allowed.nameserver, AUTHORIZATION)
+                .await
+                .is_ok()
+        );
     })
     .await;
 }
@@ -178,32 +275,54 @@ async fn a_name_server_with_no_keys_leaves_a_clients_key_out_of_what_it_passes_o
         let listener = TcpListener::bind((OTHER_HOST, 0)).await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let (noted, mut calls) = tokio::sync::mpsc::unbounded_channel();
-        let recorder = tower::service_fn(move |request: tonic::codegen::http::Request<tonic::body::Body>| {
-            noted.send((request.uri().path().to_owned(), request.headers().clone())).unwrap();
-            let answer = tower::service_fn(async |_: tonic::Request<()>| Ok(tonic::Response::new(())));
-            async move {
-                let mut grpc = tonic::server::Grpc::new(tonic_prost::ProstCodec::<(), ()>::default());
-                Ok::<_, std::convert::Infallible>(grpc.unary(answer, request).await)
-            }
-        });
+        let recorder = tower::service_fn(
+            move |request: tonic::codegen::http::Request<tonic::body::Body>| {
+                noted
+                    .send((request.uri().path().to_owned(), request.headers().clone()))
+                    .unwrap();
+                let answer =
+                    tower::service_fn(async |_: tonic::Request<()>| Ok(tonic::Response::new(())));
+                async move {
+                    let mut grpc =
+                        tonic::server::Grpc::new(tonic_prost::ProstCodec::<(), ()>::default());
+                    Ok::<_, std::convert::Infallible>(grpc.unary(answer, request).await)
+                }
+            },
+        );
         let incoming = tonic::transport::server::TcpIncoming::from(listener);
         tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(recorder, incoming));
 
         let cluster = TestCluster::without_brokers().await;
-        let mut broker =
-            v1::BrokerInfo { cluster: "c".into(), name: "broker-a".into(), address, ..Default::default() };
+        let mut broker = v1::BrokerInfo {
+            cluster: "c".into(),
+            name: "broker-a".into(),
+            address,
+            ..Default::default()
+        };
         broker.set_role(v1::Role::Master);
-        let registration = v1::Registration { broker: Some(broker), ..Default::default() };
-        let registrations =
-            tokio_stream::StreamExt::chain(tokio_stream::once(registration), tokio_stream::pending());
+        let registration = v1::Registration {
+            broker: Some(broker),
+            ..Default::default()
+        };
+        let registrations = tokio_stream::StreamExt::chain(
+            tokio_stream::once(registration),
+            tokio_stream::pending(),
+        );
         let mut nameserver = Connection::to(&cluster.nameserver).unwrap().name_server();
         let _listed = nameserver.register(registrations).await.unwrap();
 
         eventually!(
-            query_route(&cluster.nameserver, "MQv2-HMAC-SHA1 Credential=shop, Signature=00").await.is_ok()
+            query_route(
+                &cluster.nameserver,
+                "MQv2-HMAC-SHA1 Credential=shop, Signature=00"
+            )
+            .await
+            .is_ok()
         );
         let mut made = std::iter::from_fn(|| calls.try_recv().ok());
-        let (_, headers) = made.find(|(path, _)| path.ends_with("/QueryRoute")).unwrap();
+        let (_, headers) = made
+            .find(|(path, _)| path.ends_with("/QueryRoute"))
+            .unwrap();
         assert!(!headers.contains_key("authorization"), "{headers:?}");
     })
     .await;

@@ -21,7 +21,12 @@ autoCreateTopicEnable=false
 async fn run(file: impl AsRef<[u8]>, environment: &str, arguments: &[&str]) -> Finished {
     let conf = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(conf.path(), file).unwrap();
-    Process::run(mrmq(environment, &["broker", "-c"]).arg(conf.path()).args(arguments)).await
+    Process::run(
+        mrmq(environment, &["broker", "-c"])
+            .arg(conf.path())
+            .args(arguments),
+    )
+    .await
 }
 
 async fn effective(file: impl AsRef<[u8]>) -> String {
@@ -34,17 +39,22 @@ async fn a_file_reads_the_same_however_it_was_saved() {
     assert_says(&printed.stderr, &["deleteWhen", "ignored"]);
     let expected = printed.succeeded();
     assert!(
-        CLEAN
-            .lines()
-            .all(|line| line.starts_with("deleteWhen") || expected.lines().any(|printed| printed == line)),
+        CLEAN.lines().all(|line| line.starts_with("deleteWhen")
+            || expected.lines().any(|printed| printed == line)),
         "{expected}"
     );
 
     let variants: [Vec<u8>; 8] = [
         CLEAN.replace('\n', "\r\n").into(),
         format!("\u{feff}{}", CLEAN.trim_end()).into(),
-        format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        CLEAN.replace('=', " \t= ").replace('\n', " \t\n\n  ").into(),
+        format!("\u{feff}{CLEAN}")
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect(),
+        CLEAN
+            .replace('=', " \t= ")
+            .replace('\n', " \t\n\n  ")
+            .into(),
         CLEAN
             .replace("SLAVE", "Slave")
             .replace("ASYNC_FLUSH", "async_flush")
@@ -52,7 +62,11 @@ async fn a_file_reads_the_same_however_it_was_saved() {
             .replace("1m", "1M")
             .into(),
         // A comment in GBK, one with a Windows path, and one that ends in a backslash.
-        [b"#\xb4\xe6\xb4\xa2\xc2\xb7\xbe\xb6\n! C:\\users\\u\n# \x95\\\n", CLEAN.as_bytes()].concat(),
+        [
+            b"#\xb4\xe6\xb4\xa2\xc2\xb7\xbe\xb6\n! C:\\users\\u\n# \x95\\\n",
+            CLEAN.as_bytes(),
+        ]
+        .concat(),
         CLEAN
             .replace("ns2:9876", "ns2:9876;")
             .replace("brokerId=1", "brokerId==1;\n=")
@@ -61,7 +75,12 @@ async fn a_file_reads_the_same_however_it_was_saved() {
         format!("brokerId=7\n{}", CLEAN.replace("1s 5s", "1s \\\n    5s")).into(),
     ];
     for variant in variants {
-        assert_eq!(effective(&variant).await, expected, "{}", String::from_utf8_lossy(&variant));
+        assert_eq!(
+            effective(&variant).await,
+            expected,
+            "{}",
+            String::from_utf8_lossy(&variant)
+        );
     }
     assert_eq!(effective(&expected).await, expected);
 }
@@ -69,17 +88,40 @@ async fn a_file_reads_the_same_however_it_was_saved() {
 #[tokio::test]
 async fn what_cannot_be_honoured_is_refused_by_name() {
     for (line, causes) in [
-        ("flushDiskTyp=SYNC_FLUSH", ["line 14", "did you mean flushDiskType?"]),
-        ("brokername=x", ["\"brokername\"", "did you mean brokerName?"]),
-        ("listenPort=10911 # the usual", ["listenPort cannot be", "whole number"]),
-        ("storePathRootDir=/data/mq  # store", ["storePathRootDir cannot be", "a line of its own"]),
-        ("brokerIP1=0.0.0.0", ["brokerIP1 cannot be", "clients cannot connect"]),
-        ("brokerRole=SYNC_MASTER", ["brokerRole=SYNC_MASTER contradicts", "brokerId=1"]),
+        (
+            "flushDiskTyp=SYNC_FLUSH",
+            ["line 14", "did you mean flushDiskType?"],
+        ),
+        (
+            "brokername=x",
+            ["\"brokername\"", "did you mean brokerName?"],
+        ),
+        (
+            "listenPort=10911 # the usual",
+            ["listenPort cannot be", "whole number"],
+        ),
+        (
+            "storePathRootDir=/data/mq  # store",
+            ["storePathRootDir cannot be", "a line of its own"],
+        ),
+        (
+            "brokerIP1=0.0.0.0",
+            ["brokerIP1 cannot be", "clients cannot connect"],
+        ),
+        (
+            "brokerRole=SYNC_MASTER",
+            ["brokerRole=SYNC_MASTER contradicts", "brokerId=1"],
+        ),
         ("brokerId=0", ["brokerRole=SLAVE contradicts", "brokerId=0"]),
         ("aclEnable=TRUE", ["aclEnable", "accessFile"]),
-        ("enableDLegerCommitLog=true", ["enableDLegerCommitLog", "no automatic failover"]),
+        (
+            "enableDLegerCommitLog=true",
+            ["enableDLegerCommitLog", "no automatic failover"],
+        ),
     ] {
-        run(format!("{CLEAN}{line}"), "", &["--print-config"]).await.failed_saying(&causes);
+        run(format!("{CLEAN}{line}"), "", &["--print-config"])
+            .await
+            .failed_saying(&causes);
     }
     effective(format!(
         "{CLEAN}namesrvAddr=\naclEnable=false\nsendMessageThreadPoolNums=16\nhaListenPort=10912"
@@ -96,11 +138,25 @@ async fn flags_beat_the_environment_which_beats_the_file() {
         ("", &[][..], "namesrvAddr=ns1:9876;ns2:9876\n"),
         ("env:1", &[], "namesrvAddr=env:1\n"),
         ("env:1", &["-n", "flag:1"], "namesrvAddr=flag:1\n"),
-        ("env:1", &["--set", "namesrvAddr=set:1"], "namesrvAddr=set:1\n"),
-        ("", &["--id", "0", "--role", "sync-master"], "brokerId=0\nbrokerRole=SYNC_MASTER\n"),
+        (
+            "env:1",
+            &["--set", "namesrvAddr=set:1"],
+            "namesrvAddr=set:1\n",
+        ),
+        (
+            "",
+            &["--id", "0", "--role", "sync-master"],
+            "brokerId=0\nbrokerRole=SYNC_MASTER\n",
+        ),
     ] {
         assert_says(
-            run(CLEAN, environment, &[arguments, &["--print-config"]].concat()).await.succeeded(),
+            run(
+                CLEAN,
+                environment,
+                &[arguments, &["--print-config"]].concat(),
+            )
+            .await
+            .succeeded(),
             &[expected],
         );
     }
@@ -108,7 +164,10 @@ async fn flags_beat_the_environment_which_beats_the_file() {
 
 #[tokio::test]
 async fn a_broker_ip_must_be_one_that_is_listened_on() {
-    let (cluster, dir) = (TestCluster::without_brokers().await, tempfile::tempdir().unwrap());
+    let (cluster, dir) = (
+        TestCluster::without_brokers().await,
+        tempfile::tempdir().unwrap(),
+    );
     let file = |host: &str| {
         format!(
             "listenPort=0\nbrokerIP1={host}\nmappedFileSizeCommitLog=65536\nstorePathRootDir={}",
@@ -116,21 +175,30 @@ async fn a_broker_ip_must_be_one_that_is_listened_on() {
         )
     };
     // An address from the range kept for documentation. Nothing is sent to it.
-    run(file("192.0.2.7"), &cluster.nameserver, &[]).await.failed_saying(&[
-        "192.0.2.7",
-        "--listen 0.0.0.0:",
-        "--allow-anonymous",
-    ]);
+    run(file("192.0.2.7"), &cluster.nameserver, &[])
+        .await
+        .failed_saying(&["192.0.2.7", "--listen 0.0.0.0:", "--allow-anonymous"]);
 
     let conf = dir.path().join("broker.conf");
     std::fs::write(&conf, file("localhost")).unwrap();
     let broker = Process::serve(mrmq(&cluster.nameserver, &["broker", "-c"]).arg(&conf)).await;
     cluster.send_numbers("t", 0..1).await;
-    let address =
-        broker.stdout().lines().next().unwrap().strip_prefix("broker: localhost").unwrap().to_owned();
-    Process::run(&mut mrmq("", &["health", &steady_address(), &format!("localhost{address}")]))
-        .await
-        .succeeded();
+    let address = broker
+        .stdout()
+        .lines()
+        .next()
+        .unwrap()
+        .strip_prefix("broker: localhost")
+        .unwrap()
+        .to_owned();
+    Process::run(&mut mrmq(
+        "",
+        &["health", &steady_address(), &format!("localhost{address}")],
+    ))
+    .await
+    .succeeded();
     broker.terminate().await.succeeded();
-    Process::run(&mut mrmq("", &["health", &format!("localhost{address}")])).await.failed_saying(&[&address]);
+    Process::run(&mut mrmq("", &["health", &format!("localhost{address}")]))
+        .await
+        .failed_saying(&[&address]);
 }

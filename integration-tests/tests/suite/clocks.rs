@@ -9,7 +9,13 @@ use crate::prelude::*;
 const YEAR_MS: i64 = 365 * 24 * 3_600_000;
 
 async fn numbers_from(cluster: &TestCluster, group: &str, time: SystemTime) -> Vec<u64> {
-    let starter = cluster.mq.consumer(group, StartFrom::Time(time)).subscribe("t").stream().await.unwrap();
+    let starter = cluster
+        .mq
+        .consumer(group, StartFrom::Time(time))
+        .subscribe("t")
+        .stream()
+        .await
+        .unwrap();
     starter.shutdown(PATIENCE).await.unwrap();
     cluster.drain(group, "t").await.numbers()
 }
@@ -17,7 +23,8 @@ async fn numbers_from(cluster: &TestCluster, group: &str, time: SystemTime) -> V
 #[tokio::test]
 async fn times_are_true_again_once_the_clock_is() {
     for step_ms in [YEAR_MS, -YEAR_MS] {
-        let mut cluster = TestCluster::with(&[SMALL_SEGMENTS, ("defaultTopicQueueNums", "1")]).await;
+        let mut cluster =
+            TestCluster::with(&[SMALL_SEGMENTS, ("defaultTopicQueueNums", "1")]).await;
         let first = cluster.clock.now();
         cluster.send_numbers("t", 0..5).await;
         cluster.clock.step_ms(step_ms);
@@ -28,9 +35,18 @@ async fn times_are_true_again_once_the_clock_is() {
         let corrected = cluster.clock.now();
         cluster.send_bulk("t", 50..600).await;
 
-        let last = cluster.drain("g", "t").await.all().into_iter().max_by_key(Delivery::offset).unwrap();
+        let last = cluster
+            .drain("g", "t")
+            .await
+            .all()
+            .into_iter()
+            .max_by_key(Delivery::offset)
+            .unwrap();
         assert!((corrected..=cluster.clock.now()).contains(&last.store_time()));
-        assert_eq!(numbers_from(&cluster, "recent", corrected).await, Vec::from_iter(50..600));
+        assert_eq!(
+            numbers_from(&cluster, "recent", corrected).await,
+            Vec::from_iter(50..600)
+        );
         assert_eq!(numbers_from(&cluster, "all", first).await, upto(600));
         cluster.clock.advance(DAY * 4);
         eventually!(cluster.stored("t").await == 0);
@@ -41,12 +57,23 @@ async fn times_are_true_again_once_the_clock_is() {
 async fn a_clock_that_is_corrected_while_the_broker_is_stopped_gives_true_times() {
     let mut cluster = TestCluster::start().await;
     cluster.clock.step_ms(YEAR_MS);
-    cluster.send_all([Message::new("t", "0"), Message::new("t", "2").delay(HOUR)]).await;
+    cluster
+        .send_all([Message::new("t", "0"), Message::new("t", "2").delay(HOUR)])
+        .await;
     cluster.nodes[0].stop().await;
     cluster.clock.step_ms(-YEAR_MS);
     cluster.nodes[0].start().await;
-    let receipt = cluster.producer().send(Message::new("t", "1")).await.unwrap();
-    let found = cluster.mq.admin().find(mrmq_client::admin::Search::id(receipt.id().as_str())).await.unwrap();
+    let receipt = cluster
+        .producer()
+        .send(Message::new("t", "1"))
+        .await
+        .unwrap();
+    let found = cluster
+        .mq
+        .admin()
+        .find(mrmq_client::admin::Search::id(receipt.id().as_str()))
+        .await
+        .unwrap();
     assert!(found.messages[0].store_time <= cluster.clock.now());
     cluster.clock.advance(HOUR * 2);
     eventually!(cluster.stored_and_delayed("t").await == (3, 0));
@@ -66,7 +93,10 @@ impl TimeSource for WithUptime {
     }
 
     fn uptime(&self) -> Option<Uptime> {
-        Some(Uptime { boot_id: "one boot".into(), ms: self.0.monotonic_ms() })
+        Some(Uptime {
+            boot_id: "one boot".into(),
+            ms: self.0.monotonic_ms(),
+        })
     }
 }
 
@@ -75,11 +105,16 @@ async fn a_step_forward_expires_nothing_early_whether_or_not_the_broker_is_runni
     for is_running in [true, false] {
         let mut cluster = TestCluster::without_brokers().await;
         let clock = Arc::new(WithUptime(Arc::clone(&cluster.clock)));
-        cluster.add("broker-a", &[SMALL_SEGMENTS, ("maxMessageAge", "100")]).config.time = clock;
+        cluster
+            .add("broker-a", &[SMALL_SEGMENTS, ("maxMessageAge", "100")])
+            .config
+            .time = clock;
         cluster.nodes[0].start().await;
         cluster.send_bulk("junk", 0..600).await;
         cluster.send_bulk("t", 0..600).await;
-        cluster.send_all([Message::new("t", "600").delay(DAY)]).await;
+        cluster
+            .send_all([Message::new("t", "600").delay(DAY)])
+            .await;
         if is_running {
             cluster.clock.step_ms(YEAR_MS);
         } else {
@@ -90,7 +125,12 @@ async fn a_step_forward_expires_nothing_early_whether_or_not_the_broker_is_runni
         }
         // When the segments of a deleted topic have gone, retention has had its look at the rest.
         let segments = cluster.nodes[0].segments();
-        cluster.mq.admin().delete_topic_with("junk", Safety::Forced).await.unwrap();
+        cluster
+            .mq
+            .admin()
+            .delete_topic_with("junk", Safety::Forced)
+            .await
+            .unwrap();
         eventually!(cluster.nodes[0].segments() < segments);
         assert_eq!(cluster.drain("g", "t").await.numbers(), upto(600));
         assert_eq!(cluster.stored_and_delayed("t").await, (600, 1));

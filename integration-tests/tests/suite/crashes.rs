@@ -35,21 +35,38 @@ impl Killable {
             "mappedFileSizeCommitLog=262144",
             "--data-dir",
         ];
-        self.broker =
-            Some(Process::serve(mrmq(&self.cluster.nameserver, &arguments).arg(self.data.path())).await);
+        self.broker = Some(
+            Process::serve(mrmq(&self.cluster.nameserver, &arguments).arg(self.data.path())).await,
+        );
     }
 }
 
 async fn nothing_acknowledged_is_lost_or_doubled(flush: &'static str) {
     let (mut killable, seen) = (Killable::start(flush).await, Seen::default());
-    let producer = killable.cluster.patient().max_retries(100).buffer_bytes(1 << 20).build().unwrap();
-    let _consumer = killable.cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    let producer = killable
+        .cluster
+        .patient()
+        .max_retries(100)
+        .buffer_bytes(1 << 20)
+        .build()
+        .unwrap();
+    let _consumer = killable
+        .cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     let (sending, stop) = (producer.clone(), tokio_util::sync::CancellationToken::new());
     let stopped = stop.clone();
     let load = tokio::spawn(async move {
         let mut sent = 0;
         while !stopped.is_cancelled() && sent < 1_000_000 {
-            drop(sending.send_async(Message::new("t", sent.to_string())).await.unwrap());
+            drop(
+                sending
+                    .send_async(Message::new("t", sent.to_string()))
+                    .await
+                    .unwrap(),
+            );
             sent += 1;
         }
         sent
@@ -82,7 +99,12 @@ async fn kills_under_load_with_async_flush() {
 #[tokio::test(flavor = "multi_thread")]
 async fn timers_enter_their_queue_exactly_once_across_kills() {
     let (mut killable, seen) = (Killable::start("sync").await, Seen::default());
-    let _consumer = killable.cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    let _consumer = killable
+        .cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     killable
         .cluster
         .send_all((0..6000).map(|n| Message::new("t", n.to_string()).delay(ms(300 + n / 2))))
@@ -100,8 +122,16 @@ async fn timers_enter_their_queue_exactly_once_across_kills() {
 async fn a_message_is_dead_lettered_once_across_kills() {
     let (mut killable, seen) = (Killable::start("sync").await, Seen::default());
     killable.cluster.send_numbers("t", 0..2000).await;
-    let member = killable.cluster.consumer("g", "t").max_retries(2).backoff([ms(1)]).prefetch_messages(50);
-    let _consumer = member.start(seen.handler_with(|_| Err("no".into()))).await.unwrap();
+    let member = killable
+        .cluster
+        .consumer("g", "t")
+        .max_retries(2)
+        .backoff([ms(1)])
+        .prefetch_messages(50);
+    let _consumer = member
+        .start(seen.handler_with(|_| Err("no".into())))
+        .await
+        .unwrap();
     for reached in [500, 3000] {
         seen.wait_for(reached).await;
         killable.kill_and_start().await;
@@ -110,7 +140,14 @@ async fn a_message_is_dead_lettered_once_across_kills() {
     killable.cluster.settled("g").await;
     let letters = killable.cluster.dead_letters("g").await;
     assert_eq!(
-        (letters.len(), letters.iter().map(|letter| letter.id()).collect::<BTreeSet<_>>().len()),
+        (
+            letters.len(),
+            letters
+                .iter()
+                .map(|letter| letter.id())
+                .collect::<BTreeSet<_>>()
+                .len()
+        ),
         (2000, 2000)
     );
     assert!(letters.iter().all(|letter| letter.attempts == 3));

@@ -2,20 +2,31 @@ use crate::prelude::*;
 
 /// Returns once the broker has fired every timer that is due.
 async fn let_timers_run(cluster: &TestCluster) {
-    cluster.producer().send(Message::new("sentinel", "x").delay(ms(1))).await.unwrap();
+    cluster
+        .producer()
+        .send(Message::new("sentinel", "x").delay(ms(1)))
+        .await
+        .unwrap();
     eventually!(cluster.stored_and_delayed("sentinel").await.1 == 0);
 }
 
 #[tokio::test]
 async fn each_level_waits_its_time_and_no_less() {
     let mut cluster = TestCluster::start().await;
-    let levels_secs =
-        [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200, 7200];
+    let levels_secs = [
+        1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200, 7200,
+    ];
     cluster
-        .send_all((1..=19).map(|level| Message::new("t", (level - 1).to_string()).delay_level(level)))
+        .send_all(
+            (1..=19).map(|level| Message::new("t", (level - 1).to_string()).delay_level(level)),
+        )
         .await;
     let seen = Seen::default();
-    let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    let _consumer = cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     cluster.clock.advance(Duration::from_secs(1700));
     cluster.restart().await;
     let_timers_run(&cluster).await;
@@ -68,7 +79,9 @@ async fn short_delays_are_never_early() {
     };
     let _consumer = cluster.consumer("g", "t").start(handler).await.unwrap();
     cluster
-        .send_all((1..=200).map(|delay_ms| Message::new("t", delay_ms.to_string()).delay(ms(delay_ms))))
+        .send_all(
+            (1..=200).map(|delay_ms| Message::new("t", delay_ms.to_string()).delay(ms(delay_ms))),
+        )
         .await;
     for _ in 0..200 {
         assert!(soon(measured.recv()).await.unwrap());
@@ -98,9 +111,19 @@ async fn a_cancelled_message_never_arrives() {
 
     assert_eq!(cluster.stored_and_delayed("t").await, (1, 0));
     for handle in &handles {
-        assert_eq!(producer.cancel_delayed(handle).await.unwrap_err().kind(), ErrorKind::NotFound);
+        assert_eq!(
+            producer.cancel_delayed(handle).await.unwrap_err().kind(),
+            ErrorKind::NotFound
+        );
     }
-    assert_eq!(producer.cancel_delayed("nonsense").await.unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(
+        producer
+            .cancel_delayed("nonsense")
+            .await
+            .unwrap_err()
+            .kind(),
+        ErrorKind::Invalid
+    );
 }
 
 #[tokio::test]
@@ -108,18 +131,26 @@ async fn a_duration_ignores_a_step_of_the_clock_and_a_time_follows_it() {
     let mut cluster = TestCluster::start().await;
     let at = cluster.clock.now() + HOUR;
     cluster
-        .send_all([Message::new("duration", "x").delay(HOUR), Message::new("time", "x").deliver_at(at)])
+        .send_all([
+            Message::new("duration", "x").delay(HOUR),
+            Message::new("time", "x").deliver_at(at),
+        ])
         .await;
     let stored = async |cluster: &TestCluster| {
         let_timers_run(cluster).await;
-        (cluster.stored_and_delayed("duration").await.0, cluster.stored_and_delayed("time").await.0)
+        (
+            cluster.stored_and_delayed("duration").await.0,
+            cluster.stored_and_delayed("time").await.0,
+        )
     };
     cluster.clock.step_ms(DAY.as_millis() as i64);
     assert_eq!(stored(&cluster).await, (0, 1));
     cluster.restart().await;
     assert_eq!(stored(&cluster).await, (0, 1));
 
-    cluster.send_all([Message::new("time", "x").deliver_at(cluster.clock.now() + HOUR)]).await;
+    cluster
+        .send_all([Message::new("time", "x").deliver_at(cluster.clock.now() + HOUR)])
+        .await;
     cluster.clock.step_ms(-2 * DAY.as_millis() as i64);
     cluster.clock.advance(HOUR);
     assert_eq!(stored(&cluster).await, (1, 1));

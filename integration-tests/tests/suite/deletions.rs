@@ -14,7 +14,9 @@ const B: usize = 1;
 async fn with_old_messages_on_b() -> TestCluster {
     let cluster = TestCluster::with_two_masters().await;
     let on_b = |number: u64| {
-        Message::new("t", number.to_string()).key("old").select_queue(|queues| queues.len() - 1)
+        Message::new("t", number.to_string())
+            .key("old")
+            .select_queue(|queues| queues.len() - 1)
     };
     cluster.send_all((0..10).map(on_b)).await;
     cluster
@@ -35,7 +37,12 @@ async fn reunite(cluster: &mut TestCluster, absent: usize) {
 }
 
 async fn is_on_both(cluster: &TestCluster, group: &str) -> bool {
-    cluster.mq.admin().describe_group(group).await.is_ok_and(|brokers| brokers.len() == 2)
+    cluster
+        .mq
+        .admin()
+        .describe_group(group)
+        .await
+        .is_ok_and(|brokers| brokers.len() == 2)
 }
 
 #[tokio::test]
@@ -57,15 +64,33 @@ async fn what_a_master_took_after_a_deletion_arrives_and_what_it_had_before_does
         let admin = cluster.mq.admin();
         let queues = if is_recreated { 4 } else { 8 };
         eventually!(
-            admin.list_topics().await.unwrap().first().is_some_and(|layout| layout.queue_count() == queues)
+            admin
+                .list_topics()
+                .await
+                .unwrap()
+                .first()
+                .is_some_and(|layout| layout.queue_count() == queues)
         );
-        assert_eq!(cluster.drain("g", "t").await.numbers(), Vec::from_iter(10..1010));
-        assert!(admin.find(Search::key("t", "old")).await.unwrap().messages.is_empty());
+        assert_eq!(
+            cluster.drain("g", "t").await.numbers(),
+            Vec::from_iter(10..1010)
+        );
+        assert!(
+            admin
+                .find(Search::key("t", "old"))
+                .await
+                .unwrap()
+                .messages
+                .is_empty()
+        );
 
         cluster.nodes[B].stop().await;
         cluster.nodes[B].keep_only_the_log();
         reunite(&mut cluster, B).await;
-        assert_eq!(cluster.drain("another", "t").await.numbers(), Vec::from_iter(10..1010));
+        assert_eq!(
+            cluster.drain("another", "t").await.numbers(),
+            Vec::from_iter(10..1010)
+        );
     }
 }
 
@@ -75,21 +100,43 @@ async fn delayed_and_half_messages_from_after_a_deletion_stay() {
     cluster.mq.admin().create_topic("t", None).await.unwrap();
     let send_waiting = async |cluster: &TestCluster, body: &'static str| {
         let producer = cluster.patient().group("shop").build().unwrap();
-        producer.send(Message::new("t", body).delay(HOUR)).await.unwrap();
+        producer
+            .send(Message::new("t", body).delay(HOUR))
+            .await
+            .unwrap();
         drop(producer.begin(Message::new("t", body)).await.unwrap());
     };
     cluster.nodes[A].stop().await;
     send_waiting(&cluster, "before").await;
     switch(&mut cluster, B, A).await;
-    cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.unwrap();
+    cluster
+        .mq
+        .admin()
+        .delete_topic_with("t", Safety::Forced)
+        .await
+        .unwrap();
     switch(&mut cluster, A, B).await;
     cluster.mq = Client::new(&cluster.nameserver).unwrap();
     send_waiting(&cluster, "after").await;
 
     reunite(&mut cluster, A).await;
-    let halves: Vec<_> =
-        cluster.mq.admin().list_transactions(None).await.unwrap().try_collect().await.unwrap();
-    assert_eq!(Vec::from_iter(halves.iter().map(|undecided| undecided.half.text().unwrap())), ["after"]);
+    let halves: Vec<_> = cluster
+        .mq
+        .admin()
+        .list_transactions(None)
+        .await
+        .unwrap()
+        .try_collect()
+        .await
+        .unwrap();
+    assert_eq!(
+        Vec::from_iter(
+            halves
+                .iter()
+                .map(|undecided| undecided.half.text().unwrap())
+        ),
+        ["after"]
+    );
     cluster.clock.advance(HOUR * 2);
     eventually!(cluster.nodes[B].status().await.timers == 0);
     assert_eq!(cluster.drain("g", "t").await.texts(), ["after"]);
@@ -104,13 +151,23 @@ async fn a_deleting_master_whose_clock_is_ahead_removes_nothing_later() {
     cluster.nodes[A].stop().await;
     cluster.nodes[B].stop().await;
     cluster.nodes[A].start().await;
-    eventually!(cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.is_ok());
+    eventually!(
+        cluster
+            .mq
+            .admin()
+            .delete_topic_with("t", Safety::Forced)
+            .await
+            .is_ok()
+    );
     cluster.nodes[A].stop().await;
     cluster.nodes[B].start().await;
     cluster.mq = Client::new(&cluster.nameserver).unwrap();
     cluster.send_numbers("t", 10..20).await;
     reunite(&mut cluster, A).await;
-    assert_eq!(cluster.drain("g", "t").await.numbers(), Vec::from_iter(10..20));
+    assert_eq!(
+        cluster.drain("g", "t").await.numbers(),
+        Vec::from_iter(10..20)
+    );
 }
 
 #[tokio::test]
@@ -133,7 +190,14 @@ async fn a_clock_that_was_wrong_and_is_right_again_makes_a_deletion_remove_nothi
         cluster.send_numbers("other", 0..16).await;
         cluster.nodes[B].stop().await;
         advance(ms(1000));
-        eventually!(cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.is_ok());
+        eventually!(
+            cluster
+                .mq
+                .admin()
+                .delete_topic_with("t", Safety::Forced)
+                .await
+                .is_ok()
+        );
         advance(ms(1000));
         if wrong == A {
             clocks[A].step_ms(-step_ms);
@@ -149,7 +213,11 @@ async fn a_clock_that_was_wrong_and_is_right_again_makes_a_deletion_remove_nothi
         advance(HOUR * 2);
         reunite(&mut cluster, A).await;
         eventually!(cluster.nodes[B].status().await.unheard_groups.is_empty());
-        assert_eq!(cluster.drain("g", "t").await.numbers(), Vec::from_iter(10..20), "step of {step_ms} ms");
+        assert_eq!(
+            cluster.drain("g", "t").await.numbers(),
+            Vec::from_iter(10..20),
+            "step of {step_ms} ms"
+        );
     }
 }
 
@@ -157,7 +225,10 @@ async fn a_clock_that_was_wrong_and_is_right_again_makes_a_deletion_remove_nothi
 async fn a_deletion_that_was_not_forced_takes_nothing_unread_from_a_master_that_was_away() {
     let mut cluster = with_old_messages_on_b().await;
     cluster.nodes[B].stop().await;
-    assert_says(cluster.run("topic delete t").await.stderr, &["broker-b is down", "unless it has unread"]);
+    assert_says(
+        cluster.run("topic delete t").await.stderr,
+        &["broker-b is down", "unless it has unread"],
+    );
     reunite(&mut cluster, B).await;
     assert_eq!(cluster.drain("g", "t").await.numbers(), upto(10));
 }
@@ -185,15 +256,35 @@ async fn a_master_that_was_away_does_not_bring_back_a_group_or_a_subscription() 
     let mut cluster = with_old_messages_on_b().await;
     let admin = cluster.mq.admin();
     admin.create_topic("gone", None).await.unwrap();
-    for (group, topic) in [("deleted", "t"), ("kept", "t"), ("kept", "other"), ("kept", "gone")] {
-        admin.subscribe_group(group, topic, StartFrom::First, Mode::Concurrent).await.unwrap();
+    for (group, topic) in [
+        ("deleted", "t"),
+        ("kept", "t"),
+        ("kept", "other"),
+        ("kept", "gone"),
+    ] {
+        admin
+            .subscribe_group(group, topic, StartFrom::First, Mode::Concurrent)
+            .await
+            .unwrap();
     }
     cluster.nodes[B].stop().await;
     cluster.clock.advance(ms(1000));
-    assert_says(admin.delete_group("deleted").await.unwrap_err(), &["unread on broker-b", "--force"]);
-    admin.delete_group_with("deleted", Safety::Forced).await.unwrap();
-    admin.unsubscribe_group("kept", "t", Safety::Forced).await.unwrap();
-    admin.delete_topic_with("gone", Safety::Forced).await.unwrap();
+    assert_says(
+        admin.delete_group("deleted").await.unwrap_err(),
+        &["unread on broker-b", "--force"],
+    );
+    admin
+        .delete_group_with("deleted", Safety::Forced)
+        .await
+        .unwrap();
+    admin
+        .unsubscribe_group("kept", "t", Safety::Forced)
+        .await
+        .unwrap();
+    admin
+        .delete_topic_with("gone", Safety::Forced)
+        .await
+        .unwrap();
     cluster.nodes[A].restart().await;
 
     reunite(&mut cluster, B).await;
@@ -208,12 +299,23 @@ async fn a_master_that_was_away_does_not_bring_back_a_group_or_a_subscription() 
 async fn a_group_that_was_used_after_its_deletion_keeps_its_dead_letters() {
     let mut cluster = with_old_messages_on_b().await;
     let admin = cluster.mq.admin();
-    admin.subscribe_group("g", "t", StartFrom::Time(SystemTime::UNIX_EPOCH), Mode::Concurrent).await.unwrap();
+    admin
+        .subscribe_group(
+            "g",
+            "t",
+            StartFrom::Time(SystemTime::UNIX_EPOCH),
+            Mode::Concurrent,
+        )
+        .await
+        .unwrap();
     cluster.nodes[B].stop().await;
     admin.delete_group_with("g", Safety::Forced).await.unwrap();
     switch(&mut cluster, A, B).await;
     let mut deliveries = cluster.consumer("g", "t").stream().await.unwrap();
-    soon(deliveries.recv()).await.unwrap().fail(Failure::dead_letter("never"));
+    soon(deliveries.recv())
+        .await
+        .unwrap()
+        .fail(Failure::dead_letter("never"));
     deliveries.shutdown(PATIENCE).await.unwrap();
 
     reunite(&mut cluster, A).await;
@@ -226,12 +328,20 @@ async fn a_group_that_was_used_after_its_deletion_keeps_its_dead_letters() {
 async fn a_running_consumer_does_not_bring_back_the_backlog_of_a_deleted_group() {
     let mut cluster = with_old_messages_on_b().await;
     let admin = cluster.mq.admin();
-    admin.subscribe_group("g", "t", StartFrom::First, Mode::Concurrent).await.unwrap();
+    admin
+        .subscribe_group("g", "t", StartFrom::First, Mode::Concurrent)
+        .await
+        .unwrap();
     cluster.nodes[B].stop().await;
     admin.delete_group_with("g", Safety::Forced).await.unwrap();
     let seen = Seen::default();
-    let _consumer =
-        cluster.mq.consumer("g", StartFrom::Last).subscribe("t").start(seen.handler()).await.unwrap();
+    let _consumer = cluster
+        .mq
+        .consumer("g", StartFrom::Last)
+        .subscribe("t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     reunite(&mut cluster, B).await;
     cluster.send_numbers("t", 10..26).await;
     seen.wait_for(16).await;
@@ -242,21 +352,39 @@ async fn a_running_consumer_does_not_bring_back_the_backlog_of_a_deleted_group()
 #[tokio::test]
 async fn a_topic_that_outlives_its_deletion_has_neither_the_old_retries_nor_the_idle_subscribers() {
     let mut cluster = with_old_messages_on_b().await;
-    cluster.run("group subscribe idle --topic t").await.succeeded();
-    cluster.run("consume t -g busy --exec false --backoff 1h --count 10").await.succeeded();
+    cluster
+        .run("group subscribe idle --topic t")
+        .await
+        .succeeded();
+    cluster
+        .run("consume t -g busy --exec false --backoff 1h --count 10")
+        .await
+        .succeeded();
     cluster.nodes[B].stop().await;
     cluster.clock.advance(ms(1000));
-    cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.unwrap();
+    cluster
+        .mq
+        .admin()
+        .delete_topic_with("t", Safety::Forced)
+        .await
+        .unwrap();
     switch(&mut cluster, A, B).await;
     cluster.mq = Client::new(&cluster.nameserver).unwrap();
     cluster.send_numbers("t", 10..13).await;
-    cluster.run("consume t -g busy --exec false --backoff 1h --count 1").await.succeeded();
+    cluster
+        .run("consume t -g busy --exec false --backoff 1h --count 1")
+        .await
+        .succeeded();
 
     reunite(&mut cluster, A).await;
     assert_eq!(cluster.summary("idle").await.topics, Vec::<String>::new());
     cluster.clock.advance(HOUR * 2);
     let seen = Seen::default();
-    let _consumer = cluster.consumer("busy", "t").start(seen.handler()).await.unwrap();
+    let _consumer = cluster
+        .consumer("busy", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     cluster.settled("busy").await;
     assert_eq!(seen.numbers(), [10, 11, 12]);
 }

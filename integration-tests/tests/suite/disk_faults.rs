@@ -10,10 +10,16 @@ use mrmq_client::admin::Selection;
 use crate::prelude::*;
 
 async fn on_faulty_disk(settings: &[(&str, &str)]) -> (TestCluster, Arc<FaultyDisk>) {
-    let (mut cluster, disk) = (TestCluster::without_brokers().await, Arc::<FaultyDisk>::default());
+    let (mut cluster, disk) = (
+        TestCluster::without_brokers().await,
+        Arc::<FaultyDisk>::default(),
+    );
     let node = cluster.add("broker-a", settings);
-    (node.config.store.disk, node.config.store.segment_bytes, node.config.store.checkpoint_bytes) =
-        (disk.clone(), 128 << 10, 200 << 10);
+    (
+        node.config.store.disk,
+        node.config.store.segment_bytes,
+        node.config.store.checkpoint_bytes,
+    ) = (disk.clone(), 128 << 10, 200 << 10);
     node.start().await;
     (cluster, disk)
 }
@@ -26,16 +32,33 @@ fn data_dir(cluster: &TestCluster) -> PathBuf {
 pub(crate) fn find(dir: &Path, text: &str) -> (fs::File, u64, PathBuf) {
     let search = |entry: std::io::Result<fs::DirEntry>| {
         let path = entry.unwrap().path();
-        let at = fs::read(&path).unwrap().windows(text.len()).position(|window| window == text.as_bytes())?;
-        Some((fs::File::options().write(true).open(&path).unwrap(), at as u64, path))
+        let at = fs::read(&path)
+            .unwrap()
+            .windows(text.len())
+            .position(|window| window == text.as_bytes())?;
+        Some((
+            fs::File::options().write(true).open(&path).unwrap(),
+            at as u64,
+            path,
+        ))
     };
-    fs::read_dir(dir.join("commitlog")).unwrap().find_map(search).unwrap()
+    fs::read_dir(dir.join("commitlog"))
+        .unwrap()
+        .find_map(search)
+        .unwrap()
 }
 
 /// Everything in the topic, by its place.
 async fn read_all(cluster: &TestCluster) -> BTreeMap<(u32, u64), Delivery> {
     let (mq, seen) = (Client::new(&cluster.nameserver).unwrap(), Seen::default());
-    let queues = mq.admin().describe_topic("t").await.unwrap().remove("broker-a").unwrap().queues;
+    let queues = mq
+        .admin()
+        .describe_topic("t")
+        .await
+        .unwrap()
+        .remove("broker-a")
+        .unwrap()
+        .queues;
     let consumer = mq
         .consumer("reader", StartFrom::First)
         .subscribe("t")
@@ -43,9 +66,13 @@ async fn read_all(cluster: &TestCluster) -> BTreeMap<(u32, u64), Delivery> {
         .start(seen.handler())
         .await
         .unwrap();
-    let all = seen.wait_for(queues.iter().map(|queue| queue.end_offset as usize).sum()).await;
+    let all = seen
+        .wait_for(queues.iter().map(|queue| queue.end_offset as usize).sum())
+        .await;
     consumer.shutdown(PATIENCE).await.unwrap();
-    all.into_iter().map(|got| ((got.queue().id, got.offset()), got)).collect()
+    all.into_iter()
+        .map(|got| ((got.queue().id, got.offset()), got))
+        .collect()
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -54,18 +81,25 @@ async fn a_power_cut_loses_nothing_acknowledged() {
     let (acknowledged, mut lost_pages) = (Arc::new(parking_lot::Mutex::new(BTreeMap::new())), 0);
     for seed in 0..12 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let producer =
-            Client::new(&cluster.nameserver).unwrap().producer().timeout(PATIENCE).build().unwrap();
+        let producer = Client::new(&cluster.nameserver)
+            .unwrap()
+            .producer()
+            .timeout(PATIENCE)
+            .build()
+            .unwrap();
         let mut send = async |count: usize| {
             for _ in 0..count {
-                let (body, acknowledged) =
-                    (bytes::Bytes::from(noise(random.usize(1..3000))), Arc::clone(&acknowledged));
+                let (body, acknowledged) = (
+                    bytes::Bytes::from(noise(random.usize(1..3000))),
+                    Arc::clone(&acknowledged),
+                );
                 let message = Message::new("t", body.clone());
-                let note = move |outcome: Result<mrmq_client::Receipt, _>| {
-                    acknowledged.lock().extend(
-                        outcome.ok().map(|receipt| ((receipt.queue().id, receipt.offset().unwrap()), body)),
-                    );
-                };
+                let note =
+                    move |outcome: Result<mrmq_client::Receipt, _>| {
+                        acknowledged.lock().extend(outcome.ok().map(|receipt| {
+                            ((receipt.queue().id, receipt.offset().unwrap()), body)
+                        }));
+                    };
                 producer.send_with_callback(message, note).await.unwrap();
             }
         };
@@ -84,10 +118,17 @@ async fn a_power_cut_loses_nothing_acknowledged() {
         cluster.nodes[0].start().await;
         let stored = read_all(&cluster).await;
         for (place, body) in acknowledged.lock().iter() {
-            assert_eq!(stored.get(place).map(|got| got.body()), Some(body), "seed {seed}, at {place:?}");
+            assert_eq!(
+                stored.get(place).map(|got| got.body()),
+                Some(body),
+                "seed {seed}, at {place:?}"
+            );
         }
     }
-    assert!(lost_pages > 0, "the cuts must lose something, or they show nothing");
+    assert!(
+        lost_pages > 0,
+        "the cuts must lose something, or they show nothing"
+    );
 }
 
 #[tokio::test]
@@ -105,7 +146,11 @@ async fn async_flush_answers_before_the_disk_does_and_sync_flush_never() {
     disk.set_stalled(true);
     let error = producer.send(Message::new("t", "1")).await.unwrap_err();
     assert_says(&error, &["may or may not be stored", "FLUSH_DISK_TIMEOUT"]);
-    assert_eq!(cluster.stored_and_delayed("t").await.0, 1, "readers see only what is flushed");
+    assert_eq!(
+        cluster.stored_and_delayed("t").await.0,
+        1,
+        "readers see only what is flushed"
+    );
     disk.set_stalled(false);
     stored_at_last(Err(error)).await;
     assert_eq!(cluster.stored_and_delayed("t").await.0, 2);
@@ -116,7 +161,11 @@ async fn sends_in_flight_together_share_a_flush() {
     let (cluster, disk) = on_faulty_disk(&[]).await;
     let before = disk.syncs();
     cluster.send_numbers("t", 0..2000).await;
-    assert!(disk.syncs() - before < 200, "{} syncs", disk.syncs() - before);
+    assert!(
+        disk.syncs() - before < 200,
+        "{} syncs",
+        disk.syncs() - before
+    );
 }
 
 #[tokio::test]
@@ -125,7 +174,13 @@ async fn a_failed_sync_is_never_acknowledged_nor_retried_into_success() {
     let producer = cluster.patient().max_retries(0).build().unwrap();
     producer.send(Message::new("t", "kept")).await.unwrap();
     disk.fail_one_sync();
-    assert!(producer.send(Message::new("t", "in doubt")).await.unwrap_err().may_be_stored());
+    assert!(
+        producer
+            .send(Message::new("t", "in doubt"))
+            .await
+            .unwrap_err()
+            .may_be_stored()
+    );
 
     let error = cluster
         .mq
@@ -136,21 +191,39 @@ async fn a_failed_sync_is_never_acknowledged_nor_retried_into_success() {
         .send(Message::new("t", "refused"))
         .await
         .unwrap_err();
-    assert_says(&error, &["not stored", "takes no writes", "injected disk fault"]);
     assert_says(
-        &cluster.mq.admin().cluster_status().await.unwrap().brokers["broker-a"].as_ref().unwrap().failure,
+        &error,
+        &["not stored", "takes no writes", "injected disk fault"],
+    );
+    assert_says(
+        &cluster.mq.admin().cluster_status().await.unwrap().brokers["broker-a"]
+            .as_ref()
+            .unwrap()
+            .failure,
         &["injected disk fault"],
     );
     let mut health = tonic_health::pb::health_client::HealthClient::new(cluster.nodes[0].connect());
-    let answer = health.check(tonic_health::pb::HealthCheckRequest::default()).await.unwrap();
-    assert_eq!(answer.get_ref().status(), tonic_health::pb::health_check_response::ServingStatus::NotServing);
+    let answer = health
+        .check(tonic_health::pb::HealthCheckRequest::default())
+        .await
+        .unwrap();
+    assert_eq!(
+        answer.get_ref().status(),
+        tonic_health::pb::health_check_response::ServingStatus::NotServing
+    );
 
     assert!(cluster.nodes[0].try_stop().await.is_err());
     disk.lose_unsynced(&data_dir(&cluster), 1);
     cluster.nodes[0].start().await;
-    let texts: Vec<_> =
-        read_all(&cluster).await.into_values().map(|got| got.text().unwrap().to_owned()).collect();
-    assert!(texts.contains(&"kept".into()) && !texts.contains(&"refused".into()), "{texts:?}");
+    let texts: Vec<_> = read_all(&cluster)
+        .await
+        .into_values()
+        .map(|got| got.text().unwrap().to_owned())
+        .collect();
+    assert!(
+        texts.contains(&"kept".into()) && !texts.contains(&"refused".into()),
+        "{texts:?}"
+    );
 }
 
 #[tokio::test]
@@ -176,7 +249,12 @@ async fn a_torn_tail_is_cut_and_what_lay_beyond_it_never_comes_back() {
                 .await
         });
         let segment = data_dir(&cluster).join("commitlog").join("0".repeat(20));
-        eventually!(fs::read(&segment).unwrap().windows(body.len()).any(|window| window == body.as_bytes()));
+        eventually!(
+            fs::read(&segment)
+                .unwrap()
+                .windows(body.len())
+                .any(|window| window == body.as_bytes())
+        );
     }
     disk.cut_power();
     drop(cluster.nodes[0].try_stop().await);
@@ -189,8 +267,11 @@ async fn a_torn_tail_is_cut_and_what_lay_beyond_it_never_comes_back() {
     cluster.nodes[0].stop().await;
     cluster.nodes[0].keep_only_the_log();
     cluster.nodes[0].start().await;
-    let texts: Vec<_> =
-        read_all(&cluster).await.into_values().map(|got| got.text().unwrap().to_owned()).collect();
+    let texts: Vec<_> = read_all(&cluster)
+        .await
+        .into_values()
+        .map(|got| got.text().unwrap().to_owned())
+        .collect();
     assert_eq!(texts, ["acknowledged", "written anew"]);
 }
 
@@ -198,7 +279,9 @@ async fn a_torn_tail_is_cut_and_what_lay_beyond_it_never_comes_back() {
 async fn damage_to_flushed_data_stops_the_start_until_it_is_repaired() {
     let mut cluster = TestCluster::start().await;
     for body in ["before", "the damaged one", "after"] {
-        cluster.send_all([Message::new("t", body).order_key("k")]).await;
+        cluster
+            .send_all([Message::new("t", body).order_key("k")])
+            .await;
     }
     cluster.nodes[0].stop().await;
     let dir = data_dir(&cluster);
@@ -207,26 +290,46 @@ async fn damage_to_flushed_data_stops_the_start_until_it_is_repaired() {
     cluster.nodes[0].keep_only_the_log();
 
     let run = async |arguments: &[&str]| {
-        Process::run(mrmq(&cluster.nameserver, arguments).arg("--data-dir").arg(&dir)).await
+        Process::run(
+            mrmq(&cluster.nameserver, arguments)
+                .arg("--data-dir")
+                .arg(&dir),
+        )
+        .await
     };
-    run(&["broker", "--listen", "127.0.0.1:0"]).await.failed_saying(&[
-        path.to_str().unwrap(),
-        "at position",
-        "mrmq store repair",
-    ]);
+    run(&["broker", "--listen", "127.0.0.1:0"])
+        .await
+        .failed_saying(&[path.to_str().unwrap(), "at position", "mrmq store repair"]);
     run(&["store", "verify"]).await.failed_saying(&["damaged"]);
     let unconfirmed = run(&["store", "repair"]).await;
-    assert_says(&unconfirmed.stdout, &["keeps 1 messages", "with 1 messages that can still be read"]);
+    assert_says(
+        &unconfirmed.stdout,
+        &["keeps 1 messages", "with 1 messages that can still be read"],
+    );
     unconfirmed.failed_saying(&["nothing has been changed", "--yes"]);
     let repaired = run(&["store", "repair", "--yes", "--json"]).await.json();
-    let dumped =
-        run(&["store", "dump", "--json", "--file", repaired[0]["set_aside"].as_str().unwrap()]).await.json();
-    assert_eq!(Vec::from_iter(dumped.iter().map(|row| &row["topic"])), ["t", "t"]);
+    let dumped = run(&[
+        "store",
+        "dump",
+        "--json",
+        "--file",
+        repaired[0]["set_aside"].as_str().unwrap(),
+    ])
+    .await
+    .json();
+    assert_eq!(
+        Vec::from_iter(dumped.iter().map(|row| &row["topic"])),
+        ["t", "t"]
+    );
     assert_eq!(dumped[1]["body"], "after");
     run(&["store", "verify"]).await.succeeded();
     cluster.nodes[0].start().await;
     assert_eq!(
-        read_all(&cluster).await.into_values().map(|got| got.body().clone()).collect::<Vec<_>>(),
+        read_all(&cluster)
+            .await
+            .into_values()
+            .map(|got| got.body().clone())
+            .collect::<Vec<_>>(),
         ["before"]
     );
 }
@@ -234,17 +337,34 @@ async fn damage_to_flushed_data_stops_the_start_until_it_is_repaired() {
 #[tokio::test]
 async fn a_record_that_rots_while_the_broker_runs_is_never_served_and_can_be_skipped() {
     let cluster = TestCluster::start().await;
-    cluster.send_all(["0", "the damaged one", "2"].map(|body| Message::new("t", body).order_key("k"))).await;
+    cluster
+        .send_all(["0", "the damaged one", "2"].map(|body| Message::new("t", body).order_key("k")))
+        .await;
     let (file, at, _) = find(&data_dir(&cluster), "the damaged one");
     file.write_all_at(b"T", at).unwrap();
     let seen = Seen::default();
-    let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    let _consumer = cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     eventually!(cluster.summary("g").await.lag == 1);
     assert_says(
-        cluster.progress("g").await.into_iter().find_map(|queue| queue.blocked).unwrap().error,
+        cluster
+            .progress("g")
+            .await
+            .into_iter()
+            .find_map(|queue| queue.blocked)
+            .unwrap()
+            .error,
         &["checksum"],
     );
-    cluster.mq.admin().skip_blocked("g", Selection::default()).await.unwrap();
+    cluster
+        .mq
+        .admin()
+        .skip_blocked("g", Selection::default())
+        .await
+        .unwrap();
     cluster.settled("g").await;
     assert_eq!(seen.numbers(), [0, 2]);
 }
@@ -252,16 +372,30 @@ async fn a_record_that_rots_while_the_broker_runs_is_never_served_and_can_be_ski
 #[tokio::test]
 async fn the_log_alone_rebuilds_the_same_state() {
     let (mut cluster, _disk) = on_faulty_disk(&[]).await;
-    let (admin, producer) = (cluster.mq.admin(), cluster.patient().group("shop").build().unwrap());
-    admin.create_topic("gone", None).await.and(admin.create_topic("t", Some(3)).await).unwrap();
+    let (admin, producer) = (
+        cluster.mq.admin(),
+        cluster.patient().group("shop").build().unwrap(),
+    );
+    admin
+        .create_topic("gone", None)
+        .await
+        .and(admin.create_topic("t", Some(3)).await)
+        .unwrap();
     cluster
         .send_all(
-            (0..900).map(|n| Message::new(["t", "t", "gone"][n % 3], noise(500)).tag(["a", "b"][n % 2])),
+            (0..900).map(|n| {
+                Message::new(["t", "t", "gone"][n % 3], noise(500)).tag(["a", "b"][n % 2])
+            }),
         )
         .await;
-    cluster.send_all([Message::new("t", "later").delay(HOUR)]).await;
+    cluster
+        .send_all([Message::new("t", "later").delay(HOUR)])
+        .await;
     drop(producer.begin(Message::new("t", "half")).await.unwrap());
-    admin.delete_topic_with("gone", Safety::Forced).await.unwrap();
+    admin
+        .delete_topic_with("gone", Safety::Forced)
+        .await
+        .unwrap();
     let mut deliveries = cluster
         .mq
         .consumer("g", StartFrom::First)
@@ -276,22 +410,47 @@ async fn the_log_alone_rebuilds_the_same_state() {
             (_, delivery) => delivery.ack(),
         }
     }
-    deliveries.shutdown(PATIENCE).await.and(admin.pause_group("g").await).unwrap();
+    deliveries
+        .shutdown(PATIENCE)
+        .await
+        .and(admin.pause_group("g").await)
+        .unwrap();
 
     let state = async |cluster: &TestCluster| {
         let mut group = admin.describe_group("g").await.unwrap();
-        group.values_mut().flat_map(|status| &mut status.queues).for_each(|queue| queue.lag_ms = 0);
-        let halves: Vec<_> = admin.list_transactions(None).await.unwrap().try_collect().await.unwrap();
+        group
+            .values_mut()
+            .flat_map(|status| &mut status.queues)
+            .for_each(|queue| queue.lag_ms = 0);
+        let halves: Vec<_> = admin
+            .list_transactions(None)
+            .await
+            .unwrap()
+            .try_collect()
+            .await
+            .unwrap();
         let messages: Vec<_> = read_all(cluster)
             .await
             .into_values()
             .map(|got| (got.id().to_owned(), got.store_time()))
             .collect();
-        let topics = (admin.list_topics().await.unwrap(), admin.describe_topic("t").await.unwrap());
-        format!("{group:?} {halves:?} {topics:?} {:?} {messages:?}", cluster.dead_letters("g").await)
+        let topics = (
+            admin.list_topics().await.unwrap(),
+            admin.describe_topic("t").await.unwrap(),
+        );
+        format!(
+            "{group:?} {halves:?} {topics:?} {:?} {messages:?}",
+            cluster.dead_letters("g").await
+        )
     };
     let live = state(&cluster).await;
-    assert_eq!((cluster.summary("g").await.retrying, cluster.summary("g").await.dead), (25, 25));
+    assert_eq!(
+        (
+            cluster.summary("g").await.retrying,
+            cluster.summary("g").await.dead
+        ),
+        (25, 25)
+    );
     cluster.restart().await;
     assert!(state(&cluster).await == live, "from the checkpoint");
     cluster.nodes[0].stop().await;
@@ -306,9 +465,13 @@ async fn a_newer_store_format_is_refused_untouched() {
     let mut cluster = TestCluster::start().await;
     cluster.nodes[0].stop().await;
     let (file, at, path) = find(&data_dir(&cluster), "mrmq-log");
-    file.write_all_at(&(mrmq_store::FORMAT_VERSION + 1).to_le_bytes(), at + 8).unwrap();
+    file.write_all_at(&(mrmq_store::FORMAT_VERSION + 1).to_le_bytes(), at + 8)
+        .unwrap();
     let before = fs::read(&path).unwrap();
-    assert_says(cluster.nodes[0].try_start().await.unwrap_err(), &["store format", "run a newer mrmq"]);
+    assert_says(
+        cluster.nodes[0].try_start().await.unwrap_err(),
+        &["store format", "run a newer mrmq"],
+    );
     assert!(fs::read(&path).unwrap() == before);
 }
 
@@ -318,13 +481,28 @@ async fn an_async_masters_slave_is_sent_nothing_that_a_power_cut_could_take_back
     cluster.add("broker-a", &[("brokerId", "1")]).start().await;
     cluster.send_numbers("t", 0..1).await;
     let lag_bytes = async || {
-        let status = cluster.nodes[0].connect().admin().get_status(mrmq_proto::v1::GetStatusRequest {}).await;
-        status.unwrap().into_inner().slaves.first().map(|slave| slave.lag_bytes)
+        let status = cluster.nodes[0]
+            .connect()
+            .admin()
+            .get_status(mrmq_proto::v1::GetStatusRequest {})
+            .await;
+        status
+            .unwrap()
+            .into_inner()
+            .slaves
+            .first()
+            .map(|slave| slave.lag_bytes)
     };
     eventually!(lag_bytes().await == Some(0));
     disk.set_stalled(true);
     let hasty = cluster.mq.producer().timeout(ms(1000)).build().unwrap();
-    let (error, lag) = (hasty.send(Message::new("t", noise(3000))).await.unwrap_err(), lag_bytes().await);
+    let (error, lag) = (
+        hasty
+            .send(Message::new("t", noise(3000)))
+            .await
+            .unwrap_err(),
+        lag_bytes().await,
+    );
     disk.set_stalled(false);
     assert!(lag > Some(3000) || !error.may_be_stored(), "{lag:?}");
     eventually!(lag_bytes().await == Some(0));
@@ -339,36 +517,92 @@ async fn a_tail_that_is_set_aside_keeps_what_follows_damage() {
     cluster.nodes[0].stop().await;
     let (file, at, _) = find(&data_dir(&cluster), "the damaged one");
     file.write_all_at(b"T", at).unwrap();
-    let aside =
-        mrmq_store::set_aside(&cluster.nodes[0].config.store, Default::default(), &[]).unwrap().unwrap();
-    let dumped = Process::run(mrmq("", &["store", "dump", "--json", "--file"]).arg(aside)).await.json();
-    assert_eq!(Vec::from_iter(dumped.iter().map(|row| &row["body"])), ["before", "after"]);
+    let aside = mrmq_store::set_aside(&cluster.nodes[0].config.store, Default::default(), &[])
+        .unwrap()
+        .unwrap();
+    let dumped = Process::run(mrmq("", &["store", "dump", "--json", "--file"]).arg(aside))
+        .await
+        .json();
+    assert_eq!(
+        Vec::from_iter(dumped.iter().map(|row| &row["body"])),
+        ["before", "after"]
+    );
 }
 
 #[tokio::test]
 async fn a_half_message_or_a_dead_letter_that_rots_is_still_listed_and_can_be_discarded() {
     let (cluster, seen) = (TestCluster::start().await, Seen::default());
-    let (admin, producer) = (cluster.mq.admin(), cluster.patient().group("shop").build().unwrap());
-    drop(producer.begin(Message::new("t", "the half message")).await.unwrap());
+    let (admin, producer) = (
+        cluster.mq.admin(),
+        cluster.patient().group("shop").build().unwrap(),
+    );
+    drop(
+        producer
+            .begin(Message::new("t", "the half message"))
+            .await
+            .unwrap(),
+    );
     cluster.send_numbers("t", 0..2).await;
-    let give_up = |delivery: &Delivery| Err(Failure::dead_letter(format!("hopeless {}", delivery.text()?)));
-    let _consumer = cluster.consumer("g", "t").start(seen.handler_with(give_up)).await.unwrap();
+    let give_up = |delivery: &Delivery| {
+        Err(Failure::dead_letter(format!(
+            "hopeless {}",
+            delivery.text()?
+        )))
+    };
+    let _consumer = cluster
+        .consumer("g", "t")
+        .start(seen.handler_with(give_up))
+        .await
+        .unwrap();
     eventually!(cluster.dead_letters("g").await.len() == 2);
     for text in ["the half message", "hopeless 0"] {
         let (file, at, _) = find(&data_dir(&cluster), text);
         file.write_all_at(b"?", at).unwrap();
     }
 
-    let undecided = admin.list_transactions(None).await.unwrap().try_next().await.unwrap().unwrap();
+    let undecided = admin
+        .list_transactions(None)
+        .await
+        .unwrap()
+        .try_next()
+        .await
+        .unwrap()
+        .unwrap();
     assert_eq!(
-        admin.commit_transaction(&undecided.half.handle).await.unwrap_err().kind(),
+        admin
+            .commit_transaction(&undecided.half.handle)
+            .await
+            .unwrap_err()
+            .kind(),
         ErrorKind::Damaged
     );
-    admin.rollback_transaction(&undecided.half.handle).await.unwrap();
-    let errors =
-        BTreeSet::from_iter(cluster.dead_letters("g").await.into_iter().map(|dead| dead.origin.error));
+    admin
+        .rollback_transaction(&undecided.half.handle)
+        .await
+        .unwrap();
+    let errors = BTreeSet::from_iter(
+        cluster
+            .dead_letters("g")
+            .await
+            .into_iter()
+            .map(|dead| dead.origin.error),
+    );
     assert_eq!(errors.first().unwrap(), "hopeless 1");
     assert_says(errors.last().unwrap(), &["cannot be read", "checksum"]);
-    assert_eq!(admin.purge_dead_letters("g", Letters::WithIds(Vec::new())).await.unwrap().messages, 0);
-    assert_eq!(admin.purge_dead_letters("g", Letters::All).await.unwrap().messages, 2);
+    assert_eq!(
+        admin
+            .purge_dead_letters("g", Letters::WithIds(Vec::new()))
+            .await
+            .unwrap()
+            .messages,
+        0
+    );
+    assert_eq!(
+        admin
+            .purge_dead_letters("g", Letters::All)
+            .await
+            .unwrap()
+            .messages,
+        2
+    );
 }

@@ -20,7 +20,8 @@ async fn output_of(example: &str) -> Vec<String> {
 
 #[tokio::test]
 async fn order_steps() {
-    let expected = (1..=5).map(|order| format!("order {order}: created -> paid -> packed -> shipped"));
+    let expected =
+        (1..=5).map(|order| format!("order {order}: created -> paid -> packed -> shipped"));
     assert_eq!(output_of("order_steps").await, expected.collect::<Vec<_>>());
 }
 
@@ -28,7 +29,10 @@ async fn order_steps() {
 async fn unpaid_order_timeout() {
     assert_eq!(
         output_of("unpaid_order_timeout").await,
-        ["order 1 is paid", "order 2 was not paid in time, and is closed"]
+        [
+            "order 1 is paid",
+            "order 2 was not paid in time, and is closed"
+        ]
     );
 }
 

@@ -21,15 +21,32 @@ impl Prefetcher {
     async fn join(cluster: &TestCluster) -> Self {
         let (requests, outbound) = mpsc::unbounded_channel();
         let first = ConsumeRequest {
-            join: Some(v1::Join { group: "g".into(), prefetches: true, ..Default::default() }),
-            credit: Some(v1::Credit { messages: 1000, bytes: 1 << 20 }),
-            subscribe: vec![v1::Subscription { topic: "t".into(), ..Default::default() }],
+            join: Some(v1::Join {
+                group: "g".into(),
+                prefetches: true,
+                ..Default::default()
+            }),
+            credit: Some(v1::Credit {
+                messages: 1000,
+                bytes: 1 << 20,
+            }),
+            subscribe: vec![v1::Subscription {
+                topic: "t".into(),
+                ..Default::default()
+            }],
             ..Default::default()
         };
         requests.send(first).unwrap();
         let mut client = cluster.nodes[0].connect().messaging();
-        let responses = client.consume(UnboundedReceiverStream::new(outbound)).await.unwrap().into_inner();
-        Self { requests, responses }
+        let responses = client
+            .consume(UnboundedReceiverStream::new(outbound))
+            .await
+            .unwrap()
+            .into_inner();
+        Self {
+            requests,
+            responses,
+        }
     }
 
     async fn lease(&mut self) -> Lease {
@@ -42,8 +59,16 @@ impl Prefetcher {
     }
 
     fn report(&self, lease: &Lease, report: Report) {
-        let reports = vec![Report { receipt: lease.receipt.clone(), ..report }];
-        self.requests.send(ConsumeRequest { reports, ..Default::default() }).unwrap();
+        let reports = vec![Report {
+            receipt: lease.receipt.clone(),
+            ..report
+        }];
+        self.requests
+            .send(ConsumeRequest {
+                reports,
+                ..Default::default()
+            })
+            .unwrap();
     }
 
     /// Ends the stream without `leave`, and waits until the broker has ended the session.
@@ -70,14 +95,26 @@ async fn three_crashes_make_suspects_only_of_what_a_handler_had_started() {
         let mut member = Prefetcher::join(&cluster).await;
         let lease = member.lease().await;
         assert_eq!(offsets(&lease), 0..100);
-        member.report(&lease, Report { started: vec![(40..41).into()], ..Default::default() });
+        member.report(
+            &lease,
+            Report {
+                started: vec![(40..41).into()],
+                ..Default::default()
+            },
+        );
         member.crash().await;
     }
     let mut successor = Prefetcher::join(&cluster).await;
     for expected in [0..40, 40..41, 41..100] {
         let lease = successor.lease().await;
         assert_eq!(offsets(&lease), expected);
-        successor.report(&lease, Report { acknowledged: vec![expected.into()], ..Default::default() });
+        successor.report(
+            &lease,
+            Report {
+                acknowledged: vec![expected.into()],
+                ..Default::default()
+            },
+        );
     }
     cluster.settled("g").await;
 }
@@ -89,26 +126,53 @@ async fn a_batch_that_was_in_three_crashes_is_tried_in_growing_groups() {
     for _ in 0..3 {
         let mut member = Prefetcher::join(&cluster).await;
         let lease = member.lease().await;
-        member.report(&lease, Report { started: vec![(0..10).into()], ..Default::default() });
+        member.report(
+            &lease,
+            Report {
+                started: vec![(0..10).into()],
+                ..Default::default()
+            },
+        );
         member.crash().await;
     }
     let mut member = Prefetcher::join(&cluster).await;
     for expected in [0..1, 1..2, 2..4] {
         let lease = member.lease().await;
         assert_eq!(offsets(&lease), expected);
-        member.report(&lease, Report { acknowledged: vec![expected.into()], ..Default::default() });
+        member.report(
+            &lease,
+            Report {
+                acknowledged: vec![expected.into()],
+                ..Default::default()
+            },
+        );
     }
     let lease = member.lease().await;
     assert_eq!(offsets(&lease), 4..8);
-    member.report(&lease, Report { started: vec![(4..8).into()], ..Default::default() });
+    member.report(
+        &lease,
+        Report {
+            started: vec![(4..8).into()],
+            ..Default::default()
+        },
+    );
     member.crash().await;
 
     // Any of the four may be to blame, so none has failed, and each now comes alone.
     let mut member = Prefetcher::join(&cluster).await;
     for expected in [4..5, 5..6, 6..7, 7..8, 8..10] {
         let lease = member.lease().await;
-        assert_eq!((offsets(&lease), lease.messages[0].attempt), (expected.clone(), 1));
-        member.report(&lease, Report { acknowledged: vec![expected.into()], ..Default::default() });
+        assert_eq!(
+            (offsets(&lease), lease.messages[0].attempt),
+            (expected.clone(), 1)
+        );
+        member.report(
+            &lease,
+            Report {
+                acknowledged: vec![expected.into()],
+                ..Default::default()
+            },
+        );
     }
 }
 
@@ -129,11 +193,20 @@ async fn a_member_with_a_stuck_handler_gives_what_it_prefetched_to_one_that_idle
     let cluster = TestCluster::start().await;
     let seen = Seen::default();
     let stuck = cluster.consumer("g", "t").concurrency(1);
-    let _stuck = stuck.start(async |_| std::future::pending().await).await.unwrap();
-    let _idle = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    let _stuck = stuck
+        .start(async |_| std::future::pending().await)
+        .await
+        .unwrap();
+    let _idle = cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     cluster.send_numbers("t", 0..4).await;
     for queue in 0..4 {
-        cluster.send_all((0..25).map(|_| Message::new("t", "9").select_queue(move |_| queue))).await;
+        cluster
+            .send_all((0..25).map(|_| Message::new("t", "9").select_queue(move |_| queue)))
+            .await;
     }
     eventually!({
         cluster.clock.advance(ms(200));
@@ -148,14 +221,30 @@ async fn a_stalled_member_that_ignores_the_request_loses_what_it_prefetched() {
     cluster.send_numbers("t", 0..100).await;
     let mut deaf = Prefetcher::join(&cluster).await;
     let lease = deaf.lease().await;
-    deaf.report(&lease, Report { started: vec![(0..1).into()], ..Default::default() });
-    let _idle = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    deaf.report(
+        &lease,
+        Report {
+            started: vec![(0..1).into()],
+            ..Default::default()
+        },
+    );
+    let _idle = cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     eventually!({
         cluster.clock.advance(ms(200));
         seen.count() == 99
     });
     assert!(!seen.numbers().contains(&0));
-    deaf.report(&lease, Report { acknowledged: vec![(0..1).into()], ..Default::default() });
+    deaf.report(
+        &lease,
+        Report {
+            acknowledged: vec![(0..1).into()],
+            ..Default::default()
+        },
+    );
     cluster.settled("g").await;
 }
 
@@ -168,7 +257,14 @@ async fn receive(cluster: &TestCluster) -> Vec<Received> {
         lease_ms: Some(3_600_000),
         filter: None,
     };
-    cluster.nodes[0].connect().messaging().receive(request).await.unwrap().into_inner().messages
+    cluster.nodes[0]
+        .connect()
+        .messaging()
+        .receive(request)
+        .await
+        .unwrap()
+        .into_inner()
+        .messages
 }
 
 async fn acknowledge(cluster: &TestCluster, received: &Received) {
@@ -178,7 +274,12 @@ async fn acknowledge(cluster: &TestCluster, received: &Received) {
         handle: received.handle.clone(),
         outcome: None,
     };
-    cluster.nodes[0].connect().messaging().settle(request).await.unwrap();
+    cluster.nodes[0]
+        .connect()
+        .messaging()
+        .settle(request)
+        .await
+        .unwrap();
 }
 
 fn offset_of(received: &Received) -> u64 {
@@ -189,19 +290,41 @@ fn offset_of(received: &Received) -> u64 {
 async fn a_key_with_a_long_backlog_holds_up_no_other_key_of_its_queue_and_is_named() {
     let cluster = with_one_queue().await;
     // More messages than a queue remembers runs of, so this also shows that a run is one entry.
-    cluster.send_all((0..20_000).map(|_| Message::new("t", "x").order_key("hot"))).await;
-    cluster.send_all([Message::new("t", "x").order_key("calm"), Message::new("t", "x")]).await;
+    cluster
+        .send_all((0..20_000).map(|_| Message::new("t", "x").order_key("hot")))
+        .await;
+    cluster
+        .send_all([
+            Message::new("t", "x").order_key("calm"),
+            Message::new("t", "x"),
+        ])
+        .await;
     let mut received = Vec::new();
     while received.len() < 3 {
         received.extend(soon(receive(&cluster)).await);
     }
-    assert_eq!(Vec::from_iter(received.iter().map(offset_of)), [0, 20_000, 20_001]);
+    assert_eq!(
+        Vec::from_iter(received.iter().map(offset_of)),
+        [0, 20_000, 20_001]
+    );
 
     let queue = cluster.progress("g").await.remove(0);
-    let backlog = v1::KeyBacklog { order_key: "hot".into(), offset: 0, waiting: 19_999, blocks_queue: false };
-    assert_eq!((queue.in_flight, queue.longest_key_backlog), (3, Some(backlog)));
+    let backlog = v1::KeyBacklog {
+        order_key: "hot".into(),
+        offset: 0,
+        waiting: 19_999,
+        blocks_queue: false,
+    };
+    assert_eq!(
+        (queue.in_flight, queue.longest_key_backlog),
+        (3, Some(backlog))
+    );
     let described = Process::run(&mut mrmq(&cluster.nameserver, &["group", "describe", "g"])).await;
-    assert!(described.succeeded().contains("order key hot: 19999 waiting behind offset 0"));
+    assert!(
+        described
+            .succeeded()
+            .contains("order key hot: 19999 waiting behind offset 0")
+    );
 
     let mut head = received.remove(0);
     for next in 1..4 {
@@ -215,12 +338,19 @@ async fn a_key_with_a_long_backlog_holds_up_no_other_key_of_its_queue_and_is_nam
 #[tokio::test]
 async fn a_queue_is_read_only_so_far_past_keys_that_alternate() {
     let cluster = with_one_queue().await;
-    cluster.send_all((0..24_000).map(|n| Message::new("t", "x").order_key(["a", "b"][n % 2]))).await;
+    cluster
+        .send_all((0..24_000).map(|n| Message::new("t", "x").order_key(["a", "b"][n % 2])))
+        .await;
     let heads = receive(&cluster).await;
     assert_eq!(Vec::from_iter(heads.iter().map(offset_of)), [0, 1]);
     let is_blocked = async {
         eventually!(
-            cluster.progress("g").await.remove(0).longest_key_backlog.is_some_and(|key| key.blocks_queue)
+            cluster
+                .progress("g")
+                .await
+                .remove(0)
+                .longest_key_backlog
+                .is_some_and(|key| key.blocks_queue)
         );
     };
     tokio::select! {
@@ -238,13 +368,28 @@ async fn a_connected_group_learns_of_the_catalog_changes_that_concern_it() {
     let letters = Seen::default();
     let copies = Seen::default();
     // Neither the topic nor the group that owns the dead letters exists yet.
-    let _undertaker = cluster.consumer("undertaker", "%DLQ%g").start(letters.handler()).await.unwrap();
-    let _instance = cluster.consumer("cache", "t").broadcast_as("one").start(copies.handler()).await.unwrap();
+    let _undertaker = cluster
+        .consumer("undertaker", "%DLQ%g")
+        .start(letters.handler())
+        .await
+        .unwrap();
+    let _instance = cluster
+        .consumer("cache", "t")
+        .broadcast_as("one")
+        .start(copies.handler())
+        .await
+        .unwrap();
     for unrelated in 0..20 {
-        admin.create_group(&format!("other-{unrelated}"), Default::default()).await.unwrap();
+        admin
+            .create_group(&format!("other-{unrelated}"), Default::default())
+            .await
+            .unwrap();
     }
     let failing = cluster.consumer("g", "t").max_retries(0);
-    let _failing = failing.start(async |_| Err(Failure::retry("no"))).await.unwrap();
+    let _failing = failing
+        .start(async |_| Err(Failure::retry("no")))
+        .await
+        .unwrap();
     cluster.send_numbers("t", 0..1).await;
     letters.wait_for(1).await;
     copies.wait_for(1).await;

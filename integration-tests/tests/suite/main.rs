@@ -69,9 +69,15 @@ mod prelude {
     }
 
     /// Each of `keys` order keys gets these steps as bodies, interleaved.
-    pub fn steps(topic: &str, keys: u64, steps: std::ops::Range<u64>) -> impl Iterator<Item = Message> {
+    pub fn steps(
+        topic: &str,
+        keys: u64,
+        steps: std::ops::Range<u64>,
+    ) -> impl Iterator<Item = Message> {
         steps.flat_map(move |step| {
-            (0..keys).map(move |key| Message::new(topic, step.to_string()).order_key(format!("key-{key}")))
+            (0..keys).map(move |key| {
+                Message::new(topic, step.to_string()).order_key(format!("key-{key}"))
+            })
         })
     }
 
@@ -81,7 +87,9 @@ mod prelude {
             loop {
                 match outcome {
                     Ok(receipt) => return receipt,
-                    Err(error) if error.kind() == ErrorKind::Unavailable => outcome = error.retry().await,
+                    Err(error) if error.kind() == ErrorKind::Unavailable => {
+                        outcome = error.retry().await
+                    }
                     Err(error) => panic!("{error}"),
                 }
             }
@@ -92,6 +100,9 @@ mod prelude {
     #[track_caller]
     pub fn assert_says(error: impl std::fmt::Display, texts: &[&str]) {
         let said = error.to_string();
-        assert!(texts.iter().all(|text| said.contains(text)), "{texts:?} is not in: {said}");
+        assert!(
+            texts.iter().all(|text| said.contains(text)),
+            "{texts:?} is not in: {said}"
+        );
     }
 }

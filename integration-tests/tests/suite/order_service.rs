@@ -5,7 +5,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use mrmq_client::{Client, Consumer, Delivery, Failure, Message, Producer, StartFrom, Subscription};
+use mrmq_client::{
+    Client, Consumer, Delivery, Failure, Message, Producer, StartFrom, Subscription,
+};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
@@ -19,24 +21,41 @@ enum Step {
 }
 
 fn message(topic: &str, order: &str, step: Step) -> Result<Message> {
-    Ok(Message::json(topic, &step)?.tag(format!("{step:?}")).order_key(order))
+    Ok(Message::json(topic, &step)?
+        .tag(format!("{step:?}"))
+        .order_key(order))
 }
 
 fn read(delivery: &Delivery) -> Result<(String, Step), Failure> {
-    let order = delivery.order_key().ok_or_else(|| Failure::dead_letter("it names no order"))?;
-    Ok((order.to_owned(), delivery.json().map_err(Failure::dead_letter)?))
+    let order = delivery
+        .order_key()
+        .ok_or_else(|| Failure::dead_letter("it names no order"))?;
+    Ok((
+        order.to_owned(),
+        delivery.json().map_err(Failure::dead_letter)?,
+    ))
 }
 
 /// Returns the handle of the order's cancellation, which is due after `time_to_pay`.
 async fn place(producer: &Producer, order: &str, time_to_pay: Duration) -> Result<String> {
-    producer.send(message("orders", order, Step::Placed)?).await?;
-    let receipt = producer.send(message("orders", order, Step::Cancelled)?.delay(time_to_pay)).await?;
-    Ok(receipt.handle().context("a delayed message has a handle")?.to_owned())
+    producer
+        .send(message("orders", order, Step::Placed)?)
+        .await?;
+    let receipt = producer
+        .send(message("orders", order, Step::Cancelled)?.delay(time_to_pay))
+        .await?;
+    Ok(receipt
+        .handle()
+        .context("a delayed message has a handle")?
+        .to_owned())
 }
 
 /// Fails if the order has been cancelled already.
 async fn pay(producer: &Producer, order: &str, cancellation: &str) -> Result<()> {
-    producer.cancel_delayed(cancellation).await.context("it is too late to pay")?;
+    producer
+        .cancel_delayed(cancellation)
+        .await
+        .context("it is too late to pay")?;
     producer.send(message("orders", order, Step::Paid)?).await?;
     Ok(())
 }
@@ -54,8 +73,13 @@ async fn track(mq: &Client, steps: mpsc::UnboundedSender<(String, Step)>) -> Res
         }
         Ok(())
     };
-    let tracking = mq.consumer("tracking", StartFrom::First).subscribe("orders").orderly();
-    Ok(tracking.start(move |delivery: Delivery| std::future::ready(advance(&delivery))).await?)
+    let tracking = mq
+        .consumer("tracking", StartFrom::First)
+        .subscribe("orders")
+        .orderly();
+    Ok(tracking
+        .start(move |delivery: Delivery| std::future::ready(advance(&delivery)))
+        .await?)
 }
 
 /// Tells customers of cancellations, through a mail server that is always down.
@@ -76,7 +100,9 @@ async fn notify(mq: &Client, attempts: mpsc::UnboundedSender<u32>) -> Result<Con
 }
 
 async fn soon<T>(next: impl Future<Output = Option<T>>) -> Result<T> {
-    tokio::time::timeout(PATIENCE, next).await?.context("it has ended")
+    tokio::time::timeout(PATIENCE, next)
+        .await?
+        .context("it has ended")
 }
 
 #[tokio::test]
@@ -104,10 +130,20 @@ async fn one_order_is_paid_and_another_is_cancelled() -> Result<()> {
     for attempt in 1..=3 {
         assert_eq!(soon(attempts.recv()).await?, attempt);
     }
-    let mut dead = mq.consumer("alerts", StartFrom::First).subscribe("%DLQ%mail").stream().await?;
+    let mut dead = mq
+        .consumer("alerts", StartFrom::First)
+        .subscribe("%DLQ%mail")
+        .stream()
+        .await?;
     let letter = soon(dead.recv()).await?;
-    assert_eq!((letter.order_key(), letter.json::<Step>()?), (Some("43"), Step::Cancelled));
-    assert_eq!(letter.origin().map(|origin| &*origin.error), Some("the mail server is down"));
+    assert_eq!(
+        (letter.order_key(), letter.json::<Step>()?),
+        (Some("43"), Step::Cancelled)
+    );
+    assert_eq!(
+        letter.origin().map(|origin| &*origin.error),
+        Some("the mail server is down")
+    );
     letter.ack();
 
     mq.shutdown(PATIENCE).await?;

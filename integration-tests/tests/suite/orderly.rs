@@ -8,8 +8,11 @@ use crate::prelude::*;
 #[tokio::test(flavor = "multi_thread")]
 async fn one_handler_at_a_time_has_each_queue_while_members_come_and_go() {
     let cluster = TestCluster::with_two_masters().await;
-    let (seen, busy, most_busy) =
-        (Seen::default(), Arc::new(Mutex::new(BTreeSet::new())), Arc::new(Mutex::new(0)));
+    let (seen, busy, most_busy) = (
+        Seen::default(),
+        Arc::new(Mutex::new(BTreeSet::new())),
+        Arc::new(Mutex::new(0)),
+    );
     let handler = || {
         let (seen, busy, most_busy) = (seen.clone(), Arc::clone(&busy), Arc::clone(&most_busy));
         move |got: Delivery| {
@@ -37,13 +40,27 @@ async fn one_handler_at_a_time_has_each_queue_while_members_come_and_go() {
     let mut members = Vec::new();
     for round in 0..15 {
         let churn = async {
-            members
-                .push(cluster.consumer("g", "t").orderly().backoff([ms(1)]).start(handler()).await.unwrap());
+            members.push(
+                cluster
+                    .consumer("g", "t")
+                    .orderly()
+                    .backoff([ms(1)])
+                    .start(handler())
+                    .await
+                    .unwrap(),
+            );
             if round % 3 != 0 {
-                members.swap_remove(fastrand::usize(..members.len() - 1)).shutdown(PATIENCE).await.unwrap();
+                members
+                    .swap_remove(fastrand::usize(..members.len() - 1))
+                    .shutdown(PATIENCE)
+                    .await
+                    .unwrap();
             }
         };
-        tokio::join!(cluster.send_all(steps("t", 20, round * 40..(round + 1) * 40)), churn);
+        tokio::join!(
+            cluster.send_all(steps("t", 20, round * 40..(round + 1) * 40)),
+            churn
+        );
     }
     cluster.settled("g").await;
     assert_eq!((cluster.summary("g").await.dead, seen.count()), (0, 12_000));
@@ -55,32 +72,62 @@ async fn one_handler_at_a_time_has_each_queue_while_members_come_and_go() {
 async fn a_failure_blocks_only_its_queue_until_it_is_skipped_even_across_a_restart() {
     let mut cluster = TestCluster::start().await;
     let on_queue = |queue: usize| {
-        (0..5).map(move |step| Message::new("t", (queue * 5 + step).to_string()).select_queue(move |_| queue))
+        (0..5).map(move |step| {
+            Message::new("t", (queue * 5 + step).to_string()).select_queue(move |_| queue)
+        })
     };
     cluster.send_all(on_queue(0).chain(on_queue(1))).await;
     let seen = Seen::default();
-    let handler =
-        seen.handler_with(|got| if got.text()? == "2" { Err("card declined".into()) } else { Ok(()) });
-    let _consumer = cluster.consumer("g", "t").orderly().backoff([ms(1)]).start(handler).await.unwrap();
+    let handler = seen.handler_with(|got| {
+        if got.text()? == "2" {
+            Err("card declined".into())
+        } else {
+            Ok(())
+        }
+    });
+    let _consumer = cluster
+        .consumer("g", "t")
+        .orderly()
+        .backoff([ms(1)])
+        .start(handler)
+        .await
+        .unwrap();
     let failures = async |cluster: &TestCluster| {
-        cluster.progress("g").await[0].blocked.as_ref().map_or(0, |blocked| blocked.failures)
+        cluster.progress("g").await[0]
+            .blocked
+            .as_ref()
+            .map_or(0, |blocked| blocked.failures)
     };
     eventually!(failures(&cluster).await > 20 && cluster.summary("g").await.lag == 3);
     cluster.restart().await;
 
     let blocked = cluster.progress("g").await[0].blocked.clone().unwrap();
-    assert_eq!((blocked.offset, &*blocked.error, blocked.failures > 20), (2, "card declined", true));
-    assert_eq!(seen.distinct_numbers(), [0, 1, 2, 5, 6, 7, 8, 9]);
-    let moves = cluster.mq.admin().skip_blocked("g", Selection::default()).await.unwrap();
     assert_eq!(
-        moves["broker-a"].iter().map(|moved| (moved.queue, moved.to_offset)).collect::<Vec<_>>(),
+        (blocked.offset, &*blocked.error, blocked.failures > 20),
+        (2, "card declined", true)
+    );
+    assert_eq!(seen.distinct_numbers(), [0, 1, 2, 5, 6, 7, 8, 9]);
+    let moves = cluster
+        .mq
+        .admin()
+        .skip_blocked("g", Selection::default())
+        .await
+        .unwrap();
+    assert_eq!(
+        moves["broker-a"]
+            .iter()
+            .map(|moved| (moved.queue, moved.to_offset))
+            .collect::<Vec<_>>(),
         [(Some(0), 3)]
     );
     cluster.settled("g").await;
     assert_eq!(seen.distinct_numbers(), upto(10));
     let letters = cluster.dead_letters("g").await;
     assert_eq!(
-        letters.iter().map(|letter| (letter.text().unwrap(), &*letter.origin.error)).collect::<Vec<_>>(),
+        letters
+            .iter()
+            .map(|letter| (letter.text().unwrap(), &*letter.origin.error))
+            .collect::<Vec<_>>(),
         [("2", "card declined")]
     );
 }
@@ -93,8 +140,12 @@ async fn a_limit_on_retries_dead_letters_the_head_and_the_rest_pay_nothing() {
     let noting = seen.clone();
     let handler = move |batch: Vec<Delivery>| {
         let bad = batch.iter().position(|got| got.offset() == 2);
-        batch[..bad.map_or(batch.len(), |bad| bad + 1)].iter().for_each(|got| noting.note(got));
-        std::future::ready(Err(BatchFailure::only(bad.map(|index| (index, Failure::retry("no"))))))
+        batch[..bad.map_or(batch.len(), |bad| bad + 1)]
+            .iter()
+            .for_each(|got| noting.note(got));
+        std::future::ready(Err(BatchFailure::only(
+            bad.map(|index| (index, Failure::retry("no"))),
+        )))
     };
     let _consumer = cluster
         .consumer("g", "t")
@@ -105,20 +156,41 @@ async fn a_limit_on_retries_dead_letters_the_head_and_the_rest_pay_nothing() {
         .await
         .unwrap();
     cluster.settled("g").await;
-    let order: Vec<_> = seen.all().iter().map(|got| (got.offset(), got.attempt())).collect();
-    assert_eq!(order, [(0, 1), (1, 1), (2, 1), (2, 2), (2, 3), (3, 1), (4, 1)]);
+    let order: Vec<_> = seen
+        .all()
+        .iter()
+        .map(|got| (got.offset(), got.attempt()))
+        .collect();
+    assert_eq!(
+        order,
+        [(0, 1), (1, 1), (2, 1), (2, 2), (2, 3), (3, 1), (4, 1)]
+    );
     assert_eq!(cluster.dead_letters("g").await[0].attempts, 3);
 }
 
 /// A member in a process of its own, which appends each step that it handles to a shared file.
 fn member(cluster: &TestCluster, log: &std::path::Path) -> Process {
     let script = r#"echo "$(cat)" >> "$LOG""#;
-    let arguments = ["consume", "t", "-g", "g", "--orderly", "--concurrency", "8", "--exec", script];
+    let arguments = [
+        "consume",
+        "t",
+        "-g",
+        "g",
+        "--orderly",
+        "--concurrency",
+        "8",
+        "--exec",
+        script,
+    ];
     Process::spawn(mrmq(&cluster.nameserver, &arguments).env("LOG", log))
 }
 
 fn handled(log: &std::path::Path) -> Vec<u64> {
-    std::fs::read_to_string(log).unwrap_or_default().lines().filter_map(|line| line.parse().ok()).collect()
+    std::fs::read_to_string(log)
+        .unwrap_or_default()
+        .lines()
+        .filter_map(|line| line.parse().ok())
+        .collect()
 }
 
 #[tokio::test]
@@ -150,7 +222,13 @@ async fn a_holder_that_wakes_from_a_freeze_does_not_work_through_what_it_had_pre
     frozen.signal(Signal::STOP);
 
     let seen = Seen::default();
-    let successor = cluster.consumer("g", "t").orderly().member_id("0").start(seen.handler()).await.unwrap();
+    let successor = cluster
+        .consumer("g", "t")
+        .orderly()
+        .member_id("0")
+        .start(seen.handler())
+        .await
+        .unwrap();
     cluster.settled("g").await;
     let before_waking = handled(&log).len();
     assert!(seen.numbers()[0] <= before_waking as u64 && seen.numbers().ends_with(&[1999]));
@@ -163,16 +241,28 @@ async fn a_holder_that_wakes_from_a_freeze_does_not_work_through_what_it_had_pre
         handled(&log).contains(&2000)
     });
     // It may finish the one message that it had started on.
-    assert!(handled(&log).len() <= before_waking + 2, "{:?}", &handled(&log)[before_waking..]);
+    assert!(
+        handled(&log).len() <= before_waking + 2,
+        "{:?}",
+        &handled(&log)[before_waking..]
+    );
 }
 
 #[tokio::test]
 async fn an_orderly_member_that_takes_over_from_a_concurrent_one_starts_once_that_is_done() {
     let (cluster, seen) = (TestCluster::start().await, Seen::default());
     cluster.send_all(steps("t", 1, 0..3)).await;
-    let mut concurrent = cluster.consumer("g", "t").prefetch_messages(1).stream().await.unwrap();
+    let mut concurrent = cluster
+        .consumer("g", "t")
+        .prefetch_messages(1)
+        .stream()
+        .await
+        .unwrap();
     let running = soon(concurrent.recv()).await.unwrap();
-    let revised = cluster.mq.consumer("g", StartFrom::First).subscribe(Subscription::new("t").revision(1));
+    let revised = cluster
+        .mq
+        .consumer("g", StartFrom::First)
+        .subscribe(Subscription::new("t").revision(1));
     let _orderly = revised.orderly().start(seen.handler()).await.unwrap();
     assert_eq!((cluster.summary("g").await.lag, seen.count()), (3, 0));
     running.ack();

@@ -8,9 +8,16 @@ use crate::prelude::*;
 /// Two masters, each with 4 dead letters of the group "g" on the topic "t".
 async fn with_dead_letters() -> TestCluster {
     let cluster = TestCluster::with_two_masters().await;
-    let to_queue = |queue: usize| Message::new("t", queue.to_string()).key("k").select_queue(move |_| queue);
+    let to_queue = |queue: usize| {
+        Message::new("t", queue.to_string())
+            .key("k")
+            .select_queue(move |_| queue)
+    };
     cluster.send_all((0..8).map(to_queue)).await;
-    cluster.run("consume t -g g --exec false --max-retries 0 --count 8").await.succeeded();
+    cluster
+        .run("consume t -g g --exec false --max-retries 0 --count 8")
+        .await
+        .succeeded();
     cluster
 }
 
@@ -34,7 +41,12 @@ async fn a_command_prints_what_it_has_names_what_is_missing_and_fails() {
     for (command, rows) in commands {
         let finished = cluster.run(&format!("{command} --json")).await;
         finished.failed_saying(&["does not cover broker-b"]);
-        assert_eq!(finished.stdout.lines().count(), rows, "{command}: {}", finished.stdout);
+        assert_eq!(
+            finished.stdout.lines().count(),
+            rows,
+            "{command}: {}",
+            finished.stdout
+        );
     }
     for command in ["dlq list g", "transaction list"] {
         let finished = cluster.run(command).await;
@@ -47,18 +59,30 @@ async fn the_error_carries_the_part_that_came() {
     let mut cluster = with_dead_letters().await;
     let admin = cluster.mq.admin();
     // A drained broker group is in no layout, and still holds its messages.
-    admin.drain_broker("broker-b", Safety::Checked).await.unwrap();
+    admin
+        .drain_broker("broker-b", Safety::Checked)
+        .await
+        .unwrap();
     cluster.nodes[1].stop().await;
     let admin = Client::new(&cluster.nameserver).unwrap().admin();
 
     let error = admin.list_groups().await.unwrap_err();
     let partial = error.partial::<Vec<GroupSummary>>().unwrap();
-    assert_eq!((error.kind(), partial.answer[0].dead), (ErrorKind::Unavailable, 4));
+    assert_eq!(
+        (error.kind(), partial.answer[0].dead),
+        (ErrorKind::Unavailable, 4)
+    );
     assert_eq!(Vec::from_iter(partial.missing.keys()), ["broker-b"]);
     let letters: Vec<_> = admin.list_dead_letters("g").await.unwrap().collect().await;
-    assert_eq!(Vec::from_iter(letters.iter().map(Result::is_ok)), [true, true, true, true, false]);
+    assert_eq!(
+        Vec::from_iter(letters.iter().map(Result::is_ok)),
+        [true, true, true, true, false]
+    );
 
-    admin.retire_broker("broker-b", Safety::Forced).await.unwrap();
+    admin
+        .retire_broker("broker-b", Safety::Forced)
+        .await
+        .unwrap();
     assert_eq!(admin.list_groups().await.unwrap()[0].dead, 4);
 }
 
@@ -69,7 +93,15 @@ async fn a_broker_group_that_holds_nothing_of_a_topic_is_not_missed() {
     cluster.add_master("broker-b", &[]).await;
     cluster.nodes[1].stop().await;
     cluster.run("topic describe t").await.succeeded();
-    assert_eq!(cluster.run("consume t --idle-exit 1s").await.succeeded().lines().count(), 3);
+    assert_eq!(
+        cluster
+            .run("consume t --idle-exit 1s")
+            .await
+            .succeeded()
+            .lines()
+            .count(),
+        3
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -88,12 +120,19 @@ async fn a_slave_answers_for_its_master_unless_it_may_be_behind() {
     cluster.server("a1").start().await;
     let admin = cluster.mq.admin();
     eventually!(Partial::split(admin.describe_topic("t").await).is_ok());
-    cluster.run("topic describe t").await.failed_saying(&["may be behind"]);
+    cluster
+        .run("topic describe t")
+        .await
+        .failed_saying(&["may be behind"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_check_passes_only_with_every_known_broker_up_and_a_dead_slave_keeps_its_row() {
-    let brokers = [("a0", "sync-master"), ("a1", "slave"), ("b0", "async-master")];
+    let brokers = [
+        ("a0", "sync-master"),
+        ("a1", "slave"),
+        ("b0", "async-master"),
+    ];
     let mut cluster = Deployment::start(&brokers).await;
     // The first slave to catch up is the one that sends wait for, and that must not be the one that is killed.
     cluster.add("a2", "slave").start().await;
@@ -103,14 +142,25 @@ async fn the_check_passes_only_with_every_known_broker_up_and_a_dead_slave_keeps
     cluster.run("cluster check --wait 60s").await.succeeded();
     load.finish().await;
 
-    for (key, named) in [("a2", "broker-a, broker 2: the slave at"), ("b0", "broker-b: ")] {
+    for (key, named) in [
+        ("a2", "broker-a, broker 2: the slave at"),
+        ("b0", "broker-b: "),
+    ] {
         cluster.server(key).kill().await;
         eventually!(!cluster.run("cluster check").await.status.success());
-        let mut check =
-            Process::spawn(&mut mrmq(&cluster.nameservers, &["cluster", "check", "--wait", "60s"]));
+        let mut check = Process::spawn(&mut mrmq(
+            &cluster.nameservers,
+            &["cluster", "check", "--wait", "60s"],
+        ));
         eventually!(cluster.run("cluster check").await.stdout.contains(named));
         let rows = cluster.run("cluster status --json").await.json();
-        assert_eq!((rows.len(), rows.iter().filter(|row| row["state"] == "down").count()), (4, 1));
+        assert_eq!(
+            (
+                rows.len(),
+                rows.iter().filter(|row| row["state"] == "down").count()
+            ),
+            (4, 1)
+        );
         assert!(check.is_running());
         cluster.server(key).start().await;
         check.finish().await.succeeded();
@@ -122,7 +172,16 @@ async fn the_check_passes_only_with_every_known_broker_up_and_a_dead_slave_keeps
         cluster.server(key).stop().await;
         cluster.server(key).start().await;
     }
-    eventually!(cluster.run("cluster check").await.stdout.starts_with("broker-a, broker 2"));
-    cluster.run("cluster promote broker-a --alone --id 0").await.succeeded();
+    eventually!(
+        cluster
+            .run("cluster check")
+            .await
+            .stdout
+            .starts_with("broker-a, broker 2")
+    );
+    cluster
+        .run("cluster promote broker-a --alone --id 0")
+        .await
+        .succeeded();
     cluster.run("cluster check --wait 60s").await.succeeded();
 }

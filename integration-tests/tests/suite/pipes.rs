@@ -9,7 +9,11 @@ use crate::prelude::*;
 async fn a_short_first_line_is_sent_at_once_in_every_encoding() {
     let cluster = TestCluster::start().await;
     let seen = Seen::default();
-    let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    let _consumer = cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     let cases: [(&[u8], &[u8]); 6] = [
         (b"1\n", b"1"),
         (b"2\r\n", b"2"),
@@ -21,7 +25,11 @@ async fn a_short_first_line_is_sent_at_once_in_every_encoding() {
     ];
     for (index, (input, body)) in cases.into_iter().enumerate() {
         let mut command = mrmq(&cluster.nameserver, &["send", "t", "--timeout", "60s"]);
-        let mut sender = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+        let mut sender = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap();
         let mut pipe = sender.stdin.take().unwrap();
         pipe.write_all(input).unwrap();
         assert_eq!(seen.wait_for(index + 1).await[index].body(), body);

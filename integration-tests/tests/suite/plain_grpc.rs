@@ -1,7 +1,9 @@
 //! What a client with no SDK gets.
 
 use bytes::Bytes;
-use mrmq_proto::v1::{self, ConsumeRequest, ConsumeResponse, Lease, Report, SendFrame, SendRequest};
+use mrmq_proto::v1::{
+    self, ConsumeRequest, ConsumeResponse, Lease, Report, SendFrame, SendRequest,
+};
 use prost::Message as _;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -10,11 +12,21 @@ use tonic::{Code, Streaming};
 use crate::prelude::*;
 
 fn encoded(body: impl Into<Bytes>) -> Bytes {
-    v1::Message { body: body.into(), ..Default::default() }.encode_to_vec().into()
+    v1::Message {
+        body: body.into(),
+        ..Default::default()
+    }
+    .encode_to_vec()
+    .into()
 }
 
 fn request(messages: Vec<Bytes>) -> SendRequest {
-    SendRequest { topic: "t".into(), messages, queue: Some(0), ..Default::default() }
+    SendRequest {
+        topic: "t".into(),
+        messages,
+        queue: Some(0),
+        ..Default::default()
+    }
 }
 
 struct Member {
@@ -26,11 +38,22 @@ impl Member {
     async fn join(cluster: &TestCluster, orderly: bool) -> Self {
         let (requests, outbound) = mpsc::unbounded_channel();
         let (join, subscription) = (
-            v1::Join { group: "g".into(), orderly, ..Default::default() },
-            v1::Subscription { topic: "t".into(), ..Default::default() },
+            v1::Join {
+                group: "g".into(),
+                orderly,
+                ..Default::default()
+            },
+            v1::Subscription {
+                topic: "t".into(),
+                ..Default::default()
+            },
         );
         requests
-            .send(ConsumeRequest { join: Some(join), subscribe: vec![subscription], ..Default::default() })
+            .send(ConsumeRequest {
+                join: Some(join),
+                subscribe: vec![subscription],
+                ..Default::default()
+            })
             .unwrap();
         let responses = cluster.nodes[0]
             .connect()
@@ -39,25 +62,47 @@ impl Member {
             .await
             .unwrap()
             .into_inner();
-        Self { requests, responses }
+        Self {
+            requests,
+            responses,
+        }
     }
 
     async fn lease(&mut self) -> Lease {
         loop {
-            if let Some(lease) = soon(self.responses.message()).await.unwrap().unwrap().leases.pop() {
+            if let Some(lease) = soon(self.responses.message())
+                .await
+                .unwrap()
+                .unwrap()
+                .leases
+                .pop()
+            {
                 return lease;
             }
         }
     }
 
     fn acknowledge(&self, receipt: &Bytes, offsets: std::ops::Range<u64>) {
-        let report =
-            Report { receipt: receipt.clone(), acknowledged: vec![offsets.into()], ..Default::default() };
-        self.requests.send(ConsumeRequest { reports: vec![report], ..Default::default() }).unwrap();
+        let report = Report {
+            receipt: receipt.clone(),
+            acknowledged: vec![offsets.into()],
+            ..Default::default()
+        };
+        self.requests
+            .send(ConsumeRequest {
+                reports: vec![report],
+                ..Default::default()
+            })
+            .unwrap();
     }
 
     async fn leave(mut self) {
-        self.requests.send(ConsumeRequest { leave: true, ..Default::default() }).unwrap();
+        self.requests
+            .send(ConsumeRequest {
+                leave: true,
+                ..Default::default()
+            })
+            .unwrap();
         while soon(self.responses.message()).await.unwrap().is_some() {}
     }
 }
@@ -73,21 +118,31 @@ async fn a_plain_client_sends_and_gets_bodies_uncompressed() {
         .unwrap()
         .into_inner();
     let long = "compress me ".repeat(1000);
-    cluster.send_all([Message::new("t", long.clone()).select_queue(|_| 0)]).await;
+    cluster
+        .send_all([Message::new("t", long.clone()).select_queue(|_| 0)])
+        .await;
 
     let mut member = Member::join(&cluster, false).await;
     let lease = member.lease().await;
-    let messages: Vec<_> =
-        lease.messages.iter().map(|stored| v1::Message::decode(stored.message.clone()).unwrap()).collect();
+    let messages: Vec<_> = lease
+        .messages
+        .iter()
+        .map(|stored| v1::Message::decode(stored.message.clone()).unwrap())
+        .collect();
     assert_eq!(
         (&messages[0].id, &*messages[0].body, result.offset),
         (&result.message_ids[0], &b"plain"[..], Some(0))
     );
-    assert_eq!((&*messages[1].body, messages[1].body_encoding), (long.as_bytes(), 0));
+    assert_eq!(
+        (&*messages[1].body, messages[1].body_encoding),
+        (long.as_bytes(), 0)
+    );
     // An acknowledgement covers only what was leased, however far it claims to reach.
     member.acknowledge(&lease.receipt, 0..u64::MAX);
     member.leave().await;
-    cluster.send_all([Message::new("t", "later").select_queue(|_| 0)]).await;
+    cluster
+        .send_all([Message::new("t", "later").select_queue(|_| 0)])
+        .await;
     assert_eq!(cluster.summary("g").await.lag, 1);
 }
 
@@ -108,19 +163,40 @@ async fn the_broker_checks_what_no_sdk_has() {
             .into(),
         ]
     };
-    let (bomb, pair) = (vec![0; 5 << 20], || request(vec![encoded("a"), encoded("b")]));
+    let (bomb, pair) = (vec![0; 5 << 20], || {
+        request(vec![encoded("a"), encoded("b")])
+    });
     let delay = Some(v1::send_request::Delay::DelayMs(5));
     for (request, cause) in [
         (request(vec![]), "1 to 65536 messages"),
-        (request(vec![encoded("fine"), Bytes::from_static(b"\xff\xff\xff")]), "malformed"),
+        (
+            request(vec![encoded("fine"), Bytes::from_static(b"\xff\xff\xff")]),
+            "malformed",
+        ),
         (request(vec![encoded("")]), "empty"),
         (request(vec![encoded(bomb.clone())]), "over the limit"),
         (request(compressed(&bomb, 5 << 20)), "over the limit"),
         (request(compressed(&bomb, 100_000)), "expands"),
-        (SendRequest { topic: "../t".into(), ..pair() }, "contains '.'"),
-        (SendRequest { transaction_group: "shop".into(), ..pair() }, "batch cannot be transactional"),
         (
-            SendRequest { transaction_group: "shop".into(), delay, ..request(vec![encoded("a")]) },
+            SendRequest {
+                topic: "../t".into(),
+                ..pair()
+            },
+            "contains '.'",
+        ),
+        (
+            SendRequest {
+                transaction_group: "shop".into(),
+                ..pair()
+            },
+            "batch cannot be transactional",
+        ),
+        (
+            SendRequest {
+                transaction_group: "shop".into(),
+                delay,
+                ..request(vec![encoded("a")])
+            },
             "cannot have a delay",
         ),
     ] {
@@ -129,17 +205,45 @@ async fn the_broker_checks_what_no_sdk_has() {
         assert_says(status.message(), &[cause]);
     }
     assert_eq!(
-        client.send(SendRequest { queue: Some(4), ..pair() }).await.unwrap_err().code(),
+        client
+            .send(SendRequest {
+                queue: Some(4),
+                ..pair()
+            })
+            .await
+            .unwrap_err()
+            .code(),
         Code::FailedPrecondition
     );
-    assert_eq!(client.send(pair()).await.unwrap().into_inner().offset, Some(0));
+    assert_eq!(
+        client.send(pair()).await.unwrap().into_inner().offset,
+        Some(0)
+    );
 
     // What is expanded and then refused counts towards the frame's limit too.
     let sends = vec![request(compressed(&bomb, 4 << 20)); 5];
-    let frame = SendFrame { producer_id: vec![7; 16].into(), sequence: 1, sends };
-    let mut replies = client.send_stream(tokio_stream::once(frame)).await.unwrap().into_inner();
-    let last = replies.message().await.unwrap().unwrap().results.pop().unwrap();
-    assert_says(tonic::Status::from(last.refusal.unwrap()).message(), &["the frame expands"]);
+    let frame = SendFrame {
+        producer_id: vec![7; 16].into(),
+        sequence: 1,
+        sends,
+    };
+    let mut replies = client
+        .send_stream(tokio_stream::once(frame))
+        .await
+        .unwrap()
+        .into_inner();
+    let last = replies
+        .message()
+        .await
+        .unwrap()
+        .unwrap()
+        .results
+        .pop()
+        .unwrap();
+    assert_says(
+        tonic::Status::from(last.refusal.unwrap()).message(),
+        &["the frame expands"],
+    );
 }
 
 #[tokio::test]
@@ -160,7 +264,10 @@ async fn a_resent_frame_gets_its_first_results_and_a_bad_send_spares_its_frame()
             .into_inner();
         for offset in offsets {
             let results = replies.message().await.unwrap().unwrap().results;
-            assert_eq!((results[0].refusal.is_some(), results[1].offset), (true, Some(offset)));
+            assert_eq!(
+                (results[0].refusal.is_some(), results[1].offset),
+                (true, Some(offset))
+            );
         }
         cluster.restart().await;
     }
@@ -171,7 +278,11 @@ async fn a_resent_frame_gets_its_first_results_and_a_bad_send_spares_its_frame()
 async fn malformed_streams_get_an_error_and_the_broker_stays_up() {
     let cluster = TestCluster::start().await;
     let connection = cluster.nodes[0].connect();
-    let short_id = SendFrame { producer_id: vec![7].into(), sequence: 1, sends: vec![] };
+    let short_id = SendFrame {
+        producer_id: vec![7].into(),
+        sequence: 1,
+        sends: vec![],
+    };
     let status = connection
         .messaging()
         .send_stream(tokio_stream::iter([short_id]))
@@ -196,7 +307,10 @@ async fn malformed_streams_get_an_error_and_the_broker_stays_up() {
     // A string where the frame has its sequence number.
     let mut raw = tonic::client::Grpc::new(connection.clone());
     raw.ready().await.unwrap();
-    let garbage = tokio_stream::iter([v1::Refusal { code: 0, reason: "not a number".into() }]);
+    let garbage = tokio_stream::iter([v1::Refusal {
+        code: 0,
+        reason: "not a number".into(),
+    }]);
     let (path, codec) = (
         "/mrmq.v1.Messaging/SendStream".parse().unwrap(),
         tonic_prost::ProstCodec::<_, v1::SendReply>::default(),
@@ -212,8 +326,12 @@ async fn malformed_streams_get_an_error_and_the_broker_stays_up() {
     assert_eq!(status.code(), Code::InvalidArgument);
     assert_says(status.message(), &["malformed"]);
 
-    let mut socket = tokio::net::TcpStream::connect(cluster.nodes[0].config.listen).await.unwrap();
-    tokio::io::AsyncWriteExt::write_all(&mut socket, &noise(1000)).await.unwrap();
+    let mut socket = tokio::net::TcpStream::connect(cluster.nodes[0].config.listen)
+        .await
+        .unwrap();
+    tokio::io::AsyncWriteExt::write_all(&mut socket, &noise(1000))
+        .await
+        .unwrap();
     cluster.send_numbers("t", 0..1).await;
 }
 
@@ -222,7 +340,11 @@ async fn a_plain_orderly_member_gets_one_message_at_a_time_and_a_stale_one_is_no
     let cluster = TestCluster::start().await;
     cluster.send_all(steps("t", 1, 0..3)).await;
     let offsets = |lease: &Lease| {
-        lease.messages.iter().map(|stored| (stored.offset, stored.attempt)).collect::<Vec<_>>()
+        lease
+            .messages
+            .iter()
+            .map(|stored| (stored.offset, stored.attempt))
+            .collect::<Vec<_>>()
     };
     let mut member = Member::join(&cluster, true).await;
     let expired = member.lease().await;
@@ -244,16 +366,22 @@ async fn a_plain_orderly_member_gets_one_message_at_a_time_and_a_stale_one_is_no
 #[tokio::test]
 async fn both_servers_answer_health_and_reflection() {
     use tonic_reflection::pb::v1::{
-        ServerReflectionRequest, server_reflection_client, server_reflection_request::MessageRequest,
+        ServerReflectionRequest, server_reflection_client,
+        server_reflection_request::MessageRequest,
     };
     let cluster = TestCluster::start().await;
     let nameserver = mrmq_transport::Connection::to(&cluster.nameserver).unwrap();
-    for (connection, service) in
-        [(nameserver, "mrmq.v1.NameServer"), (cluster.nodes[0].connect(), "mrmq.v1.Messaging")]
-    {
+    for (connection, service) in [
+        (nameserver, "mrmq.v1.NameServer"),
+        (cluster.nodes[0].connect(), "mrmq.v1.Messaging"),
+    ] {
         let mut health = tonic_health::pb::health_client::HealthClient::new(connection.clone());
-        let answer =
-            health.check(tonic_health::pb::HealthCheckRequest { service: service.into() }).await.unwrap();
+        let answer = health
+            .check(tonic_health::pb::HealthCheckRequest {
+                service: service.into(),
+            })
+            .await
+            .unwrap();
         assert_eq!(
             answer.get_ref().status(),
             tonic_health::pb::health_check_response::ServingStatus::Serving
@@ -279,16 +407,50 @@ async fn both_servers_answer_health_and_reflection() {
 #[tokio::test]
 async fn a_topic_that_is_over_a_limit_does_not_hold_up_the_rest_of_its_frame() {
     let cluster = TestCluster::start().await;
-    for topic in (1..32).map(|number| format!("full-{number}")).chain(["t".into()]) {
-        cluster.mq.admin().create_topic(&topic, Some(1024)).await.unwrap();
+    for topic in (1..32)
+        .map(|number| format!("full-{number}"))
+        .chain(["t".into()])
+    {
+        cluster
+            .mq
+            .admin()
+            .create_topic(&topic, Some(1024))
+            .await
+            .unwrap();
     }
-    let sends =
-        ["new", "t", "new"].map(|topic| SendRequest { topic: topic.into(), ..request(vec![encoded("x")]) });
-    let frame = SendFrame { producer_id: vec![7; 16].into(), sequence: 1, sends: sends.into() };
-    let replies =
-        cluster.nodes[0].connect().messaging().send_stream(tokio_stream::once(frame)).await.unwrap();
-    let results = replies.into_inner().message().await.unwrap().unwrap().results;
-    let codes =
-        Vec::from_iter(results.iter().map(|result| result.refusal.as_ref().map(|refusal| refusal.code)));
-    assert_eq!(codes, [Some(Code::ResourceExhausted as i32), None, Some(Code::ResourceExhausted as i32)]);
+    let sends = ["new", "t", "new"].map(|topic| SendRequest {
+        topic: topic.into(),
+        ..request(vec![encoded("x")])
+    });
+    let frame = SendFrame {
+        producer_id: vec![7; 16].into(),
+        sequence: 1,
+        sends: sends.into(),
+    };
+    let replies = cluster.nodes[0]
+        .connect()
+        .messaging()
+        .send_stream(tokio_stream::once(frame))
+        .await
+        .unwrap();
+    let results = replies
+        .into_inner()
+        .message()
+        .await
+        .unwrap()
+        .unwrap()
+        .results;
+    let codes = Vec::from_iter(
+        results
+            .iter()
+            .map(|result| result.refusal.as_ref().map(|refusal| refusal.code)),
+    );
+    assert_eq!(
+        codes,
+        [
+            Some(Code::ResourceExhausted as i32),
+            None,
+            Some(Code::ResourceExhausted as i32)
+        ]
+    );
 }

@@ -9,22 +9,46 @@ use tonic::Code;
 use crate::prelude::*;
 
 fn request(wait_ms: u64) -> ReceiveRequest {
-    ReceiveRequest { group: "g".into(), topic: "t".into(), max_messages: 32, wait_ms, ..Default::default() }
+    ReceiveRequest {
+        group: "g".into(),
+        topic: "t".into(),
+        max_messages: 32,
+        wait_ms,
+        ..Default::default()
+    }
 }
 
 async fn receive(node: &Node, wait_ms: u64) -> Vec<Received> {
-    node.connect().messaging().receive(request(wait_ms)).await.unwrap().into_inner().messages
+    node.connect()
+        .messaging()
+        .receive(request(wait_ms))
+        .await
+        .unwrap()
+        .into_inner()
+        .messages
 }
 
 async fn settle(node: &Node, received: &Received, outcome: Option<Outcome>) -> Result<(), Code> {
-    let request =
-        SettleRequest { group: "g".into(), topic: "t".into(), handle: received.handle.clone(), outcome };
-    node.connect().messaging().settle(request).await.map(drop).map_err(|status| status.code())
+    let request = SettleRequest {
+        group: "g".into(),
+        topic: "t".into(),
+        handle: received.handle.clone(),
+        outcome,
+    };
+    node.connect()
+        .messaging()
+        .settle(request)
+        .await
+        .map(drop)
+        .map_err(|status| status.code())
 }
 
 fn number(received: &Received) -> u64 {
     let view = MessageView::parse(&received.stored.as_ref().unwrap().message).unwrap();
-    std::str::from_utf8(&view.body().unwrap()).unwrap().parse().unwrap()
+    std::str::from_utf8(&view.body().unwrap())
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 #[tokio::test]
@@ -33,13 +57,23 @@ async fn a_message_is_extended_failed_and_acknowledged() {
     let node = &cluster.nodes[0];
     cluster.send_numbers("t", 7..8).await;
     let first = receive(node, 30_000).await.remove(0);
-    settle(node, &first, Some(Outcome::ExtendMs(3_600_000))).await.unwrap();
+    settle(node, &first, Some(Outcome::ExtendMs(3_600_000)))
+        .await
+        .unwrap();
     cluster.clock.advance(HOUR / 2);
-    let failure = v1::Failure { retry_after_ms: Some(1), ..Default::default() };
-    settle(node, &first, Some(Outcome::Failure(failure))).await.unwrap();
+    let failure = v1::Failure {
+        retry_after_ms: Some(1),
+        ..Default::default()
+    };
+    settle(node, &first, Some(Outcome::Failure(failure)))
+        .await
+        .unwrap();
 
     let second = receive(node, 30_000).await.remove(0);
-    assert_eq!((number(&second), second.stored.as_ref().unwrap().attempt), (7, 2));
+    assert_eq!(
+        (number(&second), second.stored.as_ref().unwrap().attempt),
+        (7, 2)
+    );
     assert_eq!(settle(node, &first, None).await, Err(Code::NotFound));
     settle(node, &second, None).await.unwrap();
     cluster.settled("g").await;
@@ -49,13 +83,30 @@ async fn a_message_is_extended_failed_and_acknowledged() {
 async fn bad_requests_get_standard_codes() {
     let cluster = TestCluster::start().await;
     let bad = [
-        ReceiveRequest { group: String::new(), ..request(0) },
-        ReceiveRequest { topic: "a b".into(), ..request(0) },
-        ReceiveRequest { lease_ms: Some(0), ..request(0) },
-        ReceiveRequest { lease_ms: Some(u64::MAX), ..request(0) },
+        ReceiveRequest {
+            group: String::new(),
+            ..request(0)
+        },
+        ReceiveRequest {
+            topic: "a b".into(),
+            ..request(0)
+        },
+        ReceiveRequest {
+            lease_ms: Some(0),
+            ..request(0)
+        },
+        ReceiveRequest {
+            lease_ms: Some(u64::MAX),
+            ..request(0)
+        },
     ];
     for request in bad {
-        let refusal = cluster.nodes[0].connect().messaging().receive(request).await.unwrap_err();
+        let refusal = cluster.nodes[0]
+            .connect()
+            .messaging()
+            .receive(request)
+            .await
+            .unwrap_err();
         assert_eq!(refusal.code(), Code::InvalidArgument);
     }
 }
@@ -76,7 +127,13 @@ async fn pollers_and_members_share_a_group_and_skip_nothing() {
         noted.note(&delivery);
         tokio::time::sleep(ms(5)).map(Ok)
     };
-    let _member = cluster.consumer("g", "t").concurrency(1).prefetch_messages(4).start(slowly).await.unwrap();
+    let _member = cluster
+        .consumer("g", "t")
+        .concurrency(1)
+        .prefetch_messages(4)
+        .start(slowly)
+        .await
+        .unwrap();
     assert!(receive(node, 0).await.is_empty());
     cluster.send_numbers("t", 0..400).await;
     let mut polled = Vec::new();
@@ -100,7 +157,12 @@ async fn pausing_and_resetting_cover_a_group_that_polls() {
     cluster.send_numbers("t", 0..1).await;
     let before = receive(node, 30_000).await.remove(0);
     admin.pause_group("g").await.unwrap();
-    Process::run(&mut mrmq(&cluster.nameserver, &["group", "reset", "g", "--to", "first"])).await.succeeded();
+    Process::run(&mut mrmq(
+        &cluster.nameserver,
+        &["group", "reset", "g", "--to", "first"],
+    ))
+    .await
+    .succeeded();
     assert_eq!(settle(node, &before, None).await, Err(Code::NotFound));
     assert!(receive(node, 200).await.is_empty());
     admin.resume_group("g").await.unwrap();

@@ -20,7 +20,12 @@ async fn a_stopped_broker_leaves_its_store_unlocked_even_while_other_programs_ar
     for number in 0..40 {
         cluster.send_numbers("t", number..number + 1).await;
         cluster.nodes[0].stop().await;
-        assert!(mrmq_store::verify(&cluster.nodes[0].config.store.dir).unwrap().damage.is_none());
+        assert!(
+            mrmq_store::verify(&cluster.nodes[0].config.store.dir)
+                .unwrap()
+                .damage
+                .is_none()
+        );
         cluster.nodes[0].start().await;
         cluster.reconnected().await;
     }

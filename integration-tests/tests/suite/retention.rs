@@ -25,7 +25,12 @@ async fn messages_stay_for_72_hours_and_then_until_every_group_has_had_them() {
     cluster.clock.advance(HOUR * 71);
     // When the segments of a deleted topic have gone, retention has had its look at the rest.
     let segments = cluster.nodes[0].segments();
-    cluster.mq.admin().delete_topic_with("junk", Safety::Forced).await.unwrap();
+    cluster
+        .mq
+        .admin()
+        .delete_topic_with("junk", Safety::Forced)
+        .await
+        .unwrap();
     eventually!(cluster.nodes[0].segments() < segments);
     assert_eq!(cluster.stored("unread").await, BULK);
 
@@ -33,14 +38,22 @@ async fn messages_stay_for_72_hours_and_then_until_every_group_has_had_them() {
     eventually!(cluster.stored("unread").await < BULK / 4);
     assert_eq!(cluster.drain("slow", "t").await.numbers(), upto(BULK));
     eventually!(
-        cluster.stored("t").await + cluster.stored("unread").await == 0 && cluster.nodes[0].segments() == 1
+        cluster.stored("t").await + cluster.stored("unread").await == 0
+            && cluster.nodes[0].segments() == 1
     );
 
     // Offsets go on from where they were, and a new group has nothing to catch up on.
-    let receipt = cluster.producer().send(Message::new("t", "7")).await.unwrap();
+    let receipt = cluster
+        .producer()
+        .send(Message::new("t", "7"))
+        .await
+        .unwrap();
     assert_eq!(receipt.offset(), Some(BULK / 4));
     assert_eq!(
-        (cluster.drain("new", "t").await.numbers(), cluster.summary("new").await.missed),
+        (
+            cluster.drain("new", "t").await.numbers(),
+            cluster.summary("new").await.missed
+        ),
         (vec![7], 0)
     );
 }
@@ -54,7 +67,12 @@ async fn a_stall_of_the_disk_does_not_put_off_the_next_removal() {
     let hasty = cluster.mq.producer().timeout(ms(2500)).build().unwrap();
     hasty.send(Message::new("junk", "x")).await.unwrap_err();
     disk.set_stalled(false);
-    cluster.mq.admin().delete_topic_with("junk", Safety::Forced).await.unwrap();
+    cluster
+        .mq
+        .admin()
+        .delete_topic_with("junk", Safety::Forced)
+        .await
+        .unwrap();
     eventually!(cluster.nodes[0].segments() == 1);
 }
 
@@ -62,13 +80,24 @@ async fn a_stall_of_the_disk_does_not_put_off_the_next_removal() {
 async fn leave_stragglers(cluster: &TestCluster) -> String {
     let producer = cluster.patient().group("shop").build().unwrap();
     cluster
-        .send_all(["dead", "retried", "unread"].map(|body| Message::new("rare", body).order_key("k")))
+        .send_all(
+            ["dead", "retried", "unread"].map(|body| Message::new("rare", body).order_key("k")),
+        )
         .await;
     let mut deliveries = cluster.consumer("g", "rare").stream().await.unwrap();
-    soon(deliveries.recv()).await.unwrap().fail(Failure::dead_letter("no"));
-    soon(deliveries.recv()).await.unwrap().fail(Failure::retry_after(DAY * 30, "later"));
+    soon(deliveries.recv())
+        .await
+        .unwrap()
+        .fail(Failure::dead_letter("no"));
+    soon(deliveries.recv())
+        .await
+        .unwrap()
+        .fail(Failure::retry_after(DAY * 30, "later"));
     deliveries.shutdown(PATIENCE).await.unwrap();
-    producer.send(Message::new("rare", "delayed").delay(DAY * 30)).await.unwrap();
+    producer
+        .send(Message::new("rare", "delayed").delay(DAY * 30))
+        .await
+        .unwrap();
     let half = producer.begin(Message::new("rare", "half")).await.unwrap();
     cluster.send_bulk("t", 0..BULK).await;
     half.handle().to_owned()
@@ -77,17 +106,37 @@ async fn leave_stragglers(cluster: &TestCluster) -> String {
 async fn assert_stragglers_are_whole(cluster: &TestCluster, half: &str) {
     let admin = cluster.mq.admin();
     assert_eq!(cluster.dead_letters("g").await[0].text(), Ok("dead"));
-    assert_eq!(admin.find(Search::key("rare", "k")).await.unwrap().messages.len(), 3);
+    assert_eq!(
+        admin
+            .find(Search::key("rare", "k"))
+            .await
+            .unwrap()
+            .messages
+            .len(),
+        3
+    );
     admin.commit_transaction(half).await.unwrap();
     cluster.clock.advance(DAY * 30);
     let seen = Seen::default();
-    let _consumer = cluster.consumer("g", "rare").start(seen.handler()).await.unwrap();
+    let _consumer = cluster
+        .consumer("g", "rare")
+        .start(seen.handler())
+        .await
+        .unwrap();
     let all = seen.wait_for(4).await;
     assert_eq!(
         BTreeSet::from_iter(seen.texts()),
-        ["delayed", "half", "retried", "unread"].map(String::from).into()
+        ["delayed", "half", "retried", "unread"]
+            .map(String::from)
+            .into()
     );
-    assert_eq!(all.iter().find(|got| got.text() == Ok("unread")).unwrap().offset(), 2);
+    assert_eq!(
+        all.iter()
+            .find(|got| got.text() == Ok("unread"))
+            .unwrap()
+            .offset(),
+        2
+    );
     assert_eq!(cluster.summary("g").await.missed, 0);
 }
 
@@ -130,7 +179,10 @@ async fn a_trim_survives_a_power_cut_at_each_of_its_syncs() {
         was_cut
     };
     let mut first = 0;
-    while futures_util::future::join_all((first..first + 8).map(cut_at)).await.contains(&true) {
+    while futures_util::future::join_all((first..first + 8).map(cut_at))
+        .await
+        .contains(&true)
+    {
         first += 8;
     }
     assert!(first > 0);
@@ -140,10 +192,19 @@ async fn a_trim_survives_a_power_cut_at_each_of_its_syncs() {
 async fn a_hard_age_drops_a_backlog_and_its_group_is_told_how_much() {
     let cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
     let run = async |words: &str| {
-        Process::run(&mut mrmq(&cluster.nameserver, &words.split(' ').collect::<Vec<_>>())).await
+        Process::run(&mut mrmq(
+            &cluster.nameserver,
+            &words.split(' ').collect::<Vec<_>>(),
+        ))
+        .await
     };
-    run("topic create t --max-age 0s").await.failed_saying(&["above zero", "default"]);
-    assert_eq!(run("topic create t --max-age 1h --json").await.json()[0]["max_age_ms"], 3_600_000);
+    run("topic create t --max-age 0s")
+        .await
+        .failed_saying(&["above zero", "default"]);
+    assert_eq!(
+        run("topic create t --max-age 1h --json").await.json()[0]["max_age_ms"],
+        3_600_000
+    );
     cluster.drain("g", "t").await;
     cluster.send_bulk("t", 0..BULK).await;
     cluster.clock.advance(HOUR * 2);
@@ -155,21 +216,34 @@ async fn a_hard_age_drops_a_backlog_and_its_group_is_told_how_much() {
     let consumed = run("consume t --group g --count 1").await;
     assert_says(&consumed.stderr, &["g has missed 600 messages"]);
     assert_eq!(consumed.succeeded(), "0\n");
-    assert_eq!(run("consume t --group g --idle-exit 100ms").await.stderr, "");
-    run("message get --topic t --queue 0 --offset 0").await.failed_saying(&["retention"]);
+    assert_eq!(
+        run("consume t --group g --idle-exit 100ms").await.stderr,
+        ""
+    );
+    run("message get --topic t --queue 0 --offset 0")
+        .await
+        .failed_saying(&["retention"]);
 }
 
 #[tokio::test]
 async fn a_hard_size_drops_the_oldest_messages_and_never_a_timer() {
     let cluster = TestCluster::with(&[SMALL_SEGMENTS, ("maxLogSize", "524288")]).await;
     cluster.drain("g", "t").await;
-    cluster.send_all([Message::new("t", "99999").delay(HOUR)]).await;
+    cluster
+        .send_all([Message::new("t", "99999").delay(HOUR)])
+        .await;
     cluster.send_bulk("t", 0..3 * BULK).await;
     eventually!(cluster.nodes[0].segments() <= 4);
     cluster.clock.advance(HOUR);
     eventually!(cluster.stored_and_delayed("t").await.1 == 0);
-    let (numbers, missed) = (cluster.drain("g", "t").await.numbers(), cluster.summary("g").await.missed);
-    assert!(missed > 2 * BULK && numbers.ends_with(&[3 * BULK - 1, 99_999]), "{missed} {numbers:?}");
+    let (numbers, missed) = (
+        cluster.drain("g", "t").await.numbers(),
+        cluster.summary("g").await.missed,
+    );
+    assert!(
+        missed > 2 * BULK && numbers.ends_with(&[3 * BULK - 1, 99_999]),
+        "{missed} {numbers:?}"
+    );
     assert_eq!(numbers.len() as u64 + missed, 3 * BULK + 1);
 }
 
@@ -180,8 +254,16 @@ async fn a_topic_can_be_kept_for_longer_or_shorter() {
     cluster.send_bulk("short", 0..BULK).await;
     cluster.send_bulk("usual", 0..BULK).await;
     for (topic, time) in [("long", DAY * 30), ("short", HOUR)] {
-        let retention = Retention { keep_ms: Some(time.as_millis() as u64), max_age_ms: None };
-        cluster.mq.admin().set_retention(topic, retention).await.unwrap();
+        let retention = Retention {
+            keep_ms: Some(time.as_millis() as u64),
+            max_age_ms: None,
+        };
+        cluster
+            .mq
+            .admin()
+            .set_retention(topic, retention)
+            .await
+            .unwrap();
     }
     cluster.clock.advance(HOUR * 2);
     eventually!(cluster.stored("short").await < BULK / 4);
@@ -194,7 +276,15 @@ async fn a_topic_can_be_kept_for_longer_or_shorter() {
 #[tokio::test]
 async fn a_broadcast_instance_that_stays_away_stops_holding_data() {
     let cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
-    cluster.consumer("g", "t").broadcast_as("away").stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
+    cluster
+        .consumer("g", "t")
+        .broadcast_as("away")
+        .stream()
+        .await
+        .unwrap()
+        .shutdown(PATIENCE)
+        .await
+        .unwrap();
     cluster.send_bulk("t", 0..BULK).await;
     eventually!({
         cluster.clock.advance(HOUR);
@@ -214,16 +304,32 @@ async fn slaves_trim_too_and_one_that_is_new_or_fell_behind_gets_the_whole_state
     cluster.nodes[2].stop().await;
     cluster.send_bulk("t", 0..BULK).await;
     cluster.clock.advance(DAY * 4);
-    eventually!(cluster.stored("t").await == 0 && cluster.nodes[..2].iter().all(|node| node.segments() == 1));
+    eventually!(
+        cluster.stored("t").await == 0
+            && cluster.nodes[..2].iter().all(|node| node.segments() == 1)
+    );
     cluster.send_bulk("t", 0..BULK).await;
 
     cluster.nodes[2].start().await;
     cluster.add("broker-a", &[("brokerId", "3")]).start().await;
     for id in [2, 3] {
-        let promotion = Promotion { id: Some(id), ..Promotion::default() };
-        eventually!(cluster.mq.admin().promote_broker("broker-a", promotion).await.is_ok());
+        let promotion = Promotion {
+            id: Some(id),
+            ..Promotion::default()
+        };
+        eventually!(
+            cluster
+                .mq
+                .admin()
+                .promote_broker("broker-a", promotion)
+                .await
+                .is_ok()
+        );
         cluster.reconnected().await;
-        assert_eq!(cluster.drain(&format!("on-{id}"), "t").await.numbers(), upto(BULK));
+        assert_eq!(
+            cluster.drain(&format!("on-{id}"), "t").await.numbers(),
+            upto(BULK)
+        );
         assert_eq!(
             cluster
                 .mq
@@ -254,10 +360,24 @@ async fn a_backup_of_a_stopped_slaves_log_restores_a_master() {
     let log = cluster.nodes[1].config.store.dir.join("commitlog");
     let restored = cluster.add("broker-a", &[]);
     let dir = restored.config.store.dir.clone();
-    Process::run(std::process::Command::new("cp").arg("-R").args([&log, &dir])).await.succeeded();
-    Process::run(mrmq("", &["store", "verify", "--data-dir"]).arg(&dir)).await.succeeded();
-    let dumped = Process::run(mrmq("", &["store", "dump", "--json", "--data-dir"]).arg(&dir)).await.json();
-    assert!(dumped.iter().any(|row| row["topic"] == "rare" && row["body"] == "unread"));
+    Process::run(
+        std::process::Command::new("cp")
+            .arg("-R")
+            .args([&log, &dir]),
+    )
+    .await
+    .succeeded();
+    Process::run(mrmq("", &["store", "verify", "--data-dir"]).arg(&dir))
+        .await
+        .succeeded();
+    let dumped = Process::run(mrmq("", &["store", "dump", "--json", "--data-dir"]).arg(&dir))
+        .await
+        .json();
+    assert!(
+        dumped
+            .iter()
+            .any(|row| row["topic"] == "rare" && row["body"] == "unread")
+    );
     restored.start().await;
     eventually!(cluster.mq.admin().resume_group("g").await.is_ok());
     assert_stragglers_are_whole(&cluster, &half).await;
@@ -270,8 +390,13 @@ async fn a_first_segment_that_no_trim_accounts_for_is_missed() {
     cluster.nodes[0].stop().await;
     let dir = cluster.nodes[0].config.store.dir.clone();
     std::fs::remove_file(dir.join("commitlog").join("0".repeat(20))).unwrap();
-    assert_says(cluster.nodes[0].try_start().await.unwrap_err(), &["00000000000000000000", "missing"]);
-    Process::run(mrmq("", &["store", "verify", "--data-dir"]).arg(&dir)).await.failed_saying(&["missing"]);
+    assert_says(
+        cluster.nodes[0].try_start().await.unwrap_err(),
+        &["00000000000000000000", "missing"],
+    );
+    Process::run(mrmq("", &["store", "verify", "--data-dir"]).arg(&dir))
+        .await
+        .failed_saying(&["missing"]);
 }
 
 #[tokio::test]
@@ -281,26 +406,57 @@ async fn on_a_full_disk_consumers_go_on_and_free_the_space() {
     cluster.send_bulk("t", 0..BULK).await;
     disk.set_full(true);
     let hasty = cluster.mq.producer().timeout(ms(500)).build().unwrap();
-    let refusal = async || hasty.send(Message::new("t", noise(200_000))).await.unwrap_err();
-    eventually!(refusal().await.to_string().contains("the group hoarder has yet to consume"));
-    assert_eq!((refusal().await.kind(), refusal().await.may_be_stored()), (ErrorKind::Exhausted, false));
+    let refusal = async || {
+        hasty
+            .send(Message::new("t", noise(200_000)))
+            .await
+            .unwrap_err()
+    };
+    eventually!(
+        refusal()
+            .await
+            .to_string()
+            .contains("the group hoarder has yet to consume")
+    );
+    assert_eq!(
+        (refusal().await.kind(), refusal().await.may_be_stored()),
+        (ErrorKind::Exhausted, false)
+    );
 
     // Other writes go on through the rest of the last segment, into the spare, and across a restart.
-    while cluster.nodes[0].config.store.dir.join("commitlog/spare.tmp").exists() {
-        cluster.mq.admin().create_group(&"g".repeat(120), Default::default()).await.unwrap();
+    while cluster.nodes[0]
+        .config
+        .store
+        .dir
+        .join("commitlog/spare.tmp")
+        .exists()
+    {
+        cluster
+            .mq
+            .admin()
+            .create_group(&"g".repeat(120), Default::default())
+            .await
+            .unwrap();
     }
     cluster.restart().await;
     let before = cluster.nodes[0].segments();
     assert_eq!(cluster.drain("hoarder", "t").await.numbers(), upto(BULK));
     eventually!(cluster.nodes[0].segments() <= before / 2);
     disk.set_full(false);
-    cluster.producer().send(Message::new("t", noise(200_000))).await.unwrap();
+    cluster
+        .producer()
+        .send(Message::new("t", noise(200_000)))
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
 async fn on_a_full_disk_transactions_can_be_rolled_back_and_use_up_no_checks() {
     let (cluster, disk) = TestCluster::with_faulty_disk(&[SMALL_SEGMENTS]).await;
-    let (crashed, admin) = (cluster.patient().group("shop").build().unwrap(), cluster.mq.admin());
+    let (crashed, admin) = (
+        cluster.patient().group("shop").build().unwrap(),
+        cluster.mq.admin(),
+    );
     for body in ["commit", "rollback"] {
         drop(crashed.begin(Message::new("t", body)).await.unwrap());
     }
@@ -313,9 +469,21 @@ async fn on_a_full_disk_transactions_can_be_rolled_back_and_use_up_no_checks() {
         Ok("commit") => mrmq_client::Decision::Commit,
         _ => mrmq_client::Decision::Rollback,
     };
-    let _checker = cluster.patient().group("shop").transaction_checker(check).build().unwrap();
-    let undecided =
-        async || admin.list_transactions(None).await.unwrap().try_collect::<Vec<_>>().await.unwrap();
+    let _checker = cluster
+        .patient()
+        .group("shop")
+        .transaction_checker(check)
+        .build()
+        .unwrap();
+    let undecided = async || {
+        admin
+            .list_transactions(None)
+            .await
+            .unwrap()
+            .try_collect::<Vec<_>>()
+            .await
+            .unwrap()
+    };
     eventually!({
         cluster.clock.advance(Duration::from_secs(60));
         undecided().await.len() == 1
@@ -328,7 +496,15 @@ async fn on_a_full_disk_transactions_can_be_rolled_back_and_use_up_no_checks() {
             note.send_replace(true);
             async { mrmq_client::Decision::Unknown }
         };
-        (cluster.patient().group("shop").transaction_checker(check).build().unwrap(), asked)
+        (
+            cluster
+                .patient()
+                .group("shop")
+                .transaction_checker(check)
+                .build()
+                .unwrap(),
+            asked,
+        )
     });
     eventually!({
         cluster.clock.advance(Duration::from_secs(60));
@@ -339,7 +515,12 @@ async fn on_a_full_disk_transactions_can_be_rolled_back_and_use_up_no_checks() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn nothing_is_lost_when_a_pair_that_trims_all_the_time_is_killed() {
-    let settings = ["--set", "mappedFileSizeCommitLog=131072", "--set", "fileReservedTime=0"];
+    let settings = [
+        "--set",
+        "mappedFileSizeCommitLog=131072",
+        "--set",
+        "fileReservedTime=0",
+    ];
     let mut pair = Deployment::start_in(
         tempfile::tempdir().unwrap(),
         &[("a0", "sync-master"), ("a1", "slave")],
@@ -347,8 +528,13 @@ async fn nothing_is_lost_when_a_pair_that_trims_all_the_time_is_killed() {
     )
     .await;
     let seen = Seen::default();
-    let _consumer =
-        pair.mq.consumer("g", StartFrom::First).subscribe("t").start(seen.handler()).await.unwrap();
+    let _consumer = pair
+        .mq
+        .consumer("g", StartFrom::First)
+        .subscribe("t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     let load = Load::start(pair.mq.producer().timeout(PATIENCE).build().unwrap());
     for victim in ["a0", "a1", "a0", "a1"] {
         let first_offset = async || {
@@ -371,9 +557,16 @@ async fn nothing_is_lost_when_a_pair_that_trims_all_the_time_is_killed() {
 async fn a_frame_whose_results_are_trimmed_does_not_stop_its_producer() {
     let cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
     let ask_after = async |sequence| {
-        let frame = SendFrame { producer_id: vec![7; 16].into(), sequence, sends: Vec::new() };
-        let replies =
-            cluster.nodes[0].connect().messaging().send_stream(futures_util::stream::iter([frame])).await;
+        let frame = SendFrame {
+            producer_id: vec![7; 16].into(),
+            sequence,
+            sends: Vec::new(),
+        };
+        let replies = cluster.nodes[0]
+            .connect()
+            .messaging()
+            .send_stream(futures_util::stream::iter([frame]))
+            .await;
         replies.unwrap().into_inner().message().await
     };
     ask_after(1).await.unwrap();
@@ -381,7 +574,12 @@ async fn a_frame_whose_results_are_trimmed_does_not_stop_its_producer() {
     cluster.send_bulk("t", 0..BULK).await;
     ask_after(2).await.unwrap();
     let segments = cluster.nodes[0].segments();
-    cluster.mq.admin().delete_topic_with("junk", Safety::Forced).await.unwrap();
+    cluster
+        .mq
+        .admin()
+        .delete_topic_with("junk", Safety::Forced)
+        .await
+        .unwrap();
     eventually!(cluster.nodes[0].segments() < segments);
     assert_eq!(ask_after(1).await.unwrap().unwrap().results, []);
 }
@@ -391,21 +589,43 @@ async fn a_repair_that_would_keep_nothing_says_so_and_its_messages_can_still_be_
     let mut cluster = TestCluster::with(&[SMALL_SEGMENTS]).await;
     cluster.send_bulk("junk", 0..BULK).await;
     cluster.send_bulk("t", 0..BULK).await;
-    let (segments, dir) = (cluster.nodes[0].segments(), cluster.nodes[0].config.store.dir.clone());
-    cluster.mq.admin().delete_topic_with("junk", Safety::Forced).await.unwrap();
+    let (segments, dir) = (
+        cluster.nodes[0].segments(),
+        cluster.nodes[0].config.store.dir.clone(),
+    );
+    cluster
+        .mq
+        .admin()
+        .delete_topic_with("junk", Safety::Forced)
+        .await
+        .unwrap();
     eventually!(cluster.nodes[0].segments() < segments);
     cluster.nodes[0].stop().await;
-    let first =
-        std::fs::read_dir(dir.join("commitlog")).unwrap().map(|entry| entry.unwrap().path()).min().unwrap();
+    let first = std::fs::read_dir(dir.join("commitlog"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .min()
+        .unwrap();
     let mut bytes = std::fs::read(&first).unwrap();
     bytes[100] ^= 1;
     std::fs::write(first, bytes).unwrap();
 
-    let run = async |words: &[&str]| Process::run(mrmq("", words).arg("--data-dir").arg(&dir)).await;
-    assert_says(run(&["store", "repair"]).await.stdout, &["keeps nothing", "topics, groups and progress"]);
+    let run =
+        async |words: &[&str]| Process::run(mrmq("", words).arg("--data-dir").arg(&dir)).await;
+    assert_says(
+        run(&["store", "repair"]).await.stdout,
+        &["keeps nothing", "topics, groups and progress"],
+    );
     let repaired = run(&["store", "repair", "--yes", "--json"]).await.json();
-    let dumped =
-        run(&["store", "dump", "--json", "--file", repaired[0]["set_aside"].as_str().unwrap()]).await.json();
+    let dumped = run(&[
+        "store",
+        "dump",
+        "--json",
+        "--file",
+        repaired[0]["set_aside"].as_str().unwrap(),
+    ])
+    .await
+    .json();
     assert!(dumped.iter().filter(|row| row["topic"] == "t").count() as u64 >= BULK - 20);
 }
 
@@ -413,12 +633,20 @@ async fn a_repair_that_would_keep_nothing_says_so_and_its_messages_can_still_be_
 async fn a_sync_master_does_not_trim_past_its_absent_slave() {
     let mut cluster = TestCluster::without_brokers().await;
     cluster.add("broker-a", &[("brokerId", "1")]).start().await;
-    cluster.add("broker-a", &[SMALL_SEGMENTS, ("brokerRole", "SYNC_MASTER")]).start().await;
+    cluster
+        .add("broker-a", &[SMALL_SEGMENTS, ("brokerRole", "SYNC_MASTER")])
+        .start()
+        .await;
     cluster.send_bulk("t", 0..BULK).await;
     cluster.nodes[0].stop().await;
     let segments = cluster.nodes[1].segments();
     while cluster.nodes[1].segments() < segments + 2 {
-        cluster.mq.admin().create_group(&"g".repeat(120), Default::default()).await.unwrap();
+        cluster
+            .mq
+            .admin()
+            .create_group(&"g".repeat(120), Default::default())
+            .await
+            .unwrap();
     }
     cluster.clock.advance(DAY * 4);
     eventually!(cluster.stored("t").await < BULK);
@@ -441,7 +669,9 @@ async fn a_slave_that_must_copy_afresh_keeps_its_old_log_until_the_new_one_is_wh
     cluster.nodes[1].start().await;
     eventually!(old.exists() && cluster.nodes[1].segments() == 1);
     drop(cluster.nodes[1].try_stop().await);
-    let dumped = Process::run(mrmq("", &["store", "dump", "--json", "--data-dir"]).arg(&old)).await.json();
+    let dumped = Process::run(mrmq("", &["store", "dump", "--json", "--data-dir"]).arg(&old))
+        .await
+        .json();
     assert!(dumped.iter().any(|row| row["body"] == "unread"));
 
     cluster.nodes[1].config.store.disk = Arc::new(RealDisk);
@@ -457,7 +687,11 @@ struct NoWatermark;
 impl Disk for NoWatermark {
     fn write_at(&self, path: &Path, file: &File, bytes: &[u8], at_byte: u64) -> io::Result<()> {
         let is_copying = path.ends_with("flushed")
-            && path.with_file_name("commitlog").join("0".repeat(20)).metadata().is_err();
+            && path
+                .with_file_name("commitlog")
+                .join("0".repeat(20))
+                .metadata()
+                .is_err();
         if is_copying {
             Err(io::Error::other("injected"))
         } else {
@@ -473,7 +707,11 @@ struct NoRemoval;
 impl Disk for NoRemoval {
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         let is_removing = dir.ends_with("commitlog") && !dir.join("0".repeat(20)).exists();
-        if is_removing { Err(io::Error::other("injected")) } else { RealDisk.sync_dir(dir) }
+        if is_removing {
+            Err(io::Error::other("injected"))
+        } else {
+            RealDisk.sync_dir(dir)
+        }
     }
 }
 
@@ -485,7 +723,14 @@ async fn a_removal_that_cannot_be_made_durable_stops_the_store() {
     cluster.send_bulk("t", 0..BULK).await;
     cluster.clock.advance(DAY * 4);
     let failure = async || {
-        cluster.nodes[0].connect().admin().get_status(GetStatusRequest {}).await.unwrap().into_inner().failure
+        cluster.nodes[0]
+            .connect()
+            .admin()
+            .get_status(GetStatusRequest {})
+            .await
+            .unwrap()
+            .into_inner()
+            .failure
     };
     eventually!(failure().await.contains("cannot remove"));
 }

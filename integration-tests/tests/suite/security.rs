@@ -72,14 +72,29 @@ impl Secured {
             access_file: Some(keys.clone()),
             ..Default::default()
         };
-        let access = Access::default().credentials(credentials("operator")).tls(trust.clone());
+        let access = Access::default()
+            .credentials(credentials("operator"))
+            .tls(trust.clone());
         let mut cluster = TestCluster::secured(security, &access).await;
-        cluster.add("broker-a", &[("brokerRole", role), ("metricsAddress", &steady_address())]).start().await;
-        Self { cluster, trust, keys, _files: files }
+        cluster
+            .add(
+                "broker-a",
+                &[("brokerRole", role), ("metricsAddress", &steady_address())],
+            )
+            .start()
+            .await;
+        Self {
+            cluster,
+            trust,
+            keys,
+            _files: files,
+        }
     }
 
     fn client(&self, key: &str) -> Client {
-        let access = Access::default().credentials(credentials(key)).tls(self.trust.clone());
+        let access = Access::default()
+            .credentials(credentials(key))
+            .tls(self.trust.clone());
         Client::with_access(&self.cluster.nameserver, &access).unwrap()
     }
 
@@ -126,7 +141,10 @@ struct Protocol(FileDescriptorSet);
 
 impl Protocol {
     fn new() -> Self {
-        let [ours, health] = [mrmq_transport::server::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET];
+        let [ours, health] = [
+            mrmq_transport::server::DESCRIPTORS,
+            tonic_health::pb::FILE_DESCRIPTOR_SET,
+        ];
         Self(
             FileDescriptorSet::decode(
                 &[ours, health, tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET].concat()[..],
@@ -136,36 +154,41 @@ impl Protocol {
     }
 
     fn calls(&self) -> Vec<(String, &MethodDescriptorProto)> {
-        let services = self
-            .0
-            .file
-            .iter()
-            .flat_map(|file| file.service.iter().map(move |service| (file.package(), service)));
-        let calls = services.flat_map(|(package, service)| {
-            service
-                .method
+        let services = self.0.file.iter().flat_map(|file| {
+            file.service
                 .iter()
-                .map(move |call| (format!("/{package}.{}/{}", service.name(), call.name()), call))
+                .map(move |service| (file.package(), service))
+        });
+        let calls = services.flat_map(|(package, service)| {
+            service.method.iter().map(move |call| {
+                (
+                    format!("/{package}.{}/{}", service.name(), call.name()),
+                    call,
+                )
+            })
         });
         calls.collect()
     }
 
     /// A message that names the topic "orders" and the group "billing" wherever it can.
     fn request(&self, type_name: &str, name: &str) -> Vec<u8> {
-        let mut types = self
-            .0
-            .file
-            .iter()
-            .flat_map(|file| file.message_type.iter().map(move |found| (file.package(), found)));
-        let (_, found) =
-            types.find(|(package, found)| format!(".{package}.{}", found.name()) == type_name).unwrap();
+        let mut types = self.0.file.iter().flat_map(|file| {
+            file.message_type
+                .iter()
+                .map(move |found| (file.package(), found))
+        });
+        let (_, found) = types
+            .find(|(package, found)| format!(".{package}.{}", found.name()) == type_name)
+            .unwrap();
         let mut bytes = Vec::new();
         for field in &found.field {
             let text = match field.name() {
                 "topic" => "orders",
                 "group" => "billing",
                 "name" => name,
-                "messages" | "message_queue" | "join" | "entries" | "settings" | "subscription" => "",
+                "messages" | "message_queue" | "join" | "entries" | "settings" | "subscription" => {
+                    ""
+                }
                 _ => continue,
             };
             let value = if field.type_name().is_empty() {
@@ -183,7 +206,10 @@ impl Protocol {
 async fn outcome(connection: Connection, path: &str, request: Vec<u8>) -> Code {
     let mut grpc = tonic::client::Grpc::new(connection);
     grpc.ready().await.unwrap();
-    let (request, route) = (tonic::Request::new(stream::iter([Encoded(request)])), path.parse().unwrap());
+    let (request, route) = (
+        tonic::Request::new(stream::iter([Encoded(request)])),
+        path.parse().unwrap(),
+    );
     if !path.starts_with("/apache") {
         let first = async {
             grpc.streaming::<_, _, (), _>(request, route, tonic_prost::ProstCodec::default())
@@ -192,17 +218,21 @@ async fn outcome(connection: Connection, path: &str, request: Vec<u8>) -> Code {
                 .message()
                 .await
         };
-        return first.await.map_or_else(|status| status.code(), |_| Code::Ok);
+        return first
+            .await
+            .map_or_else(|status| status.code(), |_| Code::Ok);
     }
     let first = async {
-        grpc.streaming(request, route, tonic_prost::ProstCodec::default()).await?.into_inner().message().await
+        grpc.streaming(request, route, tonic_prost::ProstCodec::default())
+            .await?
+            .into_inner()
+            .message()
+            .await
     };
     match first.await {
-        Ok(Some(apache::HeartbeatResponse { status: Some(status) }))
-            if status.code() == apache::Code::Unauthorized =>
-        {
-            Code::Unauthenticated
-        }
+        Ok(Some(apache::HeartbeatResponse {
+            status: Some(status),
+        })) if status.code() == apache::Code::Unauthorized => Code::Unauthenticated,
         Err(status) if status.message().contains("lacks the right") => Code::Unauthenticated,
         _ => Code::Ok,
     }
@@ -213,12 +243,23 @@ async fn no_call_but_the_health_check_is_open() {
     let (secured, protocol) = (Secured::start("ASYNC_MASTER").await, Protocol::new());
     assert!(protocol.calls().len() > 45);
     for address in [secured.broker(), secured.cluster.nameserver.clone()] {
-        for given in [None, Credentials::new("operator", "a guess").ok(), Credentials::new("nobody", "").ok()]
-        {
+        for given in [
+            None,
+            Credentials::new("operator", "a guess").ok(),
+            Credentials::new("nobody", "").ok(),
+        ] {
             let connection = secured.connect(&address, given);
             for (path, _) in protocol.calls() {
-                let expected = if path.ends_with("Health/Check") { Code::Ok } else { Code::Unauthenticated };
-                assert_eq!(outcome(connection.clone(), &path, Vec::new()).await, expected, "{path}");
+                let expected = if path.ends_with("Health/Check") {
+                    Code::Ok
+                } else {
+                    Code::Unauthenticated
+                };
+                assert_eq!(
+                    outcome(connection.clone(), &path, Vec::new()).await,
+                    expected,
+                    "{path}"
+                );
             }
         }
     }
@@ -230,11 +271,16 @@ async fn every_call_that_names_a_topic_or_a_group_needs_a_right_on_it() {
     const FILTERED: &str = "GetRoutes WatchRoutes ListGroups ListTransactions GetUsage WatchTransactions SendStream \
         CancelDelayed EndTransaction RecallMessage";
     /// They tell nothing of any topic or group, and change nothing for a key with no right.
-    const HARMLESS: &str = "GetStatus Heartbeat NotifyClientTermination Check Watch ServerReflectionInfo";
+    const HARMLESS: &str =
+        "GetStatus Heartbeat NotifyClientTermination Check Watch ServerReflectionInfo";
     let (secured, protocol) = (Secured::start("ASYNC_MASTER").await, Protocol::new());
     let connection = secured.connect(&secured.broker(), Some(credentials("stranger")));
     for (path, call) in protocol.calls() {
-        if !FILTERED.split(' ').chain(HARMLESS.split(' ')).any(|name| name == call.name()) {
+        if !FILTERED
+            .split(' ')
+            .chain(HARMLESS.split(' '))
+            .any(|name| name == call.name())
+        {
             let mut request = protocol.request(call.input_type(), "");
             if call.name() == "FindMessages" {
                 prost::encoding::string::encode(3, &"42".into(), &mut request);
@@ -242,22 +288,52 @@ async fn every_call_that_names_a_topic_or_a_group_needs_a_right_on_it() {
             if call.name() == "ResetGroup" {
                 prost::encoding::uint64::encode(5, &0, &mut request);
             }
-            let expected =
-                if path.starts_with("/apache") { Code::Unauthenticated } else { Code::PermissionDenied };
-            assert_eq!(outcome(connection.clone(), &path, request).await, expected, "{path}");
+            let expected = if path.starts_with("/apache") {
+                Code::Unauthenticated
+            } else {
+                Code::PermissionDenied
+            };
+            assert_eq!(
+                outcome(connection.clone(), &path, request).await,
+                expected,
+                "{path}"
+            );
         }
     }
-    assert!(secured.cluster.mq.admin().list_topics().await.unwrap().is_empty());
+    assert!(
+        secured
+            .cluster
+            .mq
+            .admin()
+            .list_topics()
+            .await
+            .unwrap()
+            .is_empty()
+    );
 }
 
 #[tokio::test]
 async fn each_key_can_do_what_it_is_given_and_no_more() {
     let (secured, seen) = (Secured::start("ASYNC_MASTER").await, Seen::default());
     let [shop, billing, stranger] = ["shop", "billing", "stranger"].map(|key| secured.client(key));
-    let producer = shop.producer().timeout(PATIENCE).group("checkout").build().unwrap();
-    let receipt = producer.send(Message::new("orders", "paid").key("42")).await.unwrap();
-    let delayed = producer.send(Message::new("orders-eu", "later").delay(HOUR)).await.unwrap();
-    let half = producer.begin(Message::new("orders", "half")).await.unwrap();
+    let producer = shop
+        .producer()
+        .timeout(PATIENCE)
+        .group("checkout")
+        .build()
+        .unwrap();
+    let receipt = producer
+        .send(Message::new("orders", "paid").key("42"))
+        .await
+        .unwrap();
+    let delayed = producer
+        .send(Message::new("orders-eu", "later").delay(HOUR))
+        .await
+        .unwrap();
+    let half = producer
+        .begin(Message::new("orders", "half"))
+        .await
+        .unwrap();
     let _consumer = billing
         .consumer("billing", StartFrom::First)
         .subscribe("orders")
@@ -268,31 +344,99 @@ async fn each_key_can_do_what_it_is_given_and_no_more() {
 
     let denied = |error: mrmq_client::Error| assert_eq!(error.kind(), ErrorKind::Denied, "{error}");
     for (client, topic) in [(&shop, "refunds"), (&billing, "orders")] {
-        let error = client.producer().build().unwrap().send(Message::new(topic, "x")).await.unwrap_err();
-        assert_eq!((error.kind(), error.may_be_stored()), (ErrorKind::Denied, false));
+        let error = client
+            .producer()
+            .build()
+            .unwrap()
+            .send(Message::new(topic, "x"))
+            .await
+            .unwrap_err();
+        assert_eq!(
+            (error.kind(), error.may_be_stored()),
+            (ErrorKind::Denied, false)
+        );
         assert_says(error, &["lacks the right send", topic]);
     }
-    for (client, group, topic) in
-        [(&shop, "billing", "orders"), (&billing, "other", "orders"), (&billing, "billing", "orders-eu")]
-    {
-        denied(client.consumer(group, StartFrom::First).subscribe(topic).stream().await.unwrap_err());
+    for (client, group, topic) in [
+        (&shop, "billing", "orders"),
+        (&billing, "other", "orders"),
+        (&billing, "billing", "orders-eu"),
+    ] {
+        denied(
+            client
+                .consumer(group, StartFrom::First)
+                .subscribe(topic)
+                .stream()
+                .await
+                .unwrap_err(),
+        );
     }
     denied(shop.admin().delete_topic("orders").await.unwrap_err());
-    denied(stranger.producer().build().unwrap().cancel_delayed(delayed.handle().unwrap()).await.unwrap_err());
-    denied(stranger.admin().commit_transaction(half.handle()).await.unwrap_err());
+    denied(
+        stranger
+            .producer()
+            .build()
+            .unwrap()
+            .cancel_delayed(delayed.handle().unwrap())
+            .await
+            .unwrap_err(),
+    );
+    denied(
+        stranger
+            .admin()
+            .commit_transaction(half.handle())
+            .await
+            .unwrap_err(),
+    );
 
     let admin = stranger.admin();
-    assert!(admin.list_topics().await.unwrap().is_empty() && admin.list_groups().await.unwrap().is_empty());
-    assert!(admin.list_transactions(None).await.unwrap().try_next().await.unwrap().is_none());
-    assert!(admin.find(Search::id(receipt.id().to_string())).await.unwrap().messages.is_empty());
     assert!(
-        admin.usage().await.unwrap().values().all(|usage| usage.topics.is_empty() && usage.groups.is_empty())
+        admin.list_topics().await.unwrap().is_empty()
+            && admin.list_groups().await.unwrap().is_empty()
     );
-    assert_eq!(billing.admin().find(Search::key("orders", "42")).await.unwrap().messages[0].groups.len(), 1);
+    assert!(
+        admin
+            .list_transactions(None)
+            .await
+            .unwrap()
+            .try_next()
+            .await
+            .unwrap()
+            .is_none()
+    );
+    assert!(
+        admin
+            .find(Search::id(receipt.id().to_string()))
+            .await
+            .unwrap()
+            .messages
+            .is_empty()
+    );
+    assert!(
+        admin
+            .usage()
+            .await
+            .unwrap()
+            .values()
+            .all(|usage| usage.topics.is_empty() && usage.groups.is_empty())
+    );
+    assert_eq!(
+        billing
+            .admin()
+            .find(Search::key("orders", "42"))
+            .await
+            .unwrap()
+            .messages[0]
+            .groups
+            .len(),
+        1
+    );
 
     // Only a producer that may send to the topic is asked about its transactions.
     let watch = async |key| {
-        let request = v1::WatchTransactionsRequest { producer_group: "checkout".into() };
+        let request = v1::WatchTransactionsRequest {
+            producer_group: "checkout".into(),
+        };
         secured
             .connect(&secured.broker(), Some(credentials(key)))
             .messaging()
@@ -313,41 +457,81 @@ async fn each_key_can_do_what_it_is_given_and_no_more() {
 async fn rights_to_a_group_reveal_no_topic_that_the_key_may_not_read() {
     let secured = Secured::start("ASYNC_MASTER").await;
     let (cluster, billing) = (&secured.cluster, secured.client("billing"));
-    cluster.send_all(["orders", "salaries"].map(|topic| Message::new(topic, topic))).await;
-    let builder = cluster.consumer("billing", "orders").subscribe("salaries").max_retries(0);
-    let consumer = builder.start(Seen::default().handler_with(|_| Err("out of luck".into()))).await.unwrap();
+    cluster
+        .send_all(["orders", "salaries"].map(|topic| Message::new(topic, topic)))
+        .await;
+    let builder = cluster
+        .consumer("billing", "orders")
+        .subscribe("salaries")
+        .max_retries(0);
+    let consumer = builder
+        .start(Seen::default().handler_with(|_| Err("out of luck".into())))
+        .await
+        .unwrap();
     eventually!(cluster.dead_letters("billing").await.len() == 2);
     consumer.shutdown(PATIENCE).await.unwrap();
 
     let admin = billing.admin();
-    let dead_letters = async || admin.list_dead_letters("billing").await?.try_collect::<Vec<_>>().await;
-    let as_a_topic = billing.consumer("billing", StartFrom::First).subscribe("%DLQ%billing").stream().await;
+    let dead_letters = async || {
+        admin
+            .list_dead_letters("billing")
+            .await?
+            .try_collect::<Vec<_>>()
+            .await
+    };
+    let as_a_topic = billing
+        .consumer("billing", StartFrom::First)
+        .subscribe("%DLQ%billing")
+        .stream()
+        .await;
     let errors = [
         admin.describe_group("billing").await.unwrap_err(),
         dead_letters().await.unwrap_err(),
         as_a_topic.unwrap_err(),
     ];
-    assert!(errors.iter().all(|error| error.kind() == ErrorKind::Denied), "{errors:?}");
-    let all_it_is_told = format!("{errors:?} {:?} {:?}", admin.list_groups().await, admin.usage().await);
+    assert!(
+        errors.iter().all(|error| error.kind() == ErrorKind::Denied),
+        "{errors:?}"
+    );
+    let all_it_is_told = format!(
+        "{errors:?} {:?} {:?}",
+        admin.list_groups().await,
+        admin.usage().await
+    );
     assert!(!all_it_is_told.contains("salaries"), "{all_it_is_told}");
 
     cluster.mq.admin().delete_topic("salaries").await.unwrap();
     assert_eq!(
-        dead_letters().await.unwrap().iter().map(|letter| letter.text().unwrap()).collect::<Vec<_>>(),
+        dead_letters()
+            .await
+            .unwrap()
+            .iter()
+            .map(|letter| letter.text().unwrap())
+            .collect::<Vec<_>>(),
         ["orders"]
     );
 
-    let (segment, at, _) = crate::disk_faults::find(&cluster.nodes[0].config.store.dir, "out of luck");
+    let (segment, at, _) =
+        crate::disk_faults::find(&cluster.nodes[0].config.store.dir, "out of luck");
     std::os::unix::fs::FileExt::write_all_at(&segment, b"?", at).unwrap();
     assert!(
-        dead_letters().await.unwrap().iter().any(|letter| letter.origin.error.contains("cannot be read"))
+        dead_letters()
+            .await
+            .unwrap()
+            .iter()
+            .any(|letter| letter.origin.error.contains("cannot be read"))
     );
 }
 
 #[tokio::test]
 async fn a_changed_file_takes_effect_on_streams_that_are_open() {
     let (secured, seen) = (Secured::start("ASYNC_MASTER").await, Seen::default());
-    let producer = secured.client("shop").producer().timeout(ms(1000)).build().unwrap();
+    let producer = secured
+        .client("shop")
+        .producer()
+        .timeout(ms(1000))
+        .build()
+        .unwrap();
     let consumer = secured
         .client("billing")
         .consumer("billing", StartFrom::First)
@@ -365,14 +549,21 @@ async fn a_changed_file_takes_effect_on_streams_that_are_open() {
         .replace("servers-secret", "changed-secret");
     std::fs::write(&secured.keys, revoked).unwrap();
     eventually!(
-        !consumer.is_connected() && send().await.is_err_and(|error| error.kind() == ErrorKind::Denied)
+        !consumer.is_connected()
+            && send()
+                .await
+                .is_err_and(|error| error.kind() == ErrorKind::Denied)
     );
     let before = seen.count();
     secured.cluster.send_numbers("orders", 0..3).await;
     assert_eq!(seen.count(), before);
 
     // As Notepad saves it.
-    std::fs::write(&secured.keys, format!("\u{feff}{}", KEYS.replace('\n', "\r\n"))).unwrap();
+    std::fs::write(
+        &secured.keys,
+        format!("\u{feff}{}", KEYS.replace('\n', "\r\n")),
+    )
+    .unwrap();
     seen.wait_for(before + 3).await;
     eventually!(send().await.is_ok());
 }
@@ -382,8 +573,17 @@ async fn a_bad_file_is_refused_or_passed_over_and_its_secrets_are_not_shown() {
     let dir = tempfile::tempdir().unwrap();
     let (path, address) = (dir.path().join("keys.toml"), steady_address());
     let command = || {
-        let mut command =
-            mrmq("", &["nameserver", "--log-format", "json", "--listen", &address, "--access-file"]);
+        let mut command = mrmq(
+            "",
+            &[
+                "nameserver",
+                "--log-format",
+                "json",
+                "--listen",
+                &address,
+                "--access-file",
+            ],
+        );
         command.arg(&path);
         command
     };
@@ -393,7 +593,11 @@ async fn a_bad_file_is_refused_or_passed_over_and_its_secrets_are_not_shown() {
         ("\"shop-secret-0123\"", "\"0123\"", "12 bytes or more"),
         ("[servers]", "loose = \"secret-0123\"\n[servers]", "line 2"),
         ("cluster = true", "", "cluster = true"),
-        ("topics = { orders", "topic = { orders", "unknown field `topic`"),
+        (
+            "topics = { orders",
+            "topic = { orders",
+            "unknown field `topic`",
+        ),
         ("[\"send\"]", "[\"write\"]", "`send`"),
         ("orders*", "*orders", "not a name"),
     ];
@@ -408,42 +612,75 @@ async fn a_bad_file_is_refused_or_passed_over_and_its_secrets_are_not_shown() {
     let server = Process::serve(&mut command()).await;
     std::fs::write(&path, "[").unwrap();
     eventually!(server.stderr().contains("is not reloaded"));
-    assert!(server.stderr().lines().all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok()));
-    let mut routes =
-        Dialer::default().signing_with(|| Some(credentials("shop"))).connect(&address).unwrap().name_server();
-    routes.get_routes(v1::GetRoutesRequest::default()).await.unwrap();
+    assert!(
+        server
+            .stderr()
+            .lines()
+            .all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok())
+    );
+    let mut routes = Dialer::default()
+        .signing_with(|| Some(credentials("shop")))
+        .connect(&address)
+        .unwrap()
+        .name_server();
+    routes
+        .get_routes(v1::GetRoutesRequest::default())
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
 async fn a_sync_pair_registers_and_replicates_with_both_on() {
     let mut secured = Secured::start("SYNC_MASTER").await;
-    secured.cluster.add("broker-a", &[("brokerRole", "SLAVE")]).start().await;
+    secured
+        .cluster
+        .add("broker-a", &[("brokerRole", "SLAVE")])
+        .start()
+        .await;
     secured.cluster.send_numbers("t", 0..5).await;
     secured.cluster.nodes[0].stop().await;
     let seen = Seen::default();
-    let _consumer = secured.cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    let _consumer = secured
+        .cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     seen.wait_for(5).await;
 }
 
 #[tokio::test]
 async fn the_command_line_says_what_is_missing() {
-    let (secured, other) = (Secured::start("ASYNC_MASTER").await, Secured::start("ASYNC_MASTER").await);
+    let (secured, other) = (
+        Secured::start("ASYNC_MASTER").await,
+        Secured::start("ASYNC_MASTER").await,
+    );
     let send = async |secret: &str, trusted: &Secured| {
-        let (Trust::File(authority), mut command) =
-            (&trusted.trust, mrmq(&secured.cluster.nameserver, &["send", "orders", "x"]))
-        else {
+        let (Trust::File(authority), mut command) = (
+            &trusted.trust,
+            mrmq(&secured.cluster.nameserver, &["send", "orders", "x"]),
+        ) else {
             unreachable!()
         };
         let key = if secret.is_empty() { "" } else { "shop" };
         Process::run(
-            command.env("MRMQ_ACCESS_KEY", key).env("MRMQ_SECRET_KEY", secret).env("MRMQ_TLS_CA", authority),
+            command
+                .env("MRMQ_ACCESS_KEY", key)
+                .env("MRMQ_SECRET_KEY", secret)
+                .env("MRMQ_TLS_CA", authority),
         )
         .await
     };
     send("shop-secret-0123", &secured).await.succeeded();
-    send("", &secured).await.failed_saying(&["needs an access key", "MRMQ_ACCESS_KEY"]);
-    send("a guess", &secured).await.failed_saying(&["secret is wrong"]);
-    send("shop-secret-0123", &other).await.failed_saying(&["certificate"]);
+    send("", &secured)
+        .await
+        .failed_saying(&["needs an access key", "MRMQ_ACCESS_KEY"]);
+    send("a guess", &secured)
+        .await
+        .failed_saying(&["secret is wrong"]);
+    send("shop-secret-0123", &other)
+        .await
+        .failed_saying(&["certificate"]);
 }
 
 #[tokio::test]
@@ -453,7 +690,12 @@ async fn a_dial_to_a_server_that_accepts_and_stays_silent_ends() {
     let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = silent.local_addr().unwrap().to_string();
     let failure = async |connection: Connection| {
-        let status = soon(connection.name_server().get_routes(v1::GetRoutesRequest::default())).await;
+        let status = soon(
+            connection
+                .name_server()
+                .get_routes(v1::GetRoutesRequest::default()),
+        )
+        .await;
         mrmq_transport::describe(&status.unwrap_err())
     };
     let signing = Dialer::default().signing_with(|| Some(credentials("shop")));
@@ -473,44 +715,111 @@ async fn apaches_signature_is_taken_as_each_sdk_spells_it() {
     const SIGNATURE: &str = "cf87105f8d448d3d425aa694a774fc3c783fa21c";
     let secured = Secured::start("ASYNC_MASTER").await;
     let cases = [
-        ("shop", SIGNATURE.into(), "20261231T120000Z", apache::Code::Ok),
-        ("shop/region/service", SIGNATURE.to_uppercase(), "20261231T120000Z", apache::Code::Ok),
-        ("shop", SIGNATURE.into(), "20261231T120001Z", apache::Code::Unauthorized),
-        ("operator", SIGNATURE.into(), "20261231T120000Z", apache::Code::Unauthorized),
+        (
+            "shop",
+            SIGNATURE.into(),
+            "20261231T120000Z",
+            apache::Code::Ok,
+        ),
+        (
+            "shop/region/service",
+            SIGNATURE.to_uppercase(),
+            "20261231T120000Z",
+            apache::Code::Ok,
+        ),
+        (
+            "shop",
+            SIGNATURE.into(),
+            "20261231T120001Z",
+            apache::Code::Unauthorized,
+        ),
+        (
+            "operator",
+            SIGNATURE.into(),
+            "20261231T120000Z",
+            apache::Code::Unauthorized,
+        ),
     ];
-    for (address, (key, signature, date, expected)) in [secured.broker(), secured.cluster.nameserver.clone()]
-        .iter()
-        .flat_map(|at| cases.iter().map(move |case| (at, case)))
+    for (address, (key, signature, date, expected)) in
+        [secured.broker(), secured.cluster.nameserver.clone()]
+            .iter()
+            .flat_map(|at| cases.iter().map(move |case| (at, case)))
     {
-        let topic = Some(apache::Resource { name: "orders".into(), ..Default::default() });
-        let mut request = tonic::Request::new(apache::QueryRouteRequest { topic, endpoints: None });
-        let header =
-            format!("MQv2-HMAC-SHA1 Credential={key}, SignedHeaders=x-mq-date-time, Signature={signature}");
-        request.metadata_mut().insert("authorization", header.parse().unwrap());
-        request.metadata_mut().insert("x-mq-date-time", date.parse().unwrap());
-        let mut client =
-            apache::messaging_service_client::MessagingServiceClient::new(secured.connect(address, None));
-        assert_eq!(client.query_route(request).await.unwrap().into_inner().status.unwrap().code(), *expected);
+        let topic = Some(apache::Resource {
+            name: "orders".into(),
+            ..Default::default()
+        });
+        let mut request = tonic::Request::new(apache::QueryRouteRequest {
+            topic,
+            endpoints: None,
+        });
+        let header = format!(
+            "MQv2-HMAC-SHA1 Credential={key}, SignedHeaders=x-mq-date-time, Signature={signature}"
+        );
+        request
+            .metadata_mut()
+            .insert("authorization", header.parse().unwrap());
+        request
+            .metadata_mut()
+            .insert("x-mq-date-time", date.parse().unwrap());
+        let mut client = apache::messaging_service_client::MessagingServiceClient::new(
+            secured.connect(address, None),
+        );
+        assert_eq!(
+            client
+                .query_route(request)
+                .await
+                .unwrap()
+                .into_inner()
+                .status
+                .unwrap()
+                .code(),
+            *expected
+        );
     }
 }
 
 #[tokio::test]
 async fn metrics_need_a_key_too_and_probes_do_not() {
     let secured = Secured::start("ASYNC_MASTER").await;
-    secured.cluster.send_all(["orders", "salaries"].map(|topic| Message::new(topic, "x"))).await;
-    let address = secured.cluster.nodes[0].config.metrics_address.unwrap().to_string();
+    secured
+        .cluster
+        .send_all(["orders", "salaries"].map(|topic| Message::new(topic, "x")))
+        .await;
+    let address = secured.cluster.nodes[0]
+        .config
+        .metrics_address
+        .unwrap()
+        .to_string();
     assert_eq!(
-        [http_get(&address, "/readyz", "").await.0, http_get(&address, "/metrics", "").await.0],
+        [
+            http_get(&address, "/readyz", "").await.0,
+            http_get(&address, "/metrics", "").await.0
+        ],
         [200, 401]
     );
     // "shop:shop-secret-0123"
-    let (status, page) =
-        http_get(&address, "/metrics", "Authorization: Basic c2hvcDpzaG9wLXNlY3JldC0wMTIz\r\n").await;
-    assert!(status == 200 && page.contains("orders") && !page.contains("salaries"), "{page}");
+    let (status, page) = http_get(
+        &address,
+        "/metrics",
+        "Authorization: Basic c2hvcDpzaG9wLXNlY3JldC0wMTIz\r\n",
+    )
+    .await;
+    assert!(
+        status == 200 && page.contains("orders") && !page.contains("salaries"),
+        "{page}"
+    );
     // "prometheus:prometheus-secret-0123"
     let header = "Authorization: Basic cHJvbWV0aGV1czpwcm9tZXRoZXVzLXNlY3JldC0wMTIz\r\n";
-    assert_says(http_get(&address, "/metrics", header).await.1, &["orders", "salaries"]);
-    let looked = secured.client("prometheus").admin().find(Search::key("orders", "k")).await;
+    assert_says(
+        http_get(&address, "/metrics", header).await.1,
+        &["orders", "salaries"],
+    );
+    let looked = secured
+        .client("prometheus")
+        .admin()
+        .find(Search::key("orders", "k"))
+        .await;
     assert_eq!(looked.unwrap_err().kind(), ErrorKind::Denied);
 }
 
@@ -518,26 +827,49 @@ async fn metrics_need_a_key_too_and_probes_do_not() {
 async fn looking_with_no_group_needs_a_right_only_on_the_topic() {
     let secured = Secured::start("ASYNC_MASTER").await;
     let mq = secured.client("billing");
-    let console =
-        |topic: &str| mq.consumer(mrmq_proto::names::CONSOLE_GROUP, StartFrom::First).subscribe(topic);
-    secured.cluster.send_all([Message::new("orders", "x")]).await;
+    let console = |topic: &str| {
+        mq.consumer(mrmq_proto::names::CONSOLE_GROUP, StartFrom::First)
+            .subscribe(topic)
+    };
+    secured
+        .cluster
+        .send_all([Message::new("orders", "x")])
+        .await;
     let mut looking = console("orders").broadcast().stream().await.unwrap();
     assert_eq!(soon(looking.recv()).await.unwrap().text(), Ok("x"));
-    for refused in [console("salaries").broadcast(), console("orders"), console("orders").broadcast_as("a")] {
-        assert_eq!(refused.stream().await.unwrap_err().kind(), ErrorKind::Denied);
+    for refused in [
+        console("salaries").broadcast(),
+        console("orders"),
+        console("orders").broadcast_as("a"),
+    ] {
+        assert_eq!(
+            refused.stream().await.unwrap_err().kind(),
+            ErrorKind::Denied
+        );
     }
 }
 
 #[tokio::test]
 async fn asking_apaches_way_for_a_route_creates_a_topic_only_for_a_key_that_may_send() {
     let secured = Secured::start("ASYNC_MASTER").await;
-    for (key, expected) in
-        [("billing", apache::Code::TopicNotFound), ("shop", apache::Code::Ok), ("billing", apache::Code::Ok)]
-    {
-        let topic = Some(apache::Resource { name: "orders".into(), ..Default::default() });
+    for (key, expected) in [
+        ("billing", apache::Code::TopicNotFound),
+        ("shop", apache::Code::Ok),
+        ("billing", apache::Code::Ok),
+    ] {
+        let topic = Some(apache::Resource {
+            name: "orders".into(),
+            ..Default::default()
+        });
         let connection = secured.connect(&secured.broker(), Some(credentials(key)));
         let mut client = apache::messaging_service_client::MessagingServiceClient::new(connection);
-        let route = client.query_route(apache::QueryRouteRequest { topic, endpoints: None }).await.unwrap();
+        let route = client
+            .query_route(apache::QueryRouteRequest {
+                topic,
+                endpoints: None,
+            })
+            .await
+            .unwrap();
         assert_eq!(route.into_inner().status.unwrap().code(), expected, "{key}");
     }
 }
@@ -560,10 +892,18 @@ impl LoggingServers {
         let nameserver_address = steady_address();
         let broker_address = steady_address();
         let metrics_address = steady_address();
-        let server =
-            |verb, address| mrmq(&nameserver_address, &[verb, "--log-format", "json", "--listen", address]);
-        let nameserver =
-            Process::serve(server("nameserver", &nameserver_address).arg("--access-file").arg(&keys)).await;
+        let server = |verb, address| {
+            mrmq(
+                &nameserver_address,
+                &[verb, "--log-format", "json", "--listen", address],
+            )
+        };
+        let nameserver = Process::serve(
+            server("nameserver", &nameserver_address)
+                .arg("--access-file")
+                .arg(&keys),
+        )
+        .await;
         let mut command = server("broker", &broker_address);
         command
             .arg("--data-dir")
@@ -572,26 +912,39 @@ impl LoggingServers {
         command.args(["--set", &format!("accessFile={}", keys.display())]);
         command.args(["--set", &format!("metricsAddress={metrics_address}")]);
         let broker = Process::serve(&mut command).await;
-        Self { nameserver, broker, nameserver_address, broker_address, metrics_address, _files: files }
+        Self {
+            nameserver,
+            broker,
+            nameserver_address,
+            broker_address,
+            metrics_address,
+            _files: files,
+        }
     }
 }
 
 fn connect_as(address: &str, key: &str, secret: &str) -> Connection {
     let credentials = Credentials::new(key, secret).unwrap();
-    Dialer::default().signing_with(move || Some(credentials.clone())).connect(address).unwrap()
+    Dialer::default()
+        .signing_with(move || Some(credentials.clone()))
+        .connect(address)
+        .unwrap()
 }
 
 fn log_lines_with(server: &Process, field: &str) -> Vec<serde_json::Value> {
     let log = server.stderr();
-    let lines = log.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+    let lines = log
+        .lines()
+        .map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
     lines.filter(|line| line.get(field).is_some()).collect()
 }
 
 /// Waits for the line about a key and a call, and returns it.
 async fn logged_refusal(server: &Process, key: &str, call: &str) -> serde_json::Value {
     let find = || {
-        let is_wanted =
-            |line: &serde_json::Value| line["key"] == key && line["call"].as_str().unwrap().ends_with(call);
+        let is_wanted = |line: &serde_json::Value| {
+            line["key"] == key && line["call"].as_str().unwrap().ends_with(call)
+        };
         log_lines_with(server, "call").into_iter().find(is_wanted)
     };
     eventually!(find().is_some());
@@ -606,25 +959,41 @@ async fn a_refused_key_is_logged_with_who_what_and_from_where_and_no_secret() {
     let servers = LoggingServers::start().await;
     let protocol = Protocol::new();
     let route_request = || protocol.request(".apache.rocketmq.v2.QueryRouteRequest", "");
-    for (server, address) in
-        [(&servers.nameserver, &servers.nameserver_address), (&servers.broker, &servers.broker_address)]
-    {
+    for (server, address) in [
+        (&servers.nameserver, &servers.nameserver_address),
+        (&servers.broker, &servers.broker_address),
+    ] {
         let cases = [
-            (Connection::to(address).unwrap(), "/mrmq.v1.Admin/GetStatus", "(none)", "needs an access key"),
+            (
+                Connection::to(address).unwrap(),
+                "/mrmq.v1.Admin/GetStatus",
+                "(none)",
+                "needs an access key",
+            ),
             (
                 connect_as(address, "shop", "guess-0123"),
                 "/mrmq.v1.Admin/GetStatus",
                 "shop",
                 "secret is wrong",
             ),
-            (connect_as(address, "revoked", "guess-0123"), QUERY_ROUTE, "revoked", "is unknown"),
+            (
+                connect_as(address, "revoked", "guess-0123"),
+                QUERY_ROUTE,
+                "revoked",
+                "is unknown",
+            ),
             (
                 connect_as(address, "shop-secret-0123", "x"),
                 "/mrmq.v1.Admin/GetStatus",
                 "(withheld)",
                 "is unknown",
             ),
-            (connect_as(address, "old-secret-0123", "shop"), QUERY_ROUTE, "(withheld)", "is unknown"),
+            (
+                connect_as(address, "old-secret-0123", "shop"),
+                QUERY_ROUTE,
+                "(withheld)",
+                "is unknown",
+            ),
             (
                 connect_as(address, "shop", "shop-secret-0123"),
                 "/mrmq.v1.NameServer/Register",
@@ -634,26 +1003,45 @@ async fn a_refused_key_is_logged_with_who_what_and_from_where_and_no_secret() {
         ];
         for (connection, call, key, reason) in cases {
             outcome(connection, call, Vec::new()).await;
-            assert_says(&logged_refusal(server, key, call).await["reason"], &[reason]);
+            assert_says(
+                &logged_refusal(server, key, call).await["reason"],
+                &[reason],
+            );
         }
     }
 
     let shop = connect_as(&servers.broker_address, "shop", "shop-secret-0123");
-    outcome(shop, "/mrmq.v1.Admin/DeleteTopic", protocol.request(".mrmq.v1.TopicRequest", "")).await;
+    outcome(
+        shop,
+        "/mrmq.v1.Admin/DeleteTopic",
+        protocol.request(".mrmq.v1.TopicRequest", ""),
+    )
+    .await;
     assert_says(
         &logged_refusal(&servers.broker, "shop", "DeleteTopic").await["reason"],
         &["admin", "orders"],
     );
 
-    let relayed = connect_as(&servers.nameserver_address, "stranger", "stranger-secret-0123");
-    eventually!(outcome(relayed.clone(), QUERY_ROUTE, route_request()).await == Code::Unauthenticated);
+    let relayed = connect_as(
+        &servers.nameserver_address,
+        "stranger",
+        "stranger-secret-0123",
+    );
+    eventually!(
+        outcome(relayed.clone(), QUERY_ROUTE, route_request()).await == Code::Unauthenticated
+    );
     assert_says(
         &logged_refusal(&servers.broker, "stranger", QUERY_ROUTE).await["relayed_for"],
         &["127.0.0.1:"],
     );
 
     // "a\nb:x"
-    http_get(&servers.metrics_address, "/metrics", "Authorization: Basic YQpiOng=\r\n").await;
+    http_get(
+        &servers.metrics_address,
+        "/metrics",
+        "Authorization: Basic YQpiOng=\r\n",
+    )
+    .await;
     logged_refusal(&servers.broker, "(malformed)", "/metrics").await;
     for server in [&servers.nameserver, &servers.broker] {
         assert!(!server.stderr().contains("-0123"), "{}", server.stderr());
@@ -665,13 +1053,24 @@ async fn a_flood_of_refused_keys_is_a_few_lines_and_a_count() {
     const CALLS: u64 = 300;
     let servers = LoggingServers::start().await;
     for number in 0..CALLS {
-        let connection = connect_as(&servers.nameserver_address, &format!("key-{}", number / 2), "a guess");
-        connection.name_server().get_routes(v1::GetRoutesRequest::default()).await.unwrap_err();
+        let connection = connect_as(
+            &servers.nameserver_address,
+            &format!("key-{}", number / 2),
+            "a guess",
+        );
+        connection
+            .name_server()
+            .get_routes(v1::GetRoutesRequest::default())
+            .await
+            .unwrap_err();
     }
     let logged = || log_lines_with(&servers.nameserver, "call").len() as u64;
     let left_out = || {
         let counts = log_lines_with(&servers.nameserver, "left_out");
-        counts.iter().map(|line| line["left_out"].as_u64().unwrap()).sum::<u64>()
+        counts
+            .iter()
+            .map(|line| line["left_out"].as_u64().unwrap())
+            .sum::<u64>()
     };
     eventually!(logged() + left_out() == CALLS);
     let periods = log_lines_with(&servers.nameserver, "left_out").len() as u64 + 1;
@@ -681,14 +1080,39 @@ async fn a_flood_of_refused_keys_is_a_few_lines_and_a_count() {
 #[tokio::test]
 async fn an_undecided_message_is_found_only_by_a_key_that_administers_its_topic() {
     let secured = Secured::start("ASYNC_MASTER").await;
-    let producer = secured.client("shop").producer().group("shop").timeout(PATIENCE).build().unwrap();
-    let transaction = producer.begin(Message::new("orders", "not yet").key("42")).await.unwrap();
-    let searches = [Search::key("orders", "42"), Search::id(transaction.id().as_str())];
+    let producer = secured
+        .client("shop")
+        .producer()
+        .group("shop")
+        .timeout(PATIENCE)
+        .build()
+        .unwrap();
+    let transaction = producer
+        .begin(Message::new("orders", "not yet").key("42"))
+        .await
+        .unwrap();
+    let searches = [
+        Search::key("orders", "42"),
+        Search::id(transaction.id().as_str()),
+    ];
     let found_by = async |key: &str, search: &Search| {
-        secured.client(key).admin().find(search.clone()).await.unwrap().messages.len()
+        secured
+            .client(key)
+            .admin()
+            .find(search.clone())
+            .await
+            .unwrap()
+            .messages
+            .len()
     };
     for search in &searches {
-        assert_eq!([found_by("billing", search).await, found_by("operator", search).await], [0, 1]);
+        assert_eq!(
+            [
+                found_by("billing", search).await,
+                found_by("operator", search).await
+            ],
+            [0, 1]
+        );
     }
     transaction.commit().await.unwrap();
     assert_eq!(found_by("billing", &searches[0]).await, 1);
@@ -699,8 +1123,20 @@ async fn a_refused_deletion_counts_the_backlog_of_a_group_that_the_key_may_not_k
     let secured = Secured::start("ASYNC_MASTER").await;
     secured.cluster.send_numbers("elsewhere", 0..3).await;
     let mode = mrmq_client::admin::Mode::Concurrent;
-    secured.cluster.mq.admin().subscribe_group("hidden", "elsewhere", StartFrom::First, mode).await.unwrap();
-    let refusal = secured.client("stranger").admin().delete_topic("elsewhere").await.unwrap_err().to_string();
+    secured
+        .cluster
+        .mq
+        .admin()
+        .subscribe_group("hidden", "elsewhere", StartFrom::First, mode)
+        .await
+        .unwrap();
+    let refusal = secured
+        .client("stranger")
+        .admin()
+        .delete_topic("elsewhere")
+        .await
+        .unwrap_err()
+        .to_string();
     assert!(
         refusal.contains("3 unread messages of other groups") && !refusal.contains("hidden"),
         "{refusal}"

@@ -17,11 +17,23 @@ async fn a_message_arrives_with_all_its_fields() {
 
     let mut orders = cluster.consumer("g", "orders").stream().await.unwrap();
     let got = soon(orders.recv()).await.unwrap();
-    assert_eq!((got.id(), got.topic(), got.broker()), (receipt.id().as_str(), "orders", "broker-a"));
-    assert_eq!((&got.queue(), Some(got.offset()), got.attempt()), (receipt.queue(), receipt.offset(), 1));
-    assert_eq!((got.tag(), got.order_key(), got.flag()), (Some("paid"), Some("42"), -7));
     assert_eq!(
-        (got.keys().collect::<Vec<_>>(), got.properties().collect::<Vec<_>>()),
+        (got.id(), got.topic(), got.broker()),
+        (receipt.id().as_str(), "orders", "broker-a")
+    );
+    assert_eq!(
+        (&got.queue(), Some(got.offset()), got.attempt()),
+        (receipt.queue(), receipt.offset(), 1)
+    );
+    assert_eq!(
+        (got.tag(), got.order_key(), got.flag()),
+        (Some("paid"), Some("42"), -7)
+    );
+    assert_eq!(
+        (
+            got.keys().collect::<Vec<_>>(),
+            got.properties().collect::<Vec<_>>()
+        ),
         (vec!["k1", "k2"], vec![("région", "é=u")])
     );
     assert_eq!(got.json::<[u8; 2]>().unwrap(), [1, 2]);
@@ -30,12 +42,18 @@ async fn a_message_arrives_with_all_its_fields() {
 #[tokio::test]
 async fn every_way_to_send_is_stored_and_spread_in_turn() {
     let cluster = TestCluster::start().await;
-    let (producer, (called, mut callbacks)) = (cluster.producer(), tokio::sync::mpsc::unbounded_channel());
+    let (producer, (called, mut callbacks)) =
+        (cluster.producer(), tokio::sync::mpsc::unbounded_channel());
     let message = || Message::new("t", "x");
     for _ in 0..10 {
-        let (handle, called) = (producer.send_async(message()).await.unwrap(), called.clone());
+        let (handle, called) = (
+            producer.send_async(message()).await.unwrap(),
+            called.clone(),
+        );
         producer
-            .send_with_callback(message(), move |outcome| called.send(outcome.is_ok()).unwrap())
+            .send_with_callback(message(), move |outcome| {
+                called.send(outcome.is_ok()).unwrap()
+            })
             .await
             .unwrap();
         producer.send_oneway(message()).await.unwrap();
@@ -45,7 +63,13 @@ async fn every_way_to_send_is_stored_and_spread_in_turn() {
     producer.flush().await.unwrap();
     assert_eq!(producer.stats().stored, 40);
     let queues = &cluster.mq.admin().describe_topic("t").await.unwrap()["broker-a"].queues;
-    assert_eq!(queues.iter().map(|queue| queue.end_offset).collect::<Vec<_>>(), [10; 4]);
+    assert_eq!(
+        queues
+            .iter()
+            .map(|queue| queue.end_offset)
+            .collect::<Vec<_>>(),
+        [10; 4]
+    );
 }
 
 #[tokio::test]
@@ -54,15 +78,29 @@ async fn pipelined_receipts_name_the_place_of_their_own_message() {
     let (producer, mut handles, seen) = (cluster.producer(), Vec::new(), Seen::default());
     for number in 0..5000 {
         handles.push(
-            producer.send_async(Message::new(["a", "b"][number % 2], noise(1 + number % 700))).await.unwrap(),
+            producer
+                .send_async(Message::new(
+                    ["a", "b"][number % 2],
+                    noise(1 + number % 700),
+                ))
+                .await
+                .unwrap(),
         );
     }
     let mut places = BTreeMap::new();
     for handle in handles {
         let receipt = handle.await.unwrap();
-        places.insert(receipt.id().to_string(), (receipt.queue().id, receipt.offset().unwrap()));
+        places.insert(
+            receipt.id().to_string(),
+            (receipt.queue().id, receipt.offset().unwrap()),
+        );
     }
-    let _consumer = cluster.consumer("g", "a").subscribe("b").start(seen.handler()).await.unwrap();
+    let _consumer = cluster
+        .consumer("g", "a")
+        .subscribe("b")
+        .start(seen.handler())
+        .await
+        .unwrap();
     let arrived = seen
         .wait_for(5000)
         .await
@@ -75,8 +113,11 @@ async fn pipelined_receipts_name_the_place_of_their_own_message() {
 async fn a_batch_is_consecutive_and_all_or_nothing() {
     let cluster = TestCluster::start().await;
     let (producer, seen) = (cluster.producer(), Seen::default());
-    let batch =
-        |numbers: std::ops::Range<u64>| numbers.map(|n| Message::new("t", n.to_string())).collect::<Vec<_>>();
+    let batch = |numbers: std::ops::Range<u64>| {
+        numbers
+            .map(|n| Message::new("t", n.to_string()))
+            .collect::<Vec<_>>()
+    };
     let receipt = producer.send_batch(batch(0..100)).await.unwrap();
 
     for (odd_one, cause) in [
@@ -86,15 +127,28 @@ async fn a_batch_is_consecutive_and_all_or_nothing() {
         (Message::new("t", "x").delay(HOUR), "cannot have a delay"),
         (Message::new("t", noise(4 << 20)), "split_batch"),
     ] {
-        let error = producer.send_batch([batch(100..110), vec![odd_one]].concat()).await.unwrap_err();
+        let error = producer
+            .send_batch([batch(100..110), vec![odd_one]].concat())
+            .await
+            .unwrap_err();
         assert_says(&error, &["not stored", cause]);
     }
-    assert_says(producer.send_batch(Vec::new()).await.unwrap_err(), &["empty"]);
+    assert_says(
+        producer.send_batch(Vec::new()).await.unwrap_err(),
+        &["empty"],
+    );
     assert_eq!(cluster.stored_and_delayed("t").await, (100, 0));
 
-    let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    let _consumer = cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     for got in seen.wait_for(100).await {
-        assert_eq!((got.queue().id, got.text().unwrap()), (receipt.queue().id, &*got.offset().to_string()));
+        assert_eq!(
+            (got.queue().id, got.text().unwrap()),
+            (receipt.queue().id, &*got.offset().to_string())
+        );
         assert_eq!(got.id(), receipt.ids()[got.offset() as usize].as_str());
     }
 }
@@ -105,7 +159,10 @@ async fn a_long_list_is_split_into_batches_that_are_taken() {
     let producer = cluster.producer();
     let list = (0..100).map(|n| Message::new(if n < 90 { "a" } else { "b" }, noise(100_000)));
     let batches = producer.split_batch(list);
-    assert_eq!(batches.iter().map(Vec::len).collect::<Vec<_>>(), [41, 41, 8, 10]);
+    assert_eq!(
+        batches.iter().map(Vec::len).collect::<Vec<_>>(),
+        [41, 41, 8, 10]
+    );
     for batch in batches {
         producer.send_batch(batch).await.unwrap();
     }
@@ -116,20 +173,51 @@ async fn a_long_list_is_split_into_batches_that_are_taken() {
 async fn a_queue_can_be_named_selected_or_keyed() {
     let cluster = TestCluster::start().await;
     let producer = cluster.producer();
-    let queue_of = async |message: Message| producer.send(message).await.map(|receipt| receipt.queue().id);
-    let (queues, message) = (producer.queues("t").await.unwrap(), || Message::new("t", "x"));
-    assert_eq!(queue_of(message().queue(queues[2].clone())).await.unwrap(), 2);
-    assert_eq!(queue_of(message().select_queue(|queues| queues.len() - 1)).await.unwrap(), 3);
+    let queue_of = async |message: Message| {
+        producer
+            .send(message)
+            .await
+            .map(|receipt| receipt.queue().id)
+    };
+    let (queues, message) = (producer.queues("t").await.unwrap(), || {
+        Message::new("t", "x")
+    });
+    assert_eq!(
+        queue_of(message().queue(queues[2].clone())).await.unwrap(),
+        2
+    );
+    assert_eq!(
+        queue_of(message().select_queue(|queues| queues.len() - 1))
+            .await
+            .unwrap(),
+        3
+    );
     // The CRC-32 of this key is 0xCBF43926.
     assert_eq!(queue_of(message().order_key("123456789")).await.unwrap(), 2);
 
     assert_says(
-        queue_of(message().queue(Queue { id: 4, ..queues[0].clone() })).await.unwrap_err(),
+        queue_of(message().queue(Queue {
+            id: 4,
+            ..queues[0].clone()
+        }))
+        .await
+        .unwrap_err(),
         &["no queue 4"],
     );
-    assert_says(queue_of(message().select_queue(|_| 9)).await.unwrap_err(), &["index 9"]);
-    assert_says(queue_of(message().select_queue(|_| panic!("on purpose"))).await.unwrap_err(), &["panicked"]);
-    assert_says(queue_of(message().order_key("")).await.unwrap_err(), &["order key is empty"]);
+    assert_says(
+        queue_of(message().select_queue(|_| 9)).await.unwrap_err(),
+        &["index 9"],
+    );
+    assert_says(
+        queue_of(message().select_queue(|_| panic!("on purpose")))
+            .await
+            .unwrap_err(),
+        &["panicked"],
+    );
+    assert_says(
+        queue_of(message().order_key("")).await.unwrap_err(),
+        &["order key is empty"],
+    );
 }
 
 #[tokio::test]
@@ -140,17 +228,32 @@ async fn bad_messages_are_refused_by_name_and_cost_nothing() {
         (Message::new("a/b", "x"), "contains '/'"),
         (Message::new("%DLQ%g", "x"), "reserved"),
         (Message::new("t", ""), "empty"),
-        (Message::new("t", vec![0; (4 << 20) + 1]), "over the limit of 4194304"),
-        (Message::new("t", "x").property("p", "v".repeat(40_000)), "over the limit of 32767"),
+        (
+            Message::new("t", vec![0; (4 << 20) + 1]),
+            "over the limit of 4194304",
+        ),
+        (
+            Message::new("t", "x").property("p", "v".repeat(40_000)),
+            "over the limit of 32767",
+        ),
         (Message::new("t", "x").delay(HOUR * 24 * 41), "40 days"),
-        (Message::new("t", "x").deliver_at(cluster.clock.now() + HOUR * 24 * 41), "40 days"),
+        (
+            Message::new("t", "x").deliver_at(cluster.clock.now() + HOUR * 24 * 41),
+            "40 days",
+        ),
     ] {
         let error = producer.send(message).await.unwrap_err();
-        assert_eq!((error.kind(), error.may_be_stored()), (ErrorKind::Invalid, false));
+        assert_eq!(
+            (error.kind(), error.may_be_stored()),
+            (ErrorKind::Invalid, false)
+        );
         assert_says(error, &[cause]);
     }
     // Larger than a segment of this test's broker.
-    producer.send(Message::new("t", noise(4 << 20))).await.unwrap();
+    producer
+        .send(Message::new("t", noise(4 << 20)))
+        .await
+        .unwrap();
     assert_eq!(cluster.stored_and_delayed("t").await, (1, 0));
 }
 
@@ -159,9 +262,18 @@ async fn a_brokers_lower_cap_fails_only_the_send_that_is_over_it() {
     let cluster = TestCluster::with(&[("maxMessageSize", "1000")]).await;
     let (producer, mut handles) = (cluster.producer(), Vec::new());
     for bytes in [1000, 10, 1001, 900, 900] {
-        handles.push(producer.send_async(Message::new("t", noise(bytes))).await.unwrap());
+        handles.push(
+            producer
+                .send_async(Message::new("t", noise(bytes)))
+                .await
+                .unwrap(),
+        );
     }
-    let stored: Vec<_> = futures_util::future::join_all(handles).await.iter().map(Result::is_ok).collect();
+    let stored: Vec<_> = futures_util::future::join_all(handles)
+        .await
+        .iter()
+        .map(Result::is_ok)
+        .collect();
     assert_eq!(stored, [true, true, false, true, true]);
 }
 
@@ -169,10 +281,17 @@ async fn a_brokers_lower_cap_fails_only_the_send_that_is_over_it() {
 async fn compression_saves_space_and_is_invisible() {
     let cluster = TestCluster::start().await;
     let log_bytes = async || {
-        cluster.mq.admin().cluster_status().await.unwrap().brokers["broker-a"].as_ref().unwrap().log_bytes
+        cluster.mq.admin().cluster_status().await.unwrap().brokers["broker-a"]
+            .as_ref()
+            .unwrap()
+            .log_bytes
     };
     let text = "all work and no play ".repeat(10_000);
-    cluster.producer().send(Message::new("t", text.clone())).await.unwrap();
+    cluster
+        .producer()
+        .send(Message::new("t", text.clone()))
+        .await
+        .unwrap();
     assert!(log_bytes().await < 20_000);
     cluster
         .patient()
@@ -193,23 +312,46 @@ async fn compression_saves_space_and_is_invisible() {
         .unwrap();
     eventually!(cluster.dead_letters("g").await.len() == 2);
     assert_eq!(seen.texts(), [&*text; 2]);
-    assert!(cluster.dead_letters("g").await.iter().all(|letter| letter.text() == Ok(&text)));
+    assert!(
+        cluster
+            .dead_letters("g")
+            .await
+            .iter()
+            .all(|letter| letter.text() == Ok(&text))
+    );
 }
 
 #[tokio::test]
 async fn a_full_buffer_waits_fails_or_drops_as_the_caller_chose() {
     let mut cluster = TestCluster::without_brokers().await;
     let filled = async |when_full| {
-        let producer = cluster.patient().buffer_bytes(3000).when_full(when_full).build().unwrap();
-        producer.send_oneway(Message::new("t", noise(2000))).await.unwrap();
+        let producer = cluster
+            .patient()
+            .buffer_bytes(3000)
+            .when_full(when_full)
+            .build()
+            .unwrap();
+        producer
+            .send_oneway(Message::new("t", noise(2000)))
+            .await
+            .unwrap();
         producer
     };
-    let (waiting, failing, dropping) =
-        (filled(WhenFull::Wait).await, filled(WhenFull::Fail).await, filled(WhenFull::Drop).await);
+    let (waiting, failing, dropping) = (
+        filled(WhenFull::Wait).await,
+        filled(WhenFull::Fail).await,
+        filled(WhenFull::Drop).await,
+    );
     let second = || Message::new("t", noise(2000));
-    assert_eq!(failing.send_oneway(second()).await.unwrap_err().kind(), ErrorKind::BufferFull);
+    assert_eq!(
+        failing.send_oneway(second()).await.unwrap_err().kind(),
+        ErrorKind::BufferFull
+    );
     dropping.send_oneway(second()).await.unwrap();
-    assert_eq!(dropping.send(second()).await.unwrap_err().kind(), ErrorKind::BufferFull);
+    assert_eq!(
+        dropping.send(second()).await.unwrap_err().kind(),
+        ErrorKind::BufferFull
+    );
     assert_eq!(dropping.stats().dropped, 2);
     let mut held_back = Box::pin(waiting.send_async(second()));
     assert!(futures_util::poll!(&mut held_back).is_pending());
@@ -226,23 +368,53 @@ async fn a_shutdown_reports_what_was_not_delivered() {
     let producer = cluster.producer();
     producer.send(Message::new("t", "stored")).await.unwrap();
     cluster.nodes[0].stop().await;
-    let handle = producer.send_async(Message::new("t", "stuck")).await.unwrap();
+    let handle = producer
+        .send_async(Message::new("t", "stuck"))
+        .await
+        .unwrap();
 
     let error = producer.shutdown(ms(50)).await.unwrap_err();
-    let undelivered: Vec<_> =
-        error.undelivered().unwrap().messages.iter().map(|message| message.id).collect();
+    let undelivered: Vec<_> = error
+        .undelivered()
+        .unwrap()
+        .messages
+        .iter()
+        .map(|message| message.id)
+        .collect();
     assert_eq!(undelivered, handle.await.unwrap_err().ids());
-    assert_eq!(producer.send(Message::new("t", "late")).await.unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(
+        producer
+            .send(Message::new("t", "late"))
+            .await
+            .unwrap_err()
+            .kind(),
+        ErrorKind::Closed
+    );
 }
 
 #[tokio::test]
 async fn a_failure_that_nobody_waits_for_is_not_forgotten() {
     let cluster = TestCluster::with(&[("autoCreateTopicEnable", "false")]).await;
     let producer = cluster.producer();
-    producer.send_oneway(Message::new("nowhere", "x")).await.unwrap();
+    producer
+        .send_oneway(Message::new("nowhere", "x"))
+        .await
+        .unwrap();
     eventually!(producer.stats().failed == 1);
-    assert_says(producer.flush().await.unwrap_err(), &["no topic \"nowhere\"", "mrmq topic create"]);
-    assert_eq!(producer.shutdown(PATIENCE).await.unwrap_err().undelivered().unwrap().failed_unobserved, 1);
+    assert_says(
+        producer.flush().await.unwrap_err(),
+        &["no topic \"nowhere\"", "mrmq topic create"],
+    );
+    assert_eq!(
+        producer
+            .shutdown(PATIENCE)
+            .await
+            .unwrap_err()
+            .undelivered()
+            .unwrap()
+            .failed_unobserved,
+        1
+    );
 }
 
 #[tokio::test]
@@ -251,11 +423,15 @@ async fn the_blocking_producer_needs_no_runtime_and_flushes_when_dropped() {
     let nameserver = cluster.nameserver().to_owned();
     let thread = std::thread::spawn(move || {
         assert_says(Client::new(&nameserver).unwrap_err(), &["no Tokio runtime"]);
-        let producer = blocking::Producer::with_settings(&nameserver, &Default::default(), |builder| {
-            builder.timeout(PATIENCE)
-        })
-        .unwrap();
-        assert_eq!(producer.send(Message::new("t", "0")).unwrap().offset(), Some(0));
+        let producer =
+            blocking::Producer::with_settings(&nameserver, &Default::default(), |builder| {
+                builder.timeout(PATIENCE)
+            })
+            .unwrap();
+        assert_eq!(
+            producer.send(Message::new("t", "0")).unwrap().offset(),
+            Some(0)
+        );
         producer.send_oneway(Message::new("t", "1")).unwrap();
     });
     eventually!(thread.is_finished());
@@ -272,8 +448,19 @@ async fn a_burst_reaches_every_one_of_many_queues() {
     admin.create_topic("t", Some(100)).await.unwrap();
     for (burst, expected) in [(100, 1..=1), (20_000, 150..=250)] {
         cluster.send_numbers("t", 0..burst).await;
-        let queues = admin.describe_topic("t").await.unwrap().remove("broker-a").unwrap().queues;
-        assert!(queues.iter().all(|queue| expected.contains(&queue.end_offset)), "{queues:?}");
+        let queues = admin
+            .describe_topic("t")
+            .await
+            .unwrap()
+            .remove("broker-a")
+            .unwrap()
+            .queues;
+        assert!(
+            queues
+                .iter()
+                .all(|queue| expected.contains(&queue.end_offset)),
+            "{queues:?}"
+        );
     }
 }
 
@@ -293,12 +480,18 @@ async fn a_blocking_producer_that_is_dropped_on_a_runtimes_thread_still_flushes(
 #[tokio::test]
 async fn a_clients_shutdown_counts_what_each_of_its_producers_lost_even_one_that_was_dropped() {
     let cluster = TestCluster::without_brokers().await;
-    let (dropped, kept) = (cluster.mq.producer().timeout(ms(10)).build().unwrap(), cluster.producer());
+    let (dropped, kept) = (
+        cluster.mq.producer().timeout(ms(10)).build().unwrap(),
+        cluster.producer(),
+    );
     dropped.send_oneway(Message::new("t", "x")).await.unwrap();
     eventually!(dropped.stats().failed == 1);
     drop(dropped);
     kept.send_oneway(Message::new("t", "y")).await.unwrap();
     let error = cluster.mq.shutdown(ms(100)).await.unwrap_err();
     let undelivered = error.undelivered().unwrap();
-    assert_eq!((undelivered.failed_unobserved, undelivered.messages.len()), (1, 1));
+    assert_eq!(
+        (undelivered.failed_unobserved, undelivered.messages.len()),
+        (1, 1)
+    );
 }

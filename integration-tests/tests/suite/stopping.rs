@@ -15,7 +15,10 @@ struct PanickingClock {
 
 impl TimeSource for PanickingClock {
     fn wall_ms(&self) -> i64 {
-        assert!(!self.must_panic.swap(false, Ordering::SeqCst), "the test's clock panics on purpose");
+        assert!(
+            !self.must_panic.swap(false, Ordering::SeqCst),
+            "the test's clock panics on purpose"
+        );
         self.real.wall_ms()
     }
 
@@ -51,5 +54,8 @@ async fn a_stop_that_a_hung_disk_holds_up_ends_at_its_deadline() {
     disk.set_stalled(true);
     let outcome = cluster.nodes[0].try_stop().await;
     disk.set_stalled(false);
-    assert!(matches!(outcome, Err(Error::ShutdownTimeout(_))), "{outcome:?}");
+    assert!(
+        matches!(outcome, Err(Error::ShutdownTimeout(_))),
+        "{outcome:?}"
+    );
 }

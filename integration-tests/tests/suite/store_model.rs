@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::path::Path;
 
 use mrmq_store::{
-    Error, FlushMode, Indexer, Logged, Offset, Options, Position, QueueKey, StateMachine, Store, TopicId,
-    Writer,
+    Error, FlushMode, Indexer, Logged, Offset, Options, Position, QueueKey, StateMachine, Store,
+    TopicId, Writer,
 };
 use parking_lot::Mutex;
 use proptest::prelude::*;
@@ -71,14 +71,16 @@ fn run() -> impl Strategy<Value = Run> {
         any::<u64>(),
         prop::bool::weighted(0.2),
     )
-        .prop_map(|(flush, checkpoint_bytes, steps, ending, seed, loses_checkpoint)| Run {
-            flush,
-            checkpoint_bytes,
-            steps,
-            ending,
-            seed,
-            loses_checkpoint,
-        })
+        .prop_map(
+            |(flush, checkpoint_bytes, steps, ending, seed, loses_checkpoint)| Run {
+                flush,
+                checkpoint_bytes,
+                steps,
+                ending,
+                seed,
+                loses_checkpoint,
+            },
+        )
 }
 
 /// The events so far, each a unit's number.
@@ -124,7 +126,10 @@ impl Model {
 }
 
 fn key(queue: usize) -> QueueKey {
-    QueueKey { topic: TopicId(1), queue: queue as u32 }
+    QueueKey {
+        topic: TopicId(1),
+        queue: queue as u32,
+    }
 }
 
 fn payload(number: u64, bytes: usize) -> Vec<u8> {
@@ -135,7 +140,9 @@ fn payload(number: u64, bytes: usize) -> Vec<u8> {
 
 fn contents_of(store: &Store<Numbers>) -> Contents {
     let read_queue = |queue| {
-        let Some(mut reader) = store.reader().queue(key(queue)) else { return Vec::new() };
+        let Some(mut reader) = store.reader().queue(key(queue)) else {
+            return Vec::new();
+        };
         let offsets = (0..reader.end_offset().0).map(Offset);
         let read = |offset| {
             let bytes = match reader.message(offset) {
@@ -143,30 +150,52 @@ fn contents_of(store: &Store<Numbers>) -> Contents {
                 message => message.unwrap().payload,
             };
             let number = u64::from_le_bytes(*bytes.first_chunk().unwrap());
-            assert!(bytes == payload(number, bytes.len()), "offset {offset} is not intact");
+            assert!(
+                bytes == payload(number, bytes.len()),
+                "offset {offset} is not intact"
+            );
             Some((number, bytes.len()))
         };
         offsets.map(read).collect()
     };
-    Contents { events: store.state().0.clone(), queues: std::array::from_fn(read_queue) }
+    Contents {
+        events: store.state().0.clone(),
+        queues: std::array::from_fn(read_queue),
+    }
 }
 
 /// Checks a store that has just been opened, and starts the model's history again from it.
 fn check_recovery(dir: &Path, store: &Store<Numbers>, model: &mut Model) {
     let (found, possible) = (contents_of(store), &model.history[model.durable..]);
-    assert!(possible.contains(&found), "{found:?} is none of {possible:?}");
+    assert!(
+        possible.contains(&found),
+        "{found:?} is none of {possible:?}"
+    );
     for number in &found.events {
-        assert_eq!(*store.reader().event(model.positions[*number as usize]).unwrap(), number.to_le_bytes());
+        assert_eq!(
+            *store
+                .reader()
+                .event(model.positions[*number as usize])
+                .unwrap(),
+            number.to_le_bytes()
+        );
     }
     // A unit that was left beyond the end would come back, but only if the log grew to exactly there.
     let base = store.reader().segments().last().unwrap().start;
     let last = std::fs::read(dir.join(format!("commitlog/{:020}", base.0))).unwrap();
     let unused = &last[(store.written_end() - base) as usize..];
-    assert!(*unused == *vec![0; unused.len()], "the torn tail is not cleared");
+    assert!(
+        *unused == *vec![0; unused.len()],
+        "the torn tail is not cleared"
+    );
     (model.history, model.durable) = (vec![found], 0);
 }
 
-fn append(writer: &mut Writer<Numbers>, model: &mut Model, messages: &[(usize, usize)]) -> Result<(), Error> {
+fn append(
+    writer: &mut Writer<Numbers>,
+    model: &mut Model,
+    messages: &[(usize, usize)],
+) -> Result<(), Error> {
     let (number, mut contents) = (model.positions.len() as u64, model.latest());
     let position = writer.append(0, |unit, _| {
         for (queue, bytes) in messages {
@@ -175,7 +204,9 @@ fn append(writer: &mut Writer<Numbers>, model: &mut Model, messages: &[(usize, u
         unit.event(|log| log.extend(number.to_le_bytes()))
     })?;
     contents.events.push(number);
-    messages.iter().for_each(|(queue, bytes)| contents.queues[*queue].push(Some((number, *bytes))));
+    messages
+        .iter()
+        .for_each(|(queue, bytes)| contents.queues[*queue].push(Some((number, *bytes))));
     model.positions.push(position);
     model.history.push(contents);
     Ok(())
@@ -195,7 +226,10 @@ impl Driver<'_> {
         job: impl FnOnce(&mut Writer<Numbers>, &mut Model) -> Result<(), Error> + Send + 'static,
     ) -> Result<(), Error> {
         let model = Arc::clone(self.model);
-        let confirmation = self.store.submit(0, move |writer| job(writer, &mut model.lock())).await?;
+        let confirmation = self
+            .store
+            .submit(0, move |writer| job(writer, &mut model.lock()))
+            .await?;
         if waits {
             confirmation.wait().await??;
             if self.flush == FlushMode::Sync {
@@ -213,19 +247,32 @@ impl Driver<'_> {
             let model = self.model.lock();
             (model.latest(), model.positions.clone())
         };
-        for (offset, message) in contents.queues.iter_mut().flat_map(|queue| queue.iter_mut().enumerate()) {
-            message
-                .take_if(|(number, _)| positions[*number as usize] < start && kept >> (offset % 8) & 1 == 0);
+        for (offset, message) in contents
+            .queues
+            .iter_mut()
+            .flat_map(|queue| queue.iter_mut().enumerate())
+        {
+            message.take_if(|(number, _)| {
+                positions[*number as usize] < start && kept >> (offset % 8) & 1 == 0
+            });
         }
         let kept = |key: QueueKey| {
             let present = (0..).map(Offset).zip(&contents.queues[key.queue as usize]);
-            present.filter_map(|(offset, message)| message.map(|_| offset..offset + 1)).collect()
+            present
+                .filter_map(|(offset, message)| message.map(|_| offset..offset + 1))
+                .collect()
         };
-        let events = contents.events.iter().map(|number| positions[*number as usize]).collect();
+        let events = contents
+            .events
+            .iter()
+            .map(|number| positions[*number as usize])
+            .collect();
         let mut trim = self.store.reader().plan_trim(start, events, kept)?;
         self.store.copy_survivors(&mut trim).await?;
         self.write(true, move |writer, model| {
-            writer.trim(trim, |_| ()).map(|()| model.history.push(contents))
+            writer
+                .trim(trim, |_| ())
+                .map(|()| model.history.push(contents))
         })
         .await
     }
@@ -234,7 +281,8 @@ impl Driver<'_> {
         for step in steps {
             match step {
                 Step::Append { messages, waits } => {
-                    self.write(waits, move |writer, model| append(writer, model, &messages)).await?
+                    self.write(waits, move |writer, model| append(writer, model, &messages))
+                        .await?
                 }
                 Step::Roll => self.write(false, |writer, _| writer.roll()).await?,
                 Step::Trim { segment, kept } => self.trim(segment, kept).await?,
@@ -257,7 +305,10 @@ struct Reach {
 
 async fn check(dir: &Path, runs: Vec<Run>, reach: &Reach) {
     let disk = Arc::<FaultyDisk>::default();
-    let model = Arc::new(Mutex::new(Model { history: vec![Contents::default()], ..Model::default() }));
+    let model = Arc::new(Mutex::new(Model {
+        history: vec![Contents::default()],
+        ..Model::default()
+    }));
     let options = Options {
         segment_bytes: 64 << 10,
         flush_timeout: PATIENCE,
@@ -265,14 +316,35 @@ async fn check(dir: &Path, runs: Vec<Run>, reach: &Reach) {
         disk: disk.clone(),
         ..Options::new(dir)
     };
-    for Run { flush, checkpoint_bytes, steps, ending, seed, loses_checkpoint } in runs {
+    for Run {
+        flush,
+        checkpoint_bytes,
+        steps,
+        ending,
+        seed,
+        loses_checkpoint,
+    } in runs
+    {
         if let Ending::CutAfterSyncs(syncs) = ending {
             disk.cut_power_after(syncs);
         }
-        let outcome = match Store::open(Options { flush, checkpoint_bytes, ..options.clone() }, |_, _| ()) {
+        let outcome = match Store::open(
+            Options {
+                flush,
+                checkpoint_bytes,
+                ..options.clone()
+            },
+            |_, _| (),
+        ) {
             Ok(store) => {
                 check_recovery(dir, &store, &mut model.lock());
-                let taken = Driver { store: &store, model: &model, flush }.take(steps).await;
+                let taken = Driver {
+                    store: &store,
+                    model: &model,
+                    flush,
+                }
+                .take(steps)
+                .await;
                 if matches!(ending, Ending::CutAtTheEnd) {
                     disk.cut_power();
                 }
@@ -291,15 +363,21 @@ async fn check(dir: &Path, runs: Vec<Run>, reach: &Reach) {
             }
             Err(error) => assert!(disk.is_cut(), "{error}"),
         }
-        reach.lost_pages.update(|count| count + disk.lose_unsynced(dir, seed));
+        reach
+            .lost_pages
+            .update(|count| count + disk.lose_unsynced(dir, seed));
         if loses_checkpoint {
             drop(std::fs::remove_file(dir.join("checkpoint")));
         }
-        reach.checkpoints.update(|count| count + usize::from(dir.join("checkpoint").exists()));
+        reach
+            .checkpoints
+            .update(|count| count + usize::from(dir.join("checkpoint").exists()));
     }
     let store = Store::open(options, |_, _| ()).unwrap();
     check_recovery(dir, &store, &mut model.lock());
-    reach.trimmed_logs.update(|count| count + usize::from(store.reader().segments()[0].start > Position(0)));
+    reach
+        .trimmed_logs
+        .update(|count| count + usize::from(store.reader().segments()[0].start > Position(0)));
     store.close().unwrap();
 }
 
@@ -313,15 +391,31 @@ fn a_power_cut_leaves_a_prefix_of_whole_writes_with_all_that_was_durable() {
         max_shrink_iters: 300,
         ..Config::default()
     };
-    let (runtime, reach) =
-        (tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap(), Reach::default());
-    let outcome =
-        TestRunner::new(contextualize_config(config)).run(&prop::collection::vec(run(), 1..6), |runs| {
+    let (runtime, reach) = (
+        tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .build()
+            .unwrap(),
+        Reach::default(),
+    );
+    let outcome = TestRunner::new(contextualize_config(config)).run(
+        &prop::collection::vec(run(), 1..6),
+        |runs| {
             runtime.block_on(check(tempfile::tempdir()?.path(), runs, &reach));
             Ok(())
-        });
+        },
+    );
     outcome.unwrap_or_else(|failure| panic!("{failure}"));
     println!("{reach:?}");
-    let Reach { lost_pages, cut_recoveries, trimmed_logs, checkpoints } = &reach;
-    assert!([lost_pages, cut_recoveries, trimmed_logs, checkpoints].iter().all(|count| count.get() > 0));
+    let Reach {
+        lost_pages,
+        cut_recoveries,
+        trimmed_logs,
+        checkpoints,
+    } = &reach;
+    assert!(
+        [lost_pages, cut_recoveries, trimmed_logs, checkpoints]
+            .iter()
+            .all(|count| count.get() > 0)
+    );
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use mrmq_store::{FlushMode, Indexer, Logged, Options, Position, QueueKey, StateMachine, Store, TopicId};
+use mrmq_store::{
+    FlushMode, Indexer, Logged, Options, Position, QueueKey, StateMachine, Store, TopicId,
+};
 
 #[derive(Clone, Default)]
 struct EventCount(u64);
@@ -24,8 +26,18 @@ impl StateMachine for EventCount {
 #[tokio::test]
 async fn whoever_sees_an_event_sees_the_messages_written_with_it() {
     const UNITS: u64 = 5000;
-    let (dir, key) = (tempfile::tempdir().unwrap(), QueueKey { topic: TopicId(1), queue: 0 });
-    let options = Options { flush: FlushMode::Async, segment_bytes: 1 << 20, ..Options::new(dir.path()) };
+    let (dir, key) = (
+        tempfile::tempdir().unwrap(),
+        QueueKey {
+            topic: TopicId(1),
+            queue: 0,
+        },
+    );
+    let options = Options {
+        flush: FlushMode::Async,
+        segment_bytes: 1 << 20,
+        ..Options::new(dir.path())
+    };
     let store = Arc::new(Store::<EventCount>::open(options, |_, _| ()).unwrap());
     let watched = Arc::downgrade(&store);
     let watching = std::thread::spawn(move || {

@@ -7,10 +7,25 @@ async fn creating_a_topic_again_changes_nothing() {
     let layout = admin.create_topic("t", Some(2)).await.unwrap();
     cluster.restart().await;
     assert_eq!(admin.create_topic("t", Some(8)).await.unwrap(), layout);
-    assert_eq!(Client::new(&cluster.nameserver).unwrap().admin().list_topics().await.unwrap(), [layout]);
-    assert_says(admin.create_topic("other", Some(0)).await.unwrap_err(), &["1 to 1024"]);
     assert_eq!(
-        admin.update_topic("other", Some(1), Safety::Checked).await.unwrap_err().kind(),
+        Client::new(&cluster.nameserver)
+            .unwrap()
+            .admin()
+            .list_topics()
+            .await
+            .unwrap(),
+        [layout]
+    );
+    assert_says(
+        admin.create_topic("other", Some(0)).await.unwrap_err(),
+        &["1 to 1024"],
+    );
+    assert_eq!(
+        admin
+            .update_topic("other", Some(1), Safety::Checked)
+            .await
+            .unwrap_err()
+            .kind(),
         ErrorKind::NotFound
     );
 }
@@ -21,14 +36,33 @@ async fn an_added_queue_is_read_from_its_start_and_a_removed_one_to_its_end() {
     let (admin, seen) = (cluster.mq.admin(), Seen::default());
     admin.create_topic("t", Some(2)).await.unwrap();
     let member = || cluster.mq.consumer("g", StartFrom::Last).subscribe("t");
-    member().stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
-    admin.update_topic("t", Some(8), Safety::Checked).await.unwrap();
+    member()
+        .stream()
+        .await
+        .unwrap()
+        .shutdown(PATIENCE)
+        .await
+        .unwrap();
+    admin
+        .update_topic("t", Some(8), Safety::Checked)
+        .await
+        .unwrap();
     cluster.send_numbers("t", 0..80).await;
-    admin.update_topic("t", Some(1), Safety::Checked).await.unwrap();
+    admin
+        .update_topic("t", Some(1), Safety::Checked)
+        .await
+        .unwrap();
     cluster.send_numbers("t", 80..100).await;
 
     let queues = &admin.describe_topic("t").await.unwrap()["broker-a"].queues;
-    assert_eq!((queues[0].end_offset, queues[7].end_offset, queues[7].removed), (30, 10, true));
+    assert_eq!(
+        (
+            queues[0].end_offset,
+            queues[7].end_offset,
+            queues[7].removed
+        ),
+        (30, 10, true)
+    );
     let _consumer = member().start(seen.handler()).await.unwrap();
     cluster.settled("g").await;
     assert_eq!(seen.numbers(), upto(100));
@@ -38,14 +72,30 @@ async fn an_added_queue_is_read_from_its_start_and_a_removed_one_to_its_end() {
 async fn a_layout_change_does_not_reorder_a_key() {
     let cluster = TestCluster::with_two_masters().await;
     let (admin, seen, producer) = (cluster.mq.admin(), Seen::default(), cluster.producer());
-    cluster.consumer("g", "t").orderly().stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
+    cluster
+        .consumer("g", "t")
+        .orderly()
+        .stream()
+        .await
+        .unwrap()
+        .shutdown(PATIENCE)
+        .await
+        .unwrap();
     cluster.send_all(steps("t", 20, 0..10)).await;
     assert_says(
-        admin.update_topic("t", Some(5), Safety::Checked).await.unwrap_err(),
+        admin
+            .update_topic("t", Some(5), Safety::Checked)
+            .await
+            .unwrap_err(),
         &["orderly group g", "--force"],
     );
 
-    let _consumer = cluster.consumer("g", "t").orderly().start(seen.handler()).await.unwrap();
+    let _consumer = cluster
+        .consumer("g", "t")
+        .orderly()
+        .start(seen.handler())
+        .await
+        .unwrap();
     let sending = async {
         for step in 10..400 {
             let sends = steps("t", 20, step..step + 1).map(|message| producer.send_async(message));
@@ -58,7 +108,12 @@ async fn a_layout_change_does_not_reorder_a_key() {
     };
     let changing = async {
         for queues in [7, 2, 5] {
-            eventually!(admin.update_topic("t", Some(queues), Safety::Checked).await.is_ok());
+            eventually!(
+                admin
+                    .update_topic("t", Some(queues), Safety::Checked)
+                    .await
+                    .is_ok()
+            );
         }
     };
     tokio::join!(sending, changing);
@@ -70,23 +125,56 @@ async fn a_layout_change_does_not_reorder_a_key() {
 #[tokio::test]
 async fn a_new_topic_inherits_nothing_from_a_deleted_one() {
     let mut cluster = TestCluster::start().await;
-    let (producer, seen) = (cluster.patient().group("shop").build().unwrap(), Seen::default());
+    let (producer, seen) = (
+        cluster.patient().group("shop").build().unwrap(),
+        Seen::default(),
+    );
     let handler = seen.handler_with(|got| {
-        if got.text()? == "old" { Err(Failure::retry_after(HOUR, "later")) } else { Ok(()) }
+        if got.text()? == "old" {
+            Err(Failure::retry_after(HOUR, "later"))
+        } else {
+            Ok(())
+        }
     });
-    let _consumer = cluster.mq.consumer("g", StartFrom::Last).subscribe("t").start(handler).await.unwrap();
-    cluster.send_all([Message::new("t", "old"), Message::new("t", "delayed").delay(HOUR)]).await;
+    let _consumer = cluster
+        .mq
+        .consumer("g", StartFrom::Last)
+        .subscribe("t")
+        .start(handler)
+        .await
+        .unwrap();
+    cluster
+        .send_all([
+            Message::new("t", "old"),
+            Message::new("t", "delayed").delay(HOUR),
+        ])
+        .await;
     let half = producer.begin(Message::new("t", "half")).await.unwrap();
     eventually!(cluster.summary("g").await.retrying == 1);
 
-    cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.unwrap();
+    cluster
+        .mq
+        .admin()
+        .delete_topic_with("t", Safety::Forced)
+        .await
+        .unwrap();
     assert_eq!(half.commit().await.unwrap_err().kind(), ErrorKind::NotFound);
-    assert_eq!(producer.send(Message::new("t", "new").order_key("k")).await.unwrap().offset(), Some(0));
+    assert_eq!(
+        producer
+            .send(Message::new("t", "new").order_key("k"))
+            .await
+            .unwrap()
+            .offset(),
+        Some(0)
+    );
     seen.wait_for(2).await;
     cluster.settled("g").await;
     cluster.restart().await;
     assert_eq!(
-        cluster.mq.admin().cluster_status().await.unwrap().brokers["broker-a"].as_ref().unwrap().timers,
+        cluster.mq.admin().cluster_status().await.unwrap().brokers["broker-a"]
+            .as_ref()
+            .unwrap()
+            .timers,
         0
     );
     assert_eq!(
@@ -100,29 +188,68 @@ async fn a_master_that_was_away_learns_of_a_deletion() {
     let mut cluster = TestCluster::with_two_masters().await;
     cluster.send_numbers("t", 0..8).await;
     cluster.nodes[1].stop().await;
-    cluster.mq.admin().delete_topic_with("t", Safety::Forced).await.unwrap();
+    cluster
+        .mq
+        .admin()
+        .delete_topic_with("t", Safety::Forced)
+        .await
+        .unwrap();
     cluster.nodes[1].start().await;
     eventually!(
         cluster.nodes[1]
             .connect()
             .admin()
-            .describe_topic(mrmq_proto::v1::TopicRequest { topic: "t".into(), force: false })
+            .describe_topic(mrmq_proto::v1::TopicRequest {
+                topic: "t".into(),
+                force: false
+            })
             .await
             .is_err()
     );
-    assert!(Client::new(&cluster.nameserver).unwrap().admin().list_topics().await.unwrap().is_empty());
+    assert!(
+        Client::new(&cluster.nameserver)
+            .unwrap()
+            .admin()
+            .list_topics()
+            .await
+            .unwrap()
+            .is_empty()
+    );
 }
 
 #[tokio::test]
 async fn a_refused_change_leaves_no_broker_holding_keyed_sends() {
     let cluster = TestCluster::with_two_masters().await;
-    cluster.consumer("g", "t").orderly().stream().await.unwrap().shutdown(PATIENCE).await.unwrap();
-    cluster.send_all([Message::new("t", "x").select_queue(|queues| queues.len() - 1)]).await;
-    cluster.mq.admin().update_topic("t", Some(5), Safety::Checked).await.unwrap_err();
+    cluster
+        .consumer("g", "t")
+        .orderly()
+        .stream()
+        .await
+        .unwrap()
+        .shutdown(PATIENCE)
+        .await
+        .unwrap();
+    cluster
+        .send_all([Message::new("t", "x").select_queue(|queues| queues.len() - 1)])
+        .await;
+    cluster
+        .mq
+        .admin()
+        .update_topic("t", Some(5), Safety::Checked)
+        .await
+        .unwrap_err();
 
-    let layout = cluster.mq.admin().create_topic("t", None).await.unwrap().version;
-    let message =
-        prost::Message::encode_to_vec(&mrmq_proto::v1::Message { body: "x".into(), ..Default::default() });
+    let layout = cluster
+        .mq
+        .admin()
+        .create_topic("t", None)
+        .await
+        .unwrap()
+        .version;
+    let message = prost::Message::encode_to_vec(&mrmq_proto::v1::Message {
+        body: "x".into(),
+        ..Default::default()
+    });
     let keyed = mrmq_proto::v1::SendRequest {
         topic: "t".into(),
         messages: vec![message.into()],
@@ -130,5 +257,10 @@ async fn a_refused_change_leaves_no_broker_holding_keyed_sends() {
         layout,
         ..Default::default()
     };
-    cluster.nodes[0].connect().messaging().send(keyed).await.unwrap();
+    cluster.nodes[0]
+        .connect()
+        .messaging()
+        .send(keyed)
+        .await
+        .unwrap();
 }

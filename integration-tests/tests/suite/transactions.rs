@@ -5,29 +5,71 @@ use mrmq_client::admin::Undecided;
 use crate::prelude::*;
 
 async fn undecided(cluster: &TestCluster) -> Vec<Undecided> {
-    cluster.mq.admin().list_transactions(None).await.unwrap().try_collect().await.unwrap()
+    cluster
+        .mq
+        .admin()
+        .list_transactions(None)
+        .await
+        .unwrap()
+        .try_collect()
+        .await
+        .unwrap()
 }
 
 #[tokio::test]
 async fn only_a_committed_message_is_seen_and_the_first_decision_wins() {
     let mut cluster = TestCluster::start().await;
-    let (producer, admin, seen) =
-        (cluster.patient().group("shop").build().unwrap(), cluster.mq.admin(), Seen::default());
+    let (producer, admin, seen) = (
+        cluster.patient().group("shop").build().unwrap(),
+        cluster.mq.admin(),
+        Seen::default(),
+    );
     let begin = async |body: &'static str| producer.begin(Message::new("t", body)).await.unwrap();
     let (committed, rolled_back) = (begin("kept").await, begin("undone").await);
-    let (id, handles) = (committed.id(), [committed.handle().to_owned(), rolled_back.handle().to_owned()]);
+    let (id, handles) = (
+        committed.id(),
+        [
+            committed.handle().to_owned(),
+            rolled_back.handle().to_owned(),
+        ],
+    );
     assert_eq!(cluster.stored_and_delayed("t").await, (0, 0));
     cluster.restart().await;
-    committed.commit().await.and(rolled_back.rollback().await).unwrap();
+    committed
+        .commit()
+        .await
+        .and(rolled_back.rollback().await)
+        .unwrap();
     cluster.restart().await;
 
-    admin.commit_transaction(&handles[0]).await.and(admin.rollback_transaction(&handles[1]).await).unwrap();
-    assert_says(admin.rollback_transaction(&handles[0]).await.unwrap_err(), &["already been committed"]);
-    assert_eq!(admin.commit_transaction(&handles[1]).await.unwrap_err().kind(), ErrorKind::Conflict);
-    let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    admin
+        .commit_transaction(&handles[0])
+        .await
+        .and(admin.rollback_transaction(&handles[1]).await)
+        .unwrap();
+    assert_says(
+        admin.rollback_transaction(&handles[0]).await.unwrap_err(),
+        &["already been committed"],
+    );
+    assert_eq!(
+        admin
+            .commit_transaction(&handles[1])
+            .await
+            .unwrap_err()
+            .kind(),
+        ErrorKind::Conflict
+    );
+    let _consumer = cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     cluster.settled("g").await;
     assert_eq!(
-        seen.all().iter().map(|got| (got.id(), got.text().unwrap())).collect::<Vec<_>>(),
+        seen.all()
+            .iter()
+            .map(|got| (got.id(), got.text().unwrap()))
+            .collect::<Vec<_>>(),
         [(id.as_str(), "kept")]
     );
 }
@@ -35,12 +77,21 @@ async fn only_a_committed_message_is_seen_and_the_first_decision_wins() {
 #[tokio::test(flavor = "multi_thread")]
 async fn racing_decisions_have_one_winner() {
     let cluster = TestCluster::start().await;
-    let (producer, admin, mut commits) =
-        (cluster.patient().group("shop").build().unwrap(), cluster.mq.admin(), 0);
+    let (producer, admin, mut commits) = (
+        cluster.patient().group("shop").build().unwrap(),
+        cluster.mq.admin(),
+        0,
+    );
     for _ in 0..50 {
-        let handle = producer.begin(Message::new("t", "x")).await.unwrap().handle().to_owned();
+        let handle = producer
+            .begin(Message::new("t", "x"))
+            .await
+            .unwrap()
+            .handle()
+            .to_owned();
         let commit = || admin.commit_transaction(&handle);
-        let (commit, again, rollback) = tokio::join!(commit(), commit(), admin.rollback_transaction(&handle));
+        let (commit, again, rollback) =
+            tokio::join!(commit(), commit(), admin.rollback_transaction(&handle));
         assert!(commit.is_ok() == again.is_ok() && commit.is_ok() != rollback.is_ok());
         commits += u64::from(commit.is_ok());
     }
@@ -60,9 +111,18 @@ async fn another_producer_of_the_group_settles_what_one_left_behind() {
         ("panic once", 1) => panic!("on purpose"),
         _ => Decision::Commit,
     };
-    let survivor = cluster.patient().group("shop").transaction_checker(check).build().unwrap();
-    let _stranger =
-        cluster.patient().group("other").transaction_checker(async |_| Decision::Rollback).build().unwrap();
+    let survivor = cluster
+        .patient()
+        .group("shop")
+        .transaction_checker(check)
+        .build()
+        .unwrap();
+    let _stranger = cluster
+        .patient()
+        .group("other")
+        .transaction_checker(async |_| Decision::Rollback)
+        .build()
+        .unwrap();
     let still_running = survivor.begin(Message::new("t", "rollback")).await.unwrap();
     eventually!({
         cluster.clock.advance(Duration::from_secs(2));
@@ -75,7 +135,16 @@ async fn another_producer_of_the_group_settles_what_one_left_behind() {
 #[tokio::test]
 async fn after_fifteen_checks_that_reached_a_producer_it_is_kept_for_an_operator() {
     let mut cluster = TestCluster::start().await;
-    drop(cluster.patient().group("shop").build().unwrap().begin(Message::new("t", "x")).await.unwrap());
+    drop(
+        cluster
+            .patient()
+            .group("shop")
+            .build()
+            .unwrap()
+            .begin(Message::new("t", "x"))
+            .await
+            .unwrap(),
+    );
     cluster.clock.advance(24 * HOUR);
     cluster.restart().await;
     assert_eq!(undecided(&cluster).await[0].half.checks, 0);
@@ -86,7 +155,12 @@ async fn after_fifteen_checks_that_reached_a_producer_it_is_kept_for_an_operator
         noting.lock().push(half.checks);
         std::future::ready(Decision::Unknown)
     };
-    let _unsure = cluster.patient().group("shop").transaction_checker(check).build().unwrap();
+    let _unsure = cluster
+        .patient()
+        .group("shop")
+        .transaction_checker(check)
+        .build()
+        .unwrap();
     eventually!({
         cluster.clock.advance(HOUR);
         undecided(&cluster).await[0].checks_exhausted && asked.lock().len() >= 15
@@ -94,17 +168,38 @@ async fn after_fifteen_checks_that_reached_a_producer_it_is_kept_for_an_operator
     cluster.clock.advance(24 * HOUR);
     cluster.restart().await;
     assert_eq!(*asked.lock(), (1..=15).collect::<Vec<_>>());
-    cluster.mq.admin().commit_transaction(&undecided(&cluster).await[0].half.handle).await.unwrap();
-    assert_eq!((cluster.stored_and_delayed("t").await.0, undecided(&cluster).await.len()), (1, 0));
+    cluster
+        .mq
+        .admin()
+        .commit_transaction(&undecided(&cluster).await[0].half.handle)
+        .await
+        .unwrap();
+    assert_eq!(
+        (
+            cluster.stored_and_delayed("t").await.0,
+            undecided(&cluster).await.len()
+        ),
+        (1, 0)
+    );
 }
 
 #[tokio::test]
 async fn a_transaction_needs_a_group_and_cannot_be_delayed() {
     let cluster = TestCluster::start().await;
-    assert_says(cluster.producer().begin(Message::new("t", "x")).await.unwrap_err(), &["producer group"]);
+    assert_says(
+        cluster
+            .producer()
+            .begin(Message::new("t", "x"))
+            .await
+            .unwrap_err(),
+        &["producer group"],
+    );
     let producer = cluster.patient().group("shop").build().unwrap();
     assert_says(
-        producer.begin(Message::new("t", "x").delay(HOUR)).await.unwrap_err(),
+        producer
+            .begin(Message::new("t", "x").delay(HOUR))
+            .await
+            .unwrap_err(),
         &["transactional", "delay"],
     );
 }

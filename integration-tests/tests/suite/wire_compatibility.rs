@@ -11,7 +11,12 @@ const LISTED: &str = include_str!("../../../proto/wire.txt");
 fn describe_enums(scope: &str, enums: &[EnumDescriptorProto], lines: &mut BTreeSet<String>) {
     for listed in enums {
         let line = |value: &prost_types::EnumValueDescriptorProto| {
-            format!("value {scope}.{}.{} = {}", listed.name(), value.name(), value.number())
+            format!(
+                "value {scope}.{}.{} = {}",
+                listed.name(),
+                value.name(),
+                value.number()
+            )
         };
         lines.extend(listed.value.iter().map(line));
     }
@@ -27,9 +32,20 @@ fn describe_messages(scope: &str, messages: &[DescriptorProto], lines: &mut BTre
                 Some(index) => format!("oneof {} ", message.oneof_decl[index as usize].name()),
                 None => String::new(),
             };
-            let kind = field.r#type().as_str_name().trim_start_matches("TYPE_").to_lowercase();
-            let kind = field.type_name.as_ref().map_or(kind.clone(), |name| format!("{kind} {name}"));
-            lines.insert(format!("field {name}.{} = {}: {label}{kind}", field.name(), field.number()));
+            let kind = field
+                .r#type()
+                .as_str_name()
+                .trim_start_matches("TYPE_")
+                .to_lowercase();
+            let kind = field
+                .type_name
+                .as_ref()
+                .map_or(kind.clone(), |name| format!("{kind} {name}"));
+            lines.insert(format!(
+                "field {name}.{} = {}: {label}{kind}",
+                field.name(),
+                field.number()
+            ));
         }
         describe_messages(&name, &message.nested_type, lines);
         describe_enums(&name, &message.enum_type, lines);
@@ -37,10 +53,17 @@ fn describe_messages(scope: &str, messages: &[DescriptorProto], lines: &mut BTre
 }
 
 fn described() -> BTreeSet<String> {
-    let (files, mut lines) =
-        (FileDescriptorSet::decode(mrmq_transport::server::DESCRIPTORS).unwrap().file, BTreeSet::new());
+    let (files, mut lines) = (
+        FileDescriptorSet::decode(mrmq_transport::server::DESCRIPTORS)
+            .unwrap()
+            .file,
+        BTreeSet::new(),
+    );
     let stream = |is_stream| if is_stream { "stream " } else { "" };
-    for file in files.iter().filter(|file| !file.package().starts_with("google.")) {
+    for file in files
+        .iter()
+        .filter(|file| !file.package().starts_with("google."))
+    {
         describe_messages(file.package(), &file.message_type, &mut lines);
         describe_enums(file.package(), &file.enum_type, &mut lines);
         for service in &file.service {
@@ -63,12 +86,22 @@ fn described() -> BTreeSet<String> {
 
 #[test]
 fn nothing_on_the_wire_is_removed_renumbered_or_retyped() {
-    let listed: BTreeSet<_> =
-        LISTED.lines().filter(|line| !line.starts_with('#')).map(String::from).collect();
+    let listed: BTreeSet<_> = LISTED
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .map(String::from)
+        .collect();
     let described = described();
-    let lacking = |all: &BTreeSet<String>, other| Vec::from_iter(all.difference(other).cloned()).join("\n");
+    let lacking =
+        |all: &BTreeSet<String>, other| Vec::from_iter(all.difference(other).cloned()).join("\n");
     let (broken, added) = (lacking(&listed, &described), lacking(&described, &listed));
-    assert!(broken.is_empty(), "existing clients rely on these, which have changed or gone:\n{broken}\n");
+    assert!(
+        broken.is_empty(),
+        "existing clients rely on these, which have changed or gone:\n{broken}\n"
+    );
     // Otherwise nothing would hold later versions to them.
-    assert!(added.is_empty(), "add these lines to proto/wire.txt:\n{added}\n");
+    assert!(
+        added.is_empty(),
+        "add these lines to proto/wire.txt:\n{added}\n"
+    );
 }

@@ -32,6 +32,8 @@ pub(crate) fn replace_durably(
 pub(crate) fn remove_durably(disk: &dyn Disk, data_dir: &Path, path: &Path) -> Result<()> {
     match disk.remove_file(path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
-        result => result.and_then(|()| disk.sync_dir(data_dir)).map_err(while_trying("remove", path)),
+        result => result
+            .and_then(|()| disk.sync_dir(data_dir))
+            .map_err(while_trying("remove", path)),
     }
 }

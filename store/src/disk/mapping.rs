@@ -30,13 +30,19 @@ pub(crate) struct Appender(Arc<LogMap>);
 impl LogMap {
     /// Wraps the map of a file whose first `filled` bytes are written already.
     pub(crate) fn new(raw: MmapRaw, filled: usize) -> (Arc<Self>, Appender) {
-        let map = Arc::new(Self { filled: AtomicUsize::new(filled.min(raw.len())), raw });
+        let map = Arc::new(Self {
+            filled: AtomicUsize::new(filled.min(raw.len())),
+            raw,
+        });
         (Arc::clone(&map), Appender(map))
     }
 
     /// What has been filled so far. The bytes keep the map alive.
     pub(crate) fn filled(self: &Arc<Self>) -> Bytes {
-        Bytes::from_owner(Prefix { map: Arc::clone(self), len: self.filled.load(Ordering::Acquire) })
+        Bytes::from_owner(Prefix {
+            map: Arc::clone(self),
+            len: self.filled.load(Ordering::Acquire),
+        })
     }
 
     /// Turns read-ahead off for what is not filled yet, or back on for the whole file. A reader at the end of the
@@ -47,7 +53,8 @@ impl LogMap {
         let _ = if is_on {
             self.raw.advise(Advice::Normal)
         } else {
-            self.raw.advise_range(Advice::Random, filled, self.raw.len() - filled)
+            self.raw
+                .advise_range(Advice::Random, filled, self.raw.len() - filled)
         };
     }
 
@@ -58,7 +65,11 @@ impl LogMap {
 }
 
 fn prepare_sync(raw: &MmapRaw) -> io::Result<()> {
-    if cfg!(target_os = "linux") { Ok(()) } else { raw.flush() }
+    if cfg!(target_os = "linux") {
+        Ok(())
+    } else {
+        raw.flush()
+    }
 }
 
 /// The part of a [`LogMap`] that was filled at one moment.
@@ -80,10 +91,17 @@ impl Appender {
     pub(crate) fn append(&mut self, bytes: &[u8]) {
         let LogMap { raw, filled } = &*self.0;
         let at = filled.load(Ordering::Relaxed);
-        assert!(bytes.len() <= raw.len() - at, "a unit was let into a segment that it does not fit");
+        assert!(
+            bytes.len() <= raw.len() - at,
+            "a unit was let into a segment that it does not fit"
+        );
         // SAFETY: the range is within the map, as just checked. No reader can reach it before
         // `filled` moves, and there is no other appender.
-        unsafe { raw.as_mut_ptr().add(at).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        unsafe {
+            raw.as_mut_ptr()
+                .add(at)
+                .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        };
         filled.store(at + bytes.len(), Ordering::Release);
     }
 
@@ -106,7 +124,9 @@ impl WordMap {
     pub(crate) fn words(&self) -> &[AtomicU64] {
         // SAFETY: a map starts on a page boundary, any bits are a valid word, and every access to
         // these files, through this map or another, is atomic.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / size_of::<u64>()) }
+        unsafe {
+            std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / size_of::<u64>())
+        }
     }
 
     /// See [`LogMap::prepare_sync`].

@@ -46,12 +46,23 @@ pub trait Disk: Debug + Send + Sync + 'static {
     }
 
     /// Fills all of `buffer`, or fails.
-    fn read_at(&self, _path: &Path, file: &File, buffer: &mut [u8], at_byte: u64) -> io::Result<()> {
+    fn read_at(
+        &self,
+        _path: &Path,
+        file: &File,
+        buffer: &mut [u8],
+        at_byte: u64,
+    ) -> io::Result<()> {
         file.read_exact_at(buffer, at_byte)
     }
 
     /// The first range at or after `from_byte` that is not a hole, and so may hold anything but zeros.
-    fn next_data(&self, _path: &Path, file: &File, from_byte: u64) -> io::Result<Option<Range<u64>>> {
+    fn next_data(
+        &self,
+        _path: &Path,
+        file: &File,
+        from_byte: u64,
+    ) -> io::Result<Option<Range<u64>>> {
         let find = || -> rustix::io::Result<Range<u64>> {
             let start = seek(file, SeekFrom::Data(from_byte))?;
             let end = seek(file, SeekFrom::Hole(start))?;
@@ -77,7 +88,12 @@ pub trait Disk: Debug + Send + Sync + 'static {
     /// Grows `file` to `len_bytes`, all of it backed by blocks, so that a later write or a touch
     /// through a map cannot find the disk full.
     fn allocate(&self, _path: &Path, file: &File, len_bytes: u64) -> io::Result<()> {
-        Ok(rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, len_bytes)?)
+        Ok(rustix::fs::fallocate(
+            file,
+            rustix::fs::FallocateFlags::empty(),
+            0,
+            len_bytes,
+        )?)
     }
 
     fn set_len(&self, _path: &Path, file: &File, len_bytes: u64) -> io::Result<()> {
@@ -119,7 +135,10 @@ pub trait Disk: Debug + Send + Sync + 'static {
         for entry in fs::read_dir(dir)? {
             let entry = entry?;
             let is_file = entry.file_type().is_ok_and(|kind| kind.is_file());
-            entries.push(DirEntry { path: entry.path(), is_file });
+            entries.push(DirEntry {
+                path: entry.path(),
+                is_file,
+            });
         }
         Ok(entries)
     }
@@ -151,7 +170,12 @@ pub trait Disk: Debug + Send + Sync + 'static {
 
     /// Measures the file system that holds `dir`.
     fn space(&self, dir: &Path) -> io::Result<DiskSpace> {
-        let rustix::fs::StatVfs { f_frsize, f_blocks, f_bavail, .. } = rustix::fs::statvfs(dir)?;
+        let rustix::fs::StatVfs {
+            f_frsize,
+            f_blocks,
+            f_bavail,
+            ..
+        } = rustix::fs::statvfs(dir)?;
         Ok(DiskSpace {
             total_bytes: f_blocks.saturating_mul(f_frsize),
             available_bytes: f_bavail.saturating_mul(f_frsize),

@@ -43,7 +43,8 @@ pub struct Indexer {
 impl Indexer {
     pub(crate) fn new(data_dir: &Path, disk: Arc<dyn Disk>) -> Result<Self> {
         let dir: Arc<Path> = data_dir.join("consumequeue").into();
-        disk.create_dir_all(&dir).map_err(while_trying("create", &dir))?;
+        disk.create_dir_all(&dir)
+            .map_err(while_trying("create", &dir))?;
         Ok(Self {
             dir,
             table: Arc::default(),
@@ -82,7 +83,13 @@ impl Indexer {
         self.tails.entry(key).or_insert_with(|| {
             let queue = Arc::new(ConsumeQueue::new(key, &self.dir));
             self.table.insert(key, Arc::clone(&queue));
-            QueueTail { queue, end: Offset(0), total_bytes: 0, file: None, touched: false }
+            QueueTail {
+                queue,
+                end: Offset(0),
+                total_bytes: 0,
+                file: None,
+                touched: false,
+            }
         })
     }
 
@@ -114,7 +121,9 @@ impl Indexer {
     /// Writes a message's entry to the file that its queue's last entry went to. Returns false if it does not fit
     /// there.
     fn write_entry(&mut self, message: MessageHeader, record: Record<'_>) -> bool {
-        let Some(tail) = self.tails.get_mut(&message.queue) else { return false };
+        let Some(tail) = self.tails.get_mut(&message.queue) else {
+            return false;
+        };
         let Some(file) = &tail.file else { return false };
         let entry = Entry {
             position: record.position,
@@ -140,7 +149,9 @@ impl Indexer {
         let mut grown = Vec::with_capacity(self.touched.len());
         for key in self.touched.drain(..) {
             // The queue may have been removed since it grew.
-            let Some(tail) = self.tails.get_mut(&key) else { continue };
+            let Some(tail) = self.tails.get_mut(&key) else {
+                continue;
+            };
             tail.touched = false;
             tail.queue.set_indexed_end(tail.end);
             grown.push((Arc::clone(&tail.queue), tail.end));
@@ -160,7 +171,10 @@ impl Indexer {
     }
 
     pub(crate) fn take_unsynced(&self) -> Vec<UnsyncedFile> {
-        self.tails.values().flat_map(|tail| tail.queue.take_unsynced(tail.end)).collect()
+        self.tails
+            .values()
+            .flat_map(|tail| tail.queue.take_unsynced(tail.end))
+            .collect()
     }
 
     /// Gives a queue a new head, and its end too if the log has none of its messages left.
@@ -189,7 +203,8 @@ impl Indexer {
                 return Err(io::Error::other(format!("{} is too short", path.display())));
             }
         }
-        self.reserve(key, offsets.clone()).map_err(io::Error::other)?;
+        self.reserve(key, offsets.clone())
+            .map_err(io::Error::other)?;
         let tail = self.tail(key);
         // These files are durable already, so the next checkpoint need not sync them.
         tail.queue.take_unsynced(offsets.end);
@@ -202,10 +217,20 @@ impl Indexer {
     /// Deletes the files that belong to no known queue.
     pub(crate) fn sweep(&mut self) -> Result<()> {
         self.obsolete_files.clear();
-        let known: HashSet<_> = self.tails.values().flat_map(|tail| tail.queue.paths()).collect();
-        for entry in self.disk.list(&self.dir).map_err(while_trying("clean", &self.dir))? {
+        let known: HashSet<_> = self
+            .tails
+            .values()
+            .flat_map(|tail| tail.queue.paths())
+            .collect();
+        for entry in self
+            .disk
+            .list(&self.dir)
+            .map_err(while_trying("clean", &self.dir))?
+        {
             if entry.is_file && !known.contains(&entry.path) {
-                self.disk.remove_file(&entry.path).map_err(while_trying("clean", &self.dir))?;
+                self.disk
+                    .remove_file(&entry.path)
+                    .map_err(while_trying("clean", &self.dir))?;
             }
         }
         Ok(())

@@ -59,7 +59,12 @@ impl KeyIndex {
     ) -> Result<Self> {
         let dir = data_dir.join("keys");
         let spans = Spans::adopt_files(&dir, log, end).map_err(while_trying("read", &dir))?;
-        Ok(Self { dir, extract, flush, spans: Mutex::new(spans) })
+        Ok(Self {
+            dir,
+            extract,
+            flush,
+            spans: Mutex::new(spans),
+        })
     }
 
     /// Indexes on to the end of the log, or until the last span is full, and then writes that span's file. Returns
@@ -87,9 +92,15 @@ impl KeyIndex {
         }
         spans.entries.sort_unstable();
         let path = self.dir.join(file_name(log, &spans.last));
-        let bytes: Vec<_> = spans.entries.iter().flat_map(|entry| entry.to_le_bytes()).collect();
-        replace_durably(&*log.disk, &path, |scratch, file| log.disk.write_at(scratch, file, &bytes, 0))
-            .map_err(while_trying("write", &path))?;
+        let bytes: Vec<_> = spans
+            .entries
+            .iter()
+            .flat_map(|entry| entry.to_le_bytes())
+            .collect();
+        replace_durably(&*log.disk, &path, |scratch, file| {
+            log.disk.write_at(scratch, file, &bytes, 0)
+        })
+        .map_err(while_trying("write", &path))?;
         spans.in_files.push(spans.last.clone());
         spans.begin_at(spans.last.end);
         Ok(true)
@@ -104,13 +115,24 @@ impl KeyIndex {
     ) -> impl Iterator<Item = Result<Vec<Position>>> + 'a {
         let search_memory = |spans: &Spans| {
             let has_hash = |entry: &u64| hashes.binary_search(&hash_of(*entry)).is_ok();
-            (spans.last.start, spans.entries.iter().copied().filter(has_hash).collect::<Vec<_>>())
+            (
+                spans.last.start,
+                spans
+                    .entries
+                    .iter()
+                    .copied()
+                    .filter(has_hash)
+                    .collect::<Vec<_>>(),
+            )
         };
         let spans = self.spans.lock();
         let in_files = spans.in_files.clone();
         let mut in_memory = vec![search_memory(&spans)];
-        let mut unindexed =
-            Spans { last: spans.last.clone(), is_sealed: spans.is_full(), ..Spans::default() };
+        let mut unindexed = Spans {
+            last: spans.last.clone(),
+            is_sealed: spans.is_full(),
+            ..Spans::default()
+        };
         drop(spans);
 
         // A full span stays in memory when its file cannot be written, as on a full disk. The log after that span is
@@ -121,8 +143,10 @@ impl KeyIndex {
             in_memory.push(search_memory(&unindexed));
         }
 
-        let from_memory =
-            in_memory.into_iter().rev().map(|(start, entries)| Ok(newest_first(start, entries)));
+        let from_memory = in_memory
+            .into_iter()
+            .rev()
+            .map(|(start, entries)| Ok(newest_first(start, entries)));
         let from_files = in_files.into_iter().rev().map(move |span| {
             let entries = self.search_file(log, &span, hashes)?;
             Ok(newest_first(span.start, entries))
@@ -131,7 +155,12 @@ impl KeyIndex {
     }
 
     /// The entries in one span's file that have any of `hashes`.
-    fn search_file(&self, log: &CommitLog, span: &Range<Position>, hashes: &[u32]) -> Result<Vec<u64>> {
+    fn search_file(
+        &self,
+        log: &CommitLog,
+        span: &Range<Position>,
+        hashes: &[u32],
+    ) -> Result<Vec<u64>> {
         let path = self.dir.join(file_name(log, span));
         let map = match log.disk.open_mapped(&path) {
             Ok(map) => map,
@@ -144,7 +173,10 @@ impl KeyIndex {
             let _ = map.advise(Advice::Random);
         }
         let entries = map.as_chunks::<8>().0;
-        let starts: Vec<usize> = hashes.iter().map(|hash| lower_bound(*hash, entries)).collect();
+        let starts: Vec<usize> = hashes
+            .iter()
+            .map(|hash| lower_bound(*hash, entries))
+            .collect();
         // A key that repeats fills many pages in a row, which are better read ahead.
         let _ = map.advise(Advice::Normal);
         let mut found = Vec::new();
@@ -161,12 +193,15 @@ impl KeyIndex {
         let bytes = segment.map.filled();
         let header = segment.file.header;
         while !spans.is_full() {
-            let rest = bytes.get((spans.last.end - header.base) as usize..).unwrap_or(&[]);
+            let rest = bytes
+                .get((spans.last.end - header.base) as usize..)
+                .unwrap_or(&[]);
             if rest.is_empty() {
                 return;
             }
             // A damaged header ends the segment as a seal does, since no unit beyond it can be found.
-            let Some(unit) = UnitHeader::decode(log.salt, spans.last.end, rest).filter(|unit| !unit.is_seal)
+            let Some(unit) =
+                UnitHeader::decode(log.salt, spans.last.end, rest).filter(|unit| !unit.is_seal)
             else {
                 let next = log.segment_at(header.end()).file.header;
                 if next.base > header.base {
@@ -178,7 +213,9 @@ impl KeyIndex {
             for record in unit.records(spans.last.end, rest) {
                 let distance = record.position - spans.last.start;
                 if let Some((_, logged)) = record.logged() {
-                    (self.extract)(logged, &mut |hash| spans.entries.push(u64::from(hash) << 32 | distance));
+                    (self.extract)(logged, &mut |hash| {
+                        spans.entries.push(u64::from(hash) << 32 | distance)
+                    });
                 }
             }
             spans.last.end = spans.last.end + unit.unit_bytes() as u64;
@@ -190,12 +227,20 @@ impl Spans {
     /// See [`KeyIndex::open`].
     fn adopt_files(dir: &Path, log: &CommitLog, log_end: Position) -> io::Result<Self> {
         log.disk.create_dir_all(dir)?;
-        let mut paths: Vec<_> = log.disk.list(dir)?.into_iter().map(|entry| entry.path).collect();
+        let mut paths: Vec<_> = log
+            .disk
+            .list(dir)?
+            .into_iter()
+            .map(|entry| entry.path)
+            .collect();
         paths.sort();
         let mut in_files = Vec::new();
         let mut next = log_first_unit(log);
         for path in paths {
-            let span_end = path.to_str().and_then(|path| path.rsplit('-').next()?.parse().ok()).map(Position);
+            let span_end = path
+                .to_str()
+                .and_then(|path| path.rsplit('-').next()?.parse().ok())
+                .map(Position);
             match span_end {
                 Some(end) if end <= log_end && path.ends_with(file_name(log, &(next..end))) => {
                     in_files.push(next..end);
@@ -204,7 +249,11 @@ impl Spans {
                 _ => log.disk.remove_file(&path)?,
             }
         }
-        Ok(Self { in_files, last: next..next, ..Self::default() })
+        Ok(Self {
+            in_files,
+            last: next..next,
+            ..Self::default()
+        })
     }
 
     fn is_full(&self) -> bool {
@@ -219,7 +268,12 @@ impl Spans {
 }
 
 fn file_name(log: &CommitLog, span: &Range<Position>) -> String {
-    format!("{}-{:020}-{:020}", log.store_id.simple(), span.start.0, span.end.0)
+    format!(
+        "{}-{:020}-{:020}",
+        log.store_id.simple(),
+        span.start.0,
+        span.end.0
+    )
 }
 
 fn hash_of(entry: u64) -> u32 {
@@ -252,8 +306,10 @@ fn lower_bound(hash: u32, entries: &[[u8; 8]]) -> usize {
 
 /// The positions that the entries of the span at `span_start` stand for, highest first.
 fn newest_first(span_start: Position, entries: Vec<u64>) -> Vec<Position> {
-    let mut positions: Vec<_> =
-        entries.into_iter().map(|entry| span_start + u64::from(entry as u32)).collect();
+    let mut positions: Vec<_> = entries
+        .into_iter()
+        .map(|entry| span_start + u64::from(entry as u32))
+        .collect();
     positions.sort_unstable_by_key(|position| std::cmp::Reverse(*position));
     positions
 }
@@ -271,13 +327,21 @@ mod tests {
     fn a_hash_is_placed_before_its_first_entry_however_the_hashes_are_spread() {
         let even = || (0..5000u32).map(|number| crc32fast::hash(&number.to_le_bytes()));
         let repeated = [0, 1 << 31, u32::MAX].map(|hash| even().chain([hash; 20_000]).collect());
-        for mut hashes in [vec![], vec![7], (0..5000).collect(), even().collect()].into_iter().chain(repeated)
+        for mut hashes in [vec![], vec![7], (0..5000).collect(), even().collect()]
+            .into_iter()
+            .chain(repeated)
         {
             hashes.sort_unstable();
-            let entries =
-                Vec::from_iter(hashes.iter().map(|hash| (u64::from(*hash) << 32 | 9).to_le_bytes()));
+            let entries = Vec::from_iter(
+                hashes
+                    .iter()
+                    .map(|hash| (u64::from(*hash) << 32 | 9).to_le_bytes()),
+            );
             for wanted in even().chain([0, 7, 8, 4999, 1 << 31, u32::MAX]) {
-                assert_eq!(lower_bound(wanted, &entries), hashes.partition_point(|hash| *hash < wanted));
+                assert_eq!(
+                    lower_bound(wanted, &entries),
+                    hashes.partition_point(|hash| *hash < wanted)
+                );
             }
         }
     }

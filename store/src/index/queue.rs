@@ -64,8 +64,10 @@ impl QueueFile {
 
     /// `None` if this file does not reach that far, or the entry has been wiped: no record is at position 0.
     pub(crate) fn get(&self, offset: Offset) -> Option<Entry> {
-        let [position, tag_and_len, bytes_before] =
-            self.words(offset)?.each_ref().map(|word| u64::from_le(word.load(Ordering::Relaxed)));
+        let [position, tag_and_len, bytes_before] = self
+            .words(offset)?
+            .each_ref()
+            .map(|word| u64::from_le(word.load(Ordering::Relaxed)));
         let tag_hash = tag_and_len as u32;
         let record_bytes = (tag_and_len >> 32) as u32;
         (position != 0).then_some(Entry {
@@ -78,9 +80,14 @@ impl QueueFile {
 
     /// Writes an entry. Returns false, having written nothing, if this file does not reach that far.
     pub(crate) fn set(&self, offset: Offset, entry: Entry) -> bool {
-        let Some(words) = self.words(offset) else { return false };
+        let Some(words) = self.words(offset) else {
+            return false;
+        };
         let tag_and_len = u64::from(entry.record_bytes) << 32 | u64::from(entry.tag_hash);
-        for (word, value) in words.iter().zip([entry.position.0, tag_and_len, entry.bytes_before]) {
+        for (word, value) in words
+            .iter()
+            .zip([entry.position.0, tag_and_len, entry.bytes_before])
+        {
             word.store(value.to_le(), Ordering::Relaxed);
         }
         true
@@ -100,12 +107,24 @@ pub(crate) struct QueueHead {
 
 impl QueueHead {
     pub(crate) fn at(first: Offset) -> Self {
-        Self { first, ..Self::default() }
+        Self {
+            first,
+            ..Self::default()
+        }
     }
 
     pub(crate) fn add_survivor(&mut self, offset: Offset, entry: Entry) {
-        let bytes_before = self.survivors.last().map_or(0, |(_, last)| last.bytes_through());
-        self.survivors.push((offset, Entry { bytes_before, ..entry }));
+        let bytes_before = self
+            .survivors
+            .last()
+            .map_or(0, |(_, last)| last.bytes_through());
+        self.survivors.push((
+            offset,
+            Entry {
+                bytes_before,
+                ..entry
+            },
+        ));
         match self.runs.last_mut() {
             Some(run) if run.end == offset => run.end = offset + 1,
             _ => self.runs.push(offset..offset + 1),
@@ -118,14 +137,22 @@ impl QueueHead {
 
     pub(crate) fn survivors_in(&self, offsets: &Range<Offset>) -> &[(Offset, Entry)] {
         let index = |offset| self.survivors.partition_point(|(kept, _)| *kept < offset);
-        self.survivors.get(index(offsets.start)..index(offsets.end)).unwrap_or(&[])
+        self.survivors
+            .get(index(offsets.start)..index(offsets.end))
+            .unwrap_or(&[])
     }
 
     /// The offsets whose messages a trim has removed: all below `first` but the survivors'.
     pub(crate) fn trimmed_ranges(&self) -> Vec<Range<Offset>> {
-        let starts = [Offset(0)].into_iter().chain(self.runs.iter().map(|run| run.end));
+        let starts = [Offset(0)]
+            .into_iter()
+            .chain(self.runs.iter().map(|run| run.end));
         let ends = self.runs.iter().map(|run| run.start).chain([self.first]);
-        starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
+        starts
+            .zip(ends)
+            .map(|(start, end)| start..end)
+            .filter(|range| !range.is_empty())
+            .collect()
     }
 }
 
@@ -178,7 +205,12 @@ impl ConsumeQueue {
     }
 
     pub(crate) fn path_of(&self, offset: Offset) -> PathBuf {
-        self.dir.join(format!("{}-{}-{}", self.key.topic.0, self.key.queue, offset.0 / FILE_ENTRIES))
+        self.dir.join(format!(
+            "{}-{}-{}",
+            self.key.topic.0,
+            self.key.queue,
+            offset.0 / FILE_ENTRIES
+        ))
     }
 
     pub(crate) fn file_of(&self, offset: Offset) -> Option<QueueFile> {
@@ -194,7 +226,10 @@ impl ConsumeQueue {
         let first_needed = head.first.0 / FILE_ENTRIES;
         *self.head.write() = head;
         let mut files = self.files.write();
-        files.extract_if(..first_needed, |_, _| true).map(|(_, file)| self.path_of(file.first)).collect()
+        files
+            .extract_if(..first_needed, |_, _| true)
+            .map(|(_, file)| self.path_of(file.first))
+            .collect()
     }
 
     pub(crate) fn confirmed_end(&self) -> Offset {
@@ -218,8 +253,11 @@ impl ConsumeQueue {
     pub(crate) fn grow(&self, disk: &dyn Disk, offsets: Range<Offset>) -> Result<()> {
         for (first, entries) in files_for(offsets) {
             let number = first.0 / FILE_ENTRIES;
-            let is_long_enough =
-                self.files.read().get(&number).is_some_and(|file| file.end() >= first + entries);
+            let is_long_enough = self
+                .files
+                .read()
+                .get(&number)
+                .is_some_and(|file| file.end() >= first + entries);
             if is_long_enough {
                 continue;
             }
@@ -233,7 +271,13 @@ impl ConsumeQueue {
                 disk.map_writable(&path, &handle)
             };
             let raw = map().map_err(while_trying("extend", &path))?;
-            self.files.write().insert(number, QueueFile { first, map: Arc::new(WordMap::new(raw)) });
+            self.files.write().insert(
+                number,
+                QueueFile {
+                    first,
+                    map: Arc::new(WordMap::new(raw)),
+                },
+            );
         }
         Ok(())
     }
@@ -242,20 +286,32 @@ impl ConsumeQueue {
     pub(crate) fn take_unsynced(&self, end: Offset) -> Vec<UnsyncedFile> {
         let synced_end = Offset(self.synced_end.swap(end.0, Ordering::Relaxed));
         let start = synced_end.max(self.head().first);
-        let unsynced =
-            |(first, _)| Some(UnsyncedFile { path: self.path_of(first), file: self.file_of(first)? });
+        let unsynced = |(first, _)| {
+            Some(UnsyncedFile {
+                path: self.path_of(first),
+                file: self.file_of(first)?,
+            })
+        };
         files_for(start..end).filter_map(unsynced).collect()
     }
 
     pub(crate) fn paths(&self) -> Vec<PathBuf> {
-        self.files.read().values().map(|file| self.path_of(file.first)).collect()
+        self.files
+            .read()
+            .values()
+            .map(|file| self.path_of(file.first))
+            .collect()
     }
 }
 
 /// For each file that some offsets fall in: its first offset, and how many entries it needs to hold them.
 pub(crate) fn files_for(offsets: Range<Offset>) -> impl Iterator<Item = (Offset, u64)> {
     let Range { start, end } = offsets;
-    let covered = if start < end { start.0 / FILE_ENTRIES * FILE_ENTRIES..end.0 } else { 0..0 };
+    let covered = if start < end {
+        start.0 / FILE_ENTRIES * FILE_ENTRIES..end.0
+    } else {
+        0..0
+    };
     covered
         .step_by(FILE_ENTRIES as usize)
         .map(move |first| (Offset(first), (end.0 - first).min(FILE_ENTRIES)))

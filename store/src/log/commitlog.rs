@@ -58,8 +58,16 @@ impl CommitLog {
     }
 
     /// Maps a segment that is written up to `end`, and adds it to the end of the log.
-    fn map(&self, segment: SegmentFile, file: &File, end: Position) -> Result<(Arc<Segment>, Appender)> {
-        let raw = self.disk.map_writable(&segment.path, file).map_err(while_trying("map", &segment.path))?;
+    fn map(
+        &self,
+        segment: SegmentFile,
+        file: &File,
+        end: Position,
+    ) -> Result<(Arc<Segment>, Appender)> {
+        let raw = self
+            .disk
+            .map_writable(&segment.path, file)
+            .map_err(while_trying("map", &segment.path))?;
         let (map, appender) = LogMap::new(raw, (end - segment.header.base) as usize);
         let segment = Arc::new(Segment { file: segment, map });
         self.segments.write().push(Arc::clone(&segment));
@@ -74,11 +82,22 @@ impl CommitLog {
     }
 
     /// Adds the segment that is to be appended to, from `end` on.
-    pub(crate) fn add_last(&self, segment: SegmentFile, file: File, end: Position) -> Result<OpenSegment> {
+    pub(crate) fn add_last(
+        &self,
+        segment: SegmentFile,
+        file: File,
+        end: Position,
+    ) -> Result<OpenSegment> {
         let (segment, appender) = self.map(segment, &file, end)?;
         let file = Arc::new(file);
-        self.unsynced.lock().push_back((Arc::clone(&segment), Arc::clone(&file)));
-        Ok(OpenSegment { segment, file, appender })
+        self.unsynced
+            .lock()
+            .push_back((Arc::clone(&segment), Arc::clone(&file)));
+        Ok(OpenSegment {
+            segment,
+            file,
+            appender,
+        })
     }
 
     pub(crate) fn head(&self) -> Arc<LogHead> {
@@ -92,10 +111,17 @@ impl CommitLog {
     /// Deletes the segments before `start`. The trim that moved the log's start there must be durable. A segment that
     /// is being read stays mapped until the read ends.
     pub(crate) fn remove_before(&self, dir: &LogDir, start: Position) -> Result<()> {
-        for segment in self.segments().into_iter().take_while(|segment| segment.file.header.end() <= start) {
+        for segment in self
+            .segments()
+            .into_iter()
+            .take_while(|segment| segment.file.header.end() <= start)
+        {
             dir.remove(segment.file.header.base)?;
             let removed = self.segments.write().remove(0);
-            assert!(Arc::ptr_eq(&removed, &segment), "two threads are removing segments");
+            assert!(
+                Arc::ptr_eq(&removed, &segment),
+                "two threads are removing segments"
+            );
         }
         Ok(())
     }
@@ -118,8 +144,13 @@ impl CommitLog {
             .collect();
         for (segment, file) in due {
             let path = &segment.file.path;
-            segment.map.prepare_sync().map_err(while_trying("sync", path))?;
-            self.disk.sync(path, &file).map_err(while_trying("sync", path))?;
+            segment
+                .map
+                .prepare_sync()
+                .map_err(while_trying("sync", path))?;
+            self.disk
+                .sync(path, &file)
+                .map_err(while_trying("sync", path))?;
             let is_complete = segment.file.header.end() < end;
             if is_complete {
                 self.unsynced.lock().pop_front();
@@ -145,7 +176,10 @@ pub(crate) struct LogHead {
 impl LogHead {
     /// Where a trim has moved the record that was first written at `first`, if one has.
     pub(crate) fn moved_to(&self, first: Position) -> Option<Position> {
-        let index = self.moved.binary_search_by_key(&first, |(first, _)| *first).ok()?;
+        let index = self
+            .moved
+            .binary_search_by_key(&first, |(first, _)| *first)
+            .ok()?;
         let (_, now) = self.moved[index];
         Some(now)
     }

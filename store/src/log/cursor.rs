@@ -19,7 +19,10 @@ pub(crate) struct LogCursor {
 
 impl LogCursor {
     pub(crate) fn new(log: &Arc<CommitLog>) -> Self {
-        Self { log: Arc::clone(log), segment: None }
+        Self {
+            log: Arc::clone(log),
+            segment: None,
+        }
     }
 
     pub(crate) fn log_head(&self) -> Arc<LogHead> {
@@ -33,11 +36,20 @@ impl LogCursor {
         }
         let now = self.log.head().moved_to(position).ok_or(Error::Trimmed)?;
         let wrapper = self.read_in_place(now)?.ok_or(Error::Trimmed)?;
-        match (Record { position: now, bytes: &wrapper }).contents() {
+        match (Record {
+            position: now,
+            bytes: &wrapper,
+        })
+        .contents()
+        {
             Some(Contents::Moved(record)) if record.position == position => {
                 Ok(wrapper.slice_ref(record.bytes))
             }
-            _ => Err(self.log.segment_at(now).file.damage(now, "a record that was moved is missing")),
+            _ => Err(self
+                .log
+                .segment_at(now)
+                .file
+                .damage(now, "a record that was moved is missing")),
         }
     }
 
@@ -55,10 +67,15 @@ impl LogCursor {
             let bytes = segment.map.filled();
             (segment, bytes)
         });
-        let Some(at) = position.0.checked_sub(segment.file.header.base.0) else { return Ok(None) };
-        let record = bytes.get(at as usize..).and_then(|rest| Record::at(position, rest));
+        let Some(at) = position.0.checked_sub(segment.file.header.base.0) else {
+            return Ok(None);
+        };
+        let record = bytes
+            .get(at as usize..)
+            .and_then(|rest| Record::at(position, rest));
         let record = record.filter(|record| record.is_intact(self.log.salt));
-        let record = record.ok_or_else(|| segment.file.damage(position, "a record fails its checksum"))?;
+        let record =
+            record.ok_or_else(|| segment.file.damage(position, "a record fails its checksum"))?;
         Ok(Some(bytes.slice_ref(record.bytes)))
     }
 }

@@ -28,12 +28,17 @@ pub(crate) struct LogEnd {
 
 /// The index of the segment that holds `position`, or of the nearest one.
 pub(crate) fn segment_index(segments: &[SegmentFile], position: Position) -> usize {
-    segments.partition_point(|segment| segment.header.base <= position).saturating_sub(1)
+    segments
+        .partition_point(|segment| segment.header.base <= position)
+        .saturating_sub(1)
 }
 
 pub(crate) fn map_segment(segment: &SegmentFile) -> Result<Mmap> {
     let file = segment.open()?;
-    segment.disk.map_read_only(&segment.path, &file).map_err(while_trying("map", &segment.path))
+    segment
+        .disk
+        .map_read_only(&segment.path, &file)
+        .map_err(while_trying("map", &segment.path))
 }
 
 /// Visits the units from `start` on, seals aside, until one is not intact. `visit` gets a unit's header, its position,
@@ -45,11 +50,20 @@ pub(crate) fn walk(
 ) -> Result<LogEnd> {
     let salt = Salt::of(segments[0].header.store_id);
     let segment = segment_index(segments, start);
-    let mut end = LogEnd { segment, position: start, flushed: Position(0), is_dangling_seal: false };
+    let mut end = LogEnd {
+        segment,
+        position: start,
+        flushed: Position(0),
+        is_dangling_seal: false,
+    };
     let mut bytes = map_segment(&segments[segment])?;
     loop {
-        let rest = bytes.get((end.position - segments[end.segment].header.base) as usize..).unwrap_or(&[]);
-        let Some(header) = UnitHeader::decode_whole(salt, end.position, rest) else { return Ok(end) };
+        let rest = bytes
+            .get((end.position - segments[end.segment].header.base) as usize..)
+            .unwrap_or(&[]);
+        let Some(header) = UnitHeader::decode_whole(salt, end.position, rest) else {
+            return Ok(end);
+        };
         end.flushed = end.flushed.max(header.flushed);
         if !header.is_seal {
             visit(header, end.position, rest)?;
@@ -59,7 +73,10 @@ pub(crate) fn walk(
             end.segment += 1;
             end.position = next.header.first_unit();
         } else {
-            return Ok(LogEnd { is_dangling_seal: true, ..end });
+            return Ok(LogEnd {
+                is_dangling_seal: true,
+                ..end
+            });
         }
     }
 }
@@ -75,7 +92,9 @@ pub(crate) fn written_ranges(
     let mut at_byte = position - segment.header.base;
     loop {
         let next = segment.disk.next_data(&segment.path, file, at_byte);
-        let Some(range) = next.map_err(while_trying("read", &segment.path))? else { return Ok(ranges) };
+        let Some(range) = next.map_err(while_trying("read", &segment.path))? else {
+            return Ok(ranges);
+        };
         ranges.push(range.start as usize..range.end as usize);
         at_byte = range.end;
     }
@@ -107,7 +126,12 @@ pub(crate) fn cut(dir: &LogDir, segments: &[SegmentFile], end: LogEnd) -> Result
         tracing::info!(position = %end.position, "cut off the unfinished tail of the CommitLog");
     }
     // Last first and one at a time, so that a crash here leaves no gap.
-    for base in dir.bases()?.into_iter().rev().take_while(|base| *base > segment.header.base) {
+    for base in dir
+        .bases()?
+        .into_iter()
+        .rev()
+        .take_while(|base| *base > segment.header.base)
+    {
         dir.remove(base)?;
     }
     Ok(())
@@ -137,7 +161,10 @@ pub(crate) fn make_durable(segment: &SegmentFile, span: Range<Position>) -> Resu
 
 /// Splits a range of a file into (start, length) steps of at most [`COPY_BYTES`].
 fn copy_steps(range: Range<usize>) -> impl Iterator<Item = (u64, usize)> {
-    range.clone().step_by(COPY_BYTES).map(move |at| (at as u64, COPY_BYTES.min(range.end - at)))
+    range
+        .clone()
+        .step_by(COPY_BYTES)
+        .map(move |at| (at as u64, COPY_BYTES.min(range.end - at)))
 }
 
 /// Visits the records of every intact unit in a segment, from `from` on. Unlike [`walk`], it goes on past damage, by
@@ -154,7 +181,9 @@ pub(crate) fn salvage(
     let written_bytes = written.last().map_or(0, |last| last.end);
     let bytes = map_segment(segment)?;
     while position - header.base < written_bytes as u64 {
-        let rest = bytes.get((position - header.base) as usize..).unwrap_or(&[]);
+        let rest = bytes
+            .get((position - header.base) as usize..)
+            .unwrap_or(&[]);
         let Some(unit) = UnitHeader::decode_whole(salt, position, rest) else {
             position = position + UNIT_ALIGNMENT as u64;
             continue;

@@ -50,11 +50,17 @@ pub(crate) enum Blocks {
 
 impl SegmentFile {
     pub(crate) fn open(&self) -> Result<File> {
-        self.disk.open(&self.path, OpenMode::ReadWrite).map_err(while_trying("open", &self.path))
+        self.disk
+            .open(&self.path, OpenMode::ReadWrite)
+            .map_err(while_trying("open", &self.path))
     }
 
     pub(crate) fn damage(&self, position: Position, cause: &'static str) -> Error {
-        Error::Damaged { path: self.path.clone(), position, cause }
+        Error::Damaged {
+            path: self.path.clone(),
+            position,
+            cause,
+        }
     }
 }
 
@@ -86,16 +92,28 @@ impl LogDir {
     fn lock_with(data_dir: &Path, disk: &Arc<dyn Disk>, mode: LockMode) -> Result<Self> {
         let path = data_dir.join(DIR_NAME);
         // The lock is on the directory itself, so there is no lock file to lose.
-        let lock = disk.open(&path, OpenMode::Read).map_err(while_trying("open", &path))?;
+        let lock = disk
+            .open(&path, OpenMode::Read)
+            .map_err(while_trying("open", &path))?;
         match disk.try_lock(&path, &lock, mode) {
-            Ok(()) => Ok(Self { path, disk: Arc::clone(disk), lock }),
-            Err(TryLockError::WouldBlock) => Err(Error::Locked { dir: data_dir.to_owned() }),
+            Ok(()) => Ok(Self {
+                path,
+                disk: Arc::clone(disk),
+                lock,
+            }),
+            Err(TryLockError::WouldBlock) => Err(Error::Locked {
+                dir: data_dir.to_owned(),
+            }),
             Err(TryLockError::Error(cause)) => Err(while_trying("lock", &path)(cause)),
         }
     }
 
     fn segment_file(&self, path: PathBuf, header: SegmentHeader) -> SegmentFile {
-        SegmentFile { path, header, disk: Arc::clone(&self.disk) }
+        SegmentFile {
+            path,
+            header,
+            disk: Arc::clone(&self.disk),
+        }
     }
 
     pub(crate) fn segment_path(&self, base: Position) -> PathBuf {
@@ -104,13 +122,23 @@ impl LogDir {
 
     /// The error for a segment that should exist and does not.
     pub(crate) fn missing(&self, base: Position) -> Error {
-        Error::Damaged { path: self.segment_path(base), position: base, cause: "the file is missing" }
+        Error::Damaged {
+            path: self.segment_path(base),
+            position: base,
+            cause: "the file is missing",
+        }
     }
 
     /// The base positions that the files are named for, in order.
     pub(crate) fn bases(&self) -> Result<Vec<Position>> {
-        let entries = self.disk.list(&self.path).map_err(while_trying("list", &self.path))?;
-        let mut bases: Vec<_> = entries.iter().filter_map(|entry| base_named_by(&entry.path)).collect();
+        let entries = self
+            .disk
+            .list(&self.path)
+            .map_err(while_trying("list", &self.path))?;
+        let mut bases: Vec<_> = entries
+            .iter()
+            .filter_map(|entry| base_named_by(&entry.path))
+            .collect();
         bases.sort_unstable();
         Ok(bases)
     }
@@ -143,7 +171,9 @@ impl LogDir {
                 match read_header(&*self.disk, &path)? {
                     Some(header) if header.base != base => "the file has been renamed",
                     Some(header)
-                        if segments.first().is_some_and(|first| first.header.store_id != header.store_id) =>
+                        if segments
+                            .first()
+                            .is_some_and(|first| first.header.store_id != header.store_id) =>
                     {
                         "the file belongs to another store"
                     }
@@ -156,13 +186,24 @@ impl LogDir {
             } else {
                 "the file is missing"
             };
-            return Ok((segments, Some(Error::Damaged { path, position: expected, cause })));
+            return Ok((
+                segments,
+                Some(Error::Damaged {
+                    path,
+                    position: expected,
+                    cause,
+                }),
+            ));
         }
         Ok((segments, None))
     }
 
     /// Makes a segment, with all of its blocks. The segment is durable when this returns.
-    pub(crate) fn create(&self, header: SegmentHeader, blocks: Blocks) -> Result<(SegmentFile, File)> {
+    pub(crate) fn create(
+        &self,
+        header: SegmentHeader,
+        blocks: Blocks,
+    ) -> Result<(SegmentFile, File)> {
         let disk = &*self.disk;
         let (name, mode) = match blocks {
             Blocks::Fresh => (SCRATCH_NAME, OpenMode::CreateOrEmpty),
@@ -210,15 +251,21 @@ impl LogDir {
     /// Removes a segment durably, so that a crash while several are removed in turn never leaves a gap.
     pub(crate) fn remove(&self, base: Position) -> Result<()> {
         let path = self.segment_path(base);
-        self.disk.remove_file(&path).map_err(while_trying("remove", &path))?;
-        self.disk.sync_dir(&self.path).map_err(while_trying("remove", &path))
+        self.disk
+            .remove_file(&path)
+            .map_err(while_trying("remove", &path))?;
+        self.disk
+            .sync_dir(&self.path)
+            .map_err(while_trying("remove", &path))
     }
 }
 
 /// `None` if the header is cut short or damaged.
 fn read_header(disk: &dyn Disk, path: &Path) -> Result<Option<SegmentHeader>> {
     let mut bytes = [0; SEGMENT_HEADER_BYTES];
-    let read = disk.open(path, OpenMode::Read).and_then(|file| disk.read_at(path, &file, &mut bytes, 0));
+    let read = disk
+        .open(path, OpenMode::Read)
+        .and_then(|file| disk.read_at(path, &file, &mut bytes, 0));
     match read {
         Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
         result => result.map_err(while_trying("read", path))?,
@@ -226,7 +273,10 @@ fn read_header(disk: &dyn Disk, path: &Path) -> Result<Option<SegmentHeader>> {
     match SegmentHeader::decode(&bytes) {
         Ok(header) => Ok(Some(header)),
         Err(BadSegment::Damaged) => Ok(None),
-        Err(BadSegment::NewerFormat(found)) => Err(Error::NewerFormat { path: path.to_owned(), found }),
+        Err(BadSegment::NewerFormat(found)) => Err(Error::NewerFormat {
+            path: path.to_owned(),
+            found,
+        }),
     }
 }
 

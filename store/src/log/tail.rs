@@ -44,7 +44,9 @@ pub(crate) fn plan_segment(
     SegmentHeader {
         store_id,
         base,
-        len_bytes: usual_bytes.max(needed_bytes).next_multiple_of(SEGMENT_GRAIN_BYTES),
+        len_bytes: usual_bytes
+            .max(needed_bytes)
+            .next_multiple_of(SEGMENT_GRAIN_BYTES),
     }
 }
 
@@ -61,7 +63,11 @@ impl Tail {
     /// Adds whole units to the end of the log. After an error, any part of them may be in the file, so nothing more may
     /// be appended.
     pub(crate) fn append(&mut self, unit: &[u8]) -> Result<()> {
-        let OpenSegment { segment, file, appender } = &mut self.open;
+        let OpenSegment {
+            segment,
+            file,
+            appender,
+        } = &mut self.open;
         match self.flush {
             FlushMode::Async => appender.append(unit),
             // Each sync write-protects the mapped pages that it cleans, so with many syncs, writing through
@@ -69,7 +75,10 @@ impl Tail {
             FlushMode::Sync => {
                 let path = &segment.file.path;
                 let at_byte = self.end.distance_from(segment.file.header.base);
-                self.log.disk.write_at(path, file, unit, at_byte).map_err(while_trying("write", path))?;
+                self.log
+                    .disk
+                    .write_at(path, file, unit, at_byte)
+                    .map_err(while_trying("write", path))?;
                 appender.advance(unit.len());
             }
         }
@@ -80,7 +89,8 @@ impl Tail {
     /// While flushes are small, keeps zeros written just beyond the end. A sync of blocks that were never written must
     /// also store the file's metadata, which can double its time; this way few syncs do.
     pub(crate) fn write_ahead(&mut self, flush_bytes: u64) -> Result<()> {
-        let is_worthwhile = self.flush == FlushMode::Sync && (1..SMALL_FLUSH_BYTES).contains(&flush_bytes);
+        let is_worthwhile =
+            self.flush == FlushMode::Sync && (1..SMALL_FLUSH_BYTES).contains(&flush_bytes);
         if !is_worthwhile || self.zeroed_end >= self.end + 2 * flush_bytes {
             return Ok(());
         }
@@ -104,19 +114,34 @@ impl Tail {
 
     /// The size of a new segment that has room for a unit.
     pub(crate) fn segment_bytes_for(&self, unit_bytes: usize) -> u64 {
-        plan_segment(self.log.store_id, self.segment_end(), self.new_segment_bytes, unit_bytes).len_bytes
+        plan_segment(
+            self.log.store_id,
+            self.segment_end(),
+            self.new_segment_bytes,
+            unit_bytes,
+        )
+        .len_bytes
     }
 
     /// Makes the segment that will follow this one. If that fails, nothing has changed. The segment is made before the
     /// seal is written, so recovery knows that a seal with nothing after it is damage.
     pub(crate) fn make_next(&self, len_bytes: u64, blocks: Blocks) -> Result<OpenSegment> {
-        let header = SegmentHeader { store_id: self.log.store_id, base: self.segment_end(), len_bytes };
+        let header = SegmentHeader {
+            store_id: self.log.store_id,
+            base: self.segment_end(),
+            len_bytes,
+        };
         let (segment, file) = self.dir.create(header, blocks)?;
         self.log.add_last(segment, file, header.first_unit())
     }
 
     pub(crate) fn seal(&mut self, flushed: Position) -> Result<()> {
-        let seal = UnitHeader { is_seal: true, records_bytes: 0, records_checksum: 0, flushed };
+        let seal = UnitHeader {
+            is_seal: true,
+            records_bytes: 0,
+            records_checksum: 0,
+            flushed,
+        };
         self.append(&seal.encode(self.log.salt, self.end))
     }
 
@@ -130,6 +155,9 @@ impl Tail {
 
     /// Sets read-ahead for the open segment. Only appends through the map gain from it.
     pub(crate) fn advise(&self) {
-        self.open.segment.map.set_read_ahead(self.flush == FlushMode::Async);
+        self.open
+            .segment
+            .map
+            .set_read_ahead(self.flush == FlushMode::Async);
     }
 }

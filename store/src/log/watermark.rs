@@ -49,8 +49,14 @@ impl Watermark {
     /// `None` if there is no watermark. A damaged one gives position 0, and so vouches for nothing.
     pub(crate) fn read(disk: &dyn Disk, data_dir: &Path) -> Option<Position> {
         let bytes = disk.read(&path_in(data_dir)).ok()?;
-        let position = bytes.first_chunk().map(|first| Position(u64::from_le_bytes(*first)));
-        Some(position.filter(|position| encode(*position) == bytes).unwrap_or_default())
+        let position = bytes
+            .first_chunk()
+            .map(|first| Position(u64::from_le_bytes(*first)));
+        Some(
+            position
+                .filter(|position| encode(*position) == bytes)
+                .unwrap_or_default(),
+        )
     }
 
     /// Removes the watermark. The whole log must be durable first.

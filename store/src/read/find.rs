@@ -25,7 +25,11 @@ impl Reader {
 
     /// Visits the records that have any of some hashes, from the end of the log back. A record that a trim has moved
     /// may come twice. An event may be one that no longer matters.
-    pub fn find(&self, hashes: &[u32], mut visit: impl FnMut(Found) -> ControlFlow<()>) -> Result<()> {
+    pub fn find(
+        &self,
+        hashes: &[u32],
+        mut visit: impl FnMut(Found) -> ControlFlow<()>,
+    ) -> Result<()> {
         let mut is_behind = true;
         while is_behind {
             // The search scans whatever could not be indexed, so an error costs only time.
@@ -37,7 +41,9 @@ impl Reader {
         let mut cursor = LogCursor::new(&self.log);
         for positions in self.keys.search(&self.log, &hashes) {
             for position in positions? {
-                let Some(found) = self.found_at(&mut cursor, position)? else { continue };
+                let Some(found) = self.found_at(&mut cursor, position)? else {
+                    continue;
+                };
                 match visit(found) {
                     ControlFlow::Continue(()) => {}
                     ControlFlow::Break(()) => return Ok(()),
@@ -49,13 +55,22 @@ impl Reader {
 
     /// The record at `position`. `None` for a message that is not confirmed, or is no longer in its queue.
     fn found_at(&self, cursor: &mut LogCursor, position: Position) -> Result<Option<Found>> {
-        let Some(bytes) = cursor.read_in_place(position)? else { return Ok(None) };
-        let record = Record { position, bytes: &bytes }.unwrapped();
+        let Some(bytes) = cursor.read_in_place(position)? else {
+            return Ok(None);
+        };
+        let record = Record {
+            position,
+            bytes: &bytes,
+        }
+        .unwrapped();
         Ok(match record.contents() {
-            Some(Contents::Event(payload)) => Some(Found::Event(record.position, bytes.slice_ref(payload))),
+            Some(Contents::Event(payload)) => {
+                Some(Found::Event(record.position, bytes.slice_ref(payload)))
+            }
             Some(Contents::Message(header, _)) => {
-                let message =
-                    self.queue(header.queue).and_then(|mut queue| queue.message(header.offset).ok());
+                let message = self
+                    .queue(header.queue)
+                    .and_then(|mut queue| queue.message(header.offset).ok());
                 message.map(|message| Found::Message(header.queue, message))
             }
             _ => None,

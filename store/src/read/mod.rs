@@ -39,22 +39,31 @@ pub struct Reader {
 impl Reader {
     /// The offset after a queue's last confirmed message. It reads only memory.
     pub fn end_offset(&self, queue: QueueKey) -> Offset {
-        self.queues.get(&queue).map_or(Offset(0), |queue| queue.confirmed_end())
+        self.queues
+            .get(&queue)
+            .map_or(Offset(0), |queue| queue.confirmed_end())
     }
 
     /// The offsets whose messages a trim has removed. It reads only memory.
     pub fn trimmed_ranges(&self, queue: QueueKey) -> Vec<Range<Offset>> {
-        self.queues.get(&queue).map(|queue| queue.head().trimmed_ranges()).unwrap_or_default()
+        self.queues
+            .get(&queue)
+            .map(|queue| queue.head().trimmed_ranges())
+            .unwrap_or_default()
     }
 
     /// The offset of a queue's first message, confirmed or not, that was written at or after a position in the log.
     pub fn offset_at_position(&self, queue: QueueKey, position: Position) -> Offset {
-        self.queue_with_unconfirmed(queue).map_or(Offset(0), |mut queue| queue.offset_at_position(position))
+        self.queue_with_unconfirmed(queue)
+            .map_or(Offset(0), |mut queue| queue.offset_at_position(position))
     }
 
     /// Like [`Self::queue`], but the reader also sees messages that are not confirmed yet.
     pub(crate) fn queue_with_unconfirmed(&self, queue: QueueKey) -> Option<QueueReader> {
-        self.queue(queue).map(|reader| QueueReader { end: reader.queue.indexed_end(), ..reader })
+        self.queue(queue).map(|reader| QueueReader {
+            end: reader.queue.indexed_end(),
+            ..reader
+        })
     }
 
     /// Every queue that has had a message. It reads only memory.
@@ -64,7 +73,9 @@ impl Reader {
 
     /// Whether any queue has ever had a message, confirmed or not.
     pub fn has_messages(&self) -> bool {
-        self.queues.iter().any(|queue| queue.indexed_end() > Offset(0))
+        self.queues
+            .iter()
+            .any(|queue| queue.indexed_end() > Offset(0))
     }
 
     /// A reader of one queue's confirmed messages. `None` for a queue that never had a message, or has been removed.
@@ -72,7 +83,13 @@ impl Reader {
         let queue = Arc::clone(&*self.queues.get(&key)?);
         let head = queue.head();
         let end = queue.confirmed_end();
-        Some(QueueReader { head, end, queue, file: None, cursor: LogCursor::new(&self.log) })
+        Some(QueueReader {
+            head,
+            end,
+            queue,
+            file: None,
+            cursor: LogCursor::new(&self.log),
+        })
     }
 
     /// Returns a function that tells where the record first written at a position is now. It reads only memory.
@@ -84,9 +101,18 @@ impl Reader {
     /// The payload of the event that was written at `position`.
     pub fn event(&self, position: Position) -> Result<Bytes> {
         let record = LogCursor::new(&self.log).read(position)?;
-        match (Record { position, bytes: &record }).contents() {
+        match (Record {
+            position,
+            bytes: &record,
+        })
+        .contents()
+        {
             Some(Contents::Event(payload)) => Ok(record.slice_ref(payload)),
-            _ => Err(self.log.segment_at(position).file.damage(position, "an event is missing")),
+            _ => Err(self
+                .log
+                .segment_at(position)
+                .file
+                .damage(position, "an event is missing")),
         }
     }
 }
@@ -109,7 +135,11 @@ impl QueueReader {
 
     /// The offset of the queue's oldest message, or its end if it has none.
     pub fn first_offset(&self) -> Offset {
-        self.head.survivors().first().map_or(self.head.first, |(offset, _)| *offset).min(self.end)
+        self.head
+            .survivors()
+            .first()
+            .map_or(self.head.first, |(offset, _)| *offset)
+            .min(self.end)
     }
 
     pub(crate) fn entry(&mut self, offset: Offset) -> Result<Entry> {
@@ -128,7 +158,9 @@ impl QueueReader {
         match head.survivors_in(&(offset..offset + 1)) {
             [(_, entry)] => Ok(*entry),
             _ if offset < head.first => Err(Error::Trimmed),
-            _ => Err(Error::IndexDamaged { path: self.queue.path_of(offset) }),
+            _ => Err(Error::IndexDamaged {
+                path: self.queue.path_of(offset),
+            }),
         }
     }
 
@@ -142,24 +174,40 @@ impl QueueReader {
     pub fn message(&mut self, offset: Offset) -> Result<MessageRecord> {
         let position = self.entry(offset)?.position;
         let mut record = self.cursor.read(position)?;
-        match (Record { position, bytes: &record }).contents() {
+        match (Record {
+            position,
+            bytes: &record,
+        })
+        .contents()
+        {
             Some(Contents::Message(message, payload))
                 if message.queue == self.queue.key && message.offset == offset =>
             {
                 let header_bytes = record.len() - payload.len();
                 record.advance(header_bytes);
-                Ok(MessageRecord { offset, position, store_time_ms: message.store_time_ms, payload: record })
+                Ok(MessageRecord {
+                    offset,
+                    position,
+                    store_time_ms: message.store_time_ms,
+                    payload: record,
+                })
             }
-            _ => Err(Error::IndexDamaged { path: self.queue.path_of(offset) }),
+            _ => Err(Error::IndexDamaged {
+                path: self.queue.path_of(offset),
+            }),
         }
     }
 
     /// How many of some offsets have a message, and the room that those take in the log. It reads two entries.
     pub fn extent(&mut self, offsets: Range<Offset>) -> Extent {
         // It saturates because the running totals come from a file, which may be damaged.
-        let between = |first: Entry, last: Entry| last.bytes_through().saturating_sub(first.bytes_before);
+        let between =
+            |first: Entry, last: Entry| last.bytes_through().saturating_sub(first.bytes_before);
         let survivors = self.head.survivors_in(&offsets);
-        let mut extent = Extent { messages: survivors.len() as u64, bytes: 0 };
+        let mut extent = Extent {
+            messages: survivors.len() as u64,
+            bytes: 0,
+        };
         if let Some(((_, first), (_, last))) = survivors.first().zip(survivors.last()) {
             extent.bytes = between(*first, *last);
         }
@@ -179,9 +227,18 @@ impl QueueReader {
     /// Of the messages at some offsets, those that an earlier trim has moved to `position` or beyond.
     pub fn extent_moved_to(&self, offsets: &Range<Offset>, position: Position) -> Extent {
         let head = self.cursor.log_head();
-        let entries = self.head.survivors_in(offsets).iter().map(|(_, entry)| entry);
+        let entries = self
+            .head
+            .survivors_in(offsets)
+            .iter()
+            .map(|(_, entry)| entry);
         let moved = entries.filter(|entry| head.moved_to(entry.position) >= Some(position));
-        moved.map(|entry| Extent { messages: 1, bytes: entry.record_bytes.into() }).sum()
+        moved
+            .map(|entry| Extent {
+                messages: 1,
+                bytes: entry.record_bytes.into(),
+            })
+            .sum()
     }
 
     /// Bisects the queue for the first message that `is_before` is false of, or the end. The search runs over the
@@ -218,7 +275,11 @@ impl QueueReader {
         time_ms: i64,
         time_of: impl Fn(&MessageRecord) -> i64,
     ) -> Result<Offset> {
-        let last = self.end.0.checked_sub(1).and_then(|last| self.message(Offset(last)).ok());
+        let last = self
+            .end
+            .0
+            .checked_sub(1)
+            .and_then(|last| self.message(Offset(last)).ok());
         if last.is_some_and(|last| time_of(&last) < time_ms) {
             return Ok(self.end);
         }

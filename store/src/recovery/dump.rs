@@ -26,20 +26,36 @@ pub(crate) const PREFACE_NAME: &str = "preface";
 
 /// The beginning of a set-aside file: its header, and the events of `preface` as records at position 0.
 pub(crate) fn encode_preface(store_id: Uuid, preface: &[Vec<u8>]) -> Vec<u8> {
-    let mut bytes = [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), store_id.as_bytes()].concat();
+    let mut bytes = [
+        &MAGIC[..],
+        &FORMAT_VERSION.to_le_bytes(),
+        store_id.as_bytes(),
+    ]
+    .concat();
     for event in preface {
         bytes.extend(0u64.to_le_bytes());
-        Record::write(&mut bytes, Salt::of(store_id), Position(0), Kind::Event, |log| log.extend(event));
+        Record::write(
+            &mut bytes,
+            Salt::of(store_id),
+            Position(0),
+            Kind::Event,
+            |log| log.extend(event),
+        );
     }
     bytes
 }
 
 /// Visits the intact records of what was set aside, or of the log in a stopped broker's data directory.
 /// The events of a preface or of a trim are at position 0.
-pub fn dump(path: &Path, mut visit: impl FnMut(Position, Logged<'_>) -> io::Result<()>) -> Result<()> {
+pub fn dump(
+    path: &Path,
+    mut visit: impl FnMut(Position, Logged<'_>) -> io::Result<()>,
+) -> Result<()> {
     let mut visit = |record: Record<'_>| {
-        let unknown =
-            || Error::UnknownRecord { position: record.position, cause: "its kind is unknown".into() };
+        let unknown = || Error::UnknownRecord {
+            position: record.position,
+            cause: "its kind is unknown".into(),
+        };
         let logged = match record.contents().ok_or_else(unknown)? {
             Contents::Trim(item) => match Item::decode(item) {
                 Ok(Item::Event(event)) => Some((Position(0), Logged::Event(event))),
@@ -69,7 +85,11 @@ pub fn dump(path: &Path, mut visit: impl FnMut(Position, Logged<'_>) -> io::Resu
 }
 
 /// Visits the records of a set-aside file.
-fn read_file(disk: &dyn Disk, path: &Path, mut visit: impl FnMut(Record<'_>) -> Result<()>) -> Result<()> {
+fn read_file(
+    disk: &dyn Disk,
+    path: &Path,
+    mut visit: impl FnMut(Record<'_>) -> Result<()>,
+) -> Result<()> {
     let map = disk.open_mapped(path).map_err(while_trying("read", path))?;
     let unreadable = |cause: &str| while_trying("read", path)(io::Error::other(cause));
     let mut rest = map
@@ -79,10 +99,16 @@ fn read_file(disk: &dyn Disk, path: &Path, mut visit: impl FnMut(Record<'_>) -> 
     let version = rest.get_u32_le();
     let salt = Salt::of(Uuid::from_u128(rest.get_u128()));
     if version > FORMAT_VERSION {
-        return Err(Error::NewerFormat { path: path.to_owned(), found: version });
+        return Err(Error::NewerFormat {
+            path: path.to_owned(),
+            found: version,
+        });
     }
     while !rest.is_empty() {
-        let record = rest.try_get_u64_le().ok().and_then(|position| Record::at(Position(position), rest));
+        let record = rest
+            .try_get_u64_le()
+            .ok()
+            .and_then(|position| Record::at(Position(position), rest));
         let record = record
             .filter(|record| record.is_intact(salt))
             .ok_or_else(|| unreadable("the rest of it is damaged"))?;

@@ -27,7 +27,9 @@ use crate::ids::Position;
 use crate::index::indexer::Indexer;
 use crate::log::commitlog::CommitLog;
 use crate::log::partial;
-use crate::log::scan::{LogEnd, cut, make_durable, map_segment, segment_index, walk, written_ranges};
+use crate::log::scan::{
+    LogEnd, cut, make_durable, map_segment, segment_index, walk, written_ranges,
+};
 use crate::log::segment::{Blocks, LogDir, SegmentFile};
 use crate::log::tail::{Tail, plan_segment};
 use crate::log::watermark::Watermark;
@@ -48,12 +50,21 @@ pub(crate) fn recover<M: StateMachine>(options: &Options) -> Result<(Tail, Deriv
     let store_id = segments[0].header.store_id;
 
     // Replay from the checkpoint to the first unit that is not intact, and refuse to go on if that is damage.
-    let checkpoint =
-        Checkpoint::open(disk, &options.dir, store_id).inspect_err(warn_of_unusable_checkpoint).ok();
+    let checkpoint = Checkpoint::open(disk, &options.dir, store_id)
+        .inspect_err(warn_of_unusable_checkpoint)
+        .ok();
     let (mut derived, start) = starting_point(options, &segments, checkpoint.as_ref())?;
-    let end = walk(&segments, start, |header, position, bytes| derived.apply(header, position, bytes))?;
+    let end = walk(&segments, start, |header, position, bytes| {
+        derived.apply(header, position, bytes)
+    })?;
     let watermark = Watermark::read(disk, &options.dir);
-    check_end(&dir, &segments, end, checkpoint.map(|checkpoint| checkpoint.last_unit), watermark)?;
+    check_end(
+        &dir,
+        &segments,
+        end,
+        checkpoint.map(|checkpoint| checkpoint.last_unit),
+        watermark,
+    )?;
     if derived.is_awaiting_snapshot() && !partial::is_marked(options) {
         return Err(dir.missing(derived.head.read().start));
     }
@@ -68,7 +79,11 @@ pub(crate) fn recover<M: StateMachine>(options: &Options) -> Result<(Tail, Deriv
     }
     Watermark::remove(disk, &options.dir)?;
 
-    let log = Arc::new(CommitLog::new(store_id, Arc::clone(&options.disk), Arc::clone(&derived.head)));
+    let log = Arc::new(CommitLog::new(
+        store_id,
+        Arc::clone(&options.disk),
+        Arc::clone(&derived.head),
+    ));
     let last = segments.remove(end.segment);
     for segment in segments {
         log.add_sealed(segment)?;
@@ -89,7 +104,9 @@ pub(crate) fn recover<M: StateMachine>(options: &Options) -> Result<(Tail, Deriv
 
 fn warn_of_unusable_checkpoint(cause: &io::Error) {
     if cause.kind() != io::ErrorKind::NotFound {
-        tracing::warn!("rebuilding from the CommitLog, because the checkpoint cannot be used: {cause}");
+        tracing::warn!(
+            "rebuilding from the CommitLog, because the checkpoint cannot be used: {cause}"
+        );
     }
 }
 
@@ -107,9 +124,13 @@ fn starting_point<M: StateMachine>(
         let position = checkpoint.last_unit;
         let segment = &segments[segment_index(segments, position)];
         let map = map_segment(segment)?;
-        let bytes = map.get((position - segment.header.base) as usize..).unwrap_or(&[]);
+        let bytes = map
+            .get((position - segment.header.base) as usize..)
+            .unwrap_or(&[]);
         // If the log does not have that unit, a full replay will find where it falls short.
-        if let Some(header) = UnitHeader::decode_whole(Salt::of(segment.header.store_id), position, bytes) {
+        if let Some(header) =
+            UnitHeader::decode_whole(Salt::of(segment.header.store_id), position, bytes)
+        {
             let end = position + header.unit_bytes() as u64;
             match checkpoint.restore(empty()?, end) {
                 Ok(derived) => return Ok((derived, end)),
@@ -137,12 +158,21 @@ pub(crate) fn check_end(
     if end.is_dangling_seal {
         return Err(dir.missing(segment.header.end()));
     }
-    let damage = || segment.damage(end.position, "data that had been flushed is no longer intact");
+    let damage = || {
+        segment.damage(
+            end.position,
+            "data that had been flushed is no longer intact",
+        )
+    };
     if checkpointed_unit.is_some_and(|unit| unit >= end.position) {
         return Err(damage());
     }
     if let Some(flushed) = watermark {
-        return if flushed > end.position { Err(damage()) } else { Ok(()) };
+        return if flushed > end.position {
+            Err(damage())
+        } else {
+            Ok(())
+        };
     }
     for later in &segments[end.segment..] {
         let was_flushed = notes_flush_beyond(later, end.position)?;
@@ -159,8 +189,11 @@ fn notes_flush_beyond(segment: &SegmentFile, position: Position) -> Result<bool>
     let base = segment.header.base;
     let ranges = written_ranges(segment, &segment.open()?, position)?;
     let bytes = map_segment(segment)?;
-    let mut candidates = ranges.into_iter().flat_map(|range| range.step_by(UNIT_ALIGNMENT));
+    let mut candidates = ranges
+        .into_iter()
+        .flat_map(|range| range.step_by(UNIT_ALIGNMENT));
     Ok(candidates.any(|at| {
-        UnitHeader::decode(salt, base + at as u64, &bytes[at..]).is_some_and(|unit| unit.flushed > position)
+        UnitHeader::decode(salt, base + at as u64, &bytes[at..])
+            .is_some_and(|unit| unit.flushed > position)
     }))
 }

@@ -73,15 +73,25 @@ fn examine(disk: &dyn Disk, dir: &LogDir, data_dir: &Path) -> Result<Examination
     let mut intact_messages = 0;
     if let Some(first) = segments.first() {
         let mut tally = Tally::default();
-        let walked = walk(&segments, first.header.first_unit(), |header, position, bytes| {
-            for record in header.records(position, bytes) {
-                tally.add(record, log_start);
-            }
-            Ok(())
-        })?;
+        let walked = walk(
+            &segments,
+            first.header.first_unit(),
+            |header, position, bytes| {
+                for record in header.records(position, bytes) {
+                    tally.add(record, log_start);
+                }
+                Ok(())
+            },
+        )?;
         let checkpoint = Checkpoint::open(disk, data_dir, first.header.store_id).ok();
         let checkpointed_unit = checkpoint.map(|checkpoint| checkpoint.last_unit);
-        match check_end(dir, &segments, walked, checkpointed_unit, Watermark::read(disk, data_dir)) {
+        match check_end(
+            dir,
+            &segments,
+            walked,
+            checkpointed_unit,
+            Watermark::read(disk, data_dir),
+        ) {
             Ok(()) => {}
             // The seal dangles because the next segment is unsound, and `damage` already says how.
             Err(Error::Damaged { .. }) if damage.is_some() && walked.is_dangling_seal => {}
@@ -103,18 +113,34 @@ fn examine(disk: &dyn Disk, dir: &LogDir, data_dir: &Path) -> Result<Examination
     let mut dropped_messages = 0;
     if damage.is_some() {
         let first_affected = end.map_or(Position(0), |end| segments[end.segment].header.base);
-        let bases = dir.bases()?.into_iter().filter(|base| *base >= first_affected);
+        let bases = dir
+            .bases()?
+            .into_iter()
+            .filter(|base| *base >= first_affected);
         affected.extend(bases.map(|base| dir.segment_path(base)));
-        for segment in readable.iter().filter(|segment| segment.header.end() > intact_end) {
+        for segment in readable
+            .iter()
+            .filter(|segment| segment.header.end() > intact_end)
+        {
             salvage(segment, intact_end, |record| {
                 dropped_messages += u64::from(is_message(record, log_start));
                 Ok(())
             })?;
         }
     }
-    let findings =
-        Findings { intact_end, intact_messages, damage, affected, dropped_messages, set_aside: None };
-    Ok(Examination { findings, segments, end })
+    let findings = Findings {
+        intact_end,
+        intact_messages,
+        damage,
+        affected,
+        dropped_messages,
+        set_aside: None,
+    };
+    Ok(Examination {
+        findings,
+        segments,
+        end,
+    })
 }
 
 /// Whether a record counts as a message. The copy that a trim has made of one counts only once the original is deleted.
@@ -137,7 +163,11 @@ pub fn verify(data_dir: &Path) -> Result<Findings> {
 pub fn repair(data_dir: &Path, preface: &[Vec<u8>]) -> Result<Findings> {
     let disk: Arc<dyn Disk> = Arc::new(RealDisk);
     let dir = LogDir::lock(data_dir, &disk)?;
-    let Examination { mut findings, segments, end } = examine(&*disk, &dir, data_dir)?;
+    let Examination {
+        mut findings,
+        segments,
+        end,
+    } = examine(&*disk, &dir, data_dir)?;
     if findings.damage.is_none() {
         return Ok(findings);
     }
@@ -151,7 +181,8 @@ pub fn repair(data_dir: &Path, preface: &[Vec<u8>]) -> Result<Findings> {
         cut(&dir, &segments, end)?;
     } else {
         for path in &findings.affected {
-            disk.remove_file(path).map_err(while_trying("empty", &dir.path))?;
+            disk.remove_file(path)
+                .map_err(while_trying("empty", &dir.path))?;
         }
     }
     findings.set_aside = Some(folder);
@@ -159,7 +190,12 @@ pub fn repair(data_dir: &Path, preface: &[Vec<u8>]) -> Result<Findings> {
 }
 
 /// Makes `folder`, with a preface and durable copies of some segments, laid out like a data directory.
-fn back_up(disk: &dyn Disk, segments: &[PathBuf], preface: &[Vec<u8>], folder: &Path) -> io::Result<()> {
+fn back_up(
+    disk: &dyn Disk,
+    segments: &[PathBuf],
+    preface: &[Vec<u8>],
+    folder: &Path,
+) -> io::Result<()> {
     let copies = folder.join(DIR_NAME);
     disk.create_dir_all(&copies)?;
     let preface_path = folder.join(PREFACE_NAME);
@@ -186,11 +222,25 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let base = Position(64 << 10);
         drop(bare_writer::open(&dir).unwrap());
-        adopt(&Options::new(dir.path()), Uuid::nil(), base..base + base.0, &[]).unwrap();
+        adopt(
+            &Options::new(dir.path()),
+            Uuid::nil(),
+            base..base + base.0,
+            &[],
+        )
+        .unwrap();
         let mut writer = bare_writer::open(&dir).unwrap();
         for start in [base, Position(0)] {
-            for item in [Item::Start { start, last_store_time_ms: 0 }, Item::End] {
-                writer.append(0, |unit, _| unit.record(Kind::Trim, |log| item.encode(log))).unwrap();
+            for item in [
+                Item::Start {
+                    start,
+                    last_store_time_ms: 0,
+                },
+                Item::End,
+            ] {
+                writer
+                    .append(0, |unit, _| unit.record(Kind::Trim, |log| item.encode(log)))
+                    .unwrap();
             }
         }
         drop(writer);

@@ -51,7 +51,11 @@ impl Reader {
             let rest = filled.get(from + len..).unwrap_or(&[]);
             let header = UnitHeader::decode(self.log.salt, next, rest)
                 .filter(|header| header.unit_bytes() <= rest.len())
-                .ok_or_else(|| segment.file.damage(next, "a unit's header fails its checksum"))?;
+                .ok_or_else(|| {
+                    segment
+                        .file
+                        .damage(next, "a unit's header fails its checksum")
+                })?;
             len += header.unit_bytes();
             next = next + header.unit_bytes() as u64;
             if header.is_seal {
@@ -61,8 +65,19 @@ impl Reader {
                 break;
             }
         }
-        let bytes = if len == 0 { Bytes::new() } else { filled.slice(from..from + len) };
-        Ok((LogChunk { start, bytes, next_segment_bytes }, next))
+        let bytes = if len == 0 {
+            Bytes::new()
+        } else {
+            filled.slice(from..from + len)
+        };
+        Ok((
+            LogChunk {
+                start,
+                bytes,
+                next_segment_bytes,
+            },
+            next,
+        ))
     }
 
     /// Whether this log is a copy that begins after a trim, and has yet to reach that trim's snapshot. Until it does,
@@ -79,8 +94,13 @@ pub fn first_unit(base: Position) -> Position {
 
 /// Refuses a size of segment, as another store has stated it, that no store would make.
 pub(crate) fn check_segment_bytes(bytes: u64) -> Result<u64> {
-    let is_possible = (1..=MAX_SEGMENT_BYTES).contains(&bytes) && bytes.is_multiple_of(SEGMENT_GRAIN_BYTES);
-    if is_possible { Ok(bytes) } else { Err(Error::BadCopy("a segment's size is impossible")) }
+    let is_possible =
+        (1..=MAX_SEGMENT_BYTES).contains(&bytes) && bytes.is_multiple_of(SEGMENT_GRAIN_BYTES);
+    if is_possible {
+        Ok(bytes)
+    } else {
+        Err(Error::BadCopy("a segment's size is impossible"))
+    }
 }
 
 impl<M: StateMachine> Writer<M> {
@@ -94,7 +114,8 @@ impl<M: StateMachine> Writer<M> {
     }
 
     fn append_chunk(&mut self, chunk: &LogChunk) -> Result<()> {
-        if chunk.start != self.tail.end || chunk.bytes.len() as u64 > self.tail.segment_end() - self.tail.end
+        if chunk.start != self.tail.end
+            || chunk.bytes.len() as u64 > self.tail.segment_end() - self.tail.end
         {
             return Err(Error::BadCopy("it does not go on from the end of this log"));
         }
@@ -102,15 +123,21 @@ impl<M: StateMachine> Writer<M> {
 
         // All that needs room on the disk comes first, so that a full disk leaves the log and the state as they were.
         if self.tail.log.watermark.get().is_none() {
-            let watermark =
-                Watermark::create(&*self.options.disk, &self.options.dir, self.confirmer.flushed())?;
+            let watermark = Watermark::create(
+                &*self.options.disk,
+                &self.options.dir,
+                self.confirmer.flushed(),
+            )?;
             self.tail.log.watermark.get_or_init(|| watermark);
         }
         for (queue, offsets) in checked.offsets {
             self.derived.indexer.reserve(queue, offsets)?;
         }
         let next_segment = match chunk.next_segment_bytes {
-            Some(bytes) => Some(self.tail.make_next(check_segment_bytes(bytes)?, Blocks::Fresh)?),
+            Some(bytes) => Some(
+                self.tail
+                    .make_next(check_segment_bytes(bytes)?, Blocks::Fresh)?,
+            ),
             None => None,
         };
 
@@ -165,12 +192,16 @@ fn check_chunk(chunk: &LogChunk, salt: Salt) -> Result<CheckedChunk<'_>> {
             .ok_or(Error::BadCopy("a unit fails its checksum"))?;
         for record in header.records(position, rest) {
             // A record of an unknown kind stops the store when it is applied.
-            let Some(contents) = record.contents() else { continue };
+            let Some(contents) = record.contents() else {
+                continue;
+            };
             if !contents.is_within(record.position) {
                 return Err(Error::BadCopy("a record points beyond the log"));
             }
             if let Contents::Message(message, _) = contents {
-                let range = offsets.entry(message.queue).or_insert(message.offset..message.offset);
+                let range = offsets
+                    .entry(message.queue)
+                    .or_insert(message.offset..message.offset);
                 range.end = message.offset + 1;
             }
         }
@@ -185,7 +216,10 @@ fn check_chunk(chunk: &LogChunk, salt: Salt) -> Result<CheckedChunk<'_>> {
         return Err(Error::BadCopy("its seal is out of place"));
     }
     // A chunk cannot hold more messages than bytes. Reserving a wider range of an index could fill the disk.
-    if offsets.values().any(|offsets| offsets.end - offsets.start > at as u64) {
+    if offsets
+        .values()
+        .any(|offsets| offsets.end - offsets.start > at as u64)
+    {
         return Err(Error::BadCopy("it skips some of a queue's offsets"));
     }
     Ok(CheckedChunk { units, offsets })

@@ -24,10 +24,16 @@ use crate::snapshot::checkpoint::remove_checkpoint;
 /// Cuts the log at `from`, where a unit must begin, after saving what follows in a new file. The file begins with
 /// the events of `preface`, which should say what is needed to understand the rest. Returns its path, unless
 /// there was nothing to save.
-pub fn set_aside(options: &Options, from: Position, preface: &[Vec<u8>]) -> Result<Option<PathBuf>> {
+pub fn set_aside(
+    options: &Options,
+    from: Position,
+    preface: &[Vec<u8>],
+) -> Result<Option<PathBuf>> {
     let dir = LogDir::lock(&options.dir, &options.disk)?;
     let segments = dir.segments()?;
-    let from = segments.first().map_or(from, |first| from.max(first.header.first_unit()));
+    let from = segments
+        .first()
+        .map_or(from, |first| from.max(first.header.first_unit()));
     let saved = save_tail(options, &segments, from, preface)?;
     truncate_log(options, &dir, &segments, from)?;
     Ok(saved)
@@ -55,7 +61,14 @@ pub fn adopt(
         Watermark::remove(&*options.disk, &options.dir)?;
         dir.remove(first.base)?;
     }
-    dir.create(SegmentHeader { store_id, base: first_segment.start, len_bytes }, Blocks::Fresh)?;
+    dir.create(
+        SegmentHeader {
+            store_id,
+            base: first_segment.start,
+            len_bytes,
+        },
+        Blocks::Fresh,
+    )?;
     Ok(saved)
 }
 
@@ -63,7 +76,12 @@ pub fn adopt(
 ///
 /// The order makes a crash at any point safe. The log is marked as partial before it loses anything. The watermark and
 /// the removal of the checkpoint then stop recovery from taking a half-cleared tail for damage.
-fn truncate_log(options: &Options, dir: &LogDir, segments: &[SegmentFile], from: Position) -> Result<()> {
+fn truncate_log(
+    options: &Options,
+    dir: &LogDir,
+    segments: &[SegmentFile],
+    from: Position,
+) -> Result<()> {
     let disk = &*options.disk;
     partial::mark(options)?;
     Watermark::create(disk, &options.dir, from)?;
@@ -74,7 +92,11 @@ fn truncate_log(options: &Options, dir: &LogDir, segments: &[SegmentFile], from:
         flushed: from,
         is_dangling_seal: false,
     };
-    if segments.is_empty() { Ok(()) } else { cut(dir, segments, end) }
+    if segments.is_empty() {
+        Ok(())
+    } else {
+        cut(dir, segments, end)
+    }
 }
 
 /// Writes the intact records from `from` on to a new set-aside file, durably. Returns its path, unless there were none.
@@ -84,25 +106,40 @@ fn save_tail(
     from: Position,
     preface: &[Vec<u8>],
 ) -> Result<Option<PathBuf>> {
-    let Some(first) = segments.first() else { return Ok(None) };
+    let Some(first) = segments.first() else {
+        return Ok(None);
+    };
     let disk = &*options.disk;
-    let path = options.dir.join(format!("set-aside-{}.log", Uuid::now_v7().simple()));
-    let file = disk.open(&path, OpenMode::CreateOrEmpty).map_err(while_trying("create", &path))?;
-    let mut out = BufWriter::new(FileWriter { disk, path: &path, file: &file });
-    out.write_all(&encode_preface(first.header.store_id, preface)).map_err(while_trying("write", &path))?;
+    let path = options
+        .dir
+        .join(format!("set-aside-{}.log", Uuid::now_v7().simple()));
+    let file = disk
+        .open(&path, OpenMode::CreateOrEmpty)
+        .map_err(while_trying("create", &path))?;
+    let mut out = BufWriter::new(FileWriter {
+        disk,
+        path: &path,
+        file: &file,
+    });
+    out.write_all(&encode_preface(first.header.store_id, preface))
+        .map_err(while_trying("write", &path))?;
 
     let mut write_records = || -> Result<u64> {
         let mut records = 0;
         for segment in &segments[segment_index(segments, from)..] {
             salvage(segment, from, |record| {
                 records += 1;
-                out.write_all(&record.position.0.to_le_bytes()).map_err(while_trying("write", &path))?;
-                out.write_all(record.bytes).map_err(while_trying("write", &path))
+                out.write_all(&record.position.0.to_le_bytes())
+                    .map_err(while_trying("write", &path))?;
+                out.write_all(record.bytes)
+                    .map_err(while_trying("write", &path))
             })?;
         }
         out.flush().map_err(while_trying("write", &path))?;
-        disk.sync(&path, &file).map_err(while_trying("write", &path))?;
-        disk.sync_dir(&options.dir).map_err(while_trying("write", &path))?;
+        disk.sync(&path, &file)
+            .map_err(while_trying("write", &path))?;
+        disk.sync_dir(&options.dir)
+            .map_err(while_trying("write", &path))?;
         Ok(records)
     };
     match write_records() {

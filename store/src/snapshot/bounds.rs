@@ -12,7 +12,9 @@ impl Contents<'_> {
     pub(crate) fn is_within(&self, position: Position) -> bool {
         match self {
             Self::Message(message, _) => message.offset.0 < position.0,
-            Self::Trim(item) => Item::decode(item).ok().is_none_or(|item| item.is_within(position)),
+            Self::Trim(item) => Item::decode(item)
+                .ok()
+                .is_none_or(|item| item.is_within(position)),
             _ => true,
         }
     }
@@ -48,7 +50,11 @@ mod tests {
         let mut unit = Unit::begin(&mut bytes, &writer.tail, &writer.derived.indexer, 0);
         build(&mut unit);
         unit.finish(Position(0));
-        LogChunk { start: writer.end(), bytes: bytes.into(), next_segment_bytes: None }
+        LogChunk {
+            start: writer.end(),
+            bytes: bytes.into(),
+            next_segment_bytes: None,
+        }
     }
 
     fn message_at(unit: &mut Unit<'_>, offset: u64) {
@@ -63,11 +69,30 @@ mod tests {
 
     #[test]
     fn a_record_that_points_beyond_the_log_is_neither_copied_nor_replayed() {
-        let trim = |unit: &mut Unit<'_>, item: Item<'_>| _ = unit.record(Kind::Trim, |log| item.encode(log));
+        let trim = |unit: &mut Unit<'_>, item: Item<'_>| {
+            _ = unit.record(Kind::Trim, |log| item.encode(log))
+        };
         let forgeries: [&dyn Fn(&mut Unit<'_>); 3] = [
             &|unit| message_at(unit, u64::MAX),
-            &|unit| trim(unit, Item::Start { start: Position(FAR), last_store_time_ms: 0 }),
-            &|unit| trim(unit, Item::Queue { key: QueueKey::default(), first: Offset(0), end: Offset(FAR) }),
+            &|unit| {
+                trim(
+                    unit,
+                    Item::Start {
+                        start: Position(FAR),
+                        last_store_time_ms: 0,
+                    },
+                )
+            },
+            &|unit| {
+                trim(
+                    unit,
+                    Item::Queue {
+                        key: QueueKey::default(),
+                        first: Offset(0),
+                        end: Offset(FAR),
+                    },
+                )
+            },
         ];
         for forgery in forgeries {
             let dir = tempfile::tempdir().unwrap();
@@ -84,7 +109,9 @@ mod tests {
     fn a_chunk_does_not_reserve_more_of_an_index_than_it_can_fill() {
         let dir = tempfile::tempdir().unwrap();
         let mut writer = open(&dir).unwrap();
-        writer.append(0, |unit, _| unit.event(|log| log.extend([0; 2000]))).unwrap();
+        writer
+            .append(0, |unit, _| unit.event(|log| log.extend([0; 2000])))
+            .unwrap();
         let chunk = forge(&writer, |unit| {
             message_at(unit, 0);
             message_at(unit, 1000);
@@ -98,8 +125,13 @@ mod tests {
         let mut writer = open(&dir).unwrap();
         writer.append(0, |_, _| ()).unwrap();
         let mut checkpoint = PendingCheckpoint::take(&mut writer.derived).unwrap();
-        checkpoint.snapshot.head = Arc::new(LogHead { start: Position(FAR), moved: Vec::new() });
-        checkpoint.publish(&RealDisk, dir.path(), writer.tail.log.store_id).unwrap();
+        checkpoint.snapshot.head = Arc::new(LogHead {
+            start: Position(FAR),
+            moved: Vec::new(),
+        });
+        checkpoint
+            .publish(&RealDisk, dir.path(), writer.tail.log.store_id)
+            .unwrap();
         drop(writer);
         assert_eq!(open(&dir).unwrap().tail.log.head().start, Position(0));
     }

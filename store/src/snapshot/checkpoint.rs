@@ -62,20 +62,27 @@ impl<M: StateMachine> PendingCheckpoint<M> {
         for file in &self.unsynced {
             file.sync(disk)?;
         }
-        disk.sync_dir(&self.index_dir).map_err(while_trying("sync", &self.index_dir))
+        disk.sync_dir(&self.index_dir)
+            .map_err(while_trying("sync", &self.index_dir))
     }
 
     /// Replaces the checkpoint. The log and the indexes must be durable as far as this snapshot.
     pub(crate) fn publish(&self, disk: &dyn Disk, data_dir: &Path, store_id: Uuid) -> Result<()> {
         let path = checkpoint_path(data_dir);
         let write = |scratch: &Path, file: &File| {
-            self.write(store_id, |bytes, at| disk.write_at(scratch, file, bytes, at))
+            self.write(store_id, |bytes, at| {
+                disk.write_at(scratch, file, bytes, at)
+            })
         };
         replace_durably(disk, &path, write).map_err(while_trying("write", &path))
     }
 
     /// Encodes the file, and hands it to `write_at` about [`WRITE_BYTES`] at a time.
-    fn write(&self, store_id: Uuid, write_at: impl Fn(&[u8], u64) -> io::Result<()>) -> io::Result<()> {
+    fn write(
+        &self,
+        store_id: Uuid,
+        write_at: impl Fn(&[u8], u64) -> io::Result<()>,
+    ) -> io::Result<()> {
         let mut buffer = prefix(FORMAT_VERSION, store_id);
         buffer.put_u64_le(self.last_unit.0);
         let mut checksum = crc32fast::Hasher::new();
@@ -120,10 +127,15 @@ impl Checkpoint {
             .split_last_chunk()
             .filter(|(covered, checksum)| crc32fast::hash(covered).to_le_bytes() == **checksum);
         let (covered, _) = intact.ok_or_else(|| io::Error::other("it fails its checksum"))?;
-        let ours = (1..=FORMAT_VERSION).find_map(|version| covered.strip_prefix(&*prefix(version, store_id)));
+        let ours = (1..=FORMAT_VERSION)
+            .find_map(|version| covered.strip_prefix(&*prefix(version, store_id)));
         let mut rest = ours.ok_or_else(|| io::Error::other("it is of another store or format"))?;
         let last_unit = Position(rest.try_get_u64_le()?);
-        Ok(Self { body: covered.len() - rest.len()..covered.len(), map, last_unit })
+        Ok(Self {
+            body: covered.len() - rest.len()..covered.len(),
+            map,
+            last_unit,
+        })
     }
 
     /// Loads the checkpoint into `derived`, which must be new. `end` is where the checkpoint's last unit ends.
@@ -132,16 +144,20 @@ impl Checkpoint {
         mut derived: DerivedState<M>,
         end: Position,
     ) -> io::Result<DerivedState<M>> {
-        assert!(derived.last_unit.is_none(), "a checkpoint is being restored over other state");
+        assert!(
+            derived.last_unit.is_none(),
+            "a checkpoint is being restored over other state"
+        );
         let mut snapshot = Snapshot::<M>::default();
         let mut rest = &self.map[self.body.clone()];
         while !rest.is_empty() {
             let len = rest.try_get_u32_le()? as usize;
             let bytes = rest.split_off(..len).ok_or(io::ErrorKind::UnexpectedEof)?;
             match Item::decode(bytes)? {
-                Item::Event(event) => {
-                    derived.state.apply(Position(0), event, &mut derived.indexer).map_err(io::Error::other)?
-                }
+                Item::Event(event) => derived
+                    .state
+                    .apply(Position(0), event, &mut derived.indexer)
+                    .map_err(io::Error::other)?,
                 item if item.is_within(end) => snapshot.add(item),
                 _ => return Err(io::Error::other("it points beyond the log")),
             }

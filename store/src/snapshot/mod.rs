@@ -44,8 +44,15 @@ pub(crate) struct Snapshot<M> {
 }
 
 pub(crate) enum Item<'a> {
-    Start { start: Position, last_store_time_ms: i64 },
-    Queue { key: QueueKey, first: Offset, end: Offset },
+    Start {
+        start: Position,
+        last_store_time_ms: i64,
+    },
+    Queue {
+        key: QueueKey,
+        first: Offset,
+        end: Offset,
+    },
     Survivor(Offset, Entry),
     Moved(Position, Position),
     Event(&'a [u8]),
@@ -62,15 +69,21 @@ impl<'a> Item<'a> {
         };
         let pair = |low: u32, high: u32| u64::from(high) << 32 | u64::from(low);
         match self {
-            Self::Start { start, last_store_time_ms } => {
-                put(START_KIND, &[start.0, last_store_time_ms.cast_unsigned()])
-            }
+            Self::Start {
+                start,
+                last_store_time_ms,
+            } => put(START_KIND, &[start.0, last_store_time_ms.cast_unsigned()]),
             Self::Queue { key, first, end } => {
                 put(QUEUE_KIND, &[pair(key.topic.0, key.queue), first.0, end.0])
             }
-            Self::Survivor(offset, entry) => {
-                put(SURVIVOR_KIND, &[offset.0, entry.position.0, pair(entry.tag_hash, entry.record_bytes)])
-            }
+            Self::Survivor(offset, entry) => put(
+                SURVIVOR_KIND,
+                &[
+                    offset.0,
+                    entry.position.0,
+                    pair(entry.tag_hash, entry.record_bytes),
+                ],
+            ),
             Self::Moved(first, now) => put(MOVED_KIND, &[first.0, now.0]),
             Self::Event(payload) => {
                 put(EVENT_KIND, &[]);
@@ -88,7 +101,10 @@ impl<'a> Item<'a> {
                 last_store_time_ms: rest.try_get_i64_le()?,
             },
             QUEUE_KIND => Self::Queue {
-                key: QueueKey { topic: TopicId(rest.try_get_u32_le()?), queue: rest.try_get_u32_le()? },
+                key: QueueKey {
+                    topic: TopicId(rest.try_get_u32_le()?),
+                    queue: rest.try_get_u32_le()?,
+                },
                 first: Offset(rest.try_get_u64_le()?),
                 end: Offset(rest.try_get_u64_le()?),
             },
@@ -97,9 +113,20 @@ impl<'a> Item<'a> {
                 let position = Position(rest.try_get_u64_le()?);
                 let tag_hash = rest.try_get_u32_le()?;
                 let record_bytes = rest.try_get_u32_le()?;
-                Self::Survivor(offset, Entry { position, tag_hash, record_bytes, bytes_before: 0 })
+                Self::Survivor(
+                    offset,
+                    Entry {
+                        position,
+                        tag_hash,
+                        record_bytes,
+                        bytes_before: 0,
+                    },
+                )
             }
-            MOVED_KIND => Self::Moved(Position(rest.try_get_u64_le()?), Position(rest.try_get_u64_le()?)),
+            MOVED_KIND => Self::Moved(
+                Position(rest.try_get_u64_le()?),
+                Position(rest.try_get_u64_le()?),
+            ),
             EVENT_KIND => Self::Event(bytes),
             END_KIND => Self::End,
             _ => return Err(io::Error::other("an item's kind is unknown")),
@@ -110,9 +137,16 @@ impl<'a> Item<'a> {
 impl<M: StateMachine> Snapshot<M> {
     /// Emits the snapshot's items, in the order in which they are stored.
     pub(crate) fn emit(&self, emit: &mut dyn FnMut(Item<'_>)) {
-        emit(Item::Start { start: self.head.start, last_store_time_ms: self.last_store_time_ms });
+        emit(Item::Start {
+            start: self.head.start,
+            last_store_time_ms: self.last_store_time_ms,
+        });
         for QueueSnapshot { key, head, end } in &self.queues {
-            emit(Item::Queue { key: *key, first: head.first, end: *end });
+            emit(Item::Queue {
+                key: *key,
+                first: head.first,
+                end: *end,
+            });
             for (offset, entry) in head.survivors() {
                 emit(Item::Survivor(*offset, *entry));
             }
@@ -127,16 +161,24 @@ impl<M: StateMachine> Snapshot<M> {
     /// Takes in any item but an event, which is for the caller to apply to `state`.
     pub(crate) fn add(&mut self, item: Item<'_>) {
         match item {
-            Item::Start { start, last_store_time_ms } => {
+            Item::Start {
+                start,
+                last_store_time_ms,
+            } => {
                 *self = Self {
-                    head: Arc::new(LogHead { start, moved: Vec::new() }),
+                    head: Arc::new(LogHead {
+                        start,
+                        moved: Vec::new(),
+                    }),
                     last_store_time_ms,
                     ..Self::default()
                 };
             }
-            Item::Queue { key, first, end } => {
-                self.queues.push(QueueSnapshot { key, head: Arc::new(QueueHead::at(first)), end })
-            }
+            Item::Queue { key, first, end } => self.queues.push(QueueSnapshot {
+                key,
+                head: Arc::new(QueueHead::at(first)),
+                end,
+            }),
             Item::Survivor(offset, entry) => {
                 if let Some(queue) = self.queues.last_mut() {
                     Arc::make_mut(&mut queue.head).add_survivor(offset, entry);

@@ -15,7 +15,12 @@ use crate::snapshot::{Item, Snapshot};
 pub trait StateMachine: Clone + Default + Send + Sync + 'static {
     /// Applies the event at `position`. An error means that the event is not understood, and stops
     /// the store.
-    fn apply(&mut self, position: Position, event: &[u8], queues: &mut Indexer) -> Result<(), String>;
+    fn apply(
+        &mut self,
+        position: Position,
+        event: &[u8],
+        queues: &mut Indexer,
+    ) -> Result<(), String>;
 
     /// Emits events that turn the default state into this one. They are applied at position 0.
     fn snapshot(&self, emit: &mut dyn FnMut(&[u8]));
@@ -69,10 +74,20 @@ impl<M: StateMachine> DerivedState<M> {
     }
 
     /// Applies the intact unit that starts `bytes`.
-    pub(crate) fn apply(&mut self, header: UnitHeader, position: Position, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn apply(
+        &mut self,
+        header: UnitHeader,
+        position: Position,
+        bytes: &[u8],
+    ) -> Result<()> {
         for record in header.records(position, bytes) {
-            let unknown = |cause| Error::UnknownRecord { position: record.position, cause };
-            let contents = record.contents().ok_or_else(|| unknown("its kind is unknown".into()))?;
+            let unknown = |cause| Error::UnknownRecord {
+                position: record.position,
+                cause,
+            };
+            let contents = record
+                .contents()
+                .ok_or_else(|| unknown("its kind is unknown".into()))?;
             if !contents.is_within(record.position) {
                 return Err(unknown("it points beyond the log".into()));
             }
@@ -82,7 +97,9 @@ impl<M: StateMachine> DerivedState<M> {
                     // Nothing is written between a trim's units, so an unfinished trim was cut short by a crash.
                     self.incoming = None;
                     if !self.is_awaiting_snapshot() {
-                        self.state.apply(record.position, event, &mut self.indexer).map_err(unknown)?;
+                        self.state
+                            .apply(record.position, event, &mut self.indexer)
+                            .map_err(unknown)?;
                     }
                 }
                 Contents::Moved(_) => {}
@@ -101,7 +118,9 @@ impl<M: StateMachine> DerivedState<M> {
         let snapshot = self.incoming.get_or_insert_default();
         match item {
             Item::Event(event) if needs_state => {
-                snapshot.state.apply(Position(0), event, &mut self.indexer)?
+                snapshot
+                    .state
+                    .apply(Position(0), event, &mut self.indexer)?
             }
             Item::End => {
                 if let Some(snapshot) = self.incoming.take() {
@@ -115,7 +134,12 @@ impl<M: StateMachine> DerivedState<M> {
 
     /// Moves the start of the log and of each queue to where a whole trim says.
     fn install(&mut self, snapshot: Snapshot<M>) {
-        let Snapshot { head, last_store_time_ms, queues, state } = snapshot;
+        let Snapshot {
+            head,
+            last_store_time_ms,
+            queues,
+            state,
+        } = snapshot;
         // A later trim has deleted segments that this one counts on. Replay will come to that later trim.
         if head.start < self.first_base {
             return;
@@ -124,7 +148,11 @@ impl<M: StateMachine> DerivedState<M> {
             self.state = state;
             self.indexer.last_store_time_ms = last_store_time_ms;
             // The events that were skipped may have deleted queues whose messages were indexed meanwhile.
-            self.indexer.remove_queues(|key| queues.binary_search_by_key(&key, |queue| queue.key).is_err());
+            self.indexer.remove_queues(|key| {
+                queues
+                    .binary_search_by_key(&key, |queue| queue.key)
+                    .is_err()
+            });
         }
         *self.head.write() = head;
         for queue in queues {

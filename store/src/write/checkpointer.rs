@@ -42,7 +42,8 @@ impl Checkpointer {
 
     pub(crate) fn is_due(&self, options: &Options, tail: &Tail, queue_count: usize) -> bool {
         let new_bytes = tail.end - self.last_end;
-        let extra_bytes = queue_count.saturating_sub(FREE_QUEUES) as u64 * CHECKPOINT_BYTES_PER_QUEUE;
+        let extra_bytes =
+            queue_count.saturating_sub(FREE_QUEUES) as u64 * CHECKPOINT_BYTES_PER_QUEUE;
         let has_grown = new_bytes >= options.checkpoint_bytes + extra_bytes;
         let has_been_trimmed = tail.log.head().start > self.last_log_start;
         let is_stale = new_bytes > 0 && self.last_time.elapsed() >= options.checkpoint_interval;
@@ -57,13 +58,18 @@ impl Checkpointer {
         derived: &mut DerivedState<M>,
         confirmer: &Arc<Confirmer<M>>,
     ) {
-        let is_running = self.thread.as_ref().is_some_and(|thread| !thread.is_finished());
+        let is_running = self
+            .thread
+            .as_ref()
+            .is_some_and(|thread| !thread.is_finished());
         if is_running || confirmer.failure().is_some() {
             return;
         }
         self.last_end = tail.end;
         self.last_time = Instant::now();
-        let Some(checkpoint) = PendingCheckpoint::take(derived) else { return };
+        let Some(checkpoint) = PendingCheckpoint::take(derived) else {
+            return;
+        };
         self.last_log_start = checkpoint.snapshot.head.start;
 
         let run = {
@@ -72,14 +78,18 @@ impl Checkpointer {
             let dir = Arc::clone(&tail.dir);
             let confirmer = Arc::clone(confirmer);
             move || {
-                let outcome = confirmer
-                    .fail_on_panic("checkpoint", || save(checkpoint, &data_dir, &log, &dir, &confirmer));
+                let outcome = confirmer.fail_on_panic("checkpoint", || {
+                    save(checkpoint, &data_dir, &log, &dir, &confirmer)
+                });
                 if let Ok(Err(error)) = outcome {
                     confirmer.fail(&error);
                 }
             }
         };
-        match thread::Builder::new().name("mrmq-checkpoint".into()).spawn(run) {
+        match thread::Builder::new()
+            .name("mrmq-checkpoint".into())
+            .spawn(run)
+        {
             Ok(thread) => self.thread = Some(thread),
             Err(cause) => confirmer.fail(&while_trying("checkpoint", data_dir)(cause)),
         }

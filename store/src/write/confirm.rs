@@ -170,7 +170,9 @@ impl<M> Confirmer<M> {
             FlushMode::Sync => progress.flushed,
             FlushMode::Async => progress.written,
         };
-        while let Some((batch, state)) = progress.unflushed.pop_front_if(|(batch, _)| batch.end <= stored_end)
+        while let Some((batch, state)) = progress
+            .unflushed
+            .pop_front_if(|(batch, _)| batch.end <= stored_end)
         {
             *published = state;
             progress.unreplicated.push_back(batch);
@@ -181,8 +183,14 @@ impl<M> Confirmer<M> {
             Replica::Unneeded => stored_end,
             Replica::Present(end) | Replica::Away(end) => end,
         };
-        let confirmed = progress.unreplicated.partition_point(|batch| batch.end <= replicated_end);
-        for batch in progress.unreplicated.range(..confirmed).filter(|batch| !batch.queue_ends.is_empty()) {
+        let confirmed = progress
+            .unreplicated
+            .partition_point(|batch| batch.end <= replicated_end);
+        for batch in progress
+            .unreplicated
+            .range(..confirmed)
+            .filter(|batch| !batch.queue_ends.is_empty())
+        {
             for (queue, end) in &batch.queue_ends {
                 queue.confirm(*end);
             }
@@ -200,10 +208,17 @@ impl<M> Confirmer<M> {
             progress.written
         });
 
-        let queue_ends = progress.unreplicated.range(..confirmed).flat_map(|batch| &batch.queue_ends);
+        let queue_ends = progress
+            .unreplicated
+            .range(..confirmed)
+            .flat_map(|batch| &batch.queue_ends);
         let mut grown = queue_ends.map(|(queue, _)| queue.key);
         (progress.listener)(&state, &mut grown);
-        for job in progress.unreplicated.drain(..confirmed).flat_map(|batch| batch.completions) {
+        for job in progress
+            .unreplicated
+            .drain(..confirmed)
+            .flat_map(|batch| batch.completions)
+        {
             (job.answer)(Ok(()));
         }
         if matches!(progress.replica, Replica::Away(_)) {
@@ -230,7 +245,11 @@ impl<M> Confirmer<M> {
 
     /// Runs the body of one of the store's threads. If that panics, the store fails, so that nothing is left waiting
     /// for the thread.
-    pub(crate) fn fail_on_panic<T>(&self, thread_name: &str, body: impl FnOnce() -> T) -> Result<T> {
+    pub(crate) fn fail_on_panic<T>(
+        &self,
+        thread_name: &str,
+        body: impl FnOnce() -> T,
+    ) -> Result<T> {
         // Whatever the body leaves half changed is never built on, since a failed store runs no job and saves no
         // checkpoint.
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).map_err(|panic| {
@@ -263,9 +282,11 @@ impl<M> Confirmer<M> {
         let end = progress.written;
         progress.wanted = end;
         self.flush_wanted.notify_one();
-        self.flush_done
-            .wait_while(&mut progress, |progress| progress.flushed < end && self.failure().is_none());
-        self.failure().map_or(Ok(()), |failure| Err(Error::Unconfirmed(failure)))
+        self.flush_done.wait_while(&mut progress, |progress| {
+            progress.flushed < end && self.failure().is_none()
+        });
+        self.failure()
+            .map_or(Ok(()), |failure| Err(Error::Unconfirmed(failure)))
     }
 
     /// Ends [`Self::run_flusher`].
@@ -282,9 +303,14 @@ impl<M> Confirmer<M> {
             self.flush_wanted.wait_while(&mut progress, |progress| {
                 progress.written == progress.flushed && !progress.closed
             });
-            let can_wait =
-                |progress: &mut Progress<M>| progress.wanted <= progress.flushed && !progress.closed;
-            self.flush_wanted.wait_while_until(&mut progress, can_wait, last_sync + options.flush_interval);
+            let can_wait = |progress: &mut Progress<M>| {
+                progress.wanted <= progress.flushed && !progress.closed
+            };
+            self.flush_wanted.wait_while_until(
+                &mut progress,
+                can_wait,
+                last_sync + options.flush_interval,
+            );
             if progress.closed {
                 return;
             }
@@ -313,7 +339,11 @@ fn answer_without_replica(batches: impl Iterator<Item = WriteBatch>) -> Option<W
     let mut hidden: Option<WriteBatch> = None;
     for mut batch in batches {
         for job in batch.completions.drain(..) {
-            (job.answer)(if job.requires_replica { Err(Error::ReplicaTimeout) } else { Ok(()) });
+            (job.answer)(if job.requires_replica {
+                Err(Error::ReplicaTimeout)
+            } else {
+                Ok(())
+            });
         }
         if !batch.queue_ends.is_empty() {
             if let Some(earlier) = hidden {

@@ -34,22 +34,32 @@ pub(crate) enum FreeSpace {
 
 impl Options {
     fn spare_bytes(&self) -> u64 {
-        self.segment_bytes.min(MAX_SPARE_BYTES).next_multiple_of(SEGMENT_GRAIN_BYTES)
+        self.segment_bytes
+            .min(MAX_SPARE_BYTES)
+            .next_multiple_of(SEGMENT_GRAIN_BYTES)
     }
 
     pub(crate) fn disk_space(&self) -> Result<DiskSpace> {
-        self.disk.space(&self.dir).map_err(while_trying("measure", &self.dir))
+        self.disk
+            .space(&self.dir)
+            .map_err(while_trying("measure", &self.dir))
     }
 
     /// Data may take another segment only if that leaves room to trim one that is all survivors, and some for the
     /// indexes and the checkpoint.
     fn check_room_for(&self, segment_bytes: u64) -> Result<()> {
         let needed_bytes = segment_bytes + self.segment_bytes + self.spare_bytes();
-        if self.disk_space()?.available_bytes >= needed_bytes { Ok(()) } else { Err(self.disk_full()) }
+        if self.disk_space()?.available_bytes >= needed_bytes {
+            Ok(())
+        } else {
+            Err(self.disk_full())
+        }
     }
 
     fn disk_full(&self) -> Error {
-        Error::DiskFull { dir: self.dir.clone() }
+        Error::DiskFull {
+            dir: self.dir.clone(),
+        }
     }
 }
 
@@ -58,7 +68,11 @@ impl<M: StateMachine> Writer<M> {
     pub fn require_room(&mut self) -> Result<()> {
         self.adds_data = true;
         let is_short = self.is_short_of_space()?;
-        if is_short { Err(self.options.disk_full()) } else { Ok(()) }
+        if is_short {
+            Err(self.options.disk_full())
+        } else {
+            Ok(())
+        }
     }
 
     /// Whether new data is being refused for lack of space. While it is, a call looks for room again, at most every
@@ -66,10 +80,12 @@ impl<M: StateMachine> Writer<M> {
     pub fn is_short_of_space(&mut self) -> Result<bool> {
         let checked = match self.free_space {
             FreeSpace::Enough => return Ok(false),
-            FreeSpace::Short { checked_at } if checked_at.elapsed() < RECHECK_INTERVAL => return Ok(true),
-            FreeSpace::Short { .. } => {
-                self.make_spare().and_then(|()| self.options.check_room_for(self.options.segment_bytes))
+            FreeSpace::Short { checked_at } if checked_at.elapsed() < RECHECK_INTERVAL => {
+                return Ok(true);
             }
+            FreeSpace::Short { .. } => self
+                .make_spare()
+                .and_then(|()| self.options.check_room_for(self.options.segment_bytes)),
             FreeSpace::Unchecked => self.make_spare(),
         };
         match self.note_shortage(checked) {
@@ -88,7 +104,8 @@ impl<M: StateMachine> Writer<M> {
     /// About how much can still be appended by writes that add no data, the spare included.
     pub fn room_bytes(&self) -> Result<u64> {
         let segments = self.options.disk_space()?.available_bytes / self.options.segment_bytes;
-        let allocated_bytes = (self.tail.segment_end() - self.tail.end) + self.tail.dir.spare_bytes();
+        let allocated_bytes =
+            (self.tail.segment_end() - self.tail.end) + self.tail.dir.spare_bytes();
         Ok(allocated_bytes + segments * self.options.segment_bytes)
     }
 
@@ -101,7 +118,9 @@ impl<M: StateMachine> Writer<M> {
     pub(crate) fn note_shortage<T>(&mut self, outcome: Result<T>) -> Result<T> {
         match outcome {
             Err(error) if error.is_disk_full() => {
-                self.free_space = FreeSpace::Short { checked_at: Instant::now() };
+                self.free_space = FreeSpace::Short {
+                    checked_at: Instant::now(),
+                };
                 Err(self.options.disk_full())
             }
             other => other,
@@ -113,10 +132,16 @@ impl<M: StateMachine> Writer<M> {
     pub(crate) fn make_next_for(&mut self, unit_bytes: usize) -> Result<OpenSegment> {
         let len_bytes = self.tail.segment_bytes_for(unit_bytes);
         let spare_bytes = self.options.spare_bytes();
-        let room = if self.adds_data { self.options.check_room_for(len_bytes) } else { Ok(()) };
+        let room = if self.adds_data {
+            self.options.check_room_for(len_bytes)
+        } else {
+            Ok(())
+        };
         let made = room.and_then(|()| self.tail.make_next(len_bytes, Blocks::Fresh));
         match self.note_shortage(made) {
-            Err(Error::DiskFull { .. }) if !self.adds_data && (unit_bytes as u64) < spare_bytes / 2 => {
+            Err(Error::DiskFull { .. })
+                if !self.adds_data && (unit_bytes as u64) < spare_bytes / 2 =>
+            {
                 let made = self.tail.make_next(spare_bytes, Blocks::Spare);
                 self.note_shortage(made)
             }

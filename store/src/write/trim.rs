@@ -40,7 +40,10 @@ pub struct Trim {
 impl Trim {
     /// The offsets of a queue that will have no message afterwards.
     pub fn trimmed_ranges(&self, queue: QueueKey) -> Vec<Range<Offset>> {
-        self.queues.get(&queue).map(|head| head.trimmed_ranges()).unwrap_or_default()
+        self.queues
+            .get(&queue)
+            .map(|head| head.trimmed_ranges())
+            .unwrap_or_default()
     }
 }
 
@@ -68,7 +71,9 @@ impl Reader {
         let mut queues = BTreeMap::new();
         let mut survivors = events;
         for key in self.queue_keys() {
-            let Some(mut queue) = self.queue_with_unconfirmed(key) else { continue };
+            let Some(mut queue) = self.queue_with_unconfirmed(key) else {
+                continue;
+            };
             let first = queue.offset_at_position(start).max(queue.head.first);
             let mut head = QueueHead::at(first);
             for range in kept(key) {
@@ -85,7 +90,10 @@ impl Reader {
         // Highest first, since survivors are copied from the end of the list.
         survivors.sort_unstable_by(|a, b| b.cmp(a));
         let old_head = self.log.head();
-        let mut head = LogHead { start, moved: Vec::new() };
+        let mut head = LogHead {
+            start,
+            moved: Vec::new(),
+        };
         let mut uncopied = Vec::new();
         for first in survivors {
             match old_head.moved_to(first) {
@@ -94,7 +102,11 @@ impl Reader {
                 _ => uncopied.push(first),
             }
         }
-        Ok(Trim { head, queues, uncopied })
+        Ok(Trim {
+            head,
+            queues,
+            uncopied,
+        })
     }
 }
 
@@ -106,7 +118,11 @@ impl<M: StateMachine> Writer<M> {
 
     /// Carries out a trim whose survivors have been copied. `finish` adds to its last unit.
     pub fn trim(&mut self, trim: Trim, finish: impl Fn(&mut Unit<'_>)) -> Result<()> {
-        let Trim { mut head, mut queues, uncopied } = trim;
+        let Trim {
+            mut head,
+            mut queues,
+            uncopied,
+        } = trim;
         assert!(uncopied.is_empty(), "a trim would lose its survivors");
 
         // The snapshot is of the present state, but with the heads that the log and the queues will have.
@@ -161,7 +177,10 @@ impl SurvivorPage {
     /// Reads the records at the positions that it takes from the end of `uncopied`. It blocks.
     pub(crate) fn read(reader: &Reader, uncopied: &mut Vec<Position>) -> Result<Self> {
         let mut cursor = LogCursor::new(&reader.log);
-        let mut page = Self { records: Vec::new(), bytes: 0 };
+        let mut page = Self {
+            records: Vec::new(),
+            bytes: 0,
+        };
         while page.bytes < UNIT_BYTES {
             let Some(first) = uncopied.pop() else { break };
             let record = cursor.read(first)?;

@@ -58,17 +58,29 @@ impl<'a> Unit<'a> {
         tag_hash: u32,
         write_payload: impl FnOnce(&mut Vec<u8>),
     ) -> Offset {
-        let end = self.queue_ends.entry(queue).or_insert_with(|| self.indexer.end_offset(queue));
+        let end = self
+            .queue_ends
+            .entry(queue)
+            .or_insert_with(|| self.indexer.end_offset(queue));
         let offset = *end;
         *end = offset + 1;
         self.record(
-            Kind::Message(MessageHeader { queue, offset, store_time_ms: self.store_time_ms, tag_hash }),
+            Kind::Message(MessageHeader {
+                queue,
+                offset,
+                store_time_ms: self.store_time_ms,
+                tag_hash,
+            }),
             write_payload,
         );
         offset
     }
 
-    pub(crate) fn record(&mut self, kind: Kind, write_payload: impl FnOnce(&mut Vec<u8>)) -> Position {
+    pub(crate) fn record(
+        &mut self,
+        kind: Kind,
+        write_payload: impl FnOnce(&mut Vec<u8>),
+    ) -> Position {
         let position = self.position + self.bytes.len() as u64;
         let checksum = Record::write(self.bytes, self.salt, position, kind, write_payload);
         self.checksums.update(&checksum);
@@ -87,6 +99,9 @@ impl<'a> Unit<'a> {
         };
         self.bytes[..UNIT_HEADER_BYTES].copy_from_slice(&header.encode(self.salt, self.position));
         self.bytes.resize(header.unit_bytes(), 0);
-        BuiltUnit { header, queue_ends: self.queue_ends }
+        BuiltUnit {
+            header,
+            queue_ends: self.queue_ends,
+        }
     }
 }

@@ -81,7 +81,11 @@ impl<M: StateMachine> Writer<M> {
     /// Makes this job fail rather than be answered without the replica, if one is needed.
     pub fn require_replica(&mut self) -> Result<()> {
         self.requires_replica = !matches!(self.confirmer.replica(), Replica::Away(_));
-        if self.requires_replica { Ok(()) } else { Err(Error::ReplicaAway) }
+        if self.requires_replica {
+            Ok(())
+        } else {
+            Err(Error::ReplicaAway)
+        }
     }
 
     /// The offset that a queue's next message will get.
@@ -97,12 +101,21 @@ impl<M: StateMachine> Writer<M> {
     /// Appends and applies the unit that `build` fills. After an error, none of it is in the log.
     ///
     /// `build` runs again if the unit has to move to a new segment, so it must have no other effects.
-    pub fn append<T>(&mut self, now_ms: i64, mut build: impl FnMut(&mut Unit<'_>, &M) -> T) -> Result<T> {
+    pub fn append<T>(
+        &mut self,
+        now_ms: i64,
+        mut build: impl FnMut(&mut Unit<'_>, &M) -> T,
+    ) -> Result<T> {
         let flushed = self.confirmer.flushed();
         let (unit, output) = loop {
             // Store times fall only where the state machine has restarted them, so a queue can be searched by time.
             let store_time_ms = now_ms.max(self.derived.indexer.last_store_time_ms);
-            let mut unit = Unit::begin(&mut self.buffer, &self.tail, &self.derived.indexer, store_time_ms);
+            let mut unit = Unit::begin(
+                &mut self.buffer,
+                &self.tail,
+                &self.derived.indexer,
+                store_time_ms,
+            );
             let output = build(&mut unit, &self.derived.state);
             let unit = unit.finish(flushed);
             if self.tail.fits(self.buffer.len()) {
@@ -112,7 +125,10 @@ impl<M: StateMachine> Writer<M> {
         };
         // Room in the indexes comes first, so that a full disk leaves the log and the state as they were.
         for (queue, end) in unit.queue_ends {
-            let reserved = self.derived.indexer.reserve(queue, self.end_offset(queue)..end);
+            let reserved = self
+                .derived
+                .indexer
+                .reserve(queue, self.end_offset(queue)..end);
             self.note_shortage(reserved)?;
         }
         let applied = self.derived.apply(unit.header, self.tail.end, &self.buffer);
@@ -129,7 +145,9 @@ impl<M: StateMachine> Writer<M> {
     /// Moves to a new segment that has room for a unit.
     pub(crate) fn roll_for(&mut self, unit_bytes: usize) -> Result<()> {
         let next = self.make_next_for(unit_bytes)?;
-        self.tail.seal(self.confirmer.flushed()).inspect_err(|error| self.confirmer.fail(error))?;
+        self.tail
+            .seal(self.confirmer.flushed())
+            .inspect_err(|error| self.confirmer.fail(error))?;
         self.tail.move_to(next);
         Ok(())
     }
@@ -161,7 +179,11 @@ impl<M: StateMachine> Writer<M> {
             if flow.is_break() {
                 return;
             }
-            if self.checkpointer.is_due(&self.options, &self.tail, self.derived.indexer.queue_count()) {
+            if self.checkpointer.is_due(
+                &self.options,
+                &self.tail,
+                self.derived.indexer.queue_count(),
+            ) {
                 self.start_checkpoint();
             }
         }
@@ -202,13 +224,22 @@ impl<M: StateMachine> Writer<M> {
     fn end_batch(&mut self, completions: Vec<Completion>) {
         let state = Arc::new(self.derived.state.clone());
         let queue_ends = self.derived.indexer.take_touched();
-        self.confirmer.add(WriteBatch { end: self.tail.end, queue_ends, completions }, state);
+        self.confirmer.add(
+            WriteBatch {
+                end: self.tail.end,
+                queue_ends,
+                completions,
+            },
+            state,
+        );
     }
 
     /// Adds an empty unit after the last real one, once that one is flushed. The empty unit's header records the flush.
     /// Without it, damage to the last real unit would pass for a torn tail.
     fn note_flush(&mut self) {
-        let is_due = self.unnoted_end.is_some_and(|end| end <= self.confirmer.flushed());
+        let is_due = self
+            .unnoted_end
+            .is_some_and(|end| end <= self.confirmer.flushed());
         if !is_due || self.confirmer.failure().is_some() {
             return;
         }
@@ -220,7 +251,12 @@ impl<M: StateMachine> Writer<M> {
     }
 
     fn start_checkpoint(&mut self) {
-        self.checkpointer.start(&self.options.dir, &self.tail, &mut self.derived, &self.confirmer);
+        self.checkpointer.start(
+            &self.options.dir,
+            &self.tail,
+            &mut self.derived,
+            &self.confirmer,
+        );
     }
 
     /// Leaves the log durable, with a checkpoint at its end, so that the next start replays nothing.

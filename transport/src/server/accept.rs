@@ -30,7 +30,11 @@ pub struct Peer {
 
 impl Peer {
     pub fn address_of<T>(request: &tonic::Request<T>) -> String {
-        request.extensions().get::<Self>().map(|peer| peer.address.to_string()).unwrap_or_default()
+        request
+            .extensions()
+            .get::<Self>()
+            .map(|peer| peer.address.to_string())
+            .unwrap_or_default()
     }
 }
 
@@ -60,7 +64,10 @@ pub(super) fn accepted(listener: TcpListener) -> impl Stream<Item = TcpStream> {
 
 /// The connections that begin HTTP/2 in time. The others are closed. From then on, pings find the connections
 /// that fall silent.
-pub(super) fn handshaken(listener: TcpListener, tls: Tls) -> impl Stream<Item = io::Result<Http2Stream>> {
+pub(super) fn handshaken(
+    listener: TcpListener,
+    tls: Tls,
+) -> impl Stream<Item = io::Result<Http2Stream>> {
     let handshakes = accepted(listener)
         .map(move |socket| tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake(socket, tls.clone())));
     handshakes
@@ -69,13 +76,22 @@ pub(super) fn handshaken(listener: TcpListener, tls: Tls) -> impl Stream<Item = 
 }
 
 /// Does a TLS handshake if the client's first byte begins one, and otherwise leaves the socket in plaintext.
-pub(super) async fn unwrap_tls(socket: TcpStream, tls: &Tls) -> io::Result<(Box<dyn Transport>, Peer)> {
+pub(super) async fn unwrap_tls(
+    socket: TcpStream,
+    tls: &Tls,
+) -> io::Result<(Box<dyn Transport>, Peer)> {
     socket.set_nodelay(true)?;
     let mut first = [0];
     socket.peek(&mut first).await?;
-    let peer = Peer { address: socket.peer_addr()?, is_tls: first == [TLS_HANDSHAKE_BYTE] };
+    let peer = Peer {
+        address: socket.peer_addr()?,
+        is_tls: first == [TLS_HANDSHAKE_BYTE],
+    };
     if peer.is_tls {
-        return Ok((Box::new(TlsAcceptor::from(Arc::clone(&tls.0)).accept(socket).await?), peer));
+        return Ok((
+            Box::new(TlsAcceptor::from(Arc::clone(&tls.0)).accept(socket).await?),
+            peer,
+        ));
     }
     Ok((Box::new(socket), peer))
 }
@@ -85,7 +101,11 @@ async fn handshake(socket: TcpStream, tls: Tls) -> io::Result<Http2Stream> {
     let mut preface = [0; HTTP2_PREFACE.len()];
     transport.read_exact(&mut preface).await?;
     if preface == HTTP2_PREFACE {
-        Ok(Http2Stream { preface: HTTP2_PREFACE, transport, peer })
+        Ok(Http2Stream {
+            preface: HTTP2_PREFACE,
+            transport,
+            peer,
+        })
     } else {
         Err(io::ErrorKind::InvalidData.into())
     }

@@ -22,7 +22,11 @@ use crate::prefix_first::PrefixFirst;
 /// The one call that needs no key. It says only whether the server is up, and a container's probe has no key.
 const HEALTH_CHECK_PATH: &str = "/grpc.health.v1.Health/Check";
 /// The calls that need a cluster key, by the beginning of their paths.
-const BETWEEN_SERVERS: [&str; 3] = ["/mrmq.v1.Peer/", "/mrmq.v1.Replica/", "/mrmq.v1.NameServer/Register"];
+const BETWEEN_SERVERS: [&str; 3] = [
+    "/mrmq.v1.Peer/",
+    "/mrmq.v1.Replica/",
+    "/mrmq.v1.NameServer/Register",
+];
 
 /// Passes a call on to `routes`, with its [`Principal`](crate::access::Principal).
 pub(super) async fn admit(
@@ -36,12 +40,20 @@ pub(super) async fn admit(
     }
     let (principal, outdated) = match security.authenticate(request.extensions().get(), &request) {
         Ok(known) => known,
-        Err(why) if path.strip_prefix('/').is_some_and(|path| path.starts_with(APACHE)) => {
+        Err(why)
+            if path
+                .strip_prefix('/')
+                .is_some_and(|path| path.starts_with(APACHE)) =>
+        {
             return Ok(refuse_apache(request, why).await);
         }
         Err(why) => return Ok(Status::unauthenticated(why).into_http()),
     };
-    if !principal.is_trusted() && BETWEEN_SERVERS.iter().any(|prefix| path.starts_with(prefix)) {
+    if !principal.is_trusted()
+        && BETWEEN_SERVERS
+            .iter()
+            .any(|prefix| path.starts_with(prefix))
+    {
         return Ok(Status::from(principal.denial("is not a cluster key")).into_http());
     }
     // A server with no keys dials any host in plaintext, so a call that it passes on must not carry a client's proof.
@@ -53,8 +65,12 @@ pub(super) async fn admit(
     }
     request.extensions_mut().insert(principal);
     let request = request.map(PrefixFirst::wrap);
-    let Some(outdated) = outdated else { return routes.oneshot(request).await };
-    let response = routes.oneshot(request.map(|body| UntilOutdated::wrap(body, &outdated))).await?;
+    let Some(outdated) = outdated else {
+        return routes.oneshot(request).await;
+    };
+    let response = routes
+        .oneshot(request.map(|body| UntilOutdated::wrap(body, &outdated)))
+        .await?;
     Ok(response.map(|body| UntilOutdated::wrap(body, &outdated)))
 }
 
@@ -62,10 +78,17 @@ pub(super) async fn admit(
 /// message. Every response has it as its first field, so one type of response serves for all calls.
 async fn refuse_apache(request: Request<Body>, why: &'static str) -> Response<Body> {
     let refuse = move |_: tonic::Request<tonic::Streaming<()>>| async move {
-        let status = Some(apache::Status { code: apache::Code::Unauthorized.into(), message: why.into() });
-        Ok(tonic::Response::new(stream::iter([Ok(apache::HeartbeatResponse { status })])))
+        let status = Some(apache::Status {
+            code: apache::Code::Unauthorized.into(),
+            message: why.into(),
+        });
+        Ok(tonic::Response::new(stream::iter([Ok(
+            apache::HeartbeatResponse { status },
+        )])))
     };
-    tonic::server::Grpc::new(Codec::default()).streaming(service_fn(refuse), request).await
+    tonic::server::Grpc::new(Codec::default())
+        .streaming(service_fn(refuse), request)
+        .await
 }
 
 /// One half of a call, which breaks when the key that it was made with changes. The client then calls again, and is
@@ -77,7 +100,10 @@ struct UntilOutdated {
 
 impl UntilOutdated {
     fn wrap(body: Body, outdated: &CancellationToken) -> Body {
-        Body::new(Self { body, outdated: Box::pin(outdated.clone().cancelled_owned()) })
+        Body::new(Self {
+            body,
+            outdated: Box::pin(outdated.clone().cancelled_owned()),
+        })
     }
 }
 
@@ -90,7 +116,9 @@ impl hyper::body::Body for UntilOutdated {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         match self.outdated.as_mut().poll(context) {
-            Poll::Ready(()) => Poll::Ready(Some(Err(Status::unavailable("the access key has changed")))),
+            Poll::Ready(()) => {
+                Poll::Ready(Some(Err(Status::unavailable("the access key has changed"))))
+            }
             Poll::Pending => Pin::new(&mut self.body).poll_frame(context),
         }
     }

@@ -54,26 +54,48 @@ pub(super) struct Keys {
 
 fn check_entry(
     name: String,
-    Entry { secret, cluster, monitor, topics, groups }: Entry,
+    Entry {
+        secret,
+        cluster,
+        monitor,
+        topics,
+        groups,
+    }: Entry,
 ) -> Result<Key, Invalid> {
     Credentials::check_key(&name)?;
-    let secret =
-        secret.as_str().filter(|secret| secret.len() >= SHORTEST_SECRET_BYTES && secret.trim() == *secret);
+    let secret = secret
+        .as_str()
+        .filter(|secret| secret.len() >= SHORTEST_SECRET_BYTES && secret.trim() == *secret);
     let secret = secret.ok_or_else(|| {
         Invalid(format!("the secret of {name} must be quoted text of {SHORTEST_SECRET_BYTES} bytes or more, with no blanks around it"))
     })?;
     for pattern in topics.keys().chain(groups.keys()) {
         let stem = pattern.strip_suffix('*').unwrap_or(pattern);
         let is_name = !pattern.is_empty()
-            && stem.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-%|".contains(&byte));
-        require!(is_name, "{name} has {pattern:?}, which is not a name, or the beginning of one and *");
+            && stem
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"_-%|".contains(&byte));
+        require!(
+            is_name,
+            "{name} has {pattern:?}, which is not a name, or the beginning of one and *"
+        );
     }
     require!(
         !groups.values().flatten().any(|right| *right == Right::Send),
         "{name} has send on a group; that is a right on topics"
     );
-    let principal = Principal::new(Rights { key: name, cluster, monitor, topics, groups });
-    Ok(Key { secret: secret.into(), principal, outdated: CancellationToken::new() })
+    let principal = Principal::new(Rights {
+        key: name,
+        cluster,
+        monitor,
+        topics,
+        groups,
+    });
+    Ok(Key {
+        secret: secret.into(),
+        principal,
+        outdated: CancellationToken::new(),
+    })
 }
 
 fn read_text(path: &Path) -> Result<String, Invalid> {
@@ -83,9 +105,13 @@ fn read_text(path: &Path) -> Result<String, Invalid> {
 fn parse(text: &str) -> Result<BTreeMap<String, Key>, Invalid> {
     let entries: BTreeMap<String, Entry> = toml::from_str(text).map_err(|error| {
         // The parser's own report shows the line, and a value of the wrong type, and either may be a secret.
-        let line = error
-            .span()
-            .map_or(1, |span| text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1);
+        let line = error.span().map_or(1, |span| {
+            text.bytes()
+                .take(span.start)
+                .filter(|byte| *byte == b'\n')
+                .count()
+                + 1
+        });
         let cause = error.message();
         match cause.rsplit_once(", expected") {
             Some((_, what)) if cause.starts_with("invalid type") => {
@@ -95,7 +121,10 @@ fn parse(text: &str) -> Result<BTreeMap<String, Key>, Invalid> {
         }
     })?;
     let check = |(name, entry): (String, Entry)| Ok((name.clone(), check_entry(name, entry)?));
-    let keys: BTreeMap<_, _> = entries.into_iter().map(check).collect::<Result<_, Invalid>>()?;
+    let keys: BTreeMap<_, _> = entries
+        .into_iter()
+        .map(check)
+        .collect::<Result<_, Invalid>>()?;
     require!(
         keys.values().any(|key| key.principal.is_trusted()),
         "it needs a key with `cluster = true`, for the servers to use"
@@ -106,8 +135,12 @@ fn parse(text: &str) -> Result<BTreeMap<String, Key>, Invalid> {
 impl Keys {
     pub(super) fn load(path: &Path) -> Result<Self, Invalid> {
         let keys = read_text(path).and_then(|text| parse(&text));
-        let keys = keys.map_err(|cause| Invalid(format!("the access file {}: {cause}", path.display())))?;
-        Ok(Self { path: path.into(), by_name: keys.into() })
+        let keys =
+            keys.map_err(|cause| Invalid(format!("the access file {}: {cause}", path.display())))?;
+        Ok(Self {
+            path: path.into(),
+            by_name: keys.into(),
+        })
     }
 
     /// Reloads the file whenever its text changes, for ever. While the file cannot be used, the keys stay as
@@ -123,7 +156,10 @@ impl Keys {
                 match text.and_then(|text| parse(&text)) {
                     Ok(keys) => self.replace(keys),
                     Err(cause) => {
-                        tracing::error!("the access file {} is not reloaded: {cause}", self.path.display())
+                        tracing::error!(
+                            "the access file {} is not reloaded: {cause}",
+                            self.path.display()
+                        )
                     }
                 }
             }
@@ -137,7 +173,9 @@ impl Keys {
         let mut unchanged = 0;
         for (name, old) in keys.iter() {
             match new.get_mut(name) {
-                Some(key) if key.secret == old.secret && key.principal.rights == old.principal.rights => {
+                Some(key)
+                    if key.secret == old.secret && key.principal.rights == old.principal.rights =>
+                {
                     // The calls in progress hold the old key's token, which a later change must still cancel.
                     *key = old.clone();
                     unchanged += 1;
@@ -166,10 +204,18 @@ impl Keys {
         let is_proved = match claim.proof {
             Proof::Secret(secret) => secret.as_bytes().ct_eq(key.secret.as_bytes()),
             Proof::Signature(claimed) => {
-                let signer = hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, key.secret.as_bytes());
+                let signer =
+                    hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, key.secret.as_bytes());
                 let signature = hmac::sign(&signer, headers.get(SIGNED_HEADER)?.as_bytes());
-                let hex: String = signature.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-                claimed.to_ascii_lowercase().as_bytes().ct_eq(hex.as_bytes())
+                let hex: String = signature
+                    .as_ref()
+                    .iter()
+                    .map(|byte| format!("{byte:02x}"))
+                    .collect();
+                claimed
+                    .to_ascii_lowercase()
+                    .as_bytes()
+                    .ct_eq(hex.as_bytes())
             }
         };
         bool::from(is_proved).then(|| key.clone())
@@ -181,7 +227,9 @@ impl Keys {
         if !headers.contains_key(AUTHORIZATION) {
             return "(none)".into();
         }
-        let Some(Claim { name, proof }) = Claim::parse(headers) else { return "(malformed)".into() };
+        let Some(Claim { name, proof }) = Claim::parse(headers) else {
+            return "(malformed)".into();
+        };
         let keys = self.by_name.read();
         if keys.contains_key(&name) {
             return name;
@@ -219,13 +267,24 @@ impl Claim {
     fn parse(headers: &HeaderMap) -> Option<Self> {
         let (scheme, rest) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
         if scheme.eq_ignore_ascii_case("Basic") {
-            let pair = base64::engine::general_purpose::STANDARD.decode(rest.trim()).ok()?;
+            let pair = base64::engine::general_purpose::STANDARD
+                .decode(rest.trim())
+                .ok()?;
             let (name, secret) = str::from_utf8(&pair).ok()?.split_once(':')?;
-            return Some(Self { name: name.into(), proof: Proof::Secret(secret.into()) });
+            return Some(Self {
+                name: name.into(),
+                proof: Proof::Secret(secret.into()),
+            });
         }
-        let field = |name| rest.split(',').find_map(|field| field.trim().strip_prefix(name));
+        let field = |name| {
+            rest.split(',')
+                .find_map(|field| field.trim().strip_prefix(name))
+        };
         // Go and C++ add a region and a service to the key.
         let name = field("Credential=")?.split('/').next()?;
-        Some(Self { name: name.into(), proof: Proof::Signature(field("Signature=")?.into()) })
+        Some(Self {
+            name: name.into(),
+            proof: Proof::Signature(field("Signature=")?.into()),
+        })
     }
 }

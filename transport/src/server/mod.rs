@@ -57,7 +57,9 @@ impl GrpcServer {
     pub async fn new(routes: Routes, names: &[&str]) -> io::Result<Self> {
         let (health, health_service) = tonic_health::server::health_reporter();
         for name in names {
-            health.set_service_status(name, ServingStatus::Serving).await;
+            health
+                .set_service_status(name, ServingStatus::Serving)
+                .await;
         }
         let reflection = || {
             let mut builder = tonic_reflection::server::Builder::configure()
@@ -86,8 +88,9 @@ impl GrpcServer {
     ) -> io::Result<()> {
         let gate_security = security.clone();
         let routes = self.routes.prepare();
-        let gate =
-            tower::service_fn(move |request| gate::admit(gate_security.clone(), routes.clone(), request));
+        let gate = tower::service_fn(move |request| {
+            gate::admit(gate_security.clone(), routes.clone(), request)
+        });
         let serving = Server::builder()
             .http2_keepalive_interval(Some(silence_limit / 3))
             .http2_keepalive_timeout(Some(silence_limit / 3 * 2))
@@ -126,6 +129,8 @@ impl GrpcServer {
 /// Reports every service, and the server as a whole, as not serving.
 pub async fn report_unhealthy(health: &HealthReporter, names: &[&str]) {
     for name in names.iter().chain(&[""]) {
-        health.set_service_status(name, ServingStatus::NotServing).await;
+        health
+            .set_service_status(name, ServingStatus::NotServing)
+            .await;
     }
 }

@@ -54,15 +54,27 @@ impl Scrape {
         self.add(name, help, gauge);
     }
 
-    pub fn gauges(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, u64)>) {
+    pub fn gauges(
+        &mut self,
+        name: &str,
+        help: &str,
+        values: impl IntoIterator<Item = (Labels, u64)>,
+    ) {
         let family = Family::<Labels, Gauge>::default();
         for (labels, value) in values {
-            family.get_or_create(&labels).set(value.try_into().unwrap_or(i64::MAX));
+            family
+                .get_or_create(&labels)
+                .set(value.try_into().unwrap_or(i64::MAX));
         }
         self.add(name, help, family);
     }
 
-    pub fn counters(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, u64)>) {
+    pub fn counters(
+        &mut self,
+        name: &str,
+        help: &str,
+        values: impl IntoIterator<Item = (Labels, u64)>,
+    ) {
         let family = Family::<Labels, Counter>::default();
         for (labels, value) in values {
             family.get_or_create(&labels).inc_by(value);
@@ -79,7 +91,11 @@ pub async fn monitor<Never>(
 ) -> Never {
     let tls = security.tls.for_http1();
     let mut connections = FuturesUnordered::new();
-    let mut sockets = std::pin::pin!(stream::iter(listener).flat_map(accepted).chain(stream::pending()));
+    let mut sockets = std::pin::pin!(
+        stream::iter(listener)
+            .flat_map(accepted)
+            .chain(stream::pending())
+    );
     loop {
         tokio::select! {
             Some(socket) = sockets.next(), if connections.len() < MAX_CONNECTIONS => {
@@ -94,7 +110,10 @@ pub async fn monitor<Never>(
 /// questions to [`serve`], which can.
 enum Question {
     Unreadiness(oneshot::Sender<Option<String>>),
-    Metrics { reader: Principal, reply: oneshot::Sender<String> },
+    Metrics {
+        reader: Principal,
+        reply: oneshot::Sender<String>,
+    },
 }
 
 /// What the handlers of one connection are given.
@@ -106,23 +125,40 @@ struct HandlerState {
 }
 
 impl HandlerState {
-    async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Question) -> Result<T, StatusCode> {
+    async fn ask<T>(
+        &self,
+        question: impl FnOnce(oneshot::Sender<T>) -> Question,
+    ) -> Result<T, StatusCode> {
         let (reply, answer) = oneshot::channel();
-        self.questions.send(question(reply)).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
+        self.questions
+            .send(question(reply))
+            .await
+            .map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
         answer.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
     }
 }
 
 /// Serves the one request of a connection.
 async fn serve(socket: TcpStream, tls: &Tls, security: &Security, server: &impl Monitored) {
-    let Ok((transport, peer)) = unwrap_tls(socket, tls).await else { return };
+    let Ok((transport, peer)) = unwrap_tls(socket, tls).await else {
+        return;
+    };
     let (questions, asked) = mpsc::channel(1);
     let router = Router::new()
         .route("/livez", any(async || "alive\n"))
         .route("/readyz", any(readiness))
         .route("/metrics", any(metrics))
-        .fallback(async || (StatusCode::NOT_FOUND, "there are /metrics, /livez and /readyz\n"))
-        .with_state(HandlerState { peer, security: security.clone(), questions });
+        .fallback(async || {
+            (
+                StatusCode::NOT_FOUND,
+                "there are /metrics, /livez and /readyz\n",
+            )
+        })
+        .with_state(HandlerState {
+            peer,
+            security: security.clone(),
+            questions,
+        });
     let connection = hyper::server::conn::http1::Builder::new()
         .keep_alive(false)
         .serve_connection(TokioIo::new(transport), TowerToHyperService::new(router));
@@ -141,7 +177,11 @@ async fn answer_questions(mut asked: mpsc::Receiver<Question>, server: &impl Mon
             }
             Question::Metrics { reader, reply } => {
                 let mut scrape = Scrape(Registry::with_prefix("mrmq"));
-                scrape.gauge("ready", "Whether /readyz succeeds", server.unreadiness().is_none().into());
+                scrape.gauge(
+                    "ready",
+                    "Whether /readyz succeeds",
+                    server.unreadiness().is_none().into(),
+                );
                 server.measure(&reader, &mut scrape).await;
                 let mut text = String::new();
                 // Writing to a string cannot fail.
@@ -159,7 +199,10 @@ async fn readiness(State(state): State<HandlerState>) -> Result<Response, Status
     })
 }
 
-async fn metrics(State(state): State<HandlerState>, request: Request) -> Result<Response, StatusCode> {
+async fn metrics(
+    State(state): State<HandlerState>,
+    request: Request,
+) -> Result<Response, StatusCode> {
     let reader = match state.security.authenticate(Some(&state.peer), &request) {
         Ok((caller, _)) if caller.rights.monitor => Principal::trusted(),
         Ok((caller, _)) => caller,
@@ -168,6 +211,8 @@ async fn metrics(State(state): State<HandlerState>, request: Request) -> Result<
             return Ok((StatusCode::UNAUTHORIZED, challenge, format!("{why}\n")).into_response());
         }
     };
-    let text = state.ask(|reply| Question::Metrics { reader, reply }).await?;
+    let text = state
+        .ask(|reply| Question::Metrics { reader, reply })
+        .await?;
     Ok(([(CONTENT_TYPE, OPEN_METRICS)], text).into_response())
 }

@@ -66,7 +66,10 @@ impl RefusalLog {
     pub(super) fn end_period(&self) {
         let Period { left_out, .. } = std::mem::take(&mut *self.0.lock());
         if left_out > 0 {
-            tracing::warn!(left_out, "more calls were refused for their access keys than were logged");
+            tracing::warn!(
+                left_out,
+                "more calls were refused for their access keys than were logged"
+            );
         }
     }
 
@@ -91,7 +94,11 @@ impl Call {
 
     /// `key` must be fit for a log: a checked name, and never a secret.
     pub(crate) fn log_refusal(&self, key: &str, reason: &str) {
-        let line = Line { key: key.into(), path: self.path.clone(), reason: reason.into() };
+        let line = Line {
+            key: key.into(),
+            path: self.path.clone(),
+            reason: reason.into(),
+        };
         if self.log.admit(self.from.map(|address| address.ip()), line) {
             tracing::warn!(
                 key,

@@ -46,7 +46,9 @@ impl SecuritySettings {
     /// Refuses to expose a server beyond this host by accident.
     pub fn check_exposure(&self, address: SocketAddr) -> Result<(), Invalid> {
         require!(
-            address.ip().to_canonical().is_loopback() || self.allow_anonymous || self.access_file.is_some(),
+            address.ip().to_canonical().is_loopback()
+                || self.allow_anonymous
+                || self.access_file.is_some(),
             "listening on {address} would let anyone who can reach it use this server; listen on 127.0.0.1, give it \
              an access file, or pass --allow-anonymous if the network is trusted"
         );
@@ -57,7 +59,9 @@ impl SecuritySettings {
         &self,
         address: Option<SocketAddr>,
     ) -> Result<Option<TcpListener>, Invalid> {
-        let Some(address) = address else { return Ok(None) };
+        let Some(address) = address else {
+            return Ok(None);
+        };
         self.check_exposure(address)?;
         TcpListener::bind(address)
             .await
@@ -67,7 +71,12 @@ impl SecuritySettings {
 
     /// `host` is what others call this server.
     pub fn load(&self, host: &str) -> Result<Security, Invalid> {
-        let keys = self.access_file.as_deref().map(Keys::load).transpose()?.map(Arc::new);
+        let keys = self
+            .access_file
+            .as_deref()
+            .map(Keys::load)
+            .transpose()?
+            .map(Arc::new);
         let mut dialer = Dialer::new(self.trust.as_ref())?
             .allowing_plaintext_credentials(self.allow_plaintext_credentials);
         dialer.side = Side::Server;
@@ -93,10 +102,18 @@ impl Security {
         peer: Option<&Peer>,
         request: &Request<B>,
     ) -> Result<(Principal, Option<CancellationToken>), &'static str> {
-        let Some(keys) = &self.keys else { return Ok((Principal::trusted(), None)) };
+        let Some(keys) = &self.keys else {
+            return Ok((Principal::trusted(), None));
+        };
         let call = Call::new(&self.refusals, peer, request);
         match self.check_proof(keys, peer, request.headers()) {
-            Ok(key) => Ok((Principal { call: Some(Arc::new(call)), ..key.principal }, Some(key.outdated))),
+            Ok(key) => Ok((
+                Principal {
+                    call: Some(Arc::new(call)),
+                    ..key.principal
+                },
+                Some(key.outdated),
+            )),
             Err(why) => {
                 call.log_refusal(&keys.name_for_log(request.headers()), why);
                 Err(why)
@@ -121,6 +138,7 @@ impl Security {
                 "this server takes access keys from other hosts only over TLS; turn TLS on, and change that secret",
             );
         }
-        keys.identify(headers).ok_or("the access key is unknown, or its secret is wrong")
+        keys.identify(headers)
+            .ok_or("the access key is unknown, or its secret is wrong")
     }
 }

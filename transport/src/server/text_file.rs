@@ -33,13 +33,18 @@ pub(super) enum ReadError {
 pub fn read_text_file(path: &Path) -> Result<String, Invalid> {
     read(path, IfNotUtf8::Replace).map_err(|error| match error {
         ReadError::Io(cause) => Invalid(format!("cannot read {}: {cause}", path.display())),
-        ReadError::TooLarge => Invalid(format!("{} is over 1 MiB; is it the right file?", path.display())),
+        ReadError::TooLarge => Invalid(format!(
+            "{} is over 1 MiB; is it the right file?",
+            path.display()
+        )),
     })
 }
 
 pub(super) fn read(path: &Path, if_not_utf8: IfNotUtf8) -> Result<String, ReadError> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    File::open(path)?
+        .take(MAX_FILE_BYTES + 1)
+        .read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(ReadError::TooLarge);
     }
@@ -64,7 +69,12 @@ mod tests {
 
     #[test]
     fn a_byte_order_mark_chooses_the_encoding() {
-        for bytes in [&b"a=1"[..], b"\xef\xbb\xbfa=1", b"\xff\xfea\0=\x001\0", b"\xfe\xff\0a\0=\x001"] {
+        for bytes in [
+            &b"a=1"[..],
+            b"\xef\xbb\xbfa=1",
+            b"\xff\xfea\0=\x001\0",
+            b"\xfe\xff\0a\0=\x001",
+        ] {
             assert_eq!(read_bytes(bytes, IfNotUtf8::Replace).unwrap(), "a=1");
             assert_eq!(read_bytes(bytes, IfNotUtf8::Refuse).unwrap(), "a=1");
         }
@@ -72,17 +82,29 @@ mod tests {
 
     #[test]
     fn other_encodings_are_replaced_or_refused() {
-        assert_eq!(read_bytes(b"# caf\xe9", IfNotUtf8::Replace).unwrap(), "# caf\u{fffd}");
-        assert!(matches!(read_bytes(b"# caf\xe9", IfNotUtf8::Refuse), Err(ReadError::Io(_))));
+        assert_eq!(
+            read_bytes(b"# caf\xe9", IfNotUtf8::Replace).unwrap(),
+            "# caf\u{fffd}"
+        );
+        assert!(matches!(
+            read_bytes(b"# caf\xe9", IfNotUtf8::Refuse),
+            Err(ReadError::Io(_))
+        ));
     }
 
     #[test]
     fn a_large_file_is_refused_and_never_cut_short() {
         let largest = "a".repeat(MAX_FILE_BYTES as usize);
         assert!(read_bytes(largest.as_bytes(), IfNotUtf8::Replace).is_ok());
-        let utf16: Vec<u8> = format!("\u{feff}{largest}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let utf16: Vec<u8> = format!("\u{feff}{largest}")
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect();
         for bytes in [format!("{largest}a").into_bytes(), utf16] {
-            assert!(matches!(read_bytes(&bytes, IfNotUtf8::Replace), Err(ReadError::TooLarge)));
+            assert!(matches!(
+                read_bytes(&bytes, IfNotUtf8::Replace),
+                Err(ReadError::TooLarge)
+            ));
         }
     }
 }

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use mrmq_proto::v1::{BrokerInfo, Deletion, DeletionRequest, DeletionTarget, Stamp, TopicLayout, Unread};
+use mrmq_proto::v1::{
+    BrokerInfo, Deletion, DeletionRequest, DeletionTarget, Stamp, TopicLayout, Unread,
+};
 use mrmq_transport::access::Principal;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
@@ -45,7 +47,11 @@ impl PendingDeletions {
         let now = Instant::now();
         let mut pending = self.0.lock();
         pending.retain(|_, until| now < *until);
-        pending.extend(targets.iter().map(|target| (target.clone(), now + PREPARATION_TIMEOUT)));
+        pending.extend(
+            targets
+                .iter()
+                .map(|target| (target.clone(), now + PREPARATION_TIMEOUT)),
+        );
     }
 
     fn remove(&self, targets: &[(EntryName, u64)]) {
@@ -56,7 +62,10 @@ impl PendingDeletions {
     }
 
     pub(super) fn contains(&self, name: &EntryName, deletions: u64) -> bool {
-        self.0.lock().get(&(name.clone(), deletions)).is_some_and(|until| Instant::now() < *until)
+        self.0
+            .lock()
+            .get(&(name.clone(), deletions))
+            .is_some_and(|until| Instant::now() < *until)
     }
 
     /// The topics that take no sends for now. There is almost never one.
@@ -76,7 +85,12 @@ impl PendingDeletions {
 }
 
 fn targets_of(request: &DeletionRequest) -> Vec<(EntryName, u64)> {
-    let target = |target: &DeletionTarget| (target.name.clone().unwrap_or_default().into(), target.deletions);
+    let target = |target: &DeletionTarget| {
+        (
+            target.name.clone().unwrap_or_default().into(),
+            target.deletions,
+        )
+    };
     request.targets.iter().map(target).collect()
 }
 
@@ -94,10 +108,17 @@ impl Spread {
             name: Some(name.clone().into()),
             deletions: state.catalog.deletions_of(name),
         };
-        let request =
-            DeletionRequest { targets: names.iter().map(target).collect(), force: safety == Safety::Forced };
+        let request = DeletionRequest {
+            targets: names.iter().map(target).collect(),
+            force: safety == Safety::Forced,
+        };
         let masters = self.peers.masters();
-        let answers = join_all(masters.iter().map(|master| self.prepare_on(master, &request))).await;
+        let answers = join_all(
+            masters
+                .iter()
+                .map(|master| self.prepare_on(master, &request)),
+        )
+        .await;
         let mut prepared_on = Vec::new();
         let mut parts = Vec::new();
         for (master, answer) in masters.iter().zip(answers) {
@@ -108,28 +129,48 @@ impl Spread {
         }
         let absent = absent_with_backlog(&state.catalog, names, &prepared_on);
         if let Err(refusal) = check_deletion(by, what, &add_up(parts), &absent, safety) {
-            join_all(masters.iter().map(|master| self.cancel_on(master, &request))).await;
+            join_all(
+                masters
+                    .iter()
+                    .map(|master| self.cancel_on(master, &request)),
+            )
+            .await;
             return Err(refusal);
         }
         // The writer logs any step that the clock has taken, so that this reading can be corrected later.
         let clock = self.clock.clone();
-        let now_ms = self.log.write(0, move |writer| store_time_ms(&clock, writer)).await?;
-        let deletion = Deletion { time_ms: Some(now_ms), forced: request.force, prepared_on };
+        let now_ms = self
+            .log
+            .write(0, move |writer| store_time_ms(&clock, writer))
+            .await?;
+        let deletion = Deletion {
+            time_ms: Some(now_ms),
+            forced: request.force,
+            prepared_on,
+        };
         let tombstone = |(name, earlier_deletions): (EntryName, u64)| {
             let deletions = earlier_deletions.saturating_add(1);
             let last_deletion = Some(deletion.clone());
             match name {
-                EntryName::Topic(topic) => {
-                    Entry::Topic { layout: TopicLayout::tombstone(&topic, deletions), last_deletion }
-                }
+                EntryName::Topic(topic) => Entry::Topic {
+                    layout: TopicLayout::tombstone(&topic, deletions),
+                    last_deletion,
+                },
                 name => Entry::Tombstone {
                     name,
-                    stamp: Stamp { deletions, change: now_ms, last_deletion, ..Stamp::default() },
+                    stamp: Stamp {
+                        deletions,
+                        change: now_ms,
+                        last_deletion,
+                        ..Stamp::default()
+                    },
                 },
             }
         };
         // An unnamed broadcast instance that is not connected is about to be forgotten anyway.
-        let shared = targets_of(&request).into_iter().filter(|(name, _)| name.is_shared());
+        let shared = targets_of(&request)
+            .into_iter()
+            .filter(|(name, _)| name.is_shared());
         let tombstones: Vec<_> = shared.map(tombstone).collect();
         self.spread(&tombstones).await.map(drop)
     }
@@ -185,16 +226,25 @@ fn absent_with_backlog(catalog: &Catalog, names: &[EntryName], answered: &[Strin
     let mut topics = Vec::new();
     for name in names {
         match name {
-            EntryName::Topic(topic) if catalog.subscribers(topic).next().is_some() => topics.push(topic),
-            EntryName::Group(group) => {
-                topics.extend(catalog.groups.get(group).iter().flat_map(|group| group.subscriptions.keys()))
+            EntryName::Topic(topic) if catalog.subscribers(topic).next().is_some() => {
+                topics.push(topic)
             }
+            EntryName::Group(group) => topics.extend(
+                catalog
+                    .groups
+                    .get(group)
+                    .iter()
+                    .flat_map(|group| group.subscriptions.keys()),
+            ),
             EntryName::Subscription { topic, .. } => topics.push(topic),
             EntryName::Topic(_) | EntryName::BrokerGroup(_) => {}
         }
     }
     let hosts = topics.into_iter().flat_map(|topic| catalog.hosts_of(topic));
-    let mut absent: Vec<_> = hosts.map(str::to_owned).filter(|host| !answered.contains(host)).collect();
+    let mut absent: Vec<_> = hosts
+        .map(str::to_owned)
+        .filter(|host| !answered.contains(host))
+        .collect();
     absent.sort();
     absent.dedup();
     absent
@@ -208,11 +258,16 @@ fn check_deletion(
     safety: Safety,
 ) -> Result<()> {
     if unread.has_members {
-        return Err(Error::Conflict(format!("{what} has members connected; stop them first")));
+        return Err(Error::Conflict(format!(
+            "{what} has members connected; stop them first"
+        )));
     }
     let mut losses = Vec::from_iter(describe_losses(unread, by));
     if !absent.is_empty() {
-        losses.push(format!("whatever is unread on {}, whose master does not answer", absent.join(" and ")));
+        losses.push(format!(
+            "whatever is unread on {}, whose master does not answer",
+            absent.join(" and ")
+        ));
     }
     if losses.is_empty() || safety == Safety::Forced {
         return Ok(());

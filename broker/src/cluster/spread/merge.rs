@@ -35,13 +35,19 @@ impl Spread {
             self.store_entries(entries, adopt).await?;
         }
         let state = self.log.state();
-        Ok(names.iter().filter_map(|name| state.catalog.entry(name)).collect())
+        Ok(names
+            .iter()
+            .filter_map(|name| state.catalog.entry(name))
+            .collect())
     }
 
     async fn store_entries(&self, entries: Vec<Entry>, adopt: Adopt) -> Result<()> {
         // The plan depends on which members are connected, so none may come until it is carried out.
         let _membership = self.members.membership().lock().await;
-        if entries.iter().any(|entry| needs_saved_progress(&self.log.state().catalog, entry)) {
+        if entries
+            .iter()
+            .any(|entry| needs_saved_progress(&self.log.state().catalog, entry))
+        {
             self.members.save_progress().await?;
         }
         let surveyed = self.survey_entries(entries).await?;
@@ -85,13 +91,22 @@ impl Spread {
             .read(move |log| {
                 let mut surveyed = Vec::new();
                 for (entry, with_members) in entries.into_iter().zip(members) {
-                    let mut survey = Survey { with_members, ..Survey::default() };
+                    let mut survey = Survey {
+                        with_members,
+                        ..Survey::default()
+                    };
                     match &entry {
-                        Entry::Subscription { terms, start_here_ms, .. } => {
-                            let offsets_at = |time_ms| start_offsets(log, &state, &terms.topic, time_ms);
+                        Entry::Subscription {
+                            terms,
+                            start_here_ms,
+                            ..
+                        } => {
+                            let offsets_at =
+                                |time_ms| start_offsets(log, &state, &terms.topic, time_ms);
                             let held = state.catalog.subscription(&terms.group, &terms.topic);
                             survey.start = offsets_at(*start_here_ms);
-                            survey.held_start = offsets_at(held.and_then(|held| held.terms.start_time_ms));
+                            survey.held_start =
+                                offsets_at(held.and_then(|held| held.terms.start_time_ms));
                         }
                         Entry::Topic { .. } => survey.cut = find_cut(log, &state, &entry, log_end),
                         Entry::BrokerGroup(_) | Entry::Group { .. } | Entry::Tombstone { .. } => {}
@@ -112,7 +127,9 @@ impl Spread {
             && entry.deletions() > catalog.deletions_of(&name)
         {
             names.extend(
-                catalog.subscribers(topic).map(|(_, subscription)| EntryName::of(&subscription.terms)),
+                catalog
+                    .subscribers(topic)
+                    .map(|(_, subscription)| EntryName::of(&subscription.terms)),
             );
         }
         names.insert(name);
@@ -143,18 +160,32 @@ fn needs_saved_progress(catalog: &Catalog, entry: &Entry) -> bool {
 
 /// Where a time falls in each queue of a topic. A queue that is left out starts at its first message, which is what
 /// becomes of all of them if there is no time, and of one whose search meets a damaged record.
-fn start_offsets(log: &Reader, state: &State, topic: &str, time_ms: Option<i64>) -> Vec<(QueueKey, Offset)> {
+fn start_offsets(
+    log: &Reader,
+    state: &State,
+    topic: &str,
+    time_ms: Option<i64>,
+) -> Vec<(QueueKey, Offset)> {
     let (Some(time_ms), Some((topic, queues))) = (time_ms, state.catalog.readable(topic)) else {
         return Vec::new();
     };
     let keys: Vec<_> = (0..queues).map(|queue| QueueKey { topic, queue }).collect();
     let offsets = offsets_at_time(log, &state.timeline, &keys, time_ms);
-    keys.into_iter().zip(offsets).filter_map(|(key, offset)| Some((key, offset.ok()?))).collect()
+    keys.into_iter()
+        .zip(offsets)
+        .filter_map(|(key, offset)| Some((key, offset.ok()?)))
+        .collect()
 }
 
 /// Where a topic's deletion falls in this log. `None` if the entry deletes nothing here, or its time is unknown.
 fn find_cut(log: &Reader, state: &State, entry: &Entry, log_end: Position) -> Option<Cut> {
-    let Entry::Topic { layout, last_deletion } = entry else { return None };
+    let Entry::Topic {
+        layout,
+        last_deletion,
+    } = entry
+    else {
+        return None;
+    };
     let (held, id) = state.catalog.live_topic(&layout.topic)?;
     if layout.deletions() <= held.layout.deletions() {
         return None;
@@ -165,16 +196,26 @@ fn find_cut(log: &Reader, state: &State, entry: &Entry, log_end: Position) -> Op
     let mut timers: Vec<_> = state.timers.positions_for(id).collect();
     timers.sort_unstable();
     let earlier_timers = timers.partition_point(|position| {
-        let stored = log.event(*position).ok().and_then(|event| Event::decode(event).ok());
-        let Some(Event::TimerSet(timer)) = stored else { return false };
-        timer.store_time_ms.is_some_and(|store_time_ms| wall_time(*position, store_time_ms) < time_ms)
+        let stored = log
+            .event(*position)
+            .ok()
+            .and_then(|event| Event::decode(event).ok());
+        let Some(Event::TimerSet(timer)) = stored else {
+            return false;
+        };
+        timer
+            .store_time_ms
+            .is_some_and(|store_time_ms| wall_time(*position, store_time_ms) < time_ms)
     });
     let mut halves = state.transactions.undecided.iter();
     let first_later_half = halves.find(|(position, half)| {
         half.queue.topic == id && wall_time(**position, half.store_time_ms) >= time_ms
     });
     let mut position = log_end;
-    for later in timers.get(earlier_timers).into_iter().chain(first_later_half.map(|(position, _)| position))
+    for later in timers
+        .get(earlier_timers)
+        .into_iter()
+        .chain(first_later_half.map(|(position, _)| position))
     {
         position = position.min(*later);
     }
@@ -182,9 +223,15 @@ fn find_cut(log: &Reader, state: &State, entry: &Entry, log_end: Position) -> Op
     for queue in 0..held.readable_queues {
         let key = QueueKey { topic: id, queue };
         let first_later = offsets.get(&key).copied().unwrap_or_default();
-        if let Some(mut reader) = log.queue(key).filter(|reader| first_later < reader.end_offset()) {
-            position =
-                position.min(reader.message(first_later).map_or(Position(0), |message| message.position));
+        if let Some(mut reader) = log
+            .queue(key)
+            .filter(|reader| first_later < reader.end_offset())
+        {
+            position = position.min(
+                reader
+                    .message(first_later)
+                    .map_or(Position(0), |message| message.position),
+            );
         }
     }
     // A retry that was stored before the first later message can only be of an earlier one.

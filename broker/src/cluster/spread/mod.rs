@@ -101,7 +101,12 @@ impl Spread {
     /// same names.
     pub(crate) async fn spread(&self, entries: &[Entry]) -> Result<Vec<Entry>> {
         let masters = self.peers.masters();
-        let answers = join_all(masters.iter().map(|master| self.offer(master, entries, Adopt::Always))).await;
+        let answers = join_all(
+            masters
+                .iter()
+                .map(|master| self.offer(master, entries, Adopt::Always)),
+        )
+        .await;
         let mut held = Vec::new();
         for answer in answers {
             held.extend(answer?.unwrap_or_default());
@@ -120,11 +125,16 @@ impl Spread {
             return self.merge(entries.to_vec(), adopt).await.map(Some);
         }
         let request = MergeCatalogRequest {
-            entries: Some(encode_entries(entries.to_vec(), &self.log.read_wall_clock())),
+            entries: Some(encode_entries(
+                entries.to_vec(),
+                &self.log.read_wall_clock(),
+            )),
             only_if_absent: adopt == Adopt::IfAbsent,
         };
         match timeout(PEER_TIMEOUT, self.peer(master)?.merge_catalog(request)).await {
-            Ok(Ok(held)) => decode_entries(held.into_inner(), &self.log.read_wall_clock()).map(Some),
+            Ok(Ok(held)) => {
+                decode_entries(held.into_inner(), &self.log.read_wall_clock()).map(Some)
+            }
             Ok(Err(status)) if status.code() == Code::ResourceExhausted => {
                 Err(Error::Limit(describe(&status)))
             }
@@ -133,6 +143,10 @@ impl Spread {
     }
 
     fn peer(&self, broker: &BrokerInfo) -> Result<PeerClient<Connection>> {
-        Ok(self.peers.connection(&broker.address)?.peer().max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES))
+        Ok(self
+            .peers
+            .connection(&broker.address)?
+            .peer()
+            .max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES))
     }
 }

@@ -75,7 +75,11 @@ impl Reach {
 }
 
 fn last_use_ms(subscription: &Subscription) -> i64 {
-    subscription.terms.stamp.change.max(subscription.progress_time_ms)
+    subscription
+        .terms
+        .stamp
+        .change
+        .max(subscription.progress_time_ms)
 }
 
 impl Planner {
@@ -84,7 +88,9 @@ impl Planner {
         let state = writer.state();
         let catalog = &state.catalog;
         let name = entry.name();
-        let Some(held) = catalog.entry(&name).filter(Entry::is_live) else { return Vec::new() };
+        let Some(held) = catalog.entry(&name).filter(Entry::is_live) else {
+            return Vec::new();
+        };
         if entry.deletions() <= held.deletions() || catalog.has_ended(entry) {
             return Vec::new();
         }
@@ -97,25 +103,46 @@ impl Planner {
         let (used_at_ms, renewed) = match &name {
             EntryName::BrokerGroup(_) => return Vec::new(),
             EntryName::Topic(topic) => {
-                let Some((topic, id)) = catalog.live_topic(topic) else { return Vec::new() };
+                let Some((topic, id)) = catalog.live_topic(topic) else {
+                    return Vec::new();
+                };
                 return self.topic_deletion(writer, (topic, id), entry, reach, survey);
             }
             EntryName::Group(name) => {
-                let Some(group) = catalog.groups.get(name) else { return Vec::new() };
-                let uses_ms = group.subscriptions.values().map(|subscription| last_use_ms(subscription));
-                let renewed = GroupSet { stamp: after_deletion(&group.stamp), ..group.event(name) };
-                (uses_ms.fold(group.stamp.change, i64::max), Event::GroupSet(renewed))
+                let Some(group) = catalog.groups.get(name) else {
+                    return Vec::new();
+                };
+                let uses_ms = group
+                    .subscriptions
+                    .values()
+                    .map(|subscription| last_use_ms(subscription));
+                let renewed = GroupSet {
+                    stamp: after_deletion(&group.stamp),
+                    ..group.event(name)
+                };
+                (
+                    uses_ms.fold(group.stamp.change, i64::max),
+                    Event::GroupSet(renewed),
+                )
             }
             EntryName::Subscription { group, topic } => {
-                let Some(subscription) = catalog.subscription(group, topic) else { return Vec::new() };
+                let Some(subscription) = catalog.subscription(group, topic) else {
+                    return Vec::new();
+                };
                 let terms = subscription.terms.clone();
-                let renewed = Subscribed { stamp: after_deletion(&terms.stamp), ..terms };
+                let renewed = Subscribed {
+                    stamp: after_deletion(&terms.stamp),
+                    ..terms
+                };
                 (last_use_ms(subscription), Event::Subscribed(renewed))
             }
         };
         if reach.covers(used_at_ms) && !survey.with_members.contains(&name) {
             let time_ms = entry.last_deletion().and_then(|deletion| deletion.time_ms);
-            let stamp = Stamp { change: time_ms.unwrap_or(0), ..Stamp::default() };
+            let stamp = Stamp {
+                change: time_ms.unwrap_or(0),
+                ..Stamp::default()
+            };
             return vec![Event::deleting(name, after_deletion(&stamp))];
         }
         tracing::warn!(
@@ -125,13 +152,19 @@ impl Planner {
     }
 
     fn reach(&self, state: &State, held: &Entry, deletion: Option<&Deletion>) -> Reach {
-        let Some(deletion) = deletion else { return Reach::Nothing };
+        let Some(deletion) = deletion else {
+            return Reach::Nothing;
+        };
         let name = held.name();
-        if deletion.prepared_on.contains(&self.broker) && self.pending.contains(&name, held.deletions()) {
+        if deletion.prepared_on.contains(&self.broker)
+            && self.pending.contains(&name, held.deletions())
+        {
             return Reach::Everything;
         }
         match deletion.time_ms {
-            Some(_) if !deletion.forced && has_losses(&unread_of(state, &self.log, &name)) => Reach::Nothing,
+            Some(_) if !deletion.forced && has_losses(&unread_of(state, &self.log, &name)) => {
+                Reach::Nothing
+            }
             Some(time_ms) => Reach::Before { time_ms },
             None => Reach::Nothing,
         }
@@ -158,8 +191,9 @@ impl Planner {
             let mut later_messages = count_waiting_from(writer.state(), id, cut.position);
             for queue in 0..topic.readable_queues {
                 let key = QueueKey { topic: id, queue };
-                let first_kept =
-                    topic.deleted_below(queue).max(cut.offsets.get(&key).copied().unwrap_or_default());
+                let first_kept = topic
+                    .deleted_below(queue)
+                    .max(cut.offsets.get(&key).copied().unwrap_or_default());
                 deleted_below.push(first_kept.0);
                 later_messages += writer.end_offset(key) - first_kept;
             }
@@ -171,28 +205,50 @@ impl Planner {
                 // With `change` at 0, any layout that the topic has been made anew with replaces this one.
                 let incarnation = entry.deletions().saturating_add(1);
                 let layout = TopicLayout::new(name, incarnation, 0, topic.layout.shards.clone());
-                let layout = TopicLayout { retention: topic.layout.retention, ..layout };
-                let set = TopicSet { layout, last_deletion, deleted_below, ..topic.event() };
+                let layout = TopicLayout {
+                    retention: topic.layout.retention,
+                    ..layout
+                };
+                let set = TopicSet {
+                    layout,
+                    last_deletion,
+                    deleted_below,
+                    ..topic.event()
+                };
                 return outliving_topic(catalog, set, id, &cut, |subscription| {
                     reach.covers(last_use_ms(subscription))
-                        && !survey.with_members.contains(&EntryName::of(&subscription.terms))
+                        && !survey
+                            .with_members
+                            .contains(&EntryName::of(&subscription.terms))
                 });
             }
         }
         let layout = TopicLayout::tombstone(name, entry.deletions());
-        let mut events = vec![Event::TopicSet(TopicSet { layout, last_deletion, ..TopicSet::default() })];
+        let mut events = vec![Event::TopicSet(TopicSet {
+            layout,
+            last_deletion,
+            ..TopicSet::default()
+        })];
         // The tombstone ends every subscription, so those that were made after the deletion are made again.
         for (_, subscription) in catalog.subscribers(name) {
             if !reach.covers(subscription.terms.stamp.change) {
                 let generation = catalog.next_generation();
-                events.push(Event::Subscribed(Subscribed { generation, ..subscription.terms.clone() }));
+                events.push(Event::Subscribed(Subscribed {
+                    generation,
+                    ..subscription.terms.clone()
+                }));
             }
         }
         events
     }
 
     /// The events that store whatever is newer in the entry. Its deletions must have been carried out.
-    pub(super) fn update(&self, catalog: &Catalog, entry: &Entry, survey: &Survey) -> Result<Vec<Event>> {
+    pub(super) fn update(
+        &self,
+        catalog: &Catalog,
+        entry: &Entry,
+        survey: &Survey,
+    ) -> Result<Vec<Event>> {
         let held = catalog.entry(&entry.name());
         let rank = |entry: &Entry| (entry.deletions(), entry.is_live());
         let is_outranked = held.as_ref().is_some_and(|held| {
@@ -204,15 +260,26 @@ impl Planner {
         }
         match entry {
             Entry::BrokerGroup(group) => update_broker_group(catalog, group),
-            Entry::Topic { layout, last_deletion } => {
-                self.update_topic(catalog, layout, last_deletion.clone())
-            }
-            Entry::Group { name, stamp, settings } => update_group(catalog, name, stamp, settings),
-            Entry::Subscription { terms, .. } => match catalog.subscription(&terms.group, &terms.topic) {
-                Some(held) => Ok(self.update_subscription(held, terms, survey, catalog.next_generation())),
+            Entry::Topic {
+                layout,
+                last_deletion,
+            } => self.update_topic(catalog, layout, last_deletion.clone()),
+            Entry::Group {
+                name,
+                stamp,
+                settings,
+            } => update_group(catalog, name, stamp, settings),
+            Entry::Subscription { terms, .. } => match catalog
+                .subscription(&terms.group, &terms.topic)
+            {
+                Some(held) => {
+                    Ok(self.update_subscription(held, terms, survey, catalog.next_generation()))
+                }
                 None => self.add_subscription(catalog, terms, survey),
             },
-            Entry::Tombstone { name, stamp } => Ok(vec![Event::deleting(name.clone(), stamp.clone())]),
+            Entry::Tombstone { name, stamp } => {
+                Ok(vec![Event::deleting(name.clone(), stamp.clone())])
+            }
         }
     }
 
@@ -225,15 +292,26 @@ impl Planner {
         let held = catalog.live_topic(&layout.topic).map(|(topic, _)| topic);
         let mut set = match held {
             Some(held) if layout.version <= held.layout.version => return Ok(Vec::new()),
-            Some(held) => TopicSet { layout: layout.clone(), ..held.event() },
-            None => TopicSet { layout: layout.clone(), last_deletion, ..TopicSet::default() },
+            Some(held) => TopicSet {
+                layout: layout.clone(),
+                ..held.event()
+            },
+            None => TopicSet {
+                layout: layout.clone(),
+                last_deletion,
+                ..TopicSet::default()
+            },
         };
         if layout.is_deleted() {
             return Ok(vec![Event::TopicSet(set)]);
         }
-        let more_queues = layout.queues_on(&self.broker).saturating_sub(set.readable_queues);
+        let more_queues = layout
+            .queues_on(&self.broker)
+            .saturating_sub(set.readable_queues);
         let has_too_many_topics = held.is_none() && catalog.live_topics >= MAX_TOPICS;
-        if has_too_many_topics || catalog.readable_queues + u64::from(more_queues) > MAX_BROKER_QUEUES {
+        if has_too_many_topics
+            || catalog.readable_queues + u64::from(more_queues) > MAX_BROKER_QUEUES
+        {
             return Err(Error::Limit(format!(
                 "{} can hold at most {MAX_TOPICS} topics and {MAX_BROKER_QUEUES} queues; delete some topics",
                 self.broker
@@ -244,16 +322,27 @@ impl Planner {
         Ok(vec![Event::TopicSet(set)])
     }
 
-    fn add_subscription(&self, catalog: &Catalog, terms: &Subscribed, survey: &Survey) -> Result<Vec<Event>> {
+    fn add_subscription(
+        &self,
+        catalog: &Catalog,
+        terms: &Subscribed,
+        survey: &Survey,
+    ) -> Result<Vec<Event>> {
         let Some(group) = catalog.groups.get(&terms.group) else {
-            return Err(Error::TryAgain(format!("the group {} was just deleted", terms.group)));
+            return Err(Error::TryAgain(format!(
+                "the group {} was just deleted",
+                terms.group
+            )));
         };
         if group.subscriptions.len() >= MAX_SUBSCRIPTIONS_PER_GROUP {
             return Err(Error::Limit(format!(
                 "a group can read at most {MAX_SUBSCRIPTIONS_PER_GROUP} topics; use another"
             )));
         }
-        let terms = Subscribed { generation: catalog.next_generation(), ..terms.clone() };
+        let terms = Subscribed {
+            generation: catalog.next_generation(),
+            ..terms.clone()
+        };
         let mut passed_over = BTreeMap::<Option<u32>, RangeSet<Offset>>::new();
         if let Some((topic, _)) = catalog.readable(&terms.topic) {
             // The survey is of no use if the topic has been made anew since, and then has no messages to pass over.
@@ -261,17 +350,29 @@ impl Planner {
             let starts = surveyed.map(|(key, offset)| (Some(key.queue), *offset));
             // Retries that an earlier subscription has left are not this one's.
             let retries = (None, self.log.end_offset(group.retry_queue(topic)));
-            for (queue, start) in starts.chain([retries]).filter(|(_, start)| *start > Offset(0)) {
-                passed_over.entry(queue).or_default().insert(Offset(0)..start);
+            for (queue, start) in starts
+                .chain([retries])
+                .filter(|(_, start)| *start > Offset(0))
+            {
+                passed_over
+                    .entry(queue)
+                    .or_default()
+                    .insert(Offset(0)..start);
             }
         }
         // Dead letters that have been resent or purged stay only for the groups that were reading them by then.
         if let Some(owner) = catalog.dead_letter_owner(&terms.topic) {
-            passed_over.entry(Some(0)).or_default().extend(owner.cleared_dead_letters.iter().cloned());
+            passed_over
+                .entry(Some(0))
+                .or_default()
+                .extend(owner.cleared_dead_letters.iter().cloned());
         }
         let mut events = vec![Event::Subscribed(terms.clone())];
         for (queue, offsets) in passed_over {
-            events.push(Event::Progress(Progress::moving(terms.cursor_ref(queue), offsets)));
+            events.push(Event::Progress(Progress::moving(
+                terms.cursor_ref(queue),
+                offsets,
+            )));
         }
         Ok(events)
     }
@@ -285,17 +386,30 @@ impl Planner {
         next_generation: u64,
     ) -> Vec<Event> {
         let rank = |terms: &Subscribed| {
-            (terms.revision, terms.stamp.change, terms.orderly, terms.polled, terms.filter.encode_to_vec())
+            (
+                terms.revision,
+                terms.stamp.change,
+                terms.orderly,
+                terms.polled,
+                terms.filter.encode_to_vec(),
+            )
         };
         // Members that are connected here would silently get another filter. Only a higher revision displaces them.
         let is_relied_on = survey.with_members.contains(&EntryName::of(offered))
             && offered.revision == held.terms.revision
             && (offered.orderly, &offered.filter) != (held.terms.orderly, &held.terms.filter);
-        let newer = if rank(offered) > rank(&held.terms) && !is_relied_on { offered } else { &held.terms };
+        let newer = if rank(offered) > rank(&held.terms) && !is_relied_on {
+            offered
+        } else {
+            &held.terms
+        };
         let mut terms = Subscribed {
             start_time_ms: offered.start_time_ms.min(held.terms.start_time_ms),
             generation: held.terms.generation,
-            stamp: Stamp { change: newer.stamp.change, ..held.terms.stamp.clone() },
+            stamp: Stamp {
+                change: newer.stamp.change,
+                ..held.terms.stamp.clone()
+            },
             ..newer.clone()
         };
         if terms == held.terms {
@@ -312,19 +426,30 @@ impl Planner {
         let mut events = vec![Event::Subscribed(terms.clone())];
         for (queue, done) in moves {
             let cursor = terms.cursor_ref(Some(queue));
-            events.push(Event::Progress(Progress { is_external: true, ..Progress::moving(cursor, done) }));
+            events.push(Event::Progress(Progress {
+                is_external: true,
+                ..Progress::moving(cursor, done)
+            }));
         }
         events
     }
 
     /// Two masters that were apart have each given a group a start, and the other's was earlier. For each queue in
     /// which this broker has passed over messages between the two, returns what is done without those.
-    fn done_from_earlier_start(&self, held: &Subscription, survey: &Survey) -> Vec<(u32, RangeSet<Offset>)> {
+    fn done_from_earlier_start(
+        &self,
+        held: &Subscription,
+        survey: &Survey,
+    ) -> Vec<(u32, RangeSet<Offset>)> {
         let earlier: BTreeMap<_, _> = survey.start.iter().copied().collect();
         let mut moves = Vec::new();
         for (key, held_start) in &survey.held_start {
             let between = earlier.get(key).copied().unwrap_or_default()..*held_start;
-            let Some(cursor) = held.cursors.get(&Some(key.queue)).filter(|_| !between.is_empty()) else {
+            let Some(cursor) = held
+                .cursors
+                .get(&Some(key.queue))
+                .filter(|_| !between.is_empty())
+            else {
                 continue;
             };
             let gone: RangeSet<_> = self.log.trimmed_ranges(*key).into_iter().collect();
@@ -350,18 +475,25 @@ fn outliving_topic(
     cut: &Cut,
     has_ended: impl Fn(&Subscription) -> bool,
 ) -> Vec<Event> {
-    let mut events =
-        vec![Event::WaitingDropped(WaitingDropped { topic: id.0, queue: None, before: cut.position.0 })];
+    let mut events = vec![Event::WaitingDropped(WaitingDropped {
+        topic: id.0,
+        queue: None,
+        before: cut.position.0,
+    })];
     for (group, subscription) in catalog.subscribers(&set.layout.topic) {
         let retries = group.retry_queue(id);
         let mut dropped = WaitingDropped::of_queue(retries);
         if has_ended(subscription) {
-            set.ended_subscriptions.push(subscription.terms.group.clone());
+            set.ended_subscriptions
+                .push(subscription.terms.group.clone());
         } else {
             dropped.before = cut.position.0;
             let earlier = Offset(0)..cut.offsets.get(&retries).copied().unwrap_or_default();
             let progress = Progress::new(subscription.terms.cursor_ref(None), [earlier]);
-            events.push(Event::Progress(Progress { is_external: true, ..progress }));
+            events.push(Event::Progress(Progress {
+                is_external: true,
+                ..progress
+            }));
         }
         events.push(Event::WaitingDropped(dropped));
     }
@@ -371,17 +503,26 @@ fn outliving_topic(
 
 /// How many delayed and half messages from a position on wait to enter a topic.
 fn count_waiting_from(state: &State, topic: TopicId, from: Position) -> u64 {
-    let timers = state.timers.positions_for(topic).filter(|position| *position >= from);
-    let halves = state.transactions.undecided.range(from..).filter(|(_, half)| half.queue.topic == topic);
+    let timers = state
+        .timers
+        .positions_for(topic)
+        .filter(|position| *position >= from);
+    let halves = state
+        .transactions
+        .undecided
+        .range(from..)
+        .filter(|(_, half)| half.queue.topic == topic);
     (timers.count() + halves.count()) as u64
 }
 
 fn update_broker_group(catalog: &Catalog, offered: &v1::BrokerGroupEntry) -> Result<Vec<Event>> {
     match catalog.broker_groups.get(&offered.name) {
-        Some(held) if (held.change, held.standing) >= (offered.change, offered.standing) => Ok(Vec::new()),
-        None if catalog.broker_groups.len() >= MAX_BROKER_GROUPS => {
-            Err(Error::Limit(format!("a broker remembers at most {MAX_BROKER_GROUPS} broker groups")))
+        Some(held) if (held.change, held.standing) >= (offered.change, offered.standing) => {
+            Ok(Vec::new())
         }
+        None if catalog.broker_groups.len() >= MAX_BROKER_GROUPS => Err(Error::Limit(format!(
+            "a broker remembers at most {MAX_BROKER_GROUPS} broker groups"
+        ))),
         _ => Ok(vec![Event::BrokerGroupSet(offered.clone())]),
     }
 }
@@ -394,13 +535,22 @@ fn update_group(
     settings: &v1::GroupSettings,
 ) -> Result<Vec<Event>> {
     let Some(held) = catalog.groups.get(name) else {
-        let set =
-            GroupSet { settings: settings.clone(), stamp: stamp.clone(), ..ensure_group(catalog, name)? };
+        let set = GroupSet {
+            settings: settings.clone(),
+            stamp: stamp.clone(),
+            ..ensure_group(catalog, name)?
+        };
         return Ok(vec![Event::GroupSet(set)]);
     };
     let mut set = held.event(name);
     set.stamp.change = stamp.change.max(held.stamp.change);
-    set.merge_settings(settings, |setting| stamp.setting_changes.get(setting).copied().unwrap_or(0));
+    set.merge_settings(settings, |setting| {
+        stamp.setting_changes.get(setting).copied().unwrap_or(0)
+    });
     let is_same = set.stamp == held.stamp && set.settings == held.settings;
-    Ok(if is_same { Vec::new() } else { vec![Event::GroupSet(set)] })
+    Ok(if is_same {
+        Vec::new()
+    } else {
+        vec![Event::GroupSet(set)]
+    })
 }

@@ -36,19 +36,25 @@ pub(crate) fn unread_of(state: &State, log: &Reader, name: &EntryName) -> Unread
             if let Some(group) = catalog.groups.get(name) {
                 add_group(&mut unread, state, log, name, group);
             }
-            for (reader, subscription) in catalog.subscribers(&format!("{DEAD_LETTER_PREFIX}{name}")) {
+            for (reader, subscription) in
+                catalog.subscribers(&format!("{DEAD_LETTER_PREFIX}{name}"))
+            {
                 add_subscription(&mut unread, state, log, reader, subscription);
             }
         }
         EntryName::Subscription { group, topic } => {
-            if let Some((group, subscription)) =
-                catalog.groups.get(group).zip(catalog.subscription(group, topic))
+            if let Some((group, subscription)) = catalog
+                .groups
+                .get(group)
+                .zip(catalog.subscription(group, topic))
             {
                 add_subscription(&mut unread, state, log, group, subscription);
             }
         }
     }
-    unread.groups.retain(|of| !GroupName(&of.group).is_unnamed_instance() && total(of) > 0);
+    unread
+        .groups
+        .retain(|of| !GroupName(&of.group).is_unnamed_instance() && total(of) > 0);
     unread
 }
 
@@ -61,7 +67,11 @@ fn add_group(unread: &mut Unread, state: &State, log: &Reader, name: &str, group
         add_subscription(unread, state, log, group, subscription);
     }
     let dead_letters = group.dead_letter_count(log);
-    unread.groups.push(GroupUnread { group: name.into(), dead_letters, ..GroupUnread::default() });
+    unread.groups.push(GroupUnread {
+        group: name.into(),
+        dead_letters,
+        ..GroupUnread::default()
+    });
 }
 
 fn add_subscription(
@@ -71,7 +81,10 @@ fn add_subscription(
     group: &Group,
     subscription: &Subscription,
 ) {
-    let mut of = GroupUnread { group: subscription.terms.group.clone(), ..GroupUnread::default() };
+    let mut of = GroupUnread {
+        group: subscription.terms.group.clone(),
+        ..GroupUnread::default()
+    };
     for view in state.catalog.queues_of(group, subscription) {
         let queued = view.unread_below(log, log.end_offset(view.key));
         match view.queue {
@@ -84,22 +97,31 @@ fn add_subscription(
 
 /// Adds the messages of a topic that are no group's yet: those that wait to enter it, and all if no group reads it.
 fn add_unclaimed(unread: &mut Unread, state: &State, log: &Reader, name: &str) {
-    let Some((topic, id)) = state.catalog.live_topic(name) else { return };
+    let Some((topic, id)) = state.catalog.live_topic(name) else {
+        return;
+    };
     let mut stored = 0;
     for queue in 0..topic.readable_queues {
         let key = QueueKey { topic: id, queue };
         let gone: RangeSet<Offset> = log.trimmed_ranges(key).into_iter().collect();
         let first = topic.deleted_below(queue);
-        stored +=
-            gone.gaps(&(first..log.end_offset(key).max(first))).map(|gap| gap.end - gap.start).sum::<u64>();
+        stored += gone
+            .gaps(&(first..log.end_offset(key).max(first)))
+            .map(|gap| gap.end - gap.start)
+            .sum::<u64>();
         unread.delayed += state.timers.count_for(key);
     }
-    let is_lasting = |(_, found): (_, &Subscription)| !GroupName(&found.terms.group).is_unnamed_instance();
+    let is_lasting =
+        |(_, found): (_, &Subscription)| !GroupName(&found.terms.group).is_unnamed_instance();
     if stored > 0 && !state.catalog.subscribers(name).any(is_lasting) {
         unread.without_group += stored;
     }
-    unread.undecided +=
-        state.transactions.undecided.values().filter(|half| half.queue.topic == id).count() as u64;
+    unread.undecided += state
+        .transactions
+        .undecided
+        .values()
+        .filter(|half| half.queue.topic == id)
+        .count() as u64;
 }
 
 pub(super) fn has_losses(unread: &Unread) -> bool {
@@ -136,15 +158,27 @@ pub(crate) fn describe_losses(unread: &Unread, reader: &Principal) -> Option<Str
     }
     let mut counts = Vec::new();
     for (group, sum) in named {
-        counts.push((sum.messages, format!("unread messages of the group {group}")));
+        counts.push((
+            sum.messages,
+            format!("unread messages of the group {group}"),
+        ));
         counts.push((sum.retries, format!("retries of the group {group}")));
-        counts.push((sum.dead_letters, format!("dead letters of the group {group}")));
+        counts.push((
+            sum.dead_letters,
+            format!("dead letters of the group {group}"),
+        ));
     }
     counts.push((of_other_groups, "unread messages of other groups".into()));
-    counts.push((unread.without_group, "messages that no group has subscribed to".into()));
+    counts.push((
+        unread.without_group,
+        "messages that no group has subscribed to".into(),
+    ));
     counts.push((unread.delayed, "delayed messages".into()));
     counts.push((unread.undecided, "undecided transactions".into()));
     counts.retain(|(count, _)| *count > 0);
-    let phrases: Vec<_> = counts.iter().map(|(count, what)| format!("{count} {what}")).collect();
+    let phrases: Vec<_> = counts
+        .iter()
+        .map(|(count, what)| format!("{count} {what}"))
+        .collect();
     (!phrases.is_empty()).then(|| phrases.join(", "))
 }

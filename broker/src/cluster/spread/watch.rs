@@ -70,16 +70,26 @@ enum LinkState {
 
 impl Default for Hearing {
     fn default() -> Self {
-        let heard = Heard { versions: BTreeMap::new(), last_contact: Instant::now() };
-        Self { links: watch::Sender::default(), heard: Mutex::new(heard), first_catch_up: OnceCell::new() }
+        let heard = Heard {
+            versions: BTreeMap::new(),
+            last_contact: Instant::now(),
+        };
+        Self {
+            links: watch::Sender::default(),
+            heard: Mutex::new(heard),
+            first_catch_up: OnceCell::new(),
+        }
     }
 }
 
 impl Hearing {
     /// Returns whether that has made the master forget what it had heard, because it has been away.
     fn note_contact(&self, has_nameserver: bool) -> bool {
-        let has_peer =
-            self.links.borrow().values().any(|link| matches!(link.state, LinkState::Current { .. }));
+        let has_peer = self
+            .links
+            .borrow()
+            .values()
+            .any(|link| matches!(link.state, LinkState::Current { .. }));
         let mut heard = self.heard.lock();
         let must_forget = heard.last_contact.elapsed() >= AWAY_AFTER && !heard.versions.is_empty();
         if must_forget {
@@ -93,13 +103,22 @@ impl Hearing {
 
     fn note_link(&self, group: &str, state: LinkState, catalog_version: u64) {
         match state {
-            LinkState::Current { is_from_master: true } => {
-                self.heard.lock().versions.insert(group.into(), catalog_version);
+            LinkState::Current {
+                is_from_master: true,
+            } => {
+                self.heard
+                    .lock()
+                    .versions
+                    .insert(group.into(), catalog_version);
             }
             LinkState::Refused => {
                 self.heard.lock().versions.remove(group);
             }
-            LinkState::Opening | LinkState::Current { is_from_master: false } | LinkState::Broken => {}
+            LinkState::Opening
+            | LinkState::Current {
+                is_from_master: false,
+            }
+            | LinkState::Broken => {}
         }
         self.links.send_modify(|links| {
             if let Some(link) = links.get_mut(group) {
@@ -110,21 +129,37 @@ impl Hearing {
 
     fn versions(&self) -> BTreeMap<String, u64> {
         let heard = self.heard.lock();
-        if heard.last_contact.elapsed() < AWAY_AFTER { heard.versions.clone() } else { BTreeMap::new() }
+        if heard.last_contact.elapsed() < AWAY_AFTER {
+            heard.versions.clone()
+        } else {
+            BTreeMap::new()
+        }
     }
 }
 
 impl Spread {
     /// For each topic that this master may remove nothing of, the broker groups that it has yet to hear.
-    pub(crate) fn unheard_by_topic<'a>(&self, catalog: &'a Catalog) -> Vec<(&'a Topic, Vec<&'a str>)> {
+    pub(crate) fn unheard_by_topic<'a>(
+        &self,
+        catalog: &'a Catalog,
+    ) -> Vec<(&'a Topic, Vec<&'a str>)> {
         let heard = self.hearing.versions();
         let mut waiting = Vec::new();
-        for (name, topic) in catalog.topics.iter().filter(|(_, topic)| topic.readable_queues > 0) {
+        for (name, topic) in catalog
+            .topics
+            .iter()
+            .filter(|(_, topic)| topic.readable_queues > 0)
+        {
             let is_heard = |group: &str| {
                 group == self.config.name
-                    || heard.get(group).is_some_and(|version| *version >= topic.hosted_since)
+                    || heard
+                        .get(group)
+                        .is_some_and(|version| *version >= topic.hosted_since)
             };
-            let unheard: Vec<_> = catalog.hosts_of(name).filter(|group| !is_heard(group)).collect();
+            let unheard: Vec<_> = catalog
+                .hosts_of(name)
+                .filter(|group| !is_heard(group))
+                .collect();
             if !unheard.is_empty() {
                 waiting.push((&**topic, unheard));
             }
@@ -136,7 +171,10 @@ impl Spread {
     pub(crate) fn unheard_groups(&self) -> Vec<String> {
         let state = self.log.store.state();
         let by_topic = self.unheard_by_topic(&state.catalog);
-        let groups: BTreeSet<_> = by_topic.into_iter().flat_map(|(_, groups)| groups).collect();
+        let groups: BTreeSet<_> = by_topic
+            .into_iter()
+            .flat_map(|(_, groups)| groups)
+            .collect();
         groups.into_iter().map(str::to_owned).collect()
     }
 
@@ -145,24 +183,37 @@ impl Spread {
     pub(crate) async fn catch_up(&self) {
         let state = self.log.store.state();
         let mut groups = state.catalog.broker_groups.values();
-        let has_others =
-            groups.any(|group| group.name != self.config.name && group.standing() != Standing::Retired);
+        let has_others = groups
+            .any(|group| group.name != self.config.name && group.standing() != Standing::Retired);
         let is_settled = |links: &BTreeMap<String, Link>| {
             let has_tried = |master: &BrokerInfo| {
-                let link = links.get(&master.name).filter(|link| link.address == master.address);
-                master.name == self.config.name || link.is_some_and(|link| link.state != LinkState::Opening)
+                let link = links
+                    .get(&master.name)
+                    .filter(|link| link.address == master.address);
+                master.name == self.config.name
+                    || link.is_some_and(|link| link.state != LinkState::Opening)
             };
-            (self.peers.has_been_listed() || !has_others) && self.peers.masters().iter().all(has_tried)
+            (self.peers.has_been_listed() || !has_others)
+                && self.peers.masters().iter().all(has_tried)
         };
         if self.log.is_master() {
-            drop(timeout(PEER_TIMEOUT, self.hearing.links.subscribe().wait_for(is_settled)).await);
+            drop(
+                timeout(
+                    PEER_TIMEOUT,
+                    self.hearing.links.subscribe().wait_for(is_settled),
+                )
+                .await,
+            );
         }
     }
 
     /// Like [`Self::catch_up`], but only once in the master's run. Sends, members and timers wait for this, since
     /// anything that they did to a topic or a group that was deleted in this master's absence would keep it alive.
     pub(crate) async fn catch_up_after_start(&self) {
-        self.hearing.first_catch_up.get_or_init(|| self.catch_up()).await;
+        self.hearing
+            .first_catch_up
+            .get_or_init(|| self.catch_up())
+            .await;
     }
 
     /// On a master: keeps a watch on each other broker group, through its master or the slave that stands in.
@@ -189,7 +240,10 @@ impl Spread {
         }
     }
 
-    fn follow_listing(self: &Arc<Self>, watches: &mut StreamMap<String, BoxStream<'static, LinkState>>) {
+    fn follow_listing(
+        self: &Arc<Self>,
+        watches: &mut StreamMap<String, BoxStream<'static, LinkState>>,
+    ) {
         let mut sources = self.peers.serving_brokers();
         sources.retain(|broker| {
             broker.name != self.config.name && (broker.role() == Role::Master || broker.stands_in)
@@ -198,15 +252,19 @@ impl Spread {
             let mut old_links = std::mem::take(links);
             for source in sources {
                 let group = source.name.clone();
-                let is_same = |link: &Link| link.address == source.address && link.role == source.role();
+                let is_same =
+                    |link: &Link| link.address == source.address && link.role == source.role();
                 if let Some(link) = old_links.remove(&group).filter(is_same)
                     && watches.contains_key(&group)
                 {
                     links.insert(group, link);
                     continue;
                 }
-                let link =
-                    Link { address: source.address.clone(), role: source.role(), state: LinkState::Opening };
+                let link = Link {
+                    address: source.address.clone(),
+                    role: source.role(),
+                    state: LinkState::Opening,
+                };
                 links.insert(group.clone(), link);
                 watches.insert(group, Watch::start(Arc::clone(self), source));
             }
@@ -233,7 +291,11 @@ impl Spread {
         while let Ok(slot) = updates.reserve().await {
             let state = self.log.store.state();
             let mut entries = Vec::new();
-            for (serial, entry) in state.catalog.changed_since(sent_serial).take(ENTRIES_PER_UPDATE) {
+            for (serial, entry) in state
+                .catalog
+                .changed_since(sent_serial)
+                .take(ENTRIES_PER_UPDATE)
+            {
                 sent_serial = serial;
                 entries.push(entry);
             }
@@ -245,8 +307,10 @@ impl Spread {
                 }
             }
             has_sent_all = entries.len() < ENTRIES_PER_UPDATE;
-            let entries =
-                encode_entries(state.catalog.with_dependencies(entries), &self.log.read_wall_clock());
+            let entries = encode_entries(
+                state.catalog.with_dependencies(entries),
+                &self.log.read_wall_clock(),
+            );
             slot.send(CatalogUpdate {
                 entries: Some(entries),
                 is_complete: has_sent_all,
@@ -279,7 +343,10 @@ impl Watch {
             pause: Duration::ZERO,
             last_refusal: None,
         };
-        stream::unfold(watch, async |mut watch| Some((watch.next_state().await, watch))).boxed()
+        stream::unfold(watch, async |mut watch| {
+            Some((watch.next_state().await, watch))
+        })
+        .boxed()
     }
 
     async fn next_state(&mut self) -> LinkState {
@@ -288,7 +355,11 @@ impl Watch {
         let is_from_master = loop {
             let Some(update) = self.next_update().await else {
                 self.pause = self.backoff.next_pause();
-                return if refusal.is_some() { LinkState::Refused } else { LinkState::Broken };
+                return if refusal.is_some() {
+                    LinkState::Refused
+                } else {
+                    LinkState::Broken
+                };
             };
             let merged = match decode_entries(
                 update.entries.unwrap_or_default(),
@@ -317,9 +388,18 @@ impl Watch {
             Some(open) => open,
             None => {
                 sleep(self.pause).await;
-                let request = WatchCatalogRequest { broker_group: self.source.name.clone() };
-                let connection = self.spread.peers.dialer().connect(&self.source.address).ok()?;
-                let mut peer = connection.peer().max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES);
+                let request = WatchCatalogRequest {
+                    broker_group: self.source.name.clone(),
+                };
+                let connection = self
+                    .spread
+                    .peers
+                    .dialer()
+                    .connect(&self.source.address)
+                    .ok()?;
+                let mut peer = connection
+                    .peer()
+                    .max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES);
                 peer.watch_catalog(request).await.ok()?.into_inner()
             }
         };

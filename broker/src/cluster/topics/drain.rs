@@ -30,17 +30,31 @@ impl KeyedHolds {
     }
 
     pub(crate) fn is_held(&self, layout: &TopicLayout) -> bool {
-        self.0.get(&layout.topic).is_some_and(|hold| hold.0 == layout.version && Instant::now() < hold.1)
+        self.0
+            .get(&layout.topic)
+            .is_some_and(|hold| hold.0 == layout.version && Instant::now() < hold.1)
     }
 }
 
 impl Topics {
     /// On success, every master goes on holding keyed sends until it has the next layout.
-    pub(super) async fn drain_everywhere(&self, layout: &TopicLayout, masters: &[BrokerInfo]) -> Result<()> {
-        let drains = layout.shards.iter().map(|shard| self.drain_on(&shard.broker, masters, &layout.topic));
+    pub(super) async fn drain_everywhere(
+        &self,
+        layout: &TopicLayout,
+        masters: &[BrokerInfo],
+    ) -> Result<()> {
+        let drains = layout
+            .shards
+            .iter()
+            .map(|shard| self.drain_on(&shard.broker, masters, &layout.topic));
         let drained = join_all(drains).await.into_iter().collect::<Result<()>>();
         if drained.is_err() {
-            join_all(masters.iter().map(|master| release_on(self, master, &layout.topic))).await;
+            join_all(
+                masters
+                    .iter()
+                    .map(|master| release_on(self, master, &layout.topic)),
+            )
+            .await;
         }
         drained
     }
@@ -57,10 +71,15 @@ impl Topics {
             let mut peer = self.peers.connection(&master.address)?.peer();
             let drained = timeout(
                 DRAIN_TIMEOUT + PEER_TIMEOUT,
-                peer.drain_topic(TopicRequest { topic: topic.into(), force: false }),
+                peer.drain_topic(TopicRequest {
+                    topic: topic.into(),
+                    force: false,
+                }),
             )
             .await;
-            drained.map_err(|_| Status::unavailable("it does not answer"))?.map(drop)
+            drained
+                .map_err(|_| Status::unavailable("it does not answer"))?
+                .map(drop)
         };
         drain.await.map_err(|status| match status.code() {
             Code::FailedPrecondition => Error::Conflict(describe(&status)),
@@ -73,8 +92,13 @@ impl Topics {
 
     /// Holds keyed sends, and waits for every orderly group to consume what was sent before.
     pub(crate) async fn drain_topic(&self, topic: &str) -> Result<()> {
-        let Some(version) =
-            self.log.store.state().catalog.live_topic(topic).map(|(found, _)| found.layout.version)
+        let Some(version) = self
+            .log
+            .store
+            .state()
+            .catalog
+            .live_topic(topic)
+            .map(|(found, _)| found.layout.version)
         else {
             return Ok(());
         };
@@ -93,14 +117,19 @@ impl Topics {
         let name = topic.to_owned();
         let ends = self.log.write(0, move |writer| {
             let (topic, queues) = writer.state().catalog.readable(&name).unwrap_or_default();
-            Ok((0..queues).map(|queue| writer.end_offset(QueueKey { topic, queue })).collect::<Vec<_>>())
+            Ok((0..queues)
+                .map(|queue| writer.end_offset(QueueKey { topic, queue }))
+                .collect::<Vec<_>>())
         });
         let (ends, deadline) = (ends.await?, Instant::now() + DRAIN_TIMEOUT);
         loop {
             self.members.save_progress().await?;
-            let Some(group) =
-                orderly_group_behind(self.log.store.reader(), &self.log.store.state().catalog, topic, &ends)
-            else {
+            let Some(group) = orderly_group_behind(
+                self.log.store.reader(),
+                &self.log.store.state().catalog,
+                topic,
+                &ends,
+            ) else {
                 return Ok(());
             };
             if Instant::now() >= deadline {
@@ -120,14 +149,22 @@ async fn release_on(topics: &Topics, master: &BrokerInfo, topic: &str) {
         drop(
             timeout(
                 PEER_TIMEOUT,
-                connection.peer().release_topic(TopicRequest { topic: topic.into(), force: false }),
+                connection.peer().release_topic(TopicRequest {
+                    topic: topic.into(),
+                    force: false,
+                }),
             )
             .await,
         );
     }
 }
 
-fn orderly_group_behind(log: &Reader, catalog: &Catalog, topic: &str, ends: &[Offset]) -> Option<String> {
+fn orderly_group_behind(
+    log: &Reader,
+    catalog: &Catalog,
+    topic: &str,
+    ends: &[Offset],
+) -> Option<String> {
     let (name, _) = catalog.groups.iter().find(|(_, group)| {
         let orderly = group
             .subscriptions

@@ -51,7 +51,14 @@ impl Topics {
         spread: Arc<Spread>,
         members: Arc<dyn Members>,
     ) -> Self {
-        Self { config, log, peers, spread, members, keyed_holds: KeyedHolds::default() }
+        Self {
+            config,
+            log,
+            peers,
+            spread,
+            members,
+            keyed_holds: KeyedHolds::default(),
+        }
     }
 
     /// Returns the topic's layout, which is the one that it has if it exists anywhere.
@@ -67,13 +74,24 @@ impl Topics {
 
     fn first_layout(&self, topic: &str, creator: Creator) -> Result<TopicLayout> {
         let queues = match creator {
-            Creator::FirstSend if !self.config.auto_create_topics => return Err(Error::no_topic(topic)),
+            Creator::FirstSend if !self.config.auto_create_topics => {
+                return Err(Error::no_topic(topic));
+            }
             Creator::FirstSend | Creator::Operator(None) => self.config.default_queues,
             Creator::Operator(Some(queues)) => queues,
         };
-        let shards = self.peers.active_broker_groups()?.into_iter().map(|broker| Shard { broker, queues });
+        let shards = self
+            .peers
+            .active_broker_groups()?
+            .into_iter()
+            .map(|broker| Shard { broker, queues });
         // Only a deletion raises the incarnation, so two brokers that create one topic while apart agree on it.
-        let deletions = self.log.store.state().catalog.deletions_of(&EntryName::Topic(topic.into()));
+        let deletions = self
+            .log
+            .store
+            .state()
+            .catalog
+            .deletions_of(&EntryName::Topic(topic.into()));
         let layout = TopicLayout::new(topic, deletions.saturating_add(1), 1, shards.collect());
         layout.check()?;
         Ok(layout)
@@ -82,9 +100,15 @@ impl Topics {
     /// The topic's entry, with another layout.
     fn entry_with(&self, layout: TopicLayout) -> Entry {
         let state = self.log.store.state();
-        let last_deletion =
-            state.catalog.topics.get(&layout.topic).and_then(|held| held.last_deletion.clone());
-        Entry::Topic { layout, last_deletion }
+        let last_deletion = state
+            .catalog
+            .topics
+            .get(&layout.topic)
+            .and_then(|held| held.last_deletion.clone());
+        Entry::Topic {
+            layout,
+            last_deletion,
+        }
     }
 
     /// Sets the number of queues on each broker group, extends the topic to new groups, and takes it off those
@@ -96,10 +120,15 @@ impl Topics {
         safety: Safety,
     ) -> Result<TopicLayout> {
         let old = self.live_layout(topic).await?;
-        let usual_queues = queues.or(old.shards.iter().map(|shard| shard.queues).max()).unwrap_or(1);
+        let usual_queues = queues
+            .or(old.shards.iter().map(|shard| shard.queues).max())
+            .unwrap_or(1);
         let shard = |broker: String| {
             let kept = Some(old.queues_on(&broker)).filter(|kept| *kept > 0 && queues.is_none());
-            Shard { queues: kept.unwrap_or(usual_queues), broker }
+            Shard {
+                queues: kept.unwrap_or(usual_queues),
+                broker,
+            }
         };
         // A group that only the layout knows of stays in it.
         let catalog = &self.log.store.state().catalog;
@@ -108,7 +137,12 @@ impl Topics {
             .iter()
             .map(|shard| &shard.broker)
             .filter(|broker| !catalog.broker_groups.contains_key(*broker));
-        let shards = self.peers.active_broker_groups()?.into_iter().chain(unknown.cloned()).map(shard);
+        let shards = self
+            .peers
+            .active_broker_groups()?
+            .into_iter()
+            .chain(unknown.cloned())
+            .map(shard);
         let new = old.successor(shards.collect(), old.retention);
         new.check()?;
         if new.shards == old.shards {
@@ -121,15 +155,22 @@ impl Topics {
     }
 
     /// Replaces the fields that are set. With 0, one goes back to the broker's setting.
-    pub(crate) async fn set_retention(&self, topic: &str, change: Retention) -> Result<TopicLayout> {
+    pub(crate) async fn set_retention(
+        &self,
+        topic: &str,
+        change: Retention,
+    ) -> Result<TopicLayout> {
         let old = self.live_layout(topic).await?;
-        let (held, merge) =
-            (old.retention.unwrap_or_default(), |new: Option<u64>, old| new.or(old).filter(|ms| *ms > 0));
+        let (held, merge) = (
+            old.retention.unwrap_or_default(),
+            |new: Option<u64>, old| new.or(old).filter(|ms| *ms > 0),
+        );
         let retention = Retention {
             keep_ms: merge(change.keep_ms, held.keep_ms),
             max_age_ms: merge(change.max_age_ms, held.max_age_ms),
         };
-        self.spread_layout(old.successor(old.shards.clone(), Some(retention))).await
+        self.spread_layout(old.successor(old.shards.clone(), Some(retention)))
+            .await
     }
 
     /// Returns the topic's tombstone.
@@ -141,12 +182,20 @@ impl Topics {
     ) -> Result<TopicLayout> {
         let layout = self.live_layout(topic).await?;
         let name = EntryName::Topic(topic.into());
-        self.spread.delete(by, &name, std::slice::from_ref(&name), safety).await?;
-        Ok(TopicLayout::tombstone(topic, layout.deletions().saturating_add(1)))
+        self.spread
+            .delete(by, &name, std::slice::from_ref(&name), safety)
+            .await?;
+        Ok(TopicLayout::tombstone(
+            topic,
+            layout.deletions().saturating_add(1),
+        ))
     }
 
     async fn spread_layout(&self, layout: TopicLayout) -> Result<TopicLayout> {
-        let held = self.spread.spread(&[self.entry_with(layout.clone())]).await?;
+        let held = self
+            .spread
+            .spread(&[self.entry_with(layout.clone())])
+            .await?;
         if layouts(held).any(|held| held.version > layout.version) {
             return Err(Error::Conflict(format!(
                 "{} was changed by someone else just now; look, and try again",
@@ -162,7 +211,10 @@ impl Topics {
         self.log.require_master()?;
         self.spread.catch_up().await;
         let state = self.log.store.state();
-        let (found, _) = state.catalog.live_topic(topic).ok_or_else(|| Error::no_topic(topic))?;
+        let (found, _) = state
+            .catalog
+            .live_topic(topic)
+            .ok_or_else(|| Error::no_topic(topic))?;
         Ok(found.layout.clone())
     }
 }

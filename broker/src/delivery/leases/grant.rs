@@ -86,15 +86,24 @@ impl QueueLeases {
 
         let free_count = count(&offsets);
         let (caught_up_to, caught_up_at) = self.caught_up;
-        let is_fresh =
-            first >= caught_up_to && now.0 - caught_up_at.0 <= FRESH_MS && free_count <= FRESH_MESSAGES;
+        let is_fresh = first >= caught_up_to
+            && now.0 - caught_up_at.0 <= FRESH_MS
+            && free_count <= FRESH_MESSAGES;
         let limit = if self.config.stored.orderly {
             self.room_in_order(member, first, share)?
         } else {
-            Load { messages: free_count.div_ceil(self.assignees.len().max(1) as u64), bytes: u64::MAX }
+            Load {
+                messages: free_count.div_ceil(self.assignees.len().max(1) as u64),
+                bytes: u64::MAX,
+            }
         };
         let isolation = self.isolate_poison(member, &mut offsets);
-        Some(Offer { offsets, limit, isolation, is_fresh })
+        Some(Offer {
+            offsets,
+            limit,
+            isolation,
+            is_fresh,
+        })
     }
 
     /// While too many messages wait to be retried in place, nothing beyond the last of them is
@@ -110,7 +119,11 @@ impl QueueLeases {
         if self.free_from >= end {
             return Vec::new();
         }
-        let free: Vec<_> = self.slots.gaps(&(self.free_from..end)).take(max_ranges).collect();
+        let free: Vec<_> = self
+            .slots
+            .gaps(&(self.free_from..end))
+            .take(max_ranges)
+            .collect();
         self.free_from = free.first().map_or(end, |range| range.start);
         free
     }
@@ -123,7 +136,9 @@ impl QueueLeases {
             match slot {
                 Slot::Done => {}
                 Slot::Leased(lease)
-                    if *lease.holder == *member && lease.epoch == self.lease_epoch && range.end <= next =>
+                    if *lease.holder == *member
+                        && lease.epoch == self.lease_epoch
+                        && range.end <= next =>
                 {
                     held = held.plus(lease.load(range));
                 }
@@ -141,20 +156,37 @@ impl QueueLeases {
         if !member.options.isolates_poison {
             return Isolation::Off;
         }
-        let candidate = offsets.iter().find_map(|range| self.losses.poison_candidates(range).next());
-        let Some(candidate) = candidate else { return Isolation::Ordinary };
+        let candidate = offsets
+            .iter()
+            .find_map(|range| self.losses.poison_candidates(range).next());
+        let Some(candidate) = candidate else {
+            return Isolation::Ordinary;
+        };
         let is_first = candidate == offsets[0].start;
-        let end = if is_first { self.losses.end_of_trial(candidate) } else { candidate };
+        let end = if is_first {
+            self.losses.end_of_trial(candidate)
+        } else {
+            candidate
+        };
         offsets.retain_mut(|range| {
             range.end = range.end.min(end);
             !range.is_empty()
         });
-        if is_first { Isolation::Alone } else { Isolation::Ordinary }
+        if is_first {
+            Isolation::Alone
+        } else {
+            Isolation::Ordinary
+        }
     }
 
     /// Sets aside enough of an offer to lease up to `limit`. The claim must be ended with
     /// [`Self::end_claim`].
-    pub(in crate::delivery) fn claim(&mut self, member: &Member, offer: Offer, limit: Load) -> Claim {
+    pub(in crate::delivery) fn claim(
+        &mut self,
+        member: &Member,
+        offer: Offer,
+        limit: Load,
+    ) -> Claim {
         let mut limit = limit.min(offer.limit);
         let max_leased = limit.messages;
         match member.options.order {
@@ -174,10 +206,25 @@ impl QueueLeases {
         let is_retry = self.cursor.queue.is_none();
         let is_filtered = !is_retry && !self.config.filter.is_everything();
         let mut offsets = offer.offsets;
-        keep_first(&mut offsets, if is_filtered { FILTERED_CLAIM_OFFSETS } else { limit.messages });
-        assert!(!offsets.is_empty(), "a claim is made only for a member that has room");
+        keep_first(
+            &mut offsets,
+            if is_filtered {
+                FILTERED_CLAIM_OFFSETS
+            } else {
+                limit.messages
+            },
+        );
+        assert!(
+            !offsets.is_empty(),
+            "a claim is made only for a member that has room"
+        );
         for range in &offsets {
-            self.set(range.clone(), Some(Slot::Reading { session_id: member.session_id }));
+            self.set(
+                range.clone(),
+                Some(Slot::Reading {
+                    session_id: member.session_id,
+                }),
+            );
         }
         Claim {
             queue: self.key,
@@ -196,9 +243,12 @@ impl QueueLeases {
     /// if meanwhile the queue has gone to another member, the filter has changed, or some of the
     /// offsets have become done.
     pub(in crate::delivery) fn end_claim(&mut self, member: &Arc<Member>, claim: &Claim) -> bool {
-        let reading = Slot::Reading { session_id: member.session_id };
-        let is_whole =
-            |range: &Range<Offset>| self.slots.get_key_value(&range.start) == Some((range, &reading));
+        let reading = Slot::Reading {
+            session_id: member.session_id,
+        };
+        let is_whole = |range: &Range<Offset>| {
+            self.slots.get_key_value(&range.start) == Some((range, &reading))
+        };
         let is_valid = claim.offsets.iter().all(is_whole)
             && self.assignees.contains(member)
             && Arc::ptr_eq(&self.config, &claim.config);
@@ -228,7 +278,12 @@ impl QueueLeases {
         } else if !self.failing.is_empty() {
             self.select_due(&mut page.messages, now);
         }
-        let lease = Lease { holder: Arc::clone(member), epoch: self.lease_epoch, bytes_each, stage };
+        let lease = Lease {
+            holder: Arc::clone(member),
+            epoch: self.lease_epoch,
+            bytes_each,
+            stage,
+        };
         for run in runs(&page.messages) {
             self.set(run, Some(Slot::Leased(lease.clone())));
         }
@@ -241,8 +296,14 @@ impl QueueLeases {
         if claim.offsets.last().is_some_and(|last| page.end < last.end) {
             self.wake_assignees();
         }
-        let messages = page.messages.into_iter().map(|queued| self.for_delivery(member, queued));
-        Grant { epoch: lease.epoch, messages: messages.collect() }
+        let messages = page
+            .messages
+            .into_iter()
+            .map(|queued| self.for_delivery(member, queued));
+        Grant {
+            epoch: lease.epoch,
+            messages: messages.collect(),
+        }
     }
 
     /// Marks as done the claimed offsets that the read passed over, because they are filtered out
@@ -281,21 +342,37 @@ impl QueueLeases {
 
     fn note_damage(&mut self, offset: Offset, error: String, now: SteadyMs) {
         let retry_at = SteadyMs(now.0 + DAMAGE_PAUSE_MS);
-        self.failing.insert(offset, Failing { failures: self.failures_of(offset), error, retry_at });
+        self.failing.insert(
+            offset,
+            Failing {
+                failures: self.failures_of(offset),
+                error,
+                retry_at,
+            },
+        );
         self.damaged.insert(offset);
         self.wait(offset, retry_at);
     }
 
     fn for_delivery(&self, member: &Member, queued: Queued) -> StoredMessage {
         let is_retry = self.cursor.queue.is_none();
-        let earlier_failures = if is_retry { queued.envelope.failures } else { 0 };
-        let attempt = earlier_failures.saturating_add(self.failures_of(queued.offset)).saturating_add(1);
+        let earlier_failures = if is_retry {
+            queued.envelope.failures
+        } else {
+            0
+        };
+        let attempt = earlier_failures
+            .saturating_add(self.failures_of(queued.offset))
+            .saturating_add(1);
         let born_host = if member.options.wants_born_host {
             String::from_utf8_lossy(&queued.envelope.born_host).into_owned()
         } else {
             String::new()
         };
-        StoredMessage { born_host, ..queued.into_wire(attempt) }
+        StoredMessage {
+            born_host,
+            ..queued.into_wire(attempt)
+        }
     }
 }
 

@@ -67,7 +67,9 @@ impl KeyQueue {
     }
 
     fn head(&self) -> Offset {
-        self.offsets().next().expect("a key with nothing pending is removed")
+        self.offsets()
+            .next()
+            .expect("a key with nothing pending is removed")
     }
 
     /// The messages that may be with a member, or may have been: the head, and the rest of its
@@ -80,14 +82,19 @@ impl KeyQueue {
     /// Whether a message of the key is leased, or has failed and is to be retried in place.
     fn is_in_use(&self, slots: &RangeMap<Offset, Slot>) -> bool {
         self.admitted().any(|offset| {
-            matches!(slots.get(&offset), Some(Slot::Leased(_) | Slot::Failed | Slot::Waiting { .. }))
+            matches!(
+                slots.get(&offset),
+                Some(Slot::Leased(_) | Slot::Failed | Slot::Waiting { .. })
+            )
         })
     }
 
     /// Whether `offset` is the key's next message after one that is being leased in this same
     /// `epoch`.
     fn continues_batch(&self, epoch: u64, offset: Offset) -> bool {
-        let Some((last_epoch, last)) = self.last_leased else { return false };
+        let Some((last_epoch, last)) = self.last_leased else {
+            return false;
+        };
         let between = last + 1..offset;
         last_epoch == epoch && (between.is_empty() || !self.pending.overlaps(&between))
     }
@@ -108,11 +115,18 @@ impl KeyQueues {
     }
 
     pub(super) fn note_change(&mut self, offsets: &Range<Offset>) {
-        self.changed.extend(self.key_at.overlapping(offsets).map(|(_, key)| Arc::clone(key)));
+        self.changed.extend(
+            self.key_at
+                .overlapping(offsets)
+                .map(|(_, key)| Arc::clone(key)),
+        );
     }
 
     fn insert(&mut self, key: &str, offset: Offset) -> &mut KeyQueue {
-        let key = self.by_key.get_key_value(key).map_or_else(|| key.into(), |(known, _)| Arc::clone(known));
+        let key = self
+            .by_key
+            .get_key_value(key)
+            .map_or_else(|| key.into(), |(known, _)| Arc::clone(known));
         self.key_at.insert(offset..offset + 1, Arc::clone(&key));
         let queue = self.by_key.entry(key).or_default();
         queue.pending.insert(offset..offset + 1);
@@ -122,7 +136,10 @@ impl KeyQueues {
     /// Forgets messages that are done.
     pub(super) fn remove(&mut self, offsets: Range<Offset>) {
         for (range, key) in self.key_at.overlapping(&offsets) {
-            let queue = self.by_key.get_mut(key).expect("both maps hold the same offsets");
+            let queue = self
+                .by_key
+                .get_mut(key)
+                .expect("both maps hold the same offsets");
             queue.pending.remove(overlap(range, &offsets));
             if queue.pending.is_empty() {
                 self.by_key.remove(key);
@@ -149,16 +166,24 @@ impl QueueLeases {
             return;
         }
         let is_by_key = |member: &Arc<Member>| member.options.order == Order::ByKey;
-        if !self.assignees.iter().any(is_by_key) && !self.holders().any(|(member, _)| is_by_key(member)) {
+        if !self.assignees.iter().any(is_by_key)
+            && !self.holders().any(|(member, _)| is_by_key(member))
+        {
             self.keys = None;
-            self.free_where(&EVERY_OFFSET, |slot| matches!(slot, Slot::BehindKey | Slot::AcknowledgedEarly));
+            self.free_where(&EVERY_OFFSET, |slot| {
+                matches!(slot, Slot::BehindKey | Slot::AcknowledgedEarly)
+            });
         }
     }
 
     /// Lets another session read keys. Returns whether this member was the one that did.
     pub(super) fn stop_reading_keys(&mut self, member: &Member) -> bool {
-        let Some(keys) = &mut self.keys else { return false };
-        keys.reader.take_if(|session_id| *session_id == member.session_id).is_some()
+        let Some(keys) = &mut self.keys else {
+            return false;
+        };
+        keys.reader
+            .take_if(|session_id| *session_id == member.session_id)
+            .is_some()
     }
 
     /// Keeps in `messages` the first `max_leased` that may be leased without breaking the order of
@@ -167,7 +192,12 @@ impl QueueLeases {
     /// The messages that it passes on the way are left waiting, behind their key or for their
     /// back-off. Those after the last one that it keeps stay free and unknown, so keys are always
     /// learnt in the order of the queue.
-    pub(super) fn select_by_key(&mut self, messages: &mut Vec<Queued>, max_leased: u64, now: SteadyMs) {
+    pub(super) fn select_by_key(
+        &mut self,
+        messages: &mut Vec<Queued>,
+        max_leased: u64,
+        now: SteadyMs,
+    ) {
         let mut leased = 0;
         let mut passed = 0;
         messages.retain(|queued| {
@@ -214,7 +244,11 @@ impl QueueLeases {
     /// [`Self::advance_keys`].
     pub(super) fn acknowledge_by_key(&mut self, offsets: Range<Offset>) {
         for offset in each_offset(&offsets) {
-            if self.keys.as_ref().is_some_and(|keys| keys.has_key_at(offset)) {
+            if self
+                .keys
+                .as_ref()
+                .is_some_and(|keys| keys.has_key_at(offset))
+            {
                 self.set(offset..offset + 1, Some(Slot::AcknowledgedEarly));
             } else {
                 self.finish(offset..offset + 1);
@@ -239,18 +273,29 @@ impl QueueLeases {
         {
             self.finish(head..head + 1);
         }
-        let Some(queue) = self.key_queue(key) else { return };
+        let Some(queue) = self.key_queue(key) else {
+            return;
+        };
         if queue.is_in_use(&self.slots) {
             return;
         }
         // The head is to be delivered, perhaps again. What was acknowledged ahead of it then comes
         // again after it.
         let has_slot = |offset: &Offset, slot: Slot| self.slots.get(offset) == Some(&slot);
-        let repeated: Vec<_> =
-            queue.admitted().filter(|offset| has_slot(offset, Slot::AcknowledgedEarly)).collect();
-        let batch_messages = if self.batches_keys { KEY_BATCH_MESSAGES } else { 1 };
-        let freed: Vec<_> =
-            queue.offsets().take(batch_messages).filter(|offset| has_slot(offset, Slot::BehindKey)).collect();
+        let repeated: Vec<_> = queue
+            .admitted()
+            .filter(|offset| has_slot(offset, Slot::AcknowledgedEarly))
+            .collect();
+        let batch_messages = if self.batches_keys {
+            KEY_BATCH_MESSAGES
+        } else {
+            1
+        };
+        let freed: Vec<_> = queue
+            .offsets()
+            .take(batch_messages)
+            .filter(|offset| has_slot(offset, Slot::BehindKey))
+            .collect();
         for offset in repeated {
             self.set(offset..offset + 1, Some(Slot::BehindKey));
         }
@@ -270,14 +315,19 @@ impl QueueLeases {
         let keys = self.keys.as_ref()?;
         let waiting_in = |queue: &KeyQueue| -> u64 {
             let slots = queue.pending.iter().flat_map(|pending| {
-                self.slots.overlapping(pending).map(move |(range, slot)| (overlap(range, pending), slot))
+                self.slots
+                    .overlapping(pending)
+                    .map(move |(range, slot)| (overlap(range, pending), slot))
             });
             slots
                 .filter(|(_, slot)| **slot == Slot::BehindKey)
                 .map(|(range, _)| range.end - range.start)
                 .sum()
         };
-        let backlogs = keys.by_key.iter().map(|(key, queue)| (waiting_in(queue), key, queue.head()));
+        let backlogs = keys
+            .by_key
+            .iter()
+            .map(|(key, queue)| (waiting_in(queue), key, queue.head()));
         let (waiting, key, offset) = backlogs.filter(|(waiting, ..)| *waiting > 0).max()?;
         Some(KeyBacklog {
             order_key: key.to_string(),

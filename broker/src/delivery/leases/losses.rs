@@ -50,9 +50,13 @@ impl SessionLosses {
         }
         self.cleared_candidates = 0;
         self.note_taken(offsets);
-        let counts = self.counts.overlapping(offsets).map(|(range, count)| (overlap(range, offsets), *count));
+        let counts = self
+            .counts
+            .overlapping(offsets)
+            .map(|(range, count)| (overlap(range, offsets), *count));
         for (range, count) in counts.collect::<Vec<_>>() {
-            self.counts.insert(range, ALWAYS_ALONE_LOSSES.min(count + 1));
+            self.counts
+                .insert(range, ALWAYS_ALONE_LOSSES.min(count + 1));
         }
     }
 
@@ -76,7 +80,10 @@ impl SessionLosses {
         &'a self,
         offsets: &'a Range<Offset>,
     ) -> impl Iterator<Item = Offset> {
-        let candidates = self.counts.overlapping(offsets).filter(|(_, count)| **count >= POISON_LOSSES);
+        let candidates = self
+            .counts
+            .overlapping(offsets)
+            .filter(|(_, count)| **count >= POISON_LOSSES);
         candidates.flat_map(|(range, _)| each_offset(&overlap(range, offsets)))
     }
 
@@ -94,7 +101,10 @@ impl SessionLosses {
 
     /// The parts of `offsets` that were ever taken from a holder.
     pub(super) fn taken_among(&self, offsets: &Range<Offset>) -> Vec<Range<Offset>> {
-        self.counts.overlapping(offsets).map(|(range, _)| overlap(range, offsets)).collect()
+        self.counts
+            .overlapping(offsets)
+            .map(|(range, _)| overlap(range, offsets))
+            .collect()
     }
 
     /// Forgets messages that are done.

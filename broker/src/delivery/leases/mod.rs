@@ -82,7 +82,10 @@ pub(super) enum LeaseStage {
 impl Lease {
     fn load(&self, offsets: &Range<Offset>) -> Load {
         let messages = offsets.end - offsets.start;
-        Load { messages, bytes: messages * self.bytes_each }
+        Load {
+            messages,
+            bytes: messages * self.bytes_each,
+        }
     }
 }
 
@@ -120,13 +123,20 @@ pub(crate) struct QueueLeases {
 }
 
 impl QueueLeases {
-    pub(super) fn new(view: &QueueView<'_>, cursor: CursorRef, config: Arc<SubscriptionConfig>) -> Self {
+    pub(super) fn new(
+        view: &QueueView<'_>,
+        cursor: CursorRef,
+        config: Arc<SubscriptionConfig>,
+    ) -> Self {
         Self {
             key: view.key,
             cursor,
             config,
             assignees: Vec::new(),
-            failing: view.cursor.map(|cursor| cursor.failing.clone()).unwrap_or_default(),
+            failing: view
+                .cursor
+                .map(|cursor| cursor.failing.clone())
+                .unwrap_or_default(),
             placement: Placement::Common,
             unsaved: RangeSet::new(),
             unsaved_expired: 0,
@@ -175,7 +185,10 @@ impl QueueLeases {
 
     /// Frees the slots among `offsets` that pass a test.
     fn free_where(&mut self, offsets: &Range<Offset>, is_freed: impl Fn(&Slot) -> bool) {
-        let freed = self.slots.overlapping(offsets).filter(|(_, slot)| is_freed(slot));
+        let freed = self
+            .slots
+            .overlapping(offsets)
+            .filter(|(_, slot)| is_freed(slot));
         let freed: Vec<_> = freed.map(|(range, _)| overlap(range, offsets)).collect();
         for range in freed {
             self.set(range, None);
@@ -186,10 +199,12 @@ impl QueueLeases {
         &'a self,
         offsets: &'a Range<Offset>,
     ) -> impl Iterator<Item = (Range<Offset>, &'a Lease)> {
-        self.slots.overlapping(offsets).filter_map(|(range, slot)| match slot {
-            Slot::Leased(lease) => Some((overlap(range, offsets), lease)),
-            _ => None,
-        })
+        self.slots
+            .overlapping(offsets)
+            .filter_map(|(range, slot)| match slot {
+                Slot::Leased(lease) => Some((overlap(range, offsets), lease)),
+                _ => None,
+            })
     }
 
     /// A member's leases among `offsets`, of one epoch or of any.
@@ -203,7 +218,9 @@ impl QueueLeases {
             return Vec::new();
         }
         self.leases_in(&offsets)
-            .filter(|(_, lease)| *lease.holder == *member && epoch.is_none_or(|epoch| epoch == lease.epoch))
+            .filter(|(_, lease)| {
+                *lease.holder == *member && epoch.is_none_or(|epoch| epoch == lease.epoch)
+            })
             .map(|(range, lease)| (range, lease.clone()))
             .collect()
     }
@@ -218,7 +235,8 @@ impl QueueLeases {
 
     /// The holder and the epoch of each lease. There may be repeats.
     pub(super) fn holders(&self) -> impl Iterator<Item = (&Arc<Member>, u64)> {
-        self.leases_in(&EVERY_OFFSET).map(|(_, lease)| (&lease.holder, lease.epoch))
+        self.leases_in(&EVERY_OFFSET)
+            .map(|(_, lease)| (&lease.holder, lease.epoch))
     }
 
     /// Takes over offsets that the log already has as done.
@@ -258,7 +276,10 @@ impl QueueLeases {
 
     /// Frees the messages whose wait is over.
     fn end_waits(&mut self, now: SteadyMs) {
-        self.free_where(&EVERY_OFFSET, |slot| matches!(slot, Slot::Waiting { until } if *until <= now));
+        self.free_where(
+            &EVERY_OFFSET,
+            |slot| matches!(slot, Slot::Waiting { until } if *until <= now),
+        );
         let ends = self.slots.iter().filter_map(|(_, slot)| match slot {
             Slot::Waiting { until } => Some(*until),
             _ => None,
@@ -275,7 +296,9 @@ impl QueueLeases {
     }
 
     fn failures_of(&self, offset: Offset) -> u32 {
-        self.failing.get(&offset).map_or(0, |failing| failing.failures)
+        self.failing
+            .get(&offset)
+            .map_or(0, |failing| failing.failures)
     }
 
     pub(crate) fn is_done(&self, offset: Offset) -> bool {
@@ -309,19 +332,30 @@ impl QueueLeases {
 
     /// How many messages below `end` are not done.
     pub(crate) fn lag(&self, end: Offset) -> u64 {
-        let done = self.slots.iter().filter(|(range, slot)| **slot == Slot::Done && range.start < end);
-        end.0 - done.map(|(range, _)| range.end.min(end) - range.start).sum::<u64>()
+        let done = self
+            .slots
+            .iter()
+            .filter(|(range, slot)| **slot == Slot::Done && range.start < end);
+        end.0
+            - done
+                .map(|(range, _)| range.end.min(end) - range.start)
+                .sum::<u64>()
     }
 
     pub(crate) fn in_flight(&self) -> u64 {
-        self.leases_in(&EVERY_OFFSET).map(|(range, _)| range.end - range.start).sum()
+        self.leases_in(&EVERY_OFFSET)
+            .map(|(range, _)| range.end - range.start)
+            .sum()
     }
 
     /// The message that holds the queue up: an orderly one that keeps failing, or one that cannot
     /// be read.
     pub(crate) fn blockage(&self) -> Option<(Offset, &Failing)> {
-        let offset =
-            if self.config.stored.orderly { self.failing.keys().next() } else { self.damaged.first() }?;
+        let offset = if self.config.stored.orderly {
+            self.failing.keys().next()
+        } else {
+            self.damaged.first()
+        }?;
         Some((*offset, self.failing.get(offset)?))
     }
 }

@@ -51,7 +51,9 @@ impl Settlement {
     /// The lowest offset that was failed or released.
     fn first_unhandled(&self) -> Option<Offset> {
         let failed = self.failed.iter().map(|(offset, _)| *offset);
-        failed.chain(self.released.first().map(|range| range.start)).min()
+        failed
+            .chain(self.released.first().map(|range| range.start))
+            .min()
     }
 }
 
@@ -91,13 +93,21 @@ impl QueueLeases {
             self.acknowledge(member, epoch, offsets.start..end);
         }
         for (offset, failure) in settlement.failed {
-            if barrier.is_none_or(|barrier| barrier == offset) && self.is_held_by(member, epoch, offset) {
+            if barrier.is_none_or(|barrier| barrier == offset)
+                && self.is_held_by(member, epoch, offset)
+            {
                 self.fail(offset, Cause::Failed(failure), failures);
             }
         }
         for offsets in settlement.lost {
             for (range, _) in self.leased_to(member, Some(epoch), offsets) {
-                self.lose(member, range.clone(), range, member.load().messages, failures);
+                self.lose(
+                    member,
+                    range.clone(),
+                    range,
+                    member.load().messages,
+                    failures,
+                );
             }
             self.wake_assignees();
         }
@@ -112,7 +122,13 @@ impl QueueLeases {
     }
 
     fn set_deadline(&mut self, offsets: Range<Offset>, lease: Lease, deadline: SteadyMs) {
-        self.set(offsets, Some(Slot::Leased(Lease { stage: LeaseStage::Started { deadline }, ..lease })));
+        self.set(
+            offsets,
+            Some(Slot::Leased(Lease {
+                stage: LeaseStage::Started { deadline },
+                ..lease
+            })),
+        );
     }
 
     fn acknowledge(&mut self, member: &Member, epoch: u64, offsets: Range<Offset>) {
@@ -177,7 +193,9 @@ impl QueueLeases {
     ) -> Option<u64> {
         let timed_out = || Cause::Failed(member.options.on_timeout.clone());
         for (range, lease) in self.leased_to(member, None, EVERY_OFFSET) {
-            let LeaseStage::Started { deadline } = lease.stage else { continue };
+            let LeaseStage::Started { deadline } = lease.stage else {
+                continue;
+            };
             if deadline > now {
                 member.note_deadline(deadline);
             } else if member.options.order == Order::ByQueue {
@@ -202,7 +220,10 @@ impl QueueLeases {
         failures: &mut Vec<DeliveryFailure>,
     ) {
         let leases = self.leased_to(member, None, EVERY_OFFSET);
-        let held_messages = leases.iter().map(|(range, _)| range.end - range.start).sum();
+        let held_messages = leases
+            .iter()
+            .map(|(range, _)| range.end - range.start)
+            .sum();
         let mut presumed_starts = 0;
         if release == Release::LostBeforeAnyStart && !leases.is_empty() {
             presumed_starts = self.losses.presume_starts();
@@ -220,7 +241,12 @@ impl QueueLeases {
             }
             self.lose(member, range, started, held_messages, failures);
         }
-        self.free_where(&EVERY_OFFSET, |slot| *slot == Slot::Reading { session_id: member.session_id });
+        self.free_where(&EVERY_OFFSET, |slot| {
+            *slot
+                == Slot::Reading {
+                    session_id: member.session_id,
+                }
+        });
         self.stop_reading_keys(member);
         self.stop_tracking_unused_keys();
         self.advance_keys();
@@ -239,14 +265,21 @@ impl QueueLeases {
         failures: &mut Vec<DeliveryFailure>,
     ) {
         let is_blame_shared = member.options.isolates_poison && held_messages > 1;
-        let culprits: Vec<_> =
-            if is_blame_shared { Vec::new() } else { self.losses.poison_candidates(&offsets).collect() };
+        let culprits: Vec<_> = if is_blame_shared {
+            Vec::new()
+        } else {
+            self.losses.poison_candidates(&offsets).collect()
+        };
         self.losses.note_taken(&offsets);
         self.losses.count_loss(&started);
         self.set(offsets, None);
         for offset in culprits {
             self.losses.mark_poison_candidate(offset);
-            self.fail(offset, Cause::SessionsLost(member.options.on_timeout.retry), failures);
+            self.fail(
+                offset,
+                Cause::SessionsLost(member.options.on_timeout.retry),
+                failures,
+            );
         }
     }
 
@@ -257,7 +290,10 @@ impl QueueLeases {
 
     pub(crate) fn failure_at(&self, offset: Offset, cause: Cause) -> DeliveryFailure {
         let orderly = self.config.stored.orderly;
-        let holds_up_key = self.keys.as_ref().is_some_and(|keys| keys.has_key_at(offset));
+        let holds_up_key = self
+            .keys
+            .as_ref()
+            .is_some_and(|keys| keys.has_key_at(offset));
         DeliveryFailure {
             queue: self.key,
             cursor: self.cursor.clone(),
@@ -270,7 +306,11 @@ impl QueueLeases {
     }
 
     /// Lets the queue go on past a failure that has been logged.
-    pub(in crate::delivery) fn resolve_failure(&mut self, offset: Offset, disposition: Disposition) {
+    pub(in crate::delivery) fn resolve_failure(
+        &mut self,
+        offset: Offset,
+        disposition: Disposition,
+    ) {
         // A late acknowledgement, or an operator, may have finished the message meanwhile.
         if self.slots.get(&offset) == Some(&Slot::Failed) {
             match disposition {

@@ -108,7 +108,10 @@ fn shared_member(group: &str) -> Member {
         accepts_compressed: true,
         wants_born_host: true,
         isolates_poison: false,
-        on_timeout: Failure { error: "its lease ran out".into(), retry: Retry::AfterMs(0) },
+        on_timeout: Failure {
+            error: "its lease ran out".into(),
+            retry: Retry::AfterMs(0),
+        },
         ..MemberOptions::new(group.into())
     };
     // The rights of each poll's caller are checked before the poll gets here.
@@ -209,13 +212,19 @@ impl PopConsumer {
                 _ = reply.send(settled);
             }
             Command::Undelivered(handles) => self.release(handles).await?,
-            Command::Presence { client, presence: Presence::Alive } => {
+            Command::Presence {
+                client,
+                presence: Presence::Alive,
+            } => {
                 let now = self.now();
                 if let Some(known) = self.clients.get_mut(&*client) {
                     known.heard_at = now;
                 }
             }
-            Command::Presence { client, presence: Presence::Stopping } => self.note_stopping(&client),
+            Command::Presence {
+                client,
+                presence: Presence::Stopping,
+            } => self.note_stopping(&client),
         }
         Ok(())
     }
@@ -260,8 +269,9 @@ impl PopConsumer {
         let (config, is_active) = membership.with_group(|group| {
             let config = group.topics.get(&self.topic).cloned();
             let state = group.state_of(&membership.member);
-            let is_active =
-                state.zip(config.as_ref()).is_some_and(|(state, config)| state.is_active_on(config));
+            let is_active = state
+                .zip(config.as_ref())
+                .is_some_and(|(state, config)| state.is_active_on(config));
             (config, is_active)
         });
         if let Some(config) = &config
@@ -280,10 +290,17 @@ impl PopConsumer {
             keeps_stored_terms: false,
         };
         let now = self.now();
-        let other = self.clients.iter().find(|(id, client)| ***id != poll.client && client.is_connected(now));
-        let other =
-            other.map(|(id, _)| format!("{id} (which counts as connected for 30 s after its last poll)"));
-        for outcome in membership.subscribe(vec![subscription], other.as_deref()).await {
+        let other = self
+            .clients
+            .iter()
+            .find(|(id, client)| ***id != poll.client && client.is_connected(now));
+        let other = other.map(|(id, _)| {
+            format!("{id} (which counts as connected for 30 s after its last poll)")
+        });
+        for outcome in membership
+            .subscribe(vec![subscription], other.as_deref())
+            .await
+        {
             outcome?;
         }
         Ok(())
@@ -326,10 +343,15 @@ impl PopConsumer {
     /// Leases rounds until a poll is full or a round brings nothing. Also returns whether another
     /// round might.
     async fn lease_for(&mut self, poll: &Poll) -> Result<(Vec<LeasedMessages>, bool)> {
-        let wanted = Load { messages: poll.max_messages as u64, bytes: PAGE_BYTES as u64 };
+        let wanted = Load {
+            messages: poll.max_messages as u64,
+            bytes: PAGE_BYTES as u64,
+        };
         let mut credit = self.membership().member.load().plus(wanted);
         credit.messages = credit.messages.min(MAX_CREDIT_MESSAGES.into());
-        let lease_ms = poll.lease.map_or(LONGEST_RENEWAL_MS, |lease| lease.as_millis() as u64);
+        let lease_ms = poll
+            .lease
+            .map_or(LONGEST_RENEWAL_MS, |lease| lease.as_millis() as u64);
         let mut leases = Vec::new();
         let mut leased = 0;
         loop {
@@ -337,12 +359,18 @@ impl PopConsumer {
             if round.leases.is_empty() {
                 return Ok((leases, round.may_have_more));
             }
-            leased += round.leases.iter().map(|lease| lease.messages.len() as u64).sum::<u64>();
+            leased += round
+                .leases
+                .iter()
+                .map(|lease| lease.messages.len() as u64)
+                .sum::<u64>();
             leases.extend(round.leases);
             // A reset between two rounds lowers the member's load, which must not make room for
             // more than was asked for.
             let room = wanted.messages - leased;
-            credit.messages = credit.messages.min(self.membership().member.load().messages + room);
+            credit.messages = credit
+                .messages
+                .min(self.membership().member.load().messages + room);
             if room == 0 {
                 return Ok((leases, true));
             }
@@ -351,7 +379,10 @@ impl PopConsumer {
 
     /// Gives each leased message a handle.
     fn hand_out(&mut self, poll: Poll, leases: Vec<LeasedMessages>) -> PollAnswer {
-        let renewed_by = poll.lease.is_none().then(|| ClientId::from(poll.client.as_str()));
+        let renewed_by = poll
+            .lease
+            .is_none()
+            .then(|| ClientId::from(poll.client.as_str()));
         let mut messages = Vec::new();
         let mut handles = Vec::new();
         for lease in leases {
@@ -364,8 +395,15 @@ impl PopConsumer {
                 };
                 self.handles.insert(handle, target);
                 handles.push(handle);
-                let queue = lease.queue.or(stored.origin.as_ref().map(|origin| origin.queue)).unwrap_or(0);
-                messages.push(Polled { handle: handle.simple().to_string(), queue, stored });
+                let queue = lease
+                    .queue
+                    .or(stored.origin.as_ref().map(|origin| origin.queue))
+                    .unwrap_or(0);
+                messages.push(Polled {
+                    handle: handle.simple().to_string(),
+                    queue,
+                    stored,
+                });
             }
         }
         let now = self.now();
@@ -375,7 +413,10 @@ impl PopConsumer {
                 client.last_attempt = Some((attempt_id, handles.clone()));
             }
         }
-        PollAnswer { messages, undelivered: Some((self.commands.clone(), handles)) }
+        PollAnswer {
+            messages,
+            undelivered: Some((self.commands.clone(), handles)),
+        }
     }
 
     async fn settle(&mut self, handle: ReceiptHandle, outcome: PollOutcome) -> Result<()> {
@@ -391,12 +432,18 @@ impl PopConsumer {
             PollOutcome::Failed(failure) => settlement.failed.push((offset, failure)),
             PollOutcome::Hide(time) if target.renewed_by.is_some() => {
                 let retry = Retry::AfterMs(time.max(SHORTEST_RETRY).as_millis() as u64);
-                settlement
-                    .failed
-                    .push((offset, Failure { error: "its listener reported a failure".into(), retry }));
+                settlement.failed.push((
+                    offset,
+                    Failure {
+                        error: "its listener reported a failure".into(),
+                        retry,
+                    },
+                ));
             }
             PollOutcome::Hide(time) => {
-                settlement.extended.push((offset, self.after(time.as_millis() as u64)));
+                settlement
+                    .extended
+                    .push((offset, self.after(time.as_millis() as u64)));
                 self.handles.insert(handle, target);
             }
         }
@@ -405,7 +452,10 @@ impl PopConsumer {
 
     /// Gives messages back at no cost of an attempt.
     async fn release(&mut self, handles: Vec<ReceiptHandle>) -> Result<()> {
-        self.settle_each(handles, |settlement, offset| settlement.released.insert(offset..offset + 1)).await
+        self.settle_each(handles, |settlement, offset| {
+            settlement.released.insert(offset..offset + 1)
+        })
+        .await
     }
 
     /// Ends some handles, and settles the message of each as `describe` says.
@@ -416,7 +466,9 @@ impl PopConsumer {
     ) -> Result<()> {
         let mut settlements = Vec::new();
         for handle in handles {
-            let Some(target) = self.handles.remove(&handle) else { continue };
+            let Some(target) = self.handles.remove(&handle) else {
+                continue;
+            };
             let mut settlement = Settlement::default();
             describe(&mut settlement, target.offset);
             settlements.push((target.lease, settlement));
@@ -426,8 +478,10 @@ impl PopConsumer {
 
     /// The handles of the leases that last for as long as one of some clients lives.
     fn handles_renewed_by(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<ReceiptHandle> {
-        let renewed =
-            self.handles.iter().filter(|(_, target)| target.renewed_by.as_deref().is_some_and(&is_wanted));
+        let renewed = self
+            .handles
+            .iter()
+            .filter(|(_, target)| target.renewed_by.as_deref().is_some_and(&is_wanted));
         renewed.map(|(handle, _)| *handle).collect()
     }
 
@@ -436,7 +490,8 @@ impl PopConsumer {
         let known = self.clients.remove(client);
         if known.is_some() {
             let handles = self.handles_renewed_by(|id| id == client);
-            self.releases.push_back((self.after(STOP_GRACE_MS), handles));
+            self.releases
+                .push_back((self.after(STOP_GRACE_MS), handles));
             self.show_clients();
         }
     }
@@ -445,7 +500,8 @@ impl PopConsumer {
     fn forget_stale_handles(&mut self) {
         let membership = &self.feed.membership;
         if self.handles.len() as u64 > membership.member.load().messages {
-            self.handles.retain(|_, target| membership.holds(target.lease, target.offset));
+            self.handles
+                .retain(|_, target| membership.holds(target.lease, target.offset));
         }
     }
 
@@ -455,8 +511,11 @@ impl PopConsumer {
         if self.clients.values().all(|client| client.is_connected(now)) {
             return Ok(());
         }
-        let holders: BTreeSet<_> =
-            self.handles.values().filter_map(|target| target.renewed_by.clone()).collect();
+        let holders: BTreeSet<_> = self
+            .handles
+            .values()
+            .filter_map(|target| target.renewed_by.clone())
+            .collect();
         let is_gone = |id: &ClientId, client: &mut Client| {
             let has_died = now.0 - client.heard_at.0 >= CLIENT_SILENCE_MS;
             !client.is_connected(now) && (has_died || !holders.contains(id))
@@ -464,12 +523,20 @@ impl PopConsumer {
         let gone: BTreeSet<_> = self.clients.extract_if(is_gone).map(|(id, _)| id).collect();
         self.show_clients();
         let lost = self.handles_renewed_by(|id| gone.contains(id));
-        self.settle_each(lost, |settlement, offset| settlement.lost.insert(offset..offset + 1)).await
+        self.settle_each(lost, |settlement, offset| {
+            settlement.lost.insert(offset..offset + 1)
+        })
+        .await
     }
 
     /// Lists some of the clients as the member's address, for `group describe`.
     fn show_clients(&self) {
-        let shown: Vec<_> = self.clients.keys().take(CLIENTS_SHOWN).map(|id| &**id).collect();
+        let shown: Vec<_> = self
+            .clients
+            .keys()
+            .take(CLIENTS_SHOWN)
+            .map(|id| &**id)
+            .collect();
         let membership = self.membership();
         membership.with_group(|group| {
             if let Some(state) = group.state_of(&membership.member) {

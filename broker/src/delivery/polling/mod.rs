@@ -116,11 +116,15 @@ impl Delivery {
         names::check_group(group)?;
         names::check_readable_topic(topic)?;
         require!(
-            poll.lease.is_none_or(|lease| !lease.is_zero() && lease <= MAX_LEASE),
+            poll.lease
+                .is_none_or(|lease| !lease.is_zero() && lease <= MAX_LEASE),
             "a lease must be from 1 ms to 12 hours"
         );
         require!(
-            poll.client.len().max(poll.attempt_id.as_ref().map_or(0, String::len)) <= MAX_ID_BYTES,
+            poll.client
+                .len()
+                .max(poll.attempt_id.as_ref().map_or(0, String::len))
+                <= MAX_ID_BYTES,
             "an id is over {MAX_ID_BYTES} bytes"
         );
         poll.max_messages = poll.max_messages.clamp(1, MAX_BATCH_MESSAGES);
@@ -129,12 +133,17 @@ impl Delivery {
         // takes it.
         for _ in 0..2 {
             let (reply, answer) = oneshot::channel();
-            _ = self.pop_consumer(group, topic)?.send(Command::Poll(poll.clone(), reply)).await;
+            _ = self
+                .pop_consumer(group, topic)?
+                .send(Command::Poll(poll.clone(), reply))
+                .await;
             if let Ok(answer) = answer.await {
                 return answer;
             }
         }
-        Err(Error::TryAgain(format!("{topic} cannot be polled just now")))
+        Err(Error::TryAgain(format!(
+            "{topic} cannot be polled just now"
+        )))
     }
 
     /// The inbox of the consumer for a group and a topic, which is started if there is none.
@@ -145,7 +154,9 @@ impl Delivery {
             return Ok(running.clone());
         }
         if consumers.len() >= MAX_SESSIONS {
-            return Err(Error::Limit(format!("{MAX_SESSIONS} subscriptions are being polled already")));
+            return Err(Error::Limit(format!(
+                "{MAX_SESSIONS} subscriptions are being polled already"
+            )));
         }
         if self.lifecycle.stop.is_cancelled() {
             return Err(Error::stopping());
@@ -179,7 +190,12 @@ impl Delivery {
             "a lease can be at most 12 hours"
         );
         let handle = handle.parse().map_err(|_| stale_handle())?;
-        let consumer = self.pop_consumers.0.lock().get(&(group.into(), topic.into())).cloned();
+        let consumer = self
+            .pop_consumers
+            .0
+            .lock()
+            .get(&(group.into(), topic.into()))
+            .cloned();
         let consumer = consumer.ok_or_else(stale_handle)?;
         let (reply, settled) = oneshot::channel();
         _ = consumer.send(Command::Settle(handle, outcome, reply)).await;
@@ -187,7 +203,13 @@ impl Delivery {
     }
 
     /// Notes that a client of a group is alive, or that it is stopping.
-    pub(crate) async fn note_poller(&self, by: &Principal, group: &str, client: &str, presence: Presence) {
+    pub(crate) async fn note_poller(
+        &self,
+        by: &Principal,
+        group: &str,
+        client: &str,
+        presence: Presence,
+    ) {
         if !by.may(Right::Consume, Resource::Group(group)) {
             return;
         }
@@ -198,7 +220,12 @@ impl Delivery {
             .map(|(_, consumer)| consumer.clone())
             .collect();
         for consumer in consumers {
-            _ = consumer.send(Command::Presence { client: client.into(), presence }).await;
+            _ = consumer
+                .send(Command::Presence {
+                    client: client.into(),
+                    presence,
+                })
+                .await;
         }
     }
 }

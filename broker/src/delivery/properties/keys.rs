@@ -14,7 +14,9 @@ use crate::clock::SteadyMs;
 use crate::delivery::failure::Disposition;
 use crate::delivery::fetch::Page;
 use crate::delivery::leases::LeaseStage;
-use crate::delivery::{Failure, Load, Member, MemberOptions, Order, QueueLeases, Retry, Settlement};
+use crate::delivery::{
+    Failure, Load, Member, MemberOptions, Order, QueueLeases, Retry, Settlement,
+};
 use crate::model::envelope::Queued;
 use crate::model::event::Envelope;
 use crate::model::state::Failing;
@@ -59,12 +61,27 @@ struct Queue {
 
 impl Queue {
     fn new(keys: Vec<Option<u8>>, batches_keys: bool) -> Self {
-        let options = MemberOptions { order: Order::ByKey, ..MemberOptions::new("g".into()) };
-        let member = |_| Arc::new(Member::new(options.clone(), String::new(), Principal::trusted()));
+        let options = MemberOptions {
+            order: Order::ByKey,
+            ..MemberOptions::new("g".into())
+        };
+        let member = |_| {
+            Arc::new(Member::new(
+                options.clone(),
+                String::new(),
+                Principal::trusted(),
+            ))
+        };
         let members: Vec<_> = (0..2).map(member).collect();
         let mut leases = leases_from(&subscribed_state(false), &members);
         leases.batches_keys = batches_keys;
-        Self { keys, leases, members, held: Vec::new(), now: SteadyMs(0) }
+        Self {
+            keys,
+            leases,
+            members,
+            held: Vec::new(),
+            now: SteadyMs(0),
+        }
     }
 
     fn offsets(&self) -> impl Iterator<Item = Offset> + use<> {
@@ -76,67 +93,132 @@ impl Queue {
     }
 
     fn read(&self, offset: u64) -> Queued {
-        let order_key = self.keys[offset as usize].map(|key| key.to_string()).unwrap_or_default();
-        let message = v1::Message { order_key, ..Default::default() }.encode_to_vec().into();
+        let order_key = self.keys[offset as usize]
+            .map(|key| key.to_string())
+            .unwrap_or_default();
+        let message = v1::Message {
+            order_key,
+            ..Default::default()
+        }
+        .encode_to_vec()
+        .into();
         Queued {
             offset: Offset(offset),
             store_time_ms: 0,
-            envelope: Envelope { message, ..Envelope::default() },
+            envelope: Envelope {
+                message,
+                ..Envelope::default()
+            },
         }
     }
 
     /// Returns whether there was anything to read.
     fn lease(&mut self, member: usize, messages: u64) -> bool {
         let holder = Arc::clone(&self.members[member]);
-        let limit = Load { messages, bytes: u64::MAX };
+        let limit = Load {
+            messages,
+            bytes: u64::MAX,
+        };
         let end = Offset(self.keys.len() as u64);
-        let Some(offer) = self.leases.offer(&holder, end, limit, self.now) else { return false };
+        let Some(offer) = self.leases.offer(&holder, end, limit, self.now) else {
+            return false;
+        };
         let claim = self.leases.claim(&holder, offer, limit);
         assert!(self.leases.end_claim(&holder, &claim));
-        let read =
-            claim.offsets.iter().flat_map(|range| range.start.0..range.end.0).map(|offset| self.read(offset));
-        let page =
-            Page { messages: read.collect(), end: claim.offsets.last().unwrap().end, ..Page::default() };
-        let stage = LeaseStage::Started { deadline: SteadyMs::NEVER };
+        let read = claim
+            .offsets
+            .iter()
+            .flat_map(|range| range.start.0..range.end.0)
+            .map(|offset| self.read(offset));
+        let page = Page {
+            messages: read.collect(),
+            end: claim.offsets.last().unwrap().end,
+            ..Page::default()
+        };
+        let stage = LeaseStage::Started {
+            deadline: SteadyMs::NEVER,
+        };
         let grant = self.leases.grant(&holder, &claim, page, stage, self.now);
 
-        let granted: Vec<_> = grant.messages.iter().map(|message| Offset(message.offset)).collect();
+        let granted: Vec<_> = grant
+            .messages
+            .iter()
+            .map(|message| Offset(message.offset))
+            .collect();
         assert!(granted.len() as u64 <= messages);
         for &offset in &granted {
             assert!(
-                self.leases.failing.get(&offset).is_none_or(|failing| failing.retry_at <= self.now),
+                self.leases
+                    .failing
+                    .get(&offset)
+                    .is_none_or(|failing| failing.retry_at <= self.now),
                 "{offset} is retried early"
             );
             assert!(
-                !self.held.iter().any(|held| self.have_same_key(held.offset, offset)),
+                !self
+                    .held
+                    .iter()
+                    .any(|held| self.have_same_key(held.offset, offset)),
                 "{offset}: its key is in use"
             );
-            for earlier in
-                self.offsets().filter(|other| *other < offset && self.have_same_key(*other, offset))
+            for earlier in self
+                .offsets()
+                .filter(|other| *other < offset && self.have_same_key(*other, offset))
             {
                 let is_in_batch = self.leases.batches_keys && granted.contains(&earlier);
-                assert!(self.leases.is_done(earlier) || is_in_batch, "{offset} overtakes {earlier}");
+                assert!(
+                    self.leases.is_done(earlier) || is_in_batch,
+                    "{offset} overtakes {earlier}"
+                );
             }
         }
-        self.held.extend(granted.into_iter().map(|offset| Held { member, epoch: grant.epoch, offset }));
+        self.held.extend(granted.into_iter().map(|offset| Held {
+            member,
+            epoch: grant.epoch,
+            offset,
+        }));
         true
     }
 
     fn settle(&mut self, index: usize, step: &Step) {
-        let Held { member, epoch, offset } = self.held.remove(index);
+        let Held {
+            member,
+            epoch,
+            offset,
+        } = self.held.remove(index);
         let mut settlement = Settlement::default();
         match step {
             Step::Acknowledge(_) => settlement.acknowledged.insert(offset..offset + 1),
             Step::Release(_) => settlement.released.insert(offset..offset + 1),
-            _ => settlement.failed.push((offset, Failure { error: String::new(), retry: Retry::ByPolicy })),
+            _ => settlement.failed.push((
+                offset,
+                Failure {
+                    error: String::new(),
+                    retry: Retry::ByPolicy,
+                },
+            )),
         }
         let mut failures = Vec::new();
-        self.leases.settle(&self.members[member], epoch, settlement, SteadyMs::NEVER, &mut failures);
+        self.leases.settle(
+            &self.members[member],
+            epoch,
+            settlement,
+            SteadyMs::NEVER,
+            &mut failures,
+        );
         for failure in failures {
             assert_eq!(failure.in_place, self.keys[offset.0 as usize].is_some());
-            let failing = Failing { failures: 1, error: String::new(), retry_at: SteadyMs(self.now.0 + 1) };
+            let failing = Failing {
+                failures: 1,
+                error: String::new(),
+                retry_at: SteadyMs(self.now.0 + 1),
+            };
             let is_retried = matches!(step, Step::Fail(_));
-            let disposition = if is_retried { Disposition::RetryInPlace(failing) } else { Disposition::Done };
+            let disposition = if is_retried {
+                Disposition::RetryInPlace(failing)
+            } else {
+                Disposition::Done
+            };
             self.leases.resolve_failure(offset, disposition);
         }
     }
@@ -144,7 +226,10 @@ impl Queue {
     fn take(&mut self, step: &Step) {
         match step {
             Step::Lease { member, messages } => _ = self.lease(*member, *messages),
-            Step::Acknowledge(pick) | Step::Release(pick) | Step::Fail(pick) | Step::DeadLetter(pick) => {
+            Step::Acknowledge(pick)
+            | Step::Release(pick)
+            | Step::Fail(pick)
+            | Step::DeadLetter(pick) => {
                 if !self.held.is_empty() {
                     self.settle(pick.index(self.held.len()), step);
                 }
@@ -153,7 +238,9 @@ impl Queue {
             Step::Restart => {
                 let mut restarted = Self::new(self.keys.clone(), self.leases.batches_keys);
                 let done = self.offsets().filter(|offset| self.leases.is_done(*offset));
-                restarted.leases.adopt_done(done.map(|offset| offset..offset + 1));
+                restarted
+                    .leases
+                    .adopt_done(done.map(|offset| offset..offset + 1));
                 restarted.leases.failing = self.leases.failing.clone();
                 restarted.now = self.now;
                 *self = restarted;
@@ -165,9 +252,16 @@ impl Queue {
     fn lease_all(&mut self) {
         let rounds = (0..1000).take_while(|_| self.lease(0, 3)).count();
         assert!(rounds < 1000, "the same messages are read again and again");
-        for offset in self.offsets().filter(|offset| !self.leases.is_done(*offset)) {
-            let is_explained = |held: &Held| held.offset == offset || self.have_same_key(held.offset, offset);
-            assert!(self.held.iter().any(is_explained), "{offset} waits for nothing");
+        for offset in self
+            .offsets()
+            .filter(|offset| !self.leases.is_done(*offset))
+        {
+            let is_explained =
+                |held: &Held| held.offset == offset || self.have_same_key(held.offset, offset);
+            assert!(
+                self.held.iter().any(is_explained),
+                "{offset} waits for nothing"
+            );
         }
     }
 }

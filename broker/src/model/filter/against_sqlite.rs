@@ -26,7 +26,9 @@ const NUMBERS: &[&str] = &[
     "9223372036854775807",
     "1e19",
 ];
-const TEXTS: &[&str] = &["", "a", "A", "ab", "ba", "aba", "a ", "it's", "é", "café", "1", "01", "%", "--"];
+const TEXTS: &[&str] = &[
+    "", "a", "A", "ab", "ba", "aba", "a ", "it's", "é", "café", "1", "01", "%", "--",
+];
 const COLUMNS: [&str; 6] = ["m", "n", "s", "t", "TAGS", "flag"];
 
 /// A condition as a filter writes it, and as SQLite does.
@@ -49,23 +51,38 @@ fn equality_of((left, operator, right): (String, String, String)) -> Condition {
 
 fn predicate() -> impl Strategy<Value = Condition> {
     let (number, numeric) = (one_of(NUMBERS), one_of(&["m", "n", "\"m\"", "(n)"]));
-    let text = select(TEXTS).prop_map(|text| format!("'{}'", text.replace('\'', "''"))).boxed();
+    let text = select(TEXTS)
+        .prop_map(|text| format!("'{}'", text.replace('\'', "''")))
+        .boxed();
     let textual = one_of(&["s", "t", "TAGS"]);
-    let (any_number, any_text) =
-        (prop_oneof![number.clone(), numeric.clone()], prop_oneof![text.clone(), textual.clone()]);
-    let (equality, order, not) =
-        (one_of(&["=", "<>", "!="]), one_of(&["<", "<=", ">", ">="]), one_of(&["", "NOT"]));
+    let (any_number, any_text) = (
+        prop_oneof![number.clone(), numeric.clone()],
+        prop_oneof![text.clone(), textual.clone()],
+    );
+    let (equality, order, not) = (
+        one_of(&["=", "<>", "!="]),
+        one_of(&["<", "<=", ">", ">="]),
+        one_of(&["", "NOT"]),
+    );
     let list = |item| {
-        prop::collection::vec(item, 1..4).prop_map(|items: Vec<String>| format!("IN ({})", items.join(", ")))
+        prop::collection::vec(item, 1..4)
+            .prop_map(|items: Vec<String>| format!("IN ({})", items.join(", ")))
     };
     // Reversed bounds are refused.
     let bounds = prop_oneof![
-        prop::sample::subsequence(NUMBERS, 2).prop_map(|pair| format!("BETWEEN {} AND {}", pair[0], pair[1])),
-        (numeric.clone(), any_number.clone()).prop_map(|(low, high)| format!("BETWEEN {low} AND {high}")),
+        prop::sample::subsequence(NUMBERS, 2)
+            .prop_map(|pair| format!("BETWEEN {} AND {}", pair[0], pair[1])),
+        (numeric.clone(), any_number.clone())
+            .prop_map(|(low, high)| format!("BETWEEN {low} AND {high}")),
     ];
-    let joined = |(left, middle, right): (String, String, String)| alike(format!("{left} {middle} {right}"));
-    let search =
-        (textual.clone(), not.clone(), select(&["CONTAINS", "STARTSWITH", "ENDSWITH"][..]), text.clone());
+    let joined =
+        |(left, middle, right): (String, String, String)| alike(format!("{left} {middle} {right}"));
+    let search = (
+        textual.clone(),
+        not.clone(),
+        select(&["CONTAINS", "STARTSWITH", "ENDSWITH"][..]),
+        text.clone(),
+    );
     prop_oneof![
         // Two properties are equal only as text, so one side is a literal.
         (any_number.clone(), equality.clone(), number.clone()).prop_map(joined),
@@ -75,7 +92,12 @@ fn predicate() -> impl Strategy<Value = Condition> {
         (any_number, not.clone(), bounds).prop_map(joined),
         (numeric, not.clone(), list(number)).prop_map(joined),
         (textual, not, list(text)).prop_map(joined),
-        (one_of(&COLUMNS), one_of(&["IS", "is not"]), one_of(&["NULL"])).prop_map(joined),
+        (
+            one_of(&COLUMNS),
+            one_of(&["IS", "is not"]),
+            one_of(&["NULL"])
+        )
+            .prop_map(joined),
         (one_of(&["flag"]), equality, one_of(&["TRUE", "false"])).prop_map(joined),
         one_of(&["flag", "TRUE", "FALSE", "NULL"]).prop_map(alike),
         search.prop_map(|(name, not, search, part)| {
@@ -84,7 +106,10 @@ fn predicate() -> impl Strategy<Value = Condition> {
                 "STARTSWITH" => format!("instr({name}, {part}) = 1"),
                 _ => format!("substr({name}, length({name}) - length({part}) + 1) = {part}"),
             };
-            (format!("{name} {not} {search} {part}"), format!("coalesce({not} {theirs}, FALSE)"))
+            (
+                format!("{name} {not} {search} {part}"),
+                format!("coalesce({not} {theirs}, FALSE)"),
+            )
         }),
     ]
 }

@@ -43,13 +43,18 @@ impl Filter {
     /// Parses `a || b`. A blank expression or `*` accepts everything.
     pub(crate) fn tags(expression: &str) -> Result<Filter, FilterError> {
         check_length(expression)?;
-        Ok(Filter(tags::parse(expression)?.map_or(Kind::Everything, Kind::Tags)))
+        Ok(Filter(
+            tags::parse(expression)?.map_or(Kind::Everything, Kind::Tags),
+        ))
     }
 
     pub(crate) fn sql(expression: &str) -> Result<Filter, FilterError> {
         check_length(expression)?;
         let condition = sql::parse(expression)?;
-        Ok(Filter(Kind::Sql { text: expression.trim().to_owned(), condition }))
+        Ok(Filter(Kind::Sql {
+            text: expression.trim().to_owned(),
+            condition,
+        }))
     }
 
     pub(crate) fn from_wire(filter: &v1::Filter) -> Result<Filter, FilterError> {
@@ -87,9 +92,12 @@ impl Filter {
     ) -> bool {
         match &self.0 {
             Kind::Everything => true,
-            Kind::Tags(tags) => tag.is_some_and(|tag| tags.binary_search_by(|t| t.as_str().cmp(tag)).is_ok()),
+            Kind::Tags(tags) => {
+                tag.is_some_and(|tag| tags.binary_search_by(|t| t.as_str().cmp(tag)).is_ok())
+            }
             Kind::Sql { condition, .. } => {
-                condition.evaluate(&|name| if name == "TAGS" { tag } else { property(name) }) == Some(true)
+                condition.evaluate(&|name| if name == "TAGS" { tag } else { property(name) })
+                    == Some(true)
             }
         }
     }
@@ -131,14 +139,18 @@ impl FilterError {
     /// Blames the character that holds byte `offset`, or the end of the expression if none does.
     fn at(expression: &str, offset: usize, cause: impl Into<String>) -> FilterError {
         let before = &expression[..expression.floor_char_boundary(offset)];
-        FilterError { position: before.chars().count() + 1, cause: cause.into() }
+        FilterError {
+            position: before.chars().count() + 1,
+            cause: cause.into(),
+        }
     }
 }
 
 fn check_length(expression: &str) -> Result<(), FilterError> {
     let bytes = expression.len();
     if bytes > MAX_EXPRESSION_BYTES {
-        let cause = format!("the expression is {bytes} bytes long; the limit is {MAX_EXPRESSION_BYTES}");
+        let cause =
+            format!("the expression is {bytes} bytes long; the limit is {MAX_EXPRESSION_BYTES}");
         return Err(FilterError::at(expression, MAX_EXPRESSION_BYTES, cause));
     }
     Ok(())

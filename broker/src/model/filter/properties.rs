@@ -34,18 +34,27 @@ impl<'a> Properties<'a> {
             "UNIQ_KEY" => Some(self.message.id()),
             "__SHARDINGKEY" => self.message.order_key,
             "RETRY_TOPIC" => self.origin_topic(),
-            _ => self.message.property(name).or_else(|| self.unreserved_field(name)),
+            _ => self
+                .message
+                .property(name)
+                .or_else(|| self.unreserved_field(name)),
         }
     }
 
     /// A producer may give a property one of these names, and that property then hides the field.
     fn unreserved_field(&self, name: &str) -> Option<&str> {
         match name {
-            "BORN_TIMESTAMP" => Some(self.born_time_ms.get_or_init(|| self.message.born_time_ms.to_string())),
-            "__BORNHOST" => str::from_utf8(&self.envelope.born_host).ok().filter(|host| !host.is_empty()),
-            "TIMER_DELIVER_MS" if self.envelope.due_time_ms != 0 => {
-                Some(self.due_time_ms.get_or_init(|| self.envelope.due_time_ms.to_string()))
-            }
+            "BORN_TIMESTAMP" => Some(
+                self.born_time_ms
+                    .get_or_init(|| self.message.born_time_ms.to_string()),
+            ),
+            "__BORNHOST" => str::from_utf8(&self.envelope.born_host)
+                .ok()
+                .filter(|host| !host.is_empty()),
+            "TIMER_DELIVER_MS" if self.envelope.due_time_ms != 0 => Some(
+                self.due_time_ms
+                    .get_or_init(|| self.envelope.due_time_ms.to_string()),
+            ),
             _ => None,
         }
     }
@@ -62,6 +71,9 @@ impl<'a> Properties<'a> {
         if keys.next().is_none() {
             return Some(first);
         }
-        Some(self.joined_keys.get_or_init(|| self.message.keys().collect::<Vec<_>>().join(" ")))
+        Some(
+            self.joined_keys
+                .get_or_init(|| self.message.keys().collect::<Vec<_>>().join(" ")),
+        )
     }
 }

@@ -25,8 +25,14 @@ pub(super) fn parse(expression: &str) -> Result<Option<Vec<String>>, FilterError
     tags.dedup();
     match (tags.is_empty(), wildcard_offset, expression.find("||")) {
         (false, None, _) => Ok(Some(tags)),
-        (false, Some(star), _) => refuse(star, "`*` means every message and cannot be combined with tags"),
-        (true, None, Some(bars)) => refuse(bars, "the expression names no tag; use `*` for every message"),
+        (false, Some(star), _) => refuse(
+            star,
+            "`*` means every message and cannot be combined with tags",
+        ),
+        (true, None, Some(bars)) => refuse(
+            bars,
+            "the expression names no tag; use `*` for every message",
+        ),
         (true, _, _) => Ok(None),
     }
 }

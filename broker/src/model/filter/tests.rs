@@ -39,7 +39,12 @@ fn tags(expression: &str) -> Filter {
 }
 
 fn delivers(filter: &Filter) -> bool {
-    filter.matches(Some(TAG), |name| PROPERTIES.iter().find(|(key, _)| *key == name).map(|(_, value)| *value))
+    filter.matches(Some(TAG), |name| {
+        PROPERTIES
+            .iter()
+            .find(|(key, _)| *key == name)
+            .map(|(_, value)| *value)
+    })
 }
 
 /// Unknown shows itself as neither the expression nor its negation delivering.
@@ -47,7 +52,11 @@ fn delivers(filter: &Filter) -> bool {
 fn assert_truths(cases: &[(&str, Option<bool>)]) {
     for &(expression, truth) in cases {
         assert_eq!(delivers(&sql(expression)), truth == T, "{expression}");
-        assert_eq!(delivers(&sql(&format!("NOT ({expression}\n)"))), truth == F, "NOT ({expression})");
+        assert_eq!(
+            delivers(&sql(&format!("NOT ({expression}\n)"))),
+            truth == F,
+            "NOT ({expression})"
+        );
     }
 }
 
@@ -55,7 +64,10 @@ fn assert_truths(cases: &[(&str, Option<bool>)]) {
 fn assert_refused(parse: fn(&str) -> Result<Filter, FilterError>, cases: &[(&str, usize, &str)]) {
     for &(expression, position, cause) in cases {
         let error = parse(expression).expect_err(expression);
-        assert!(error.position == position && error.cause.contains(cause), "{expression}: {error}");
+        assert!(
+            error.position == position && error.cause.contains(cause),
+            "{expression}: {error}"
+        );
     }
 }
 
@@ -68,7 +80,14 @@ fn tags_match_as_text() {
     for tag in ["Aa", "b c", "x*"] {
         assert!(filter.matches(Some(tag), |_| None), "{tag}");
     }
-    for tag in [Some("BB"), Some("aa"), Some("b"), Some("xy"), Some(""), None] {
+    for tag in [
+        Some("BB"),
+        Some("aa"),
+        Some("b"),
+        Some("xy"),
+        Some(""),
+        None,
+    ] {
         assert!(!filter.matches(tag, |_| None), "{tag:?}");
     }
 }
@@ -77,8 +96,14 @@ fn tags_match_as_text() {
 fn the_wildcard_matches_everything() {
     for expression in ["", " \t", "*", " * ", "* ||"] {
         let filter = tags(expression);
-        assert!(filter.is_everything() && filter.tag_list().is_none(), "{expression}");
-        assert!(filter.matches(None, |_| None) && delivers(&filter), "{expression}");
+        assert!(
+            filter.is_everything() && filter.tag_list().is_none(),
+            "{expression}"
+        );
+        assert!(
+            filter.matches(None, |_| None) && delivers(&filter),
+            "{expression}"
+        );
     }
     assert!(!sql("TRUE").is_everything() && sql("TAGS = 'a'").tag_list().is_none());
 }
@@ -129,15 +154,30 @@ fn what_rocketmq_decides_is_not_unknown() {
         ]);
     }
     assert_truths(&[
-        ("'x' <> gone AND 1 <> gone AND TRUE <> gone AND a <> gone", T),
+        (
+            "'x' <> gone AND 1 <> gone AND TRUE <> gone AND a <> gone",
+            T,
+        ),
         ("'x' = gone OR a = gone", F),
         ("gone = lost", T),
         ("gone <> lost", F),
-        ("a = FALSE AND s = FALSE AND empty <> TRUE AND NOT s AND 1 <> TRUE AND 1 <> FALSE", T),
+        (
+            "a = FALSE AND s = FALSE AND empty <> TRUE AND NOT s AND 1 <> TRUE AND 1 <> FALSE",
+            T,
+        ),
         ("gone OR gone = FALSE", UNKNOWN),
-        ("spaced = 1.0 AND suffixed = 1.5 AND spaced < suffixed AND a < suffixed", T),
-        ("nan > 1e308 AND nan > huge AND huge > 1e308 AND bottom < -1e308", T),
-        ("suffixed > 1 OR inf > 1.0 OR s > 1.0 OR empty = 0.0", UNKNOWN),
+        (
+            "spaced = 1.0 AND suffixed = 1.5 AND spaced < suffixed AND a < suffixed",
+            T,
+        ),
+        (
+            "nan > 1e308 AND nan > huge AND huge > 1e308 AND bottom < -1e308",
+            T,
+        ),
+        (
+            "suffixed > 1 OR inf > 1.0 OR s > 1.0 OR empty = 0.0",
+            UNKNOWN,
+        ),
     ]);
 }
 
@@ -178,17 +218,29 @@ fn comparisons_hold_on_the_right_side_of_their_boundary() {
 fn numbers_compare_as_numbers() {
     assert_truths(&[
         ("half > 1 AND half < 2 AND 2 > half", T),
-        ("a = 1.0 AND a = 1. AND a = 1L AND a = 10e-1 AND a = .1E+1 AND padded = 1", T),
+        (
+            "a = 1.0 AND a = 1. AND a = 1L AND a = 10e-1 AND a = .1E+1 AND padded = 1",
+            T,
+        ),
         ("b = 010", T),
         ("zero = 0.0 AND zero = 0", T),
         ("a = - -1 AND a = +1 AND a > -1.5 AND -1.5 < -1", T),
         ("big = 9007199254740993", T),
         ("big = 9007199254740992", F),
         ("big > 9007199254740992.0", T),
-        ("max > 9223372036854775806 AND max < 9223372036854775808.0", T),
-        ("min = -9223372036854775808 AND min > -9223372036854775809 AND min > -1e300", T),
+        (
+            "max > 9223372036854775806 AND max < 9223372036854775808.0",
+            T,
+        ),
+        (
+            "min = -9223372036854775808 AND min > -9223372036854775809 AND min > -1e300",
+            T,
+        ),
         ("unsigned > 18446744073709551614 AND unsigned < 1e300", T),
-        ("nan <> 1 OR inf > 1 OR huge > 1 OR spaced = 1 OR empty = 0", UNKNOWN),
+        (
+            "nan <> 1 OR inf > 1 OR huge > 1 OR spaced = 1 OR empty = 0",
+            UNKNOWN,
+        ),
         ("half < b AND padded <= a AND padded >= a", T),
         ("padded = a", F),
         ("padded = '1'", F),
@@ -207,12 +259,24 @@ fn text_names_booleans_and_comments() {
     assert_truths(&[
         ("s = 'it''s café' AND empty = ''", T),
         ("s = 'IT''S café'", F),
-        ("s CONTAINS 's c' AND s STARTSWITH 'it' AND s ENDSWITH 'é' AND s CONTAINS ''", T),
-        ("s CONTAINS 'x' OR s STARTSWITH 'café' OR s ENDSWITH 'it'", F),
-        ("s NOT CONTAINS 'x' AND s NOT STARTSWITH 'café' AND s NOT ENDSWITH 'it'", T),
+        (
+            "s CONTAINS 's c' AND s STARTSWITH 'it' AND s ENDSWITH 'é' AND s CONTAINS ''",
+            T,
+        ),
+        (
+            "s CONTAINS 'x' OR s STARTSWITH 'café' OR s ENDSWITH 'it'",
+            F,
+        ),
+        (
+            "s NOT CONTAINS 'x' AND s NOT STARTSWITH 'café' AND s NOT ENDSWITH 'it'",
+            T,
+        ),
         ("TAGS IN ('sent', 'paid') AND TAGS NOT IN ('pai')", T),
         ("tags IS NULL AND A IS NULL", T),
-        (r#""app.trace-id" = 'x' AND "in" = $_9 AND "TAGS" = 'paid'"#, T),
+        (
+            r#""app.trace-id" = 'x' AND "in" = $_9 AND "TAGS" = 'paid'"#,
+            T,
+        ),
         ("yes AND NOT no AND yes = TRUE AND FALSE = no", T),
         ("a iS nOt NuLl and true", T),
         ("a /* OR ' */ = -- 2\n 1 -- AND FALSE", T),
@@ -274,7 +338,10 @@ fn length_is_limited_in_bytes() {
         assert!(parse(&longest).is_ok());
         assert_refused(
             parse,
-            &[(&format!("{longest} "), 4097, "limit is 4096"), (&straddling, 2049, "4097")],
+            &[
+                (&format!("{longest} "), 4097, "limit is 4096"),
+                (&straddling, 2049, "4097"),
+            ],
         );
     }
 }
@@ -283,7 +350,10 @@ fn length_is_limited_in_bytes() {
 fn nesting_is_limited() {
     let nest = |depth, inner| format!("{}{inner}{}", "(".repeat(depth), ")".repeat(depth));
     assert!(delivers(&sql(&nest(MAX_NESTING, "a IN (1)"))));
-    assert!(delivers(&sql(&format!("{0} = {0}", nest(MAX_NESTING, "a")))));
+    assert!(delivers(&sql(&format!(
+        "{0} = {0}",
+        nest(MAX_NESTING, "a")
+    ))));
     let cases = [
         (&*nest(MAX_NESTING + 1, "a = 1"), 33, "more than 32 deep"),
         (&*nest(MAX_NESTING, "a = (1)"), 37, "more than 32 deep"),
@@ -299,19 +369,41 @@ fn the_longest_chains_fit_a_small_stack() {
         format!("{}yes", "yes AND ".repeat(510)),
         format!("{}no", "NOT ".repeat(1023)),
         format!("a = {}1", "-+".repeat(2044)),
-        format!("{}yes{}", "no OR yes AND NOT (".repeat(MAX_NESTING), ")".repeat(MAX_NESTING)),
-        format!("b IN ({})", (0..1000).map(|n| n.to_string()).collect::<Vec<_>>().join(",")),
+        format!(
+            "{}yes{}",
+            "no OR yes AND NOT (".repeat(MAX_NESTING),
+            ")".repeat(MAX_NESTING)
+        ),
+        format!(
+            "b IN ({})",
+            (0..1000)
+                .map(|n| n.to_string())
+                .collect::<Vec<_>>()
+                .join(",")
+        ),
     ];
-    let check = move || chains.iter().for_each(|chain| assert!(delivers(&sql(chain)), "{chain}"));
+    let check = move || {
+        chains
+            .iter()
+            .for_each(|chain| assert!(delivers(&sql(chain)), "{chain}"))
+    };
     // A quarter of what a Tokio worker has.
-    std::thread::Builder::new().stack_size(512 * 1024).spawn(check).unwrap().join().unwrap();
+    std::thread::Builder::new()
+        .stack_size(512 * 1024)
+        .spawn(check)
+        .unwrap()
+        .join()
+        .unwrap();
 }
 
 #[test]
 fn equality_ignores_spelling() {
     assert_eq!(tags("a||b"), tags(" b || a || b "));
     assert_eq!(tags(""), tags("*"));
-    assert_eq!(sql("a<>1 and b in ('x','y')"), sql("(\"a\" != 1.0) AND b IN ('y', 'x') -- note"));
+    assert_eq!(
+        sql("a<>1 and b in ('x','y')"),
+        sql("(\"a\" != 1.0) AND b IN ('y', 'x') -- note")
+    );
     assert_ne!(tags("a"), tags("a || b"));
     assert_ne!(tags("a"), tags("*"));
     assert_ne!(tags("a"), sql("a"));
@@ -350,9 +442,15 @@ fn token_soup_never_panics() {
         for parsed in [Filter::sql(&soup), Filter::tags(&soup)] {
             match parsed {
                 Ok(filter) => _ = delivers(&filter),
-                Err(error) => assert!((1..=soup.chars().count() + 1).contains(&error.position), "{soup}"),
+                Err(error) => assert!(
+                    (1..=soup.chars().count() + 1).contains(&error.position),
+                    "{soup}"
+                ),
             }
         }
     }
-    assert!(accepted > 500, "only {accepted} expressions reached the evaluator");
+    assert!(
+        accepted > 500,
+        "only {accepted} expressions reached the evaluator"
+    );
 }

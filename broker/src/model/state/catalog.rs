@@ -128,7 +128,10 @@ pub(crate) struct GroupName<'a>(pub &'a str);
 
 impl<'a> GroupName<'a> {
     pub(crate) fn of_instance(group: &str, instance: Option<&str>, member_id: &str) -> String {
-        instance.map_or_else(|| format!("{group}@~{member_id}"), |instance| format!("{group}@{instance}"))
+        instance.map_or_else(
+            || format!("{group}@~{member_id}"),
+            |instance| format!("{group}@{instance}"),
+        )
     }
 
     pub(crate) fn base(self) -> &'a str {
@@ -146,7 +149,9 @@ impl<'a> GroupName<'a> {
     /// Checks that it names a group, or a named instance of one.
     pub(crate) fn check_lasting(self) -> Result<(), Invalid> {
         names::check_group(self.base())?;
-        self.0.split_once('@').map_or(Ok(()), |(_, instance)| names::check_instance(instance))
+        self.0
+            .split_once('@')
+            .map_or(Ok(()), |(_, instance)| names::check_instance(instance))
     }
 }
 
@@ -162,26 +167,40 @@ pub(crate) struct QueueView<'a> {
 impl QueueView<'_> {
     /// With what has been removed from the log. It reads only memory.
     pub(crate) fn done(&self, log: &Reader) -> RangeSet<Offset> {
-        let done = self.cursor.into_iter().flat_map(|cursor| cursor.done.iter().cloned());
+        let done = self
+            .cursor
+            .into_iter()
+            .flat_map(|cursor| cursor.done.iter().cloned());
         let deleted = Some(Offset(0)..self.deleted_below).filter(|offsets| !offsets.is_empty());
-        done.chain(log.trimmed_ranges(self.key)).chain(deleted).collect()
+        done.chain(log.trimmed_ranges(self.key))
+            .chain(deleted)
+            .collect()
     }
 
     /// How many messages below `end` the group is not done with. It reads only memory.
     pub(crate) fn unread_below(&self, log: &Reader, end: Offset) -> u64 {
-        self.done(log).gaps(&(Offset(0)..end)).map(|gap| gap.end - gap.start).sum()
+        self.done(log)
+            .gaps(&(Offset(0)..end))
+            .map(|gap| gap.end - gap.start)
+            .sum()
     }
 }
 
 impl Group {
     pub(crate) fn dead_letter_queue(&self) -> QueueKey {
-        QueueKey { topic: self.dead_letter_topic, queue: 0 }
+        QueueKey {
+            topic: self.dead_letter_topic,
+            queue: 0,
+        }
     }
 
     /// How many dead letters have been neither resent nor purged. It reads only memory.
     pub(crate) fn dead_letter_count(&self, log: &Reader) -> u64 {
         let all = Offset(0)..log.end_offset(self.dead_letter_queue());
-        self.cleared_dead_letters.gaps(&all).map(|gap| gap.end - gap.start).sum()
+        self.cleared_dead_letters
+            .gaps(&all)
+            .map(|gap| gap.end - gap.start)
+            .sum()
     }
 
     /// The event that stores the group as it is.
@@ -197,7 +216,10 @@ impl Group {
 
     /// The retry topic has a queue for each topic that the group reads, numbered by that topic's id.
     pub(crate) fn retry_queue(&self, topic: TopicId) -> QueueKey {
-        QueueKey { topic: self.retry_topic, queue: topic.0 }
+        QueueKey {
+            topic: self.retry_topic,
+            queue: topic.0,
+        }
     }
 }
 
@@ -218,16 +240,24 @@ impl Catalog {
     pub(crate) fn scopes_changed_since(&self, version: u64) -> impl Iterator<Item = &ChangeScope> {
         let is_known = (self.scopes_forgotten_to..=self.version).contains(&version);
         let unknown = (!is_known).then_some(&ChangeScope::Everything);
-        let known = (is_known && version < self.version).then(|| self.recent_scopes.range(version + 1..));
-        unknown.into_iter().chain(known.into_iter().flatten().map(|(_, scope)| scope))
+        let known =
+            (is_known && version < self.version).then(|| self.recent_scopes.range(version + 1..));
+        unknown
+            .into_iter()
+            .chain(known.into_iter().flatten().map(|(_, scope)| scope))
     }
 
     pub(crate) fn live_topic(&self, name: &str) -> Option<(&Topic, TopicId)> {
-        self.topics.get(name).and_then(|topic| Some((&**topic, topic.id?)))
+        self.topics
+            .get(name)
+            .and_then(|topic| Some((&**topic, topic.id?)))
     }
 
     pub(crate) fn topic_name(&self, id: TopicId) -> Option<&str> {
-        self.topics.iter().find(|(_, topic)| topic.id == Some(id)).map(|(name, _)| &**name)
+        self.topics
+            .iter()
+            .find(|(_, topic)| topic.id == Some(id))
+            .map(|(name, _)| &**name)
     }
 
     pub(crate) fn dead_letter_owner(&self, topic: &str) -> Option<&Group> {
@@ -236,8 +266,13 @@ impl Catalog {
 
     /// The id of a topic that can be subscribed to, and how many queues it has to read.
     pub(crate) fn readable(&self, topic: &str) -> Option<(TopicId, u32)> {
-        let own = self.live_topic(topic).map(|(topic, id)| (id, topic.readable_queues));
-        own.or_else(|| self.dead_letter_owner(topic).map(|owner| (owner.dead_letter_topic, 1)))
+        let own = self
+            .live_topic(topic)
+            .map(|(topic, id)| (id, topic.readable_queues));
+        own.or_else(|| {
+            self.dead_letter_owner(topic)
+                .map(|owner| (owner.dead_letter_topic, 1))
+        })
     }
 
     /// Every queue that a subscription covers, its retry queue last.
@@ -248,16 +283,22 @@ impl Catalog {
     ) -> impl Iterator<Item = QueueView<'a>> {
         let topic = &subscription.terms.topic;
         let found = self.topics.get(topic);
-        self.readable(topic).into_iter().flat_map(move |(id, queues)| {
-            (0..queues).map(Some).chain([None]).map(move |queue| QueueView {
-                queue,
-                key: queue.map_or(group.retry_queue(id), |queue| QueueKey { topic: id, queue }),
-                cursor: subscription.cursors.get(&queue).map(|cursor| &**cursor),
-                deleted_below: found
-                    .zip(queue)
-                    .map_or(Offset(0), |(topic, queue)| topic.deleted_below(queue)),
+        self.readable(topic)
+            .into_iter()
+            .flat_map(move |(id, queues)| {
+                (0..queues)
+                    .map(Some)
+                    .chain([None])
+                    .map(move |queue| QueueView {
+                        queue,
+                        key: queue
+                            .map_or(group.retry_queue(id), |queue| QueueKey { topic: id, queue }),
+                        cursor: subscription.cursors.get(&queue).map(|cursor| &**cursor),
+                        deleted_below: found
+                            .zip(queue)
+                            .map_or(Offset(0), |(topic, queue)| topic.deleted_below(queue)),
+                    })
             })
-        })
     }
 
     pub(crate) fn subscription(&self, group: &str, topic: &str) -> Option<&Subscription> {
@@ -269,7 +310,9 @@ impl Catalog {
         &'a self,
         topic: &'a str,
     ) -> impl Iterator<Item = (&'a Group, &'a Subscription)> {
-        self.groups.values().filter_map(move |group| Some((&**group, &**group.subscriptions.get(topic)?)))
+        self.groups
+            .values()
+            .filter_map(move |group| Some((&**group, &**group.subscriptions.get(topic)?)))
     }
 
     /// The broadcast instances of a group.
@@ -286,7 +329,10 @@ impl Catalog {
         &'a self,
         group: &str,
     ) -> impl Iterator<Item = (&'a String, &'a Arc<Group>)> + use<'a> {
-        self.groups.get_key_value(group).into_iter().chain(self.instances_of(group))
+        self.groups
+            .get_key_value(group)
+            .into_iter()
+            .chain(self.instances_of(group))
     }
 
     pub(crate) fn next_topic_id(&self) -> TopicId {
@@ -299,25 +345,34 @@ impl Catalog {
     }
 
     pub(crate) fn standing_of(&self, broker: &str) -> v1::Standing {
-        self.broker_groups.get(broker).map(|group| group.standing()).unwrap_or_default()
+        self.broker_groups
+            .get(broker)
+            .map(|group| group.standing())
+            .unwrap_or_default()
     }
 
     /// The broker groups that may hold messages of a topic: those in its layout, and those that have been drained.
     /// Any broker group may hold dead letters.
     pub(crate) fn hosts_of<'a>(&'a self, topic: &str) -> impl Iterator<Item = &'a str> + use<'a> {
-        let shards = self.live_topic(topic).map_or(&[][..], |(topic, _)| &topic.layout.shards);
+        let shards = self
+            .live_topic(topic)
+            .map_or(&[][..], |(topic, _)| &topic.layout.shards);
         let is_dead_letters = topic.starts_with(DEAD_LETTER_PREFIX);
         let others = self.broker_groups.values().filter(move |group| {
             let may_hold = is_dead_letters || group.standing() == v1::Standing::ReadOnly;
             may_hold && !shards.iter().any(|shard| shard.broker == group.name)
         });
-        let hosts = shards.iter().map(|shard| &*shard.broker).chain(others.map(|group| &*group.name));
+        let hosts = shards
+            .iter()
+            .map(|shard| &*shard.broker)
+            .chain(others.map(|group| &*group.name));
         hosts.filter(|host| self.standing_of(host) != v1::Standing::Retired)
     }
 
     pub(super) fn set_broker_group(&mut self, group: v1::BrokerGroupEntry) {
         self.version += 1;
-        self.changes.note(EntryName::BrokerGroup(group.name.clone()));
+        self.changes
+            .note(EntryName::BrokerGroup(group.name.clone()));
         self.broker_groups.insert(group.name.clone(), group);
     }
 
@@ -350,12 +405,27 @@ impl Catalog {
             Some(old) if old_id == id && old_queues > 0 => old.hosted_since,
             _ => self.version,
         };
-        let TopicSet { layout, readable_queues, last_deletion, deleted_below, .. } = set;
-        let topic = Topic { layout, id, readable_queues, last_deletion, deleted_below, hosted_since };
+        let TopicSet {
+            layout,
+            readable_queues,
+            last_deletion,
+            deleted_below,
+            ..
+        } = set;
+        let topic = Topic {
+            layout,
+            id,
+            readable_queues,
+            last_deletion,
+            deleted_below,
+            hosted_since,
+        };
         self.topics.insert(name.clone(), Arc::new(topic));
         self.changes.note(EntryName::Topic(name.clone()));
-        self.live_topics = self.live_topics + usize::from(id.is_some()) - usize::from(old_id.is_some());
-        self.readable_queues = self.readable_queues + u64::from(readable_queues) - u64::from(old_queues);
+        self.live_topics =
+            self.live_topics + usize::from(id.is_some()) - usize::from(old_id.is_some());
+        self.readable_queues =
+            self.readable_queues + u64::from(readable_queues) - u64::from(old_queues);
         if self.topics.len() - self.live_topics > MAX_TOPICS {
             self.forget_a_deleted_topic(&name);
         }
@@ -369,7 +439,10 @@ impl Catalog {
     }
 
     fn forget_a_deleted_topic(&mut self, except: &str) {
-        let deleted = self.topics.iter().find(|(name, topic)| topic.id.is_none() && *name != except);
+        let deleted = self
+            .topics
+            .iter()
+            .find(|(name, topic)| topic.id.is_none() && *name != except);
         if let Some(name) = deleted.map(|(name, _)| name.clone()) {
             self.topics.remove(&name);
             self.changes.forget(&EntryName::Topic(name));
@@ -378,7 +451,10 @@ impl Catalog {
 
     /// A subscription's entry says how often its topic has been deleted, so it changes when that does.
     pub(super) fn note_subscribers_changed(&mut self, topic: &str) {
-        let names: Vec<_> = self.subscribers(topic).map(|(_, found)| EntryName::of(&found.terms)).collect();
+        let names: Vec<_> = self
+            .subscribers(topic)
+            .map(|(_, found)| EntryName::of(&found.terms))
+            .collect();
         for name in names {
             self.changes.note(name);
         }
@@ -411,7 +487,11 @@ impl Catalog {
 
     pub(super) fn set_group(&mut self, set: GroupSet) {
         self.note_change(ChangeScope::Group(set.group.clone()));
-        self.last.topic_id = self.last.topic_id.max(set.retry_topic).max(set.dead_letter_topic);
+        self.last.topic_id = self
+            .last
+            .topic_id
+            .max(set.retry_topic)
+            .max(set.dead_letter_topic);
         let name = set.group;
         let had_deletions = self.deletions_of(&EntryName::Group(name.clone()));
         let group = self.groups.entry(name.clone()).or_insert_with(|| {
@@ -447,8 +527,10 @@ impl Catalog {
         }
         // An instance has no retries or dead letters, and they come and go often.
         (!GroupName(name).is_instance()).then(|| {
-            let is_dead_letter_queue =
-                self.forget_topic(&format!("{DEAD_LETTER_PREFIX}{name}"), group.dead_letter_topic);
+            let is_dead_letter_queue = self.forget_topic(
+                &format!("{DEAD_LETTER_PREFIX}{name}"),
+                group.dead_letter_topic,
+            );
             move |queue: QueueKey| queue.topic == group.retry_topic || is_dead_letter_queue(queue)
         })
     }
@@ -456,31 +538,53 @@ impl Catalog {
     pub(super) fn subscribe(&mut self, terms: Subscribed) {
         self.note_change(ChangeScope::Group(terms.group.clone()));
         self.last.generation = self.last.generation.max(terms.generation);
-        let Some(group) = self.group_mut(&terms.group) else { return };
+        let Some(group) = self.group_mut(&terms.group) else {
+            return;
+        };
         let name = EntryName::of(&terms);
         let subscription = match group.subscriptions.get(&terms.topic) {
-            Some(old) => Subscription { terms, ..Subscription::clone(old) },
-            None => Subscription { terms, cursors: OrdMap::new(), progress_time_ms: 0 },
+            Some(old) => Subscription {
+                terms,
+                ..Subscription::clone(old)
+            },
+            None => Subscription {
+                terms,
+                cursors: OrdMap::new(),
+                progress_time_ms: 0,
+            },
         };
-        group.subscriptions.insert(subscription.terms.topic.clone(), Arc::new(subscription));
+        group
+            .subscriptions
+            .insert(subscription.terms.topic.clone(), Arc::new(subscription));
         self.note_live(name);
     }
 
     /// `None` if the subscription is no longer at the cursor's generation.
     fn subscription_mut(&mut self, cursor: &CursorRef) -> Option<&mut Subscription> {
-        let subscription = self.group_mut(&cursor.group)?.subscriptions.get_mut(&cursor.topic)?;
+        let subscription = self
+            .group_mut(&cursor.group)?
+            .subscriptions
+            .get_mut(&cursor.topic)?;
         (subscription.terms.generation == cursor.generation).then(|| Arc::make_mut(subscription))
     }
 
     fn cursor_mut(&mut self, cursor: &CursorRef) -> Option<&mut Cursor> {
-        Some(Arc::make_mut(self.subscription_mut(cursor)?.cursors.entry(cursor.queue).or_default()))
+        Some(Arc::make_mut(
+            self.subscription_mut(cursor)?
+                .cursors
+                .entry(cursor.queue)
+                .or_default(),
+        ))
     }
 
     pub(super) fn note_progress(&mut self, progress: Progress) {
         if progress.is_external || progress.missed > 0 {
             self.note_change(ChangeScope::Group(progress.cursor.group.clone()));
         }
-        if let Some(group) = self.group_mut(&progress.cursor.group).filter(|_| !progress.is_external) {
+        if let Some(group) = self
+            .group_mut(&progress.cursor.group)
+            .filter(|_| !progress.is_external)
+        {
             let attendance = &mut group.attendance;
             attendance.away_since_ms = None;
             attendance.missed = attendance.missed.saturating_add(progress.missed);
@@ -493,17 +597,31 @@ impl Catalog {
         if let Some(subscription) = self.subscription_mut(&progress.cursor) {
             subscription.progress_time_ms = subscription.progress_time_ms.max(progress.time_ms);
         }
-        let Some(cursor) = self.cursor_mut(&progress.cursor) else { return };
+        let Some(cursor) = self.cursor_mut(&progress.cursor) else {
+            return;
+        };
         let done = offset_ranges(progress.done);
         if progress.replace {
-            let Cursor { done: mut handled, passed_over, .. } = std::mem::take(cursor);
-            passed_over.into_iter().for_each(|offsets| handled.remove(offsets));
+            let Cursor {
+                done: mut handled,
+                passed_over,
+                ..
+            } = std::mem::take(cursor);
+            passed_over
+                .into_iter()
+                .for_each(|offsets| handled.remove(offsets));
             cursor.done = done.collect();
-            cursor.passed_over = cursor.done.iter().flat_map(|offsets| handled.gaps(offsets)).collect();
+            cursor.passed_over = cursor
+                .done
+                .iter()
+                .flat_map(|offsets| handled.gaps(offsets))
+                .collect();
         } else {
             cursor.done.extend(done);
         }
-        cursor.failing.retain(|offset, _| !cursor.done.contains(offset));
+        cursor
+            .failing
+            .retain(|offset, _| !cursor.done.contains(offset));
     }
 
     pub(super) fn note_attendance(&mut self, attendance: Attendance) {
@@ -514,12 +632,19 @@ impl Catalog {
 
     pub(super) fn note_failure(&mut self, failed: FailedInPlace) {
         let offset = Offset(failed.offset);
-        if let Some(cursor) = self.cursor_mut(&failed.cursor).filter(|cursor| !cursor.done.contains(&offset))
+        if let Some(cursor) = self
+            .cursor_mut(&failed.cursor)
+            .filter(|cursor| !cursor.done.contains(&offset))
         {
             let retry_at = SteadyMs(failed.retry_at_steady_ms);
-            cursor
-                .failing
-                .insert(offset, Failing { failures: failed.failures, error: failed.error, retry_at });
+            cursor.failing.insert(
+                offset,
+                Failing {
+                    failures: failed.failures,
+                    error: failed.error,
+                    retry_at,
+                },
+            );
         }
     }
 
@@ -530,21 +655,40 @@ impl Catalog {
     }
 
     pub(crate) fn snapshot(&self) -> impl Iterator<Item = Event> {
-        let topics = self.topics.values().map(|topic| Event::TopicSet(topic.event()));
-        let groups = self.groups.iter().flat_map(|(name, group)| snapshot_group(name, group));
+        let topics = self
+            .topics
+            .values()
+            .map(|topic| Event::TopicSet(topic.event()));
+        let groups = self
+            .groups
+            .iter()
+            .flat_map(|(name, group)| snapshot_group(name, group));
         topics
             .chain(self.tombstones.snapshot())
             .chain(groups)
-            .chain(self.broker_groups.values().cloned().map(Event::BrokerGroupSet))
+            .chain(
+                self.broker_groups
+                    .values()
+                    .cloned()
+                    .map(Event::BrokerGroupSet),
+            )
             .chain([Event::Counters(self.last)])
     }
 }
 
 fn snapshot_group(name: &str, group: &Group) -> Vec<Event> {
-    let cleared = group.cleared_dead_letters.iter().cloned().map(stored_range).collect();
+    let cleared = group
+        .cleared_dead_letters
+        .iter()
+        .cloned()
+        .map(stored_range)
+        .collect();
     let mut events = vec![
         Event::GroupSet(group.event(name)),
-        Event::DeadLettersCleared(DeadLettersCleared { group: name.into(), offsets: cleared }),
+        Event::DeadLettersCleared(DeadLettersCleared {
+            group: name.into(),
+            offsets: cleared,
+        }),
     ];
     for subscription in group.subscriptions.values() {
         events.push(Event::Subscribed(subscription.terms.clone()));
@@ -557,19 +701,35 @@ fn snapshot_group(name: &str, group: &Group) -> Vec<Event> {
                 )));
             }
             let done = Progress::new(cursor_ref.clone(), cursor.done.iter().cloned());
-            events.push(Event::Progress(Progress { time_ms: subscription.progress_time_ms, ..done }));
+            events.push(Event::Progress(Progress {
+                time_ms: subscription.progress_time_ms,
+                ..done
+            }));
             events.extend(
-                cursor.failing.iter().map(|(offset, failing)| failing.event(cursor_ref.clone(), *offset)),
+                cursor
+                    .failing
+                    .iter()
+                    .map(|(offset, failing)| failing.event(cursor_ref.clone(), *offset)),
             );
         }
     }
-    events.push(Event::Attended(Attendance { group: name.into(), ..group.attendance.clone() }));
+    events.push(Event::Attended(Attendance {
+        group: name.into(),
+        ..group.attendance.clone()
+    }));
     events
 }
 
 impl Failing {
     pub(crate) fn event(&self, cursor: CursorRef, offset: Offset) -> Event {
-        let (failures, error, retry_at_steady_ms) = (self.failures, self.error.clone(), self.retry_at.0);
-        Event::FailedInPlace(FailedInPlace { cursor, offset: offset.0, failures, error, retry_at_steady_ms })
+        let (failures, error, retry_at_steady_ms) =
+            (self.failures, self.error.clone(), self.retry_at.0);
+        Event::FailedInPlace(FailedInPlace {
+            cursor,
+            offset: offset.0,
+            failures,
+            error,
+            retry_at_steady_ms,
+        })
     }
 }

@@ -62,7 +62,10 @@ pub(crate) fn next_change(previous: i64, now_ms: i64) -> i64 {
 
 impl EntryName {
     pub(crate) fn of(terms: &Subscribed) -> Self {
-        Self::Subscription { group: terms.group.clone(), topic: terms.topic.clone() }
+        Self::Subscription {
+            group: terms.group.clone(),
+            topic: terms.topic.clone(),
+        }
     }
 
     /// The name under which a topic is deleted. Dead letters go with their group.
@@ -77,14 +80,18 @@ impl EntryName {
     pub(crate) fn is_shared(&self) -> bool {
         match self {
             Self::BrokerGroup(_) | Self::Topic(_) => true,
-            Self::Group(group) | Self::Subscription { group, .. } => !GroupName(group).is_unnamed_instance(),
+            Self::Group(group) | Self::Subscription { group, .. } => {
+                !GroupName(group).is_unnamed_instance()
+            }
         }
     }
 
     /// The entries that a master must have merged before it can merge this one.
     fn dependencies(&self) -> Vec<Self> {
         match self {
-            Self::Subscription { group, topic } => vec![Self::Group(group.clone()), Self::of_readable(topic)],
+            Self::Subscription { group, topic } => {
+                vec![Self::Group(group.clone()), Self::of_readable(topic)]
+            }
             Self::BrokerGroup(_) | Self::Topic(_) | Self::Group(_) => Vec::new(),
         }
     }
@@ -96,7 +103,9 @@ impl fmt::Display for EntryName {
             Self::BrokerGroup(name) => write!(f, "the broker group {name}"),
             Self::Topic(topic) => write!(f, "the topic {topic}"),
             Self::Group(group) => write!(f, "the group {group}"),
-            Self::Subscription { group, topic } => write!(f, "the subscription of {group} to {topic}"),
+            Self::Subscription { group, topic } => {
+                write!(f, "the subscription of {group} to {topic}")
+            }
         }
     }
 }
@@ -118,8 +127,14 @@ impl From<EntryName> for v1::EntryName {
     fn from(name: EntryName) -> Self {
         match name {
             EntryName::BrokerGroup(_) => Self::default(),
-            EntryName::Topic(topic) => Self { topic, ..Self::default() },
-            EntryName::Group(group) => Self { group, ..Self::default() },
+            EntryName::Topic(topic) => Self {
+                topic,
+                ..Self::default()
+            },
+            EntryName::Group(group) => Self {
+                group,
+                ..Self::default()
+            },
             EntryName::Subscription { group, topic } => Self { group, topic },
         }
     }
@@ -158,7 +173,9 @@ impl Entry {
         match self {
             Self::BrokerGroup(_) => None,
             Self::Topic { last_deletion, .. } => last_deletion.as_mut(),
-            Self::Group { stamp, .. } | Self::Tombstone { stamp, .. } => stamp.last_deletion.as_mut(),
+            Self::Group { stamp, .. } | Self::Tombstone { stamp, .. } => {
+                stamp.last_deletion.as_mut()
+            }
             Self::Subscription { terms, .. } => terms.stamp.last_deletion.as_mut(),
         }
     }
@@ -167,7 +184,9 @@ impl Entry {
         match self {
             Self::BrokerGroup(_) => None,
             Self::Topic { last_deletion, .. } => last_deletion.as_ref(),
-            Self::Group { stamp, .. } | Self::Tombstone { stamp, .. } => stamp.last_deletion.as_ref(),
+            Self::Group { stamp, .. } | Self::Tombstone { stamp, .. } => {
+                stamp.last_deletion.as_ref()
+            }
             Self::Subscription { terms, .. } => terms.stamp.last_deletion.as_ref(),
         }
     }
@@ -214,14 +233,19 @@ impl Tombstones {
     }
 
     pub(super) fn snapshot(&self) -> impl Iterator<Item = Event> {
-        self.stamps.iter().map(|(name, stamp)| Event::deleting(name.clone(), stamp.clone()))
+        self.stamps
+            .iter()
+            .map(|(name, stamp)| Event::deleting(name.clone(), stamp.clone()))
     }
 }
 
 impl Event {
     /// The event that deletes a group or a subscription, and leaves its tombstone.
     pub(crate) fn deleting(name: EntryName, stamp: Stamp) -> Self {
-        Self::EntryDeleted(v1::Tombstone { name: Some(name.into()), stamp: Some(stamp) })
+        Self::EntryDeleted(v1::Tombstone {
+            name: Some(name.into()),
+            stamp: Some(stamp),
+        })
     }
 }
 
@@ -232,7 +256,9 @@ impl Catalog {
             self.note_subscribers_changed(&format!("{DEAD_LETTER_PREFIX}{group}"));
         }
         self.tombstones.remove(&name);
-        self.tombstones.by_age.insert((stamp.change, name.clone()), ());
+        self.tombstones
+            .by_age
+            .insert((stamp.change, name.clone()), ());
         self.tombstones.stamps.insert(name.clone(), stamp);
         self.changes.note(name);
         if self.tombstones.stamps.len() > MAX_TOMBSTONES
@@ -251,10 +277,17 @@ impl Catalog {
     /// What this broker holds under a name, be it live or a tombstone.
     pub(crate) fn entry(&self, name: &EntryName) -> Option<Entry> {
         if let Some(stamp) = self.tombstones.stamps.get(name) {
-            return Some(Entry::Tombstone { name: name.clone(), stamp: stamp.clone() });
+            return Some(Entry::Tombstone {
+                name: name.clone(),
+                stamp: stamp.clone(),
+            });
         }
         match name {
-            EntryName::BrokerGroup(name) => self.broker_groups.get(name).cloned().map(Entry::BrokerGroup),
+            EntryName::BrokerGroup(name) => self
+                .broker_groups
+                .get(name)
+                .cloned()
+                .map(Entry::BrokerGroup),
             EntryName::Topic(name) => {
                 let topic = self.topics.get(name)?;
                 Some(Entry::Topic {
@@ -282,13 +315,24 @@ impl Catalog {
             start_here_ms: terms.start_time_ms,
             group_deletions: self.deletions_of(&EntryName::Group(terms.group.clone())),
             topic_deletions: self.deletions_of(&EntryName::of_readable(&terms.topic)),
-            terms: Subscribed { generation: 0, ..terms },
+            terms: Subscribed {
+                generation: 0,
+                ..terms
+            },
         }
     }
 
     /// Whether an entry is a subscription whose group or topic has been deleted since.
     pub(crate) fn has_ended(&self, entry: &Entry) -> bool {
-        let Entry::Subscription { terms, group_deletions, topic_deletions, .. } = entry else { return false };
+        let Entry::Subscription {
+            terms,
+            group_deletions,
+            topic_deletions,
+            ..
+        } = entry
+        else {
+            return false;
+        };
         *group_deletions < self.deletions_of(&EntryName::Group(terms.group.clone()))
             || *topic_deletions < self.deletions_of(&EntryName::of_readable(&terms.topic))
     }
@@ -299,14 +343,26 @@ impl Catalog {
 
     /// The stamp for a new group or subscription. It follows the tombstone of that name, if there is one.
     pub(crate) fn first_stamp(&self, name: &EntryName, change: i64) -> Stamp {
-        Stamp { change, ..self.tombstones.stamps.get(name).cloned().unwrap_or_default() }
+        Stamp {
+            change,
+            ..self
+                .tombstones
+                .stamps
+                .get(name)
+                .cloned()
+                .unwrap_or_default()
+        }
     }
 
     /// Puts before some entries those that they depend on.
     pub(crate) fn with_dependencies(&self, mut entries: Vec<Entry>) -> Vec<Entry> {
         let present: BTreeSet<_> = entries.iter().map(Entry::name).collect();
         let needed: BTreeSet<_> = present.iter().flat_map(EntryName::dependencies).collect();
-        entries.extend(needed.difference(&present).filter_map(|name| self.entry(name)));
+        entries.extend(
+            needed
+                .difference(&present)
+                .filter_map(|name| self.entry(name)),
+        );
         entries.sort_by_cached_key(Entry::name);
         entries
     }
@@ -324,10 +380,16 @@ pub(crate) fn ensure_group(catalog: &Catalog, name: &str) -> Result<GroupSet> {
         return Ok(group.event(name));
     }
     if catalog.groups.len() >= MAX_GROUPS {
-        return Err(Error::Limit(format!("a broker can hold at most {MAX_GROUPS} groups; delete some")));
+        return Err(Error::Limit(format!(
+            "a broker can hold at most {MAX_GROUPS} groups; delete some"
+        )));
     }
     let stamp = catalog.first_stamp(&EntryName::Group(name.into()), 0);
-    let mut set = GroupSet { group: name.into(), stamp, ..GroupSet::default() };
+    let mut set = GroupSet {
+        group: name.into(),
+        stamp,
+        ..GroupSet::default()
+    };
     // An instance has neither retries nor dead letters. Its ids stay 0, which no topic has.
     if !GroupName(name).is_instance() {
         set.retry_topic = catalog.next_topic_id().0;

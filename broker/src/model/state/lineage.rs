@@ -43,7 +43,11 @@ impl EpochHistory {
     /// Where an epoch of this log ends: never, if it is the last.
     pub(crate) fn end_of_epoch(&self, id: u64) -> Option<Position> {
         let index = self.epochs.iter().rposition(|epoch| epoch.id == id)?;
-        Some(Position(self.epochs.get(index + 1).map_or(u64::MAX, |next| next.start)))
+        Some(Position(
+            self.epochs
+                .get(index + 1)
+                .map_or(u64::MAX, |next| next.start),
+        ))
     }
 
     /// Whether a crash cannot have taken anything from this log that its master acknowledged.
@@ -53,15 +57,26 @@ impl EpochHistory {
 
     pub(super) fn start(self: &mut Arc<Self>, started: Started) {
         let lineage = Arc::make_mut(self);
-        lineage.epochs.drain(..(lineage.epochs.len() + 1).saturating_sub(REMEMBERED_EPOCHS));
+        lineage
+            .epochs
+            .drain(..(lineage.epochs.len() + 1).saturating_sub(REMEMBERED_EPOCHS));
         lineage.epochs.push(started.epoch);
         (lineage.started, lineage.has_stopped) = (started, false);
     }
 
     pub(super) fn snapshot(&self) -> impl Iterator<Item = Event> {
-        let starts =
-            self.epochs.iter().map(|epoch| Event::Started(Started { epoch: *epoch, ..self.started.clone() }));
-        let rest = [Event::Paired(self.pairing.clone()), Event::Replicated(self.replicated.0)];
-        starts.chain(rest).chain(self.has_stopped.then_some(Event::Stopped(())))
+        let starts = self.epochs.iter().map(|epoch| {
+            Event::Started(Started {
+                epoch: *epoch,
+                ..self.started.clone()
+            })
+        });
+        let rest = [
+            Event::Paired(self.pairing.clone()),
+            Event::Replicated(self.replicated.0),
+        ];
+        starts
+            .chain(rest)
+            .chain(self.has_stopped.then_some(Event::Stopped(())))
     }
 }

@@ -59,12 +59,15 @@ impl State {
     fn remove_queues(&mut self, queues: &mut Indexer, is_removed: impl Fn(QueueKey) -> bool) {
         queues.remove_queues(&is_removed);
         self.timers.remove_for(&is_removed, Position(u64::MAX));
-        self.transactions.remove_for(&is_removed, Position(u64::MAX));
+        self.transactions
+            .remove_for(&is_removed, Position(u64::MAX));
     }
 
     fn drop_waiting(&mut self, dropped: WaitingDropped) {
-        self.timers.remove_for(|queue| dropped.covers(queue), Position(dropped.before));
-        self.transactions.remove_for(|queue| dropped.covers(queue), Position(dropped.before));
+        self.timers
+            .remove_for(|queue| dropped.covers(queue), Position(dropped.before));
+        self.transactions
+            .remove_for(|queue| dropped.covers(queue), Position(dropped.before));
     }
 
     fn delete_group(&mut self, queues: &mut Indexer, group: &str) {
@@ -85,19 +88,27 @@ impl State {
             }
             EntryName::BrokerGroup(_) | EntryName::Topic(_) => return,
         }
-        self.catalog.add_tombstone(name, tombstone.stamp.unwrap_or_default());
+        self.catalog
+            .add_tombstone(name, tombstone.stamp.unwrap_or_default());
     }
 }
 
 impl StateMachine for State {
-    fn apply(&mut self, position: Position, event: &[u8], queues: &mut Indexer) -> Result<(), String> {
+    fn apply(
+        &mut self,
+        position: Position,
+        event: &[u8],
+        queues: &mut Indexer,
+    ) -> Result<(), String> {
         match Event::decode(event)? {
             Event::Started(started) => {
                 self.lineage.start(started);
                 self.catalog.note_change(ChangeScope::Everything);
             }
             Event::Paired(pairing) => Arc::make_mut(&mut self.lineage).pairing = pairing,
-            Event::Replicated(position) => Arc::make_mut(&mut self.lineage).replicated = Position(position),
+            Event::Replicated(position) => {
+                Arc::make_mut(&mut self.lineage).replicated = Position(position)
+            }
             Event::Stopped(()) => Arc::make_mut(&mut self.lineage).has_stopped = true,
             Event::BrokerGroupSet(group) => self.catalog.set_broker_group(group),
             Event::Trimmed(start) => {
@@ -125,9 +136,10 @@ impl StateMachine for State {
             Event::FailedInPlace(failed) => self.catalog.note_failure(failed),
             Event::DeadLettersCleared(cleared) => self.catalog.clear_dead_letters(cleared),
             Event::TimerSet(timer) => self.timers.set(position, &timer),
-            Event::TimerEnded(ended) => {
-                self.timers.end(TimerId { due_ms: ended.due_ms, position: Position(ended.position) })
-            }
+            Event::TimerEnded(ended) => self.timers.end(TimerId {
+                due_ms: ended.due_ms,
+                position: Position(ended.position),
+            }),
             Event::HalfStored(half) => self.transactions.store(position, half),
             Event::HalfChecked(checked) => self.transactions.note_check(checked),
             Event::HalfDecided(decided) => self.transactions.decide(decided),

@@ -48,8 +48,13 @@ impl Producers {
             .map(|(_, at)| *at)
     }
 
-    pub(super) fn note_frame(&mut self, position: Position, frame: &FrameStored) -> Result<(), String> {
-        let producer = ProducerId::try_from(&*frame.producer_id).map_err(|error| error.to_string())?;
+    pub(super) fn note_frame(
+        &mut self,
+        position: Position,
+        frame: &FrameStored,
+    ) -> Result<(), String> {
+        let producer =
+            ProducerId::try_from(&*frame.producer_id).map_err(|error| error.to_string())?;
         let frames = Arc::make_mut(self.frames.entry(producer).or_default());
         if frames.len() == REMEMBERED_FRAMES {
             frames.pop_front();
@@ -84,24 +89,40 @@ impl Producers {
             match frames.partition_point(|(_, at)| *at < start) {
                 0 => {}
                 old if old == frames.len() => _ = self.frames.remove(id),
-                old => _ = self.frames.insert(*id, Arc::new(frames.range(old..).copied().collect())),
+                old => {
+                    _ = self
+                        .frames
+                        .insert(*id, Arc::new(frames.range(old..).copied().collect()))
+                }
             }
         }
-        self.by_age = self.frames.iter().map(|(id, frames)| (last_position(frames), *id)).collect();
+        self.by_age = self
+            .frames
+            .iter()
+            .map(|(id, frames)| (last_position(frames), *id))
+            .collect();
     }
 
     pub(super) fn snapshot(&self) -> impl Iterator<Item = Event> {
         self.frames.iter().flat_map(|(producer, frames)| {
             frames.iter().map(|&(sequence, position)| {
                 let (producer_id, position) = (producer.to_vec(), Some(position.0));
-                Event::FrameStored(FrameStored { producer_id, sequence, results: Vec::new(), position })
+                Event::FrameStored(FrameStored {
+                    producer_id,
+                    sequence,
+                    results: Vec::new(),
+                    position,
+                })
             })
         })
     }
 }
 
 fn last_position(frames: &Frames) -> Position {
-    frames.back().expect("a producer with no frames is forgotten").1
+    frames
+        .back()
+        .expect("a producer with no frames is forgotten")
+        .1
 }
 
 #[cfg(test)]
@@ -113,13 +134,26 @@ mod tests {
         let id = |number: usize| (number as u128).to_be_bytes();
         let mut producers = Producers::default();
         // Producers 0 and 2 send again before two new ones arrive.
-        let senders = (0..REMEMBERED_PRODUCERS).chain([0, 2, REMEMBERED_PRODUCERS, REMEMBERED_PRODUCERS + 1]);
+        let senders =
+            (0..REMEMBERED_PRODUCERS).chain([0, 2, REMEMBERED_PRODUCERS, REMEMBERED_PRODUCERS + 1]);
         for (sequence, number) in (1..).zip(senders) {
-            let frame = FrameStored { producer_id: id(number).to_vec(), sequence, ..FrameStored::default() };
+            let frame = FrameStored {
+                producer_id: id(number).to_vec(),
+                sequence,
+                ..FrameStored::default()
+            };
             producers.note_frame(Position(sequence), &frame).unwrap();
         }
-        let is_known = |number| producers.has_passed(FrameId { producer: id(number), sequence: 1 });
-        assert_eq!([0, 1, 2, 3, 4].map(is_known), [true, false, true, false, true]);
+        let is_known = |number| {
+            producers.has_passed(FrameId {
+                producer: id(number),
+                sequence: 1,
+            })
+        };
+        assert_eq!(
+            [0, 1, 2, 3, 4].map(is_known),
+            [true, false, true, false, true]
+        );
         assert_eq!(producers.by_age.len(), REMEMBERED_PRODUCERS);
     }
 }

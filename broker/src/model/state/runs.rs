@@ -18,7 +18,10 @@ pub(super) struct RunMap<K, V> {
 
 impl<K, V> Default for RunMap<K, V> {
     fn default() -> Self {
-        Self { runs: OrdMap::new(), len: 0 }
+        Self {
+            runs: OrdMap::new(),
+            len: 0,
+        }
     }
 }
 
@@ -32,13 +35,19 @@ impl<K: Ord + Copy, V: Copy> RunMap<K, V> {
     }
 
     pub(super) fn first_key(&self) -> Option<K> {
-        self.runs.get_min().and_then(|(_, run)| run.first()).map(|(key, _)| *key)
+        self.runs
+            .get_min()
+            .and_then(|(_, run)| run.first())
+            .map(|(key, _)| *key)
     }
 
     /// The run in which `key` belongs, and its place there or the place for it.
     fn find(&self, key: K) -> Option<(K, Result<usize, usize>)> {
         let (filed_under, run) = self.runs.get_prev(&key)?;
-        Some((*filed_under, run.binary_search_by_key(&key, |(key, _)| *key)))
+        Some((
+            *filed_under,
+            run.binary_search_by_key(&key, |(key, _)| *key),
+        ))
     }
 
     pub(super) fn get(&self, key: K) -> Option<V> {
@@ -49,8 +58,11 @@ impl<K: Ord + Copy, V: Copy> RunMap<K, V> {
     pub(super) fn insert(&mut self, key: K, value: V) {
         let (filed_under, index) = self.find(key).unwrap_or_else(|| {
             // It is below every run, so the first is filed anew.
-            let first =
-                self.runs.get_min().map(|(first, _)| *first).and_then(|first| self.runs.remove(&first));
+            let first = self
+                .runs
+                .get_min()
+                .map(|(first, _)| *first)
+                .and_then(|first| self.runs.remove(&first));
             self.runs.insert(key, first.unwrap_or_default());
             (key, Err(0))
         });
@@ -92,8 +104,11 @@ mod tests {
 
     #[test]
     fn it_behaves_as_a_map_and_its_clones_do_not_change() {
-        let (mut map, mut model, mut random) =
-            (RunMap::default(), BTreeMap::new(), fastrand::Rng::with_seed(1));
+        let (mut map, mut model, mut random) = (
+            RunMap::default(),
+            BTreeMap::new(),
+            fastrand::Rng::with_seed(1),
+        );
         let mut earlier = (map.clone(), model.clone());
         for step in 0..50_000 {
             let key = [random.i32(0..3000), step, -step][step as usize / 5000 % 3];
@@ -105,7 +120,11 @@ mod tests {
             }
             assert_eq!(
                 (map.get(key), map.first_key(), map.len()),
-                (model.get(&key).copied(), model.keys().next().copied(), model.len())
+                (
+                    model.get(&key).copied(),
+                    model.keys().next().copied(),
+                    model.len()
+                )
             );
             if step % 7000 == 0 {
                 assert!(earlier.0.iter().eq(earlier.1));

@@ -26,7 +26,14 @@ struct Steps {
 
 impl Default for Timeline {
     fn default() -> Self {
-        Self { periods: vec![ClockPeriod { start: 0, steady_ms: i64::MIN, skew_ms: 0, uptime: None }] }
+        Self {
+            periods: vec![ClockPeriod {
+                start: 0,
+                steady_ms: i64::MIN,
+                skew_ms: 0,
+                uptime: None,
+            }],
+        }
     }
 }
 
@@ -51,7 +58,9 @@ impl Timeline {
 
     /// The steady time at which a period ended. The last one has not.
     fn end_ms(&self, index: usize) -> i64 {
-        self.periods.get(index + 1).map_or(i64::MAX, |next| next.steady_ms)
+        self.periods
+            .get(index + 1)
+            .map_or(i64::MAX, |next| next.steady_ms)
     }
 
     /// When a message was stored, in steady time. Ages are measured by this, so that no step expires a message.
@@ -67,8 +76,17 @@ impl Timeline {
     fn steps_since(&self, present_skew_ms: i64, steady_in: impl Fn(&ClockPeriod) -> i64) -> Steps {
         let mut lowest_later_ms = present_skew_ms;
         let mut highest_later_ms = present_skew_ms;
-        let mut steps = Steps { back_ms: 0, forward_ms: 0 };
-        let unless_noise = |step_ms: i64| if step_ms < SMALLEST_STEP_MS as i64 { 0 } else { step_ms };
+        let mut steps = Steps {
+            back_ms: 0,
+            forward_ms: 0,
+        };
+        let unless_noise = |step_ms: i64| {
+            if step_ms < SMALLEST_STEP_MS as i64 {
+                0
+            } else {
+                step_ms
+            }
+        };
         for (index, period) in self.periods.iter().enumerate().rev() {
             let start_ms = period.steady_ms.saturating_sub_unsigned(SMALLEST_STEP_MS);
             let end_ms = self.end_ms(index).saturating_add_unsigned(SMALLEST_STEP_MS);
@@ -86,7 +104,9 @@ impl Timeline {
 
     /// Takes a past reading of the wall clock, and moves it back if the clock has been set back since.
     pub(crate) fn by_present_clock(&self, reading_ms: i64, present_skew_ms: i64) -> i64 {
-        let steps = self.steps_since(present_skew_ms, |period| reading_ms.saturating_sub(period.skew_ms));
+        let steps = self.steps_since(present_skew_ms, |period| {
+            reading_ms.saturating_sub(period.skew_ms)
+        });
         reading_ms.saturating_sub(steps.back_ms)
     }
 
@@ -102,12 +122,20 @@ impl Timeline {
     pub(crate) fn wall_times(&self) -> impl Fn(Position, i64) -> i64 {
         let mut ends_ms: Vec<i64> = Vec::new();
         for (index, period) in self.periods.iter().enumerate() {
-            let end_ms = self.end_ms(index).saturating_add(period.skew_ms.min(self.skew_ms()));
-            ends_ms.push(ends_ms.last().map_or(end_ms, |previous| end_ms.max(*previous)));
+            let end_ms = self
+                .end_ms(index)
+                .saturating_add(period.skew_ms.min(self.skew_ms()));
+            ends_ms.push(
+                ends_ms
+                    .last()
+                    .map_or(end_ms, |previous| end_ms.max(*previous)),
+            );
         }
         move |position, store_time_ms| {
             let index = self.index_at(position);
-            let start_ms = index.checked_sub(1).map_or(i64::MIN, |previous| ends_ms[previous]);
+            let start_ms = index
+                .checked_sub(1)
+                .map_or(i64::MIN, |previous| ends_ms[previous]);
             store_time_ms.clamp(start_ms, ends_ms[index])
         }
     }

@@ -22,7 +22,12 @@ impl Due {
     }
 
     /// The event that holds `envelope` back from `queue` until this time.
-    pub(crate) fn hold(self, queue: QueueKey, envelope: Envelope, store_time_ms: Option<i64>) -> Event {
+    pub(crate) fn hold(
+        self,
+        queue: QueueKey,
+        envelope: Envelope,
+        store_time_ms: Option<i64>,
+    ) -> Event {
         let on_wall_clock = matches!(self, Self::WallMs(_));
         Event::TimerSet(TimerSet {
             held: Held::new(queue, envelope),
@@ -42,7 +47,10 @@ pub(crate) struct TimerId {
 
 impl TimerId {
     pub(crate) fn ended(self) -> Event {
-        Event::TimerEnded(TimerEnded { due_ms: self.due_ms, position: self.position.0 })
+        Event::TimerEnded(TimerEnded {
+            due_ms: self.due_ms,
+            position: self.position.0,
+        })
     }
 }
 
@@ -63,13 +71,17 @@ impl Timers {
     }
 
     pub(crate) fn positions(&self) -> impl Iterator<Item = Position> {
-        self.wall.iter().chain(self.steady.iter()).map(|(id, _)| id.position)
+        self.wall
+            .iter()
+            .chain(self.steady.iter())
+            .map(|(id, _)| id.position)
     }
 
     /// The positions of the messages that wait to enter a topic, in no order.
     pub(crate) fn positions_for(&self, topic: TopicId) -> impl Iterator<Item = Position> {
         let all = self.wall.iter().chain(self.steady.iter());
-        all.filter(move |(_, queue)| queue.topic == topic).map(|(id, _)| id.position)
+        all.filter(move |(_, queue)| queue.topic == topic)
+            .map(|(id, _)| id.position)
     }
 
     /// The queue that a pending timer's message is for.
@@ -87,8 +99,11 @@ impl Timers {
         let mut due: Vec<_> = [(&self.wall, wall_ms), (&self.steady, steady.0)]
             .into_iter()
             .flat_map(|(timers, now_ms)| {
-                let due =
-                    timers.iter().map(|(id, _)| id).take_while(move |id| id.due_ms <= now_ms).take(limit);
+                let due = timers
+                    .iter()
+                    .map(|(id, _)| id)
+                    .take_while(move |id| id.due_ms <= now_ms)
+                    .take(limit);
                 due.map(move |id| (id.due_ms - now_ms, id))
             })
             .collect();
@@ -97,14 +112,26 @@ impl Timers {
     }
 
     pub(super) fn set(&mut self, position: Position, timer: &TimerSet) {
-        let id = TimerId { due_ms: timer.due_ms, position: timer.held.position.map_or(position, Position) };
-        let timers = if timer.on_wall_clock { &mut self.wall } else { &mut self.steady };
+        let id = TimerId {
+            due_ms: timer.due_ms,
+            position: timer.held.position.map_or(position, Position),
+        };
+        let timers = if timer.on_wall_clock {
+            &mut self.wall
+        } else {
+            &mut self.steady
+        };
         timers.insert(id, timer.held.queue.into());
-        *self.count_by_queue.entry(timer.held.queue.into()).or_default() += 1;
+        *self
+            .count_by_queue
+            .entry(timer.held.queue.into())
+            .or_default() += 1;
     }
 
     pub(super) fn end(&mut self, id: TimerId) {
-        let Some(queue) = self.steady.remove(id).or_else(|| self.wall.remove(id)) else { return };
+        let Some(queue) = self.steady.remove(id).or_else(|| self.wall.remove(id)) else {
+            return;
+        };
         match self.count_for(queue) {
             0 | 1 => self.count_by_queue.remove(&queue),
             count => self.count_by_queue.insert(queue, count - 1),
@@ -121,15 +148,17 @@ impl Timers {
     }
 
     pub(super) fn snapshot(&self) -> impl Iterator<Item = Event> {
-        [(&self.wall, true), (&self.steady, false)].into_iter().flat_map(|(timers, on_wall_clock)| {
-            timers.iter().map(move |(id, queue)| {
-                Event::TimerSet(TimerSet {
-                    held: Held::stored_at(queue, id.position),
-                    due_ms: id.due_ms,
-                    on_wall_clock,
-                    store_time_ms: None,
+        [(&self.wall, true), (&self.steady, false)]
+            .into_iter()
+            .flat_map(|(timers, on_wall_clock)| {
+                timers.iter().map(move |(id, queue)| {
+                    Event::TimerSet(TimerSet {
+                        held: Held::stored_at(queue, id.position),
+                        due_ms: id.due_ms,
+                        on_wall_clock,
+                        store_time_ms: None,
+                    })
                 })
             })
-        })
     }
 }

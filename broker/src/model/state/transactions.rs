@@ -29,15 +29,33 @@ pub(crate) struct Transactions {
 
 impl Transactions {
     pub(super) fn store(&mut self, position: Position, stored: HalfStored) {
-        let HalfStored { held, topic, producer_group, store_time_ms, checks, next_check_steady_ms } = stored;
+        let HalfStored {
+            held,
+            topic,
+            producer_group,
+            store_time_ms,
+            checks,
+            next_check_steady_ms,
+        } = stored;
         let next_check = SteadyMs(next_check_steady_ms);
-        let half =
-            Half { queue: held.queue.into(), topic, producer_group, store_time_ms, checks, next_check };
-        self.undecided.insert(held.position.map_or(position, Position), Arc::new(half));
+        let half = Half {
+            queue: held.queue.into(),
+            topic,
+            producer_group,
+            store_time_ms,
+            checks,
+            next_check,
+        };
+        self.undecided
+            .insert(held.position.map_or(position, Position), Arc::new(half));
     }
 
     pub(super) fn note_check(&mut self, checked: HalfChecked) {
-        if let Some(half) = self.undecided.get_mut(&Position(checked.position)).map(Arc::make_mut) {
+        if let Some(half) = self
+            .undecided
+            .get_mut(&Position(checked.position))
+            .map(Arc::make_mut)
+        {
             half.checks += 1;
             half.next_check = SteadyMs(checked.next_check_steady_ms);
         }
@@ -50,12 +68,18 @@ impl Transactions {
         let in_order = Arc::make_mut(&mut self.decided_in_order);
         in_order.push_back(position);
         if in_order.len() > REMEMBERED_DECISIONS {
-            in_order.pop_front().and_then(|oldest| self.decided.remove(&oldest));
+            in_order
+                .pop_front()
+                .and_then(|oldest| self.decided.remove(&oldest));
         }
     }
 
     pub(super) fn remove_for(&mut self, is_removed: impl Fn(QueueKey) -> bool, before: Position) {
-        for (position, _) in self.undecided.clone().range(..before).filter(|(_, half)| is_removed(half.queue))
+        for (position, _) in self
+            .undecided
+            .clone()
+            .range(..before)
+            .filter(|(_, half)| is_removed(half.queue))
         {
             self.undecided.remove(position);
         }
@@ -63,7 +87,14 @@ impl Transactions {
 
     pub(super) fn snapshot(&self) -> impl Iterator<Item = Event> {
         let undecided = self.undecided.iter().map(|(position, half)| {
-            let Half { queue, topic, producer_group, store_time_ms, checks, next_check } = Half::clone(half);
+            let Half {
+                queue,
+                topic,
+                producer_group,
+                store_time_ms,
+                checks,
+                next_check,
+            } = Half::clone(half);
             let (held, next_check_steady_ms) = (Held::stored_at(queue, *position), next_check.0);
             Event::HalfStored(HalfStored {
                 held,
@@ -74,7 +105,10 @@ impl Transactions {
                 next_check_steady_ms,
             })
         });
-        let decided = self.decided_in_order.iter().filter_map(|position| self.decided.get(position));
+        let decided = self
+            .decided_in_order
+            .iter()
+            .filter_map(|position| self.decided.get(position));
         undecided.chain(decided.copied().map(Event::HalfDecided))
     }
 }

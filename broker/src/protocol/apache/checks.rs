@@ -2,7 +2,9 @@
 
 use futures_util::stream::{self, StreamExt};
 use mrmq_proto::apache::telemetry_command::Command;
-use mrmq_proto::apache::{MessageType, RecoverOrphanedTransactionCommand, Resource, SystemProperties};
+use mrmq_proto::apache::{
+    MessageType, RecoverOrphanedTransactionCommand, Resource, SystemProperties,
+};
 use mrmq_proto::names;
 use mrmq_proto::v1::TransactionCheck;
 use mrmq_transport::access::Principal;
@@ -23,7 +25,10 @@ pub(super) struct SentTopic {
 
 impl SentTopic {
     pub(super) fn new(name: &Name<'_>, given: &Resource) -> Self {
-        Self { full_name: name.full().into(), given: given.clone() }
+        Self {
+            full_name: name.full().into(),
+            given: given.clone(),
+        }
     }
 }
 
@@ -42,18 +47,37 @@ impl Adapter {
         let own = self.api.watch_transactions(&by, group.clone(), kind).ok();
         let relayed = others.map(|relay| self.api.relay_checks(&by, group, relay));
         let mut checks = stream::select_all(own.into_iter().chain(relayed));
-        while let Some(TransactionCheck { handle, topic, message, .. }) = checks.next().await {
-            let known =
-                SystemProperties { message_type: MessageType::Transaction.into(), ..Default::default() };
+        while let Some(TransactionCheck {
+            handle,
+            topic,
+            message,
+            ..
+        }) = checks.next().await
+        {
+            let known = SystemProperties {
+                message_type: MessageType::Transaction.into(),
+                ..Default::default()
+            };
             let topic = if topic == watched.full_name {
                 watched.given.clone()
             } else {
-                Resource { name: topic, ..Default::default() }
+                Resource {
+                    name: topic,
+                    ..Default::default()
+                }
             };
             if let Ok(message) = outgoing(Some(topic), &message, known) {
-                let check =
-                    RecoverOrphanedTransactionCommand { message: Some(message), transaction_id: handle };
-                drop(outbound.send(Ok(command(Command::RecoverOrphanedTransactionCommand(check)))).await);
+                let check = RecoverOrphanedTransactionCommand {
+                    message: Some(message),
+                    transaction_id: handle,
+                };
+                drop(
+                    outbound
+                        .send(Ok(command(Command::RecoverOrphanedTransactionCommand(
+                            check,
+                        ))))
+                        .await,
+                );
             }
         }
     }

@@ -38,12 +38,17 @@ pub(super) struct Incoming {
 }
 
 pub(super) fn timestamp(time_ms: i64) -> Timestamp {
-    Timestamp { seconds: time_ms.div_euclid(1000), nanos: time_ms.rem_euclid(1000) as i32 * 1_000_000 }
+    Timestamp {
+        seconds: time_ms.div_euclid(1000),
+        nanos: time_ms.rem_euclid(1000) as i32 * 1_000_000,
+    }
 }
 
 /// Rounded up, so that nothing is early.
 fn time_ms(time: Timestamp) -> i64 {
-    time.seconds.saturating_mul(1000).saturating_add((i64::from(time.nanos) + 999_999) / 1_000_000)
+    time.seconds
+        .saturating_mul(1000)
+        .saturating_add((i64::from(time.nanos) + 999_999) / 1_000_000)
 }
 
 /// `None` if it is negative.
@@ -65,7 +70,10 @@ pub(super) struct Bodies {
 
 impl Bodies {
     pub(super) fn new(max_bytes: usize) -> Self {
-        Self { max_bytes, expanded_bytes: AtomicUsize::new(0) }
+        Self {
+            max_bytes,
+            expanded_bytes: AtomicUsize::new(0),
+        }
     }
 
     fn gunzip(&self, body: &[u8]) -> Outcome<Bytes> {
@@ -80,14 +88,28 @@ impl Bodies {
         let read = flate2::read::MultiGzDecoder::new(body)
             .take(self.max_bytes as u64 + 1)
             .read_to_end(&mut expanded);
-        self.expanded_bytes.fetch_add(expanded.len(), Ordering::Relaxed);
-        read.map_err(|error| refusal(Code::MessageCorrupted, format_args!("the body is not gzip: {error}")))?;
+        self.expanded_bytes
+            .fetch_add(expanded.len(), Ordering::Relaxed);
+        read.map_err(|error| {
+            refusal(
+                Code::MessageCorrupted,
+                format_args!("the body is not gzip: {error}"),
+            )
+        })?;
         Ok(expanded.into())
     }
 
     fn expand(&self, body: &Bytes, encoding: Encoding) -> Outcome<Bytes> {
-        let body = if encoding == Encoding::Gzip { self.gunzip(body)? } else { body.clone() };
-        ensure(!body.is_empty(), Code::MessageBodyEmpty, "the body is empty")?;
+        let body = if encoding == Encoding::Gzip {
+            self.gunzip(body)?
+        } else {
+            body.clone()
+        };
+        ensure(
+            !body.is_empty(),
+            Code::MessageBodyEmpty,
+            "the body is empty",
+        )?;
         ensure(
             body.len() <= self.max_bytes,
             Code::MessageBodyTooLarge,
@@ -98,7 +120,14 @@ impl Bodies {
 }
 
 fn check_labels(message: &v1::Message) -> Outcome<()> {
-    let v1::Message { id, tag, keys, order_key, properties, .. } = message;
+    let v1::Message {
+        id,
+        tag,
+        keys,
+        order_key,
+        properties,
+        ..
+    } = message;
     ensure(
         is_printable(id) && id.len() <= MAX_MESSAGE_ID_BYTES,
         Code::IllegalMessageId,
@@ -115,16 +144,20 @@ fn check_labels(message: &v1::Message) -> Outcome<()> {
         Code::IllegalMessageKey,
         "a key is blank or has a control character",
     )?;
-    let is_group =
-        order_key.is_empty() || is_printable(order_key) && order_key.len() <= MAX_MESSAGE_GROUP_BYTES;
+    let is_group = order_key.is_empty()
+        || is_printable(order_key) && order_key.len() <= MAX_MESSAGE_GROUP_BYTES;
     ensure(
         is_group,
         Code::IllegalMessageGroup,
         "the message group must be printable text of under 64 bytes",
     )?;
-    let labels = properties.iter().flat_map(|(name, value)| [name, value]).chain(keys).chain([tag]);
-    let is_small =
-        properties.len() <= MAX_PROPERTIES && labels.map(String::len).sum::<usize>() <= MAX_PROPERTY_BYTES;
+    let labels = properties
+        .iter()
+        .flat_map(|(name, value)| [name, value])
+        .chain(keys)
+        .chain([tag]);
+    let is_small = properties.len() <= MAX_PROPERTIES
+        && labels.map(String::len).sum::<usize>() <= MAX_PROPERTY_BYTES;
     ensure(
         is_small,
         Code::MessagePropertiesTooLarge,
@@ -133,7 +166,9 @@ fn check_labels(message: &v1::Message) -> Outcome<()> {
     properties.iter().try_for_each(|(name, value)| {
         check_property(name, value).map_err(with_code(Code::IllegalMessagePropertyKey))?;
         let is_allowed = !value.contains(char::is_control)
-            && !RESERVED_PROPERTIES.split(' ').any(|reserved| reserved == name);
+            && !RESERVED_PROPERTIES
+                .split(' ')
+                .any(|reserved| reserved == name);
         ensure(
             is_allowed,
             Code::IllegalMessagePropertyKey,
@@ -144,18 +179,30 @@ fn check_labels(message: &v1::Message) -> Outcome<()> {
 
 impl Incoming {
     /// `topic` is the full name of the message's topic.
-    pub(super) fn check(topic: &str, message: &wire::Message, bodies: &Bodies, now_ms: i64) -> Outcome<Self> {
+    pub(super) fn check(
+        topic: &str,
+        message: &wire::Message,
+        bodies: &Bodies,
+        now_ms: i64,
+    ) -> Outcome<Self> {
         let system = message.system_properties.clone().unwrap_or_default();
         names::check_topic(topic).map_err(with_code(Code::IllegalTopic))?;
         let kind = MessageType::try_from(system.message_type);
         let kind = kind.map_err(|_| {
-            refusal(Code::MessagePropertyConflictWithType, "lite and priority messages are not supported")
+            refusal(
+                Code::MessagePropertyConflictWithType,
+                "lite and priority messages are not supported",
+            )
         })?;
         let mut ours = v1::Message {
             body: bodies.expand(&message.body, system.body_encoding())?,
             id: system.message_id,
             tag: system.tag.unwrap_or_default(),
-            keys: system.keys.into_iter().filter(|key| !key.is_empty()).collect(),
+            keys: system
+                .keys
+                .into_iter()
+                .filter(|key| !key.is_empty())
+                .collect(),
             order_key: system.message_group.unwrap_or_default(),
             properties: message.user_properties.clone(),
             born_time_ms: system.born_timestamp.map_or(now_ms, time_ms),
@@ -169,13 +216,21 @@ impl Incoming {
                 .map(|context| (TRACE_CONTEXT.into(), context)),
         );
 
-        let (is_transaction, due_ms) =
-            (kind == MessageType::Transaction, system.delivery_timestamp.map(time_ms));
-        let is_soon_enough =
-            due_ms.is_none_or(|due_ms| due_ms.saturating_sub(now_ms) <= MAX_DELAY.as_millis() as i64);
-        ensure(is_soon_enough, Code::IllegalDeliveryTime, "the delivery time is over 40 days ahead")?;
-        let first_check =
-            system.orphaned_transaction_recovery_duration.and_then(duration).filter(|time| !time.is_zero());
+        let (is_transaction, due_ms) = (
+            kind == MessageType::Transaction,
+            system.delivery_timestamp.map(time_ms),
+        );
+        let is_soon_enough = due_ms
+            .is_none_or(|due_ms| due_ms.saturating_sub(now_ms) <= MAX_DELAY.as_millis() as i64);
+        ensure(
+            is_soon_enough,
+            Code::IllegalDeliveryTime,
+            "the delivery time is over 40 days ahead",
+        )?;
+        let first_check = system
+            .orphaned_transaction_recovery_duration
+            .and_then(duration)
+            .filter(|time| !time.is_zero());
         ensure(
             first_check.is_none_or(|time| time <= MAX_FIRST_CHECK),
             Code::BadRequest,
@@ -190,8 +245,14 @@ impl Incoming {
             transaction_group: is_transaction.then(|| names::producers_of_topic(topic)),
             first_check,
         };
-        let born_host = Some(system.born_host).filter(|host| host.len() <= 256).unwrap_or_default();
-        Ok(Self { publish, order_key: Some(ours.order_key).filter(|key| !key.is_empty()), born_host })
+        let born_host = Some(system.born_host)
+            .filter(|host| host.len() <= 256)
+            .unwrap_or_default();
+        Ok(Self {
+            publish,
+            order_key: Some(ours.order_key).filter(|key| !key.is_empty()),
+            born_host,
+        })
     }
 }
 
@@ -202,8 +263,16 @@ pub(super) fn outgoing(
     known: SystemProperties,
 ) -> Outcome<wire::Message> {
     let view = MessageView::parse(encoded).map_err(with_code(Code::MessageCorrupted))?;
-    let body = Bytes::from(view.body().map_err(with_code(Code::MessageCorrupted))?.into_owned());
-    let kind = match (known.message_type(), known.delivery_timestamp, view.order_key) {
+    let body = Bytes::from(
+        view.body()
+            .map_err(with_code(Code::MessageCorrupted))?
+            .into_owned(),
+    );
+    let kind = match (
+        known.message_type(),
+        known.delivery_timestamp,
+        view.order_key,
+    ) {
         (MessageType::Transaction, ..) => MessageType::Transaction,
         (_, Some(_), _) => MessageType::Delay,
         (.., Some(_)) => MessageType::Fifo,
@@ -215,7 +284,10 @@ pub(super) fn outgoing(
         tag: view.tag.map(Into::into),
         keys: view.keys().map(Into::into).collect(),
         message_id: view.id().into(),
-        body_digest: Some(Digest { r#type: DigestType::Md5.into(), checksum }),
+        body_digest: Some(Digest {
+            r#type: DigestType::Md5.into(),
+            checksum,
+        }),
         body_encoding: Encoding::Identity.into(),
         message_type: kind.into(),
         born_timestamp: Some(timestamp(view.born_time_ms)),
@@ -224,7 +296,10 @@ pub(super) fn outgoing(
         dead_letter_queue: known
             .dead_letter_queue
             .clone()
-            .map(|origin| wire::DeadLetterQueue { message_id: view.id().into(), ..origin }),
+            .map(|origin| wire::DeadLetterQueue {
+                message_id: view.id().into(),
+                ..origin
+            }),
         ..known
     };
     let user_properties = view
@@ -232,5 +307,10 @@ pub(super) fn outgoing(
         .filter(|(name, _)| *name != TRACE_CONTEXT)
         .map(|(name, value)| (name.into(), value.into()))
         .collect();
-    Ok(wire::Message { topic, user_properties, system_properties: Some(system), body })
+    Ok(wire::Message {
+        topic,
+        user_properties,
+        system_properties: Some(system),
+        body,
+    })
 }

@@ -38,7 +38,11 @@ pub(crate) struct Adapter {
 }
 
 pub(crate) fn service(api: &Arc<Api>) -> MessagingServiceServer<Adapter> {
-    let adapter = Adapter { api: Arc::clone(api), producers: Arc::default(), namespace_log: Arc::default() };
+    let adapter = Adapter {
+        api: Arc::clone(api),
+        producers: Arc::default(),
+        namespace_log: Arc::default(),
+    };
     MessagingServiceServer::new(adapter).max_decoding_message_size(MAX_GRPC_MESSAGE_BYTES)
 }
 
@@ -59,7 +63,12 @@ struct Caller {
 
 impl Adapter {
     fn caller<T>(&self, request: &Request<T>) -> Caller {
-        let header = |name| request.metadata().get(name).and_then(|value| value.to_str().ok());
+        let header = |name| {
+            request
+                .metadata()
+                .get(name)
+                .and_then(|value| value.to_str().ok())
+        };
         let address = Peer::address_of(request);
         let (relayed, is_rust) = (
             header(RELAYED_HEADER),
@@ -67,7 +76,11 @@ impl Adapter {
         );
         let mut proof = MetadataMap::new();
         for name in ["authorization", SIGNED_HEADER] {
-            request.metadata().get(name).into_iter().for_each(|value| _ = proof.insert(name, value.clone()));
+            request
+                .metadata()
+                .get(name)
+                .into_iter()
+                .for_each(|value| _ = proof.insert(name, value.clone()));
         }
         Caller {
             principal: Principal::of(request),
@@ -75,10 +88,10 @@ impl Adapter {
             client_id: header("x-mq-client-id").unwrap_or(&address).into(),
             scope: Scope::of(request.metadata(), self.api.config().ignore_namespaces),
             address,
-            dialled_loopback: relayed
-                .map_or(request.extensions().get::<DialledLoopback>().is_some(), |dialled| {
-                    dialled == "loopback"
-                }),
+            dialled_loopback: relayed.map_or(
+                request.extensions().get::<DialledLoopback>().is_some(),
+                |dialled| dialled == "loopback",
+            ),
             is_forwarded: header(FORWARDED_HEADER).is_some(),
             stays_at_access_point: is_rust || relayed.is_some(),
             is_rust,
@@ -98,8 +111,13 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::QueryRouteRequest>,
     ) -> Reply<wire::QueryRouteResponse> {
-        let queues =
-            self.route(&self.caller(&request), &request.get_ref().topic, &request.get_ref().endpoints).await;
+        let queues = self
+            .route(
+                &self.caller(&request),
+                &request.get_ref().topic,
+                &request.get_ref().endpoints,
+            )
+            .await;
         Ok(Response::new(wire::QueryRouteResponse {
             status: status_of(&queues),
             message_queues: queues.unwrap_or_default(),
@@ -110,7 +128,9 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::QueryAssignmentRequest>,
     ) -> Reply<wire::QueryAssignmentResponse> {
-        let assignments = self.assignments(&self.caller(&request), request.get_ref()).await;
+        let assignments = self
+            .assignments(&self.caller(&request), request.get_ref())
+            .await;
         Ok(Response::new(wire::QueryAssignmentResponse {
             status: status_of(&assignments),
             assignments: assignments.unwrap_or_default(),
@@ -123,27 +143,49 @@ impl MessagingService for Adapter {
         &self,
         request: Request<Streaming<wire::TelemetryCommand>>,
     ) -> Reply<Self::TelemetryStream> {
-        Ok(Response::new(self.converse(self.caller(&request), request.into_inner())))
+        Ok(Response::new(
+            self.converse(self.caller(&request), request.into_inner()),
+        ))
     }
 
-    async fn heartbeat(&self, request: Request<wire::HeartbeatRequest>) -> Reply<wire::HeartbeatResponse> {
-        self.note_presence(&self.caller(&request), &request.get_ref().group, Presence::Alive).await;
-        Ok(Response::new(wire::HeartbeatResponse { status: status_of(&Ok(())) }))
+    async fn heartbeat(
+        &self,
+        request: Request<wire::HeartbeatRequest>,
+    ) -> Reply<wire::HeartbeatResponse> {
+        self.note_presence(
+            &self.caller(&request),
+            &request.get_ref().group,
+            Presence::Alive,
+        )
+        .await;
+        Ok(Response::new(wire::HeartbeatResponse {
+            status: status_of(&Ok(())),
+        }))
     }
 
     async fn notify_client_termination(
         &self,
         request: Request<wire::NotifyClientTerminationRequest>,
     ) -> Reply<wire::NotifyClientTerminationResponse> {
-        self.note_presence(&self.caller(&request), &request.get_ref().group, Presence::Stopping).await;
-        Ok(Response::new(wire::NotifyClientTerminationResponse { status: status_of(&Ok(())) }))
+        self.note_presence(
+            &self.caller(&request),
+            &request.get_ref().group,
+            Presence::Stopping,
+        )
+        .await;
+        Ok(Response::new(wire::NotifyClientTerminationResponse {
+            status: status_of(&Ok(())),
+        }))
     }
 
     async fn send_message(
         &self,
         request: Request<wire::SendMessageRequest>,
     ) -> Reply<wire::SendMessageResponse> {
-        Ok(Response::new(self.send(&self.caller(&request), request.into_inner().messages).await))
+        Ok(Response::new(
+            self.send(&self.caller(&request), request.into_inner().messages)
+                .await,
+        ))
     }
 
     async fn end_transaction(
@@ -159,7 +201,9 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::RecallMessageRequest>,
     ) -> Reply<wire::RecallMessageResponse> {
-        let id = self.recall(&self.caller(&request), request.into_inner()).await;
+        let id = self
+            .recall(&self.caller(&request), request.into_inner())
+            .await;
         Ok(Response::new(wire::RecallMessageResponse {
             status: status_of(&id),
             message_id: id.unwrap_or_default(),
@@ -176,14 +220,20 @@ impl MessagingService for Adapter {
             .metadata()
             .get("grpc-timeout")
             .and_then(|value| receive::parse_timeout(value.to_str().ok()?));
-        Ok(Response::new(self.receive(self.caller(&request), request.into_inner(), deadline).await))
+        Ok(Response::new(
+            self.receive(self.caller(&request), request.into_inner(), deadline)
+                .await,
+        ))
     }
 
     async fn ack_message(
         &self,
         request: Request<wire::AckMessageRequest>,
     ) -> Reply<wire::AckMessageResponse> {
-        Ok(Response::new(self.acknowledge(&self.caller(&request), request.into_inner()).await))
+        Ok(Response::new(
+            self.acknowledge(&self.caller(&request), request.into_inner())
+                .await,
+        ))
     }
 
     async fn change_invisible_duration(
@@ -202,8 +252,14 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::ForwardMessageToDeadLetterQueueRequest>,
     ) -> Reply<wire::ForwardMessageToDeadLetterQueueResponse> {
-        Ok(Response::new(wire::ForwardMessageToDeadLetterQueueResponse {
-            status: status_of(&self.dead_letter(&self.caller(&request), request.get_ref()).await),
-        }))
+        Ok(Response::new(
+            wire::ForwardMessageToDeadLetterQueueResponse {
+                status: status_of(
+                    &self
+                        .dead_letter(&self.caller(&request), request.get_ref())
+                        .await,
+                ),
+            },
+        ))
     }
 }

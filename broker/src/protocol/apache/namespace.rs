@@ -35,13 +35,16 @@ impl Scope {
             return Self::IgnoresNamespaces;
         }
         // A header that is not text must end in a refused name, and not pass for no namespace.
-        let header =
-            headers.get(NAMESPACE_HEADER).map(|value| String::from_utf8_lossy(value.as_encoded_bytes()));
+        let header = headers
+            .get(NAMESPACE_HEADER)
+            .map(|value| String::from_utf8_lossy(value.as_encoded_bytes()));
         Self::KeepsNamespaces(header.unwrap_or_default().into_owned())
     }
 
     pub(super) fn resolve<'a>(&'a self, resource: Option<&'a Resource>) -> Name<'a> {
-        let Some(resource) = resource else { return Name::new("", "") };
+        let Some(resource) = resource else {
+            return Name::new("", "");
+        };
         let namespace = match self {
             Self::IgnoresNamespaces => "",
             Self::KeepsNamespaces(of_call) if resource.resource_namespace.is_empty() => of_call,
@@ -61,14 +64,23 @@ pub(super) struct Name<'a> {
 impl<'a> Name<'a> {
     /// The namespace goes after `%DLQ%` or `%RETRY%`, and is not added to a name that already has it.
     fn new(namespace: &'a str, given: &'a str) -> Self {
-        let prefix = [DEAD_LETTER_PREFIX, RETRY_PREFIX].into_iter().find(|prefix| given.starts_with(prefix));
+        let prefix = [DEAD_LETTER_PREFIX, RETRY_PREFIX]
+            .into_iter()
+            .find(|prefix| given.starts_with(prefix));
         let (prefix, rest) = given.split_at(prefix.map_or(0, str::len));
-        let full = if namespace.is_empty() || rest.is_empty() || strip_namespace(namespace, rest).is_some() {
+        let full = if namespace.is_empty()
+            || rest.is_empty()
+            || strip_namespace(namespace, rest).is_some()
+        {
             Cow::Borrowed(given)
         } else {
             Cow::Owned(format!("{prefix}{namespace}{SEPARATOR}{rest}"))
         };
-        Self { namespace, given, full }
+        Self {
+            namespace,
+            given,
+            full,
+        }
     }
 
     /// The name that the broker stores, and that rights are checked on.
@@ -78,7 +90,10 @@ impl<'a> Name<'a> {
 
     /// For a call that is passed on, so that the next broker has no namespace to apply.
     pub(super) fn to_resolved_resource(&self) -> Resource {
-        Resource { name: self.full().into(), resource_namespace: String::new() }
+        Resource {
+            name: self.full().into(),
+            resource_namespace: String::new(),
+        }
     }
 
     /// What the client that gave this name calls the topic whose full name is `other`.
@@ -154,7 +169,11 @@ impl Adapter {
 
     /// Refuses to start a group of a namespace on a topic that the plain group has a place in. That is the state of a
     /// consumer that has always spelled the namespace out in its topic's name, and not in its group's.
-    pub(super) fn check_group_is_not_left_behind(&self, group: &Name<'_>, topic: &Name<'_>) -> Outcome<()> {
+    pub(super) fn check_group_is_not_left_behind(
+        &self,
+        group: &Name<'_>,
+        topic: &Name<'_>,
+    ) -> Outcome<()> {
         if !group.is_changed_by_namespace() {
             return Ok(());
         }
@@ -175,7 +194,9 @@ impl Adapter {
 
     /// Tells the operator when a poll is about to create a group of a namespace beside the plain group.
     pub(super) fn warn_if_group_starts_anew(&self, group: &Name<'_>) {
-        if !group.is_changed_by_namespace() || !self.api.is_master() || !self.api.config().auto_create_groups
+        if !group.is_changed_by_namespace()
+            || !self.api.is_master()
+            || !self.api.config().auto_create_groups
         {
             return;
         }

@@ -7,8 +7,8 @@ use futures_util::future::join_all;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use mrmq_proto::apache::receive_message_response::Content;
 use mrmq_proto::apache::{
-    self as wire, Code, FilterType, MessageType, ReceiveMessageRequest, ReceiveMessageResponse, Resource,
-    SystemProperties,
+    self as wire, Code, FilterType, MessageType, ReceiveMessageRequest, ReceiveMessageResponse,
+    Resource, SystemProperties,
 };
 use mrmq_proto::limits::MAX_SENDS_PER_FRAME;
 use mrmq_proto::v1::filter::Expression;
@@ -18,7 +18,9 @@ use super::message::{duration, outgoing, timestamp};
 use super::namespace::Name;
 use super::status::{Outcome, not_found_as, overall, refusal, status_of, with_code};
 use super::{Adapter, Caller};
-use crate::delivery::{Failure, Poll, PollAnswer, PollOutcome, Polled, Presence, Retry, require_consumer};
+use crate::delivery::{
+    Failure, Poll, PollAnswer, PollOutcome, Polled, Presence, Retry, require_consumer,
+};
 use crate::error::Error;
 use crate::limits::MAX_LEASE;
 use crate::model::filter::Filter;
@@ -41,7 +43,8 @@ pub(super) fn parse_timeout(text: &str) -> Option<Duration> {
         ("u", 1000),
         ("n", 1),
     ];
-    Duration::from_nanos(units_ns.iter().find(|(name, _)| *name == unit)?.1).checked_mul(digits.parse().ok()?)
+    Duration::from_nanos(units_ns.iter().find(|(name, _)| *name == unit)?.1)
+        .checked_mul(digits.parse().ok()?)
 }
 
 pub(super) fn filter_of(expression: Option<&wire::FilterExpression>) -> Outcome<v1::Filter> {
@@ -50,11 +53,19 @@ pub(super) fn filter_of(expression: Option<&wire::FilterExpression>) -> Outcome<
         FilterType::Tag | FilterType::Unspecified => Expression::Tags(given.expression.clone()),
     });
     let filter = v1::Filter { expression };
-    Filter::from_wire(&filter).map(|_| filter).map_err(with_code(Code::IllegalFilterExpression))
+    Filter::from_wire(&filter)
+        .map(|_| filter)
+        .map_err(with_code(Code::IllegalFilterExpression))
 }
 
-fn invisible(time: Option<prost_types::Duration>, allowed: RangeInclusive<Duration>) -> Outcome<Duration> {
-    let why = format_args!("the invisible duration must be from {} s to 12 h", allowed.start().as_secs());
+fn invisible(
+    time: Option<prost_types::Duration>,
+    allowed: RangeInclusive<Duration>,
+) -> Outcome<Duration> {
+    let why = format_args!(
+        "the invisible duration must be from {} s to 12 h",
+        allowed.start().as_secs()
+    );
     duration(time.unwrap_or_default())
         .filter(|time| allowed.contains(time))
         .ok_or(refusal(Code::IllegalInvisibleTime, why))
@@ -67,20 +78,26 @@ impl Adapter {
         request: ReceiveMessageRequest,
         deadline: Option<Duration>,
     ) -> BoxStream<'static, Result<ReceiveMessageResponse, tonic::Status>> {
-        let topic = request.message_queue.as_ref().and_then(|queue| queue.topic.clone());
+        let topic = request
+            .message_queue
+            .as_ref()
+            .and_then(|queue| queue.topic.clone());
         let name = caller.name_of(&topic);
-        let answer = self.poll(&caller, &request, &name, deadline).await.and_then(|batch| {
-            let messages = batch
-                .messages
-                .iter()
-                .map(|polled| self.message(&topic, &name, &request, polled))
-                .collect::<Outcome<Vec<_>>>()?;
-            if messages.is_empty() {
-                Err(refusal(Code::MessageNotFound, "no new message"))
-            } else {
-                Ok((messages, batch))
-            }
-        });
+        let answer = self
+            .poll(&caller, &request, &name, deadline)
+            .await
+            .and_then(|batch| {
+                let messages = batch
+                    .messages
+                    .iter()
+                    .map(|polled| self.message(&topic, &name, &request, polled))
+                    .collect::<Outcome<Vec<_>>>()?;
+                if messages.is_empty() {
+                    Err(refusal(Code::MessageNotFound, "no new message"))
+                } else {
+                    Ok((messages, batch))
+                }
+            });
         let status = status_of(&answer).map(Content::Status);
         let ((messages, batch), now) = (answer.unwrap_or_default(), timestamp(self.api.now_ms()));
         // The batch counts as delivered only if the stream gets as far as its last frame.
@@ -88,8 +105,16 @@ impl Adapter {
             batch.deliver();
             Content::DeliveryTimestamp(now)
         });
-        let frames = status.into_iter().chain(messages.into_iter().map(Content::Message)).chain(last);
-        stream::iter(frames.map(|content| Ok(ReceiveMessageResponse { content: Some(content) }))).boxed()
+        let frames = status
+            .into_iter()
+            .chain(messages.into_iter().map(Content::Message))
+            .chain(last);
+        stream::iter(frames.map(|content| {
+            Ok(ReceiveMessageResponse {
+                content: Some(content),
+            })
+        }))
+        .boxed()
     }
 
     async fn poll(
@@ -108,16 +133,34 @@ impl Adapter {
         let lease = (!request.auto_renew)
             .then(|| invisible(request.invisible_duration, SHORTEST_INVISIBLE..=MAX_LEASE))
             .transpose()?;
-        let other_brokers = self.hosts(caller, topic.full()).await?.len().saturating_sub(1) as u32;
+        let other_brokers = self
+            .hosts(caller, topic.full())
+            .await?
+            .len()
+            .saturating_sub(1) as u32;
         let limits = [
-            request.long_polling_timeout.and_then(duration).or(Some(USUAL_WAIT)),
+            request
+                .long_polling_timeout
+                .and_then(duration)
+                .or(Some(USUAL_WAIT)),
             deadline.map(|deadline| deadline.saturating_sub(DEADLINE_MARGIN)),
-            ROUND_OF_BROKERS.checked_div(other_brokers).filter(|_| !request.auto_renew),
+            ROUND_OF_BROKERS
+                .checked_div(other_brokers)
+                .filter(|_| !request.auto_renew),
         ];
-        let (wait, max_messages) =
-            (limits.into_iter().flatten().min().unwrap_or_default(), request.batch_size.max(0) as usize);
+        let (wait, max_messages) = (
+            limits.into_iter().flatten().min().unwrap_or_default(),
+            request.batch_size.max(0) as usize,
+        );
         let attempt_id = request.attempt_id.clone().filter(|id| !id.is_empty());
-        let poll = Poll { client: caller.client_id.clone(), filter, max_messages, wait, lease, attempt_id };
+        let poll = Poll {
+            client: caller.client_id.clone(),
+            filter,
+            max_messages,
+            wait,
+            lease,
+            attempt_id,
+        };
         self.warn_if_group_starts_anew(&group);
         self.api
             .poll(&caller.principal, group.full(), topic.full(), poll)
@@ -132,7 +175,11 @@ impl Adapter {
         request: &ReceiveMessageRequest,
         polled: &Polled,
     ) -> Outcome<wire::Message> {
-        let Polled { handle, queue, stored } = polled;
+        let Polled {
+            handle,
+            queue,
+            stored,
+        } = polled;
         let is_dead_letter = name.full().starts_with(names::DEAD_LETTER_PREFIX);
         let (origin, first_place) = (
             stored.origin.as_ref().filter(|_| is_dead_letter),
@@ -163,9 +210,16 @@ impl Adapter {
         outgoing(topic.clone(), &stored.message, known)
     }
 
-    pub(super) async fn note_presence(&self, caller: &Caller, group: &Option<Resource>, presence: Presence) {
+    pub(super) async fn note_presence(
+        &self,
+        caller: &Caller,
+        group: &Option<Resource>,
+        presence: Presence,
+    ) {
         let group = caller.name_of(group);
-        self.api.note_poller(&caller.principal, group.full(), &caller.client_id, presence).await;
+        self.api
+            .note_poller(&caller.principal, group.full(), &caller.client_id, presence)
+            .await;
     }
 
     /// Their PushConsumers try again for ever on any code but INVALID_RECEIPT_HANDLE.
@@ -199,18 +253,45 @@ impl Adapter {
                 Code::BadRequest,
                 format_args!("a request can acknowledge at most {MAX_SENDS_PER_FRAME} messages"),
             );
-            return wire::AckMessageResponse { status: Some(status), entries: Vec::new() };
+            return wire::AckMessageResponse {
+                status: Some(status),
+                entries: Vec::new(),
+            };
         }
-        let acknowledge = async |wire::AckMessageEntry { message_id, receipt_handle }| {
+        let acknowledge = async |wire::AckMessageEntry {
+                                     message_id,
+                                     receipt_handle,
+                                 }| {
             let status = status_of(
                 &self
-                    .settle(caller, &request.group, &request.topic, &receipt_handle, PollOutcome::Handled)
+                    .settle(
+                        caller,
+                        &request.group,
+                        &request.topic,
+                        &receipt_handle,
+                        PollOutcome::Handled,
+                    )
                     .await,
             );
-            wire::AckMessageResultEntry { message_id, receipt_handle, status }
+            wire::AckMessageResultEntry {
+                message_id,
+                receipt_handle,
+                status,
+            }
         };
-        let entries = join_all(request.entries.iter().cloned().map(acknowledge).collect::<Vec<_>>()).await;
-        wire::AckMessageResponse { status: overall(entries.iter().map(|entry| &entry.status)), entries }
+        let entries = join_all(
+            request
+                .entries
+                .iter()
+                .cloned()
+                .map(acknowledge)
+                .collect::<Vec<_>>(),
+        )
+        .await;
+        wire::AckMessageResponse {
+            status: overall(entries.iter().map(|entry| &entry.status)),
+            entries,
+        }
     }
 
     pub(super) async fn hide(
@@ -219,8 +300,14 @@ impl Adapter {
         request: &wire::ChangeInvisibleDurationRequest,
     ) -> Outcome<()> {
         let time = invisible(request.invisible_duration, Duration::ZERO..=MAX_LEASE)?;
-        self.settle(caller, &request.group, &request.topic, &request.receipt_handle, PollOutcome::Hide(time))
-            .await
+        self.settle(
+            caller,
+            &request.group,
+            &request.topic,
+            &request.receipt_handle,
+            PollOutcome::Hide(time),
+        )
+        .await
     }
 
     /// They try this again for ever on any code but OK, so a stale handle is no error.
@@ -229,7 +316,10 @@ impl Adapter {
         caller: &Caller,
         request: &wire::ForwardMessageToDeadLetterQueueRequest,
     ) -> Outcome<()> {
-        let failure = Failure { error: "its listener failed on every attempt".into(), retry: Retry::Never };
+        let failure = Failure {
+            error: "its listener failed on every attempt".into(),
+            retry: Retry::Never,
+        };
         match self
             .api
             .settle_polled(

@@ -12,8 +12,12 @@ use super::status::{Outcome, ensure, with_code};
 use super::{Adapter, Caller};
 use crate::api::Host;
 
-const EVERY_TYPE: [MessageType; 4] =
-    [MessageType::Normal, MessageType::Fifo, MessageType::Delay, MessageType::Transaction];
+const EVERY_TYPE: [MessageType; 4] = [
+    MessageType::Normal,
+    MessageType::Fifo,
+    MessageType::Delay,
+    MessageType::Transaction,
+];
 
 fn endpoints(address: &str) -> wire::Endpoints {
     let (host, port) = address.rsplit_once(':').unwrap_or_default();
@@ -25,7 +29,10 @@ fn endpoints(address: &str) -> wire::Endpoints {
     };
     wire::Endpoints {
         scheme: scheme.into(),
-        addresses: vec![wire::Address { host: host.into(), port: port.parse().unwrap_or(0) }],
+        addresses: vec![wire::Address {
+            host: host.into(),
+            port: port.parse().unwrap_or(0),
+        }],
     }
 }
 
@@ -43,14 +50,28 @@ impl Adapter {
     ) -> Outcome<Vec<MessageQueue>> {
         let name = caller.name_of(topic);
         self.check_topic_is_not_left_behind(caller, &name).await?;
-        caller.principal.require_sight(name.full()).map_err(with_code(Code::Unauthorized))?;
+        caller
+            .principal
+            .require_sight(name.full())
+            .map_err(with_code(Code::Unauthorized))?;
         // Java names the host that it dialled only here.
-        let named = dialled.iter().flat_map(|endpoints| &endpoints.addresses).next();
-        let dialled_loopback =
-            named.map_or(caller.dialled_loopback, |address| is_loopback_host(&address.host));
+        let named = dialled
+            .iter()
+            .flat_map(|endpoints| &endpoints.addresses)
+            .next();
+        let dialled_loopback = named.map_or(caller.dialled_loopback, |address| {
+            is_loopback_host(&address.host)
+        });
         let hosts = self.hosts(caller, name.full()).await?;
-        ensure(!hosts.is_empty(), Code::InternalServerError, "every broker of the topic is down")?;
-        let queue = |Host { broker, takes_sends }| {
+        ensure(
+            !hosts.is_empty(),
+            Code::InternalServerError,
+            "every broker of the topic is down",
+        )?;
+        let queue = |Host {
+                         broker,
+                         takes_sends,
+                     }| {
             let address = if dialled_loopback && !broker.published_address.is_empty() {
                 &broker.published_address
             } else {
@@ -59,8 +80,16 @@ impl Adapter {
             MessageQueue {
                 topic: topic.clone(),
                 id: 0,
-                permission: if takes_sends { Permission::ReadWrite } else { Permission::Read }.into(),
-                broker: Some(wire::Broker { endpoints: Some(endpoints(address)), name: broker.name }),
+                permission: if takes_sends {
+                    Permission::ReadWrite
+                } else {
+                    Permission::Read
+                }
+                .into(),
+                broker: Some(wire::Broker {
+                    endpoints: Some(endpoints(address)),
+                    name: broker.name,
+                }),
                 accept_message_types: EVERY_TYPE.map(i32::from).into(),
             }
         };
@@ -75,9 +104,14 @@ impl Adapter {
     ) -> Outcome<Vec<wire::Assignment>> {
         names::check_group(caller.name_of(&request.group).full())
             .map_err(with_code(Code::IllegalConsumerGroup))?;
-        let queues = self.route(caller, &request.topic, &request.endpoints).await?.into_iter();
+        let queues = self
+            .route(caller, &request.topic, &request.endpoints)
+            .await?
+            .into_iter();
         Ok(queues
-            .map(|queue| wire::Assignment { message_queue: Some(MessageQueue { id: -1, ..queue }) })
+            .map(|queue| wire::Assignment {
+                message_queue: Some(MessageQueue { id: -1, ..queue }),
+            })
             .collect())
     }
 }

@@ -14,7 +14,9 @@ use tonic::{Request, Response};
 
 use super::checks::SentTopic;
 use super::message::{Bodies, Incoming};
-use super::status::{Outcome, ensure, not_found_as, outcome_of, overall, refusal, status_of, with_code};
+use super::status::{
+    Outcome, ensure, not_found_as, outcome_of, overall, refusal, status_of, with_code,
+};
 use super::{Adapter, Caller, FORWARDED_HEADER};
 use crate::api;
 
@@ -27,18 +29,24 @@ impl Adapter {
         caller: &Caller,
         messages: Vec<wire::Message>,
     ) -> wire::SendMessageResponse {
-        let is_one_topic = messages
-            .windows(2)
-            .all(|pair| caller.name_of(&pair[0].topic).full() == caller.name_of(&pair[1].topic).full());
+        let is_one_topic = messages.windows(2).all(|pair| {
+            caller.name_of(&pair[0].topic).full() == caller.name_of(&pair[1].topic).full()
+        });
         if !is_one_topic || !(1..=MAX_SENDS_PER_FRAME).contains(&messages.len()) {
             let status = refusal(
                 Code::MessageCorrupted,
                 format_args!("a request needs 1 to {MAX_SENDS_PER_FRAME} messages of one topic"),
             );
-            return wire::SendMessageResponse { status: Some(status), entries: Vec::new() };
+            return wire::SendMessageResponse {
+                status: Some(status),
+                entries: Vec::new(),
+            };
         }
         let has_group = |message: &wire::Message| {
-            message.system_properties.as_ref().is_some_and(|system| !system.message_group().is_empty())
+            message
+                .system_properties
+                .as_ref()
+                .is_some_and(|system| !system.message_group().is_empty())
         };
         let (mut entries, bodies) = (Vec::new(), Bodies::new(self.api.config().max_body_bytes));
         if messages.iter().any(has_group) {
@@ -57,21 +65,45 @@ impl Adapter {
                 });
             }
         } else {
-            entries =
-                join_all(messages.into_iter().map(|message| self.send_entry(caller, message, &bodies))).await;
+            entries = join_all(
+                messages
+                    .into_iter()
+                    .map(|message| self.send_entry(caller, message, &bodies)),
+            )
+            .await;
         }
-        wire::SendMessageResponse { status: overall(entries.iter().map(|entry| &entry.status)), entries }
+        wire::SendMessageResponse {
+            status: overall(entries.iter().map(|entry| &entry.status)),
+            entries,
+        }
     }
 
-    async fn send_entry(&self, caller: &Caller, message: wire::Message, bodies: &Bodies) -> SendResultEntry {
-        let message_id =
-            message.system_properties.as_ref().map(|system| system.message_id.clone()).unwrap_or_default();
-        let outcome = self.send_one(caller, message, bodies).await.map_err(|status| match status.code() {
-            // The Rust SDK panics on this code.
-            Code::MessageBodyEmpty if caller.is_rust => refusal(Code::BadRequest, status.message),
-            _ => status,
-        });
-        SendResultEntry { status: status_of(&outcome), message_id, ..outcome.unwrap_or_default() }
+    async fn send_entry(
+        &self,
+        caller: &Caller,
+        message: wire::Message,
+        bodies: &Bodies,
+    ) -> SendResultEntry {
+        let message_id = message
+            .system_properties
+            .as_ref()
+            .map(|system| system.message_id.clone())
+            .unwrap_or_default();
+        let outcome = self
+            .send_one(caller, message, bodies)
+            .await
+            .map_err(|status| match status.code() {
+                // The Rust SDK panics on this code.
+                Code::MessageBodyEmpty if caller.is_rust => {
+                    refusal(Code::BadRequest, status.message)
+                }
+                _ => status,
+            });
+        SendResultEntry {
+            status: status_of(&outcome),
+            message_id,
+            ..outcome.unwrap_or_default()
+        }
     }
 
     async fn send_one(
@@ -87,17 +119,27 @@ impl Adapter {
             .principal
             .require(Right::Send, Resource::Topic(topic.full()))
             .map_err(with_code(Code::Unauthorized))?;
-        let Incoming { publish, order_key, born_host } =
-            Incoming::check(topic.full(), &message, bodies, api.now_ms())?;
+        let Incoming {
+            publish,
+            order_key,
+            born_host,
+        } = Incoming::check(topic.full(), &message, bodies, api.now_ms())?;
         let is_transaction = publish.transaction_group.is_some();
         if is_transaction && let Some(given) = &message.topic {
-            self.producers.note_topic(&caller.client_id, SentTopic::new(&topic, given));
+            self.producers
+                .note_topic(&caller.client_id, SentTopic::new(&topic, given));
         }
-        if let Some(owner) =
-            api.owner_of_send(&caller.principal, &publish.topic, order_key.as_deref()).await?
+        if let Some(owner) = api
+            .owner_of_send(&caller.principal, &publish.topic, order_key.as_deref())
+            .await?
         {
-            let message = wire::Message { topic: Some(topic.to_resolved_resource()), ..message };
-            let request = wire::SendMessageRequest { messages: vec![message] };
+            let message = wire::Message {
+                topic: Some(topic.to_resolved_resource()),
+                ..message
+            };
+            let request = wire::SendMessageRequest {
+                messages: vec![message],
+            };
             let mut answer = self
                 .forward(caller, &owner, request, async |mut client, request| {
                     client.send_message(request).await
@@ -105,11 +147,21 @@ impl Adapter {
                 .await?;
             return outcome_of(answer.status).map(|()| answer.entries.pop().unwrap_or_default());
         }
-        let born_host = if born_host.is_empty() { caller.address.clone() } else { born_host };
-        let sender = api::Caller { principal: caller.principal.clone(), address: born_host };
+        let born_host = if born_host.is_empty() {
+            caller.address.clone()
+        } else {
+            born_host
+        };
+        let sender = api::Caller {
+            principal: caller.principal.clone(),
+            address: born_host,
+        };
         let result = api.send(&sender, publish).await?;
-        let (transaction_id, recall_handle) =
-            if is_transaction { (result.handle, String::new()) } else { (String::new(), result.handle) };
+        let (transaction_id, recall_handle) = if is_transaction {
+            (result.handle, String::new())
+        } else {
+            (String::new(), result.handle)
+        };
         Ok(SendResultEntry {
             offset: result.offset.unwrap_or(0) as i64,
             transaction_id,
@@ -129,25 +181,44 @@ impl Adapter {
         F: Future<Output = Result<Response<R>, tonic::Status>>,
     {
         let unreachable = |why: &dyn std::fmt::Display| {
-            refusal(Code::InternalServerError, format_args!("that is for the master of {owner}, and {why}"))
+            refusal(
+                Code::InternalServerError,
+                format_args!("that is for the master of {owner}, and {why}"),
+            )
         };
         // A call that has been passed on once goes no further.
-        let master = if caller.is_forwarded { None } else { self.api.connection_to_master(owner)? };
+        let master = if caller.is_forwarded {
+            None
+        } else {
+            self.api.connection_to_master(owner)?
+        };
         let master = master.ok_or_else(|| unreachable(&"it is down"))?;
         // In the client's own name, so that the other broker judges its rights.
         let mut request = Request::from_parts(caller.proof.clone(), Default::default(), message);
-        request.metadata_mut().insert(FORWARDED_HEADER, MetadataValue::from_static("1"));
-        let answer =
-            tokio::time::timeout(FORWARD_TIMEOUT, call(MessagingServiceClient::new(master), request)).await;
+        request
+            .metadata_mut()
+            .insert(FORWARDED_HEADER, MetadataValue::from_static("1"));
+        let answer = tokio::time::timeout(
+            FORWARD_TIMEOUT,
+            call(MessagingServiceClient::new(master), request),
+        )
+        .await;
         Ok(answer
             .map_err(|_| unreachable(&"it does not answer"))?
             .map_err(|status| unreachable(&describe(&status)))?
             .into_inner())
     }
 
-    pub(super) async fn end(&self, caller: &Caller, request: wire::EndTransactionRequest) -> Outcome<()> {
-        let owner =
-            request.transaction_id.parse::<Handle>().map_err(with_code(Code::InvalidTransactionId))?.broker;
+    pub(super) async fn end(
+        &self,
+        caller: &Caller,
+        request: wire::EndTransactionRequest,
+    ) -> Outcome<()> {
+        let owner = request
+            .transaction_id
+            .parse::<Handle>()
+            .map_err(with_code(Code::InvalidTransactionId))?
+            .broker;
         match request.resolution() {
             TransactionResolution::Unspecified => Ok(()),
             _ if !self.api.is_master_of(&owner) => outcome_of(
@@ -179,10 +250,20 @@ impl Adapter {
     ) -> Outcome<String> {
         let topic = caller.name_of(&request.topic);
         let handle = &request.recall_handle;
-        ensure(!topic.full().is_empty(), Code::IllegalTopic, "the topic is missing")?;
-        let owner = handle.parse::<Handle>().map_err(with_code(Code::BadRequest))?.broker;
+        ensure(
+            !topic.full().is_empty(),
+            Code::IllegalTopic,
+            "the topic is missing",
+        )?;
+        let owner = handle
+            .parse::<Handle>()
+            .map_err(with_code(Code::BadRequest))?
+            .broker;
         if !self.api.is_master_of(&owner) {
-            let request = wire::RecallMessageRequest { topic: Some(topic.to_resolved_resource()), ..request };
+            let request = wire::RecallMessageRequest {
+                topic: Some(topic.to_resolved_resource()),
+                ..request
+            };
             let answer = self
                 .forward(caller, &owner, request, async |mut client, request| {
                     client.recall_message(request).await

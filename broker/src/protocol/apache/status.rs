@@ -10,11 +10,18 @@ use crate::error::Error;
 pub(super) type Outcome<T> = Result<T, Status>;
 
 pub(super) fn refusal(code: Code, why: impl Display) -> Status {
-    Status { code: code.into(), message: why.to_string() }
+    Status {
+        code: code.into(),
+        message: why.to_string(),
+    }
 }
 
 pub(super) fn ensure(holds: bool, code: Code, why: impl Display) -> Outcome<()> {
-    if holds { Ok(()) } else { Err(refusal(code, why)) }
+    if holds {
+        Ok(())
+    } else {
+        Err(refusal(code, why))
+    }
 }
 
 /// For `map_err`.
@@ -24,21 +31,36 @@ pub(super) fn with_code<E: Display>(code: Code) -> impl FnOnce(E) -> Status {
 
 /// For `map_err`: gives what was not found the code that says what it was.
 pub(super) fn not_found_as(code: Code) -> impl FnOnce(Error) -> Status {
-    move |error| if matches!(error, Error::NotFound(_)) { refusal(code, error) } else { error.into() }
+    move |error| {
+        if matches!(error, Error::NotFound(_)) {
+            refusal(code, error)
+        } else {
+            error.into()
+        }
+    }
 }
 
 pub(super) fn status_of<T>(outcome: &Outcome<T>) -> Option<Status> {
-    Some(outcome.as_ref().map_or_else(Status::clone, |_| refusal(Code::Ok, "OK")))
+    Some(
+        outcome
+            .as_ref()
+            .map_or_else(Status::clone, |_| refusal(Code::Ok, "OK")),
+    )
 }
 
 /// Another broker's answer.
 pub(super) fn outcome_of(status: Option<Status>) -> Outcome<()> {
-    Some(status.unwrap_or_default()).filter(|status| status.code() != Code::Ok).map_or(Ok(()), Err)
+    Some(status.unwrap_or_default())
+        .filter(|status| status.code() != Code::Ok)
+        .map_or(Ok(()), Err)
 }
 
 /// The status of a whole request. Python reads no other, so a code that all entries share must be here.
 pub(super) fn overall<'a>(mut entries: impl Iterator<Item = &'a Option<Status>>) -> Option<Status> {
-    let first = entries.next().cloned().unwrap_or_else(|| status_of(&Ok(())));
+    let first = entries
+        .next()
+        .cloned()
+        .unwrap_or_else(|| status_of(&Ok(())));
     let code = |status: &Option<Status>| status.as_ref().map(|status| status.code);
     if entries.all(|entry| code(entry) == code(&first)) {
         first

@@ -44,11 +44,17 @@ impl Producers {
 }
 
 fn wire_duration(ms: u64) -> prost_types::Duration {
-    prost_types::Duration { seconds: (ms / 1000) as i64, nanos: (ms % 1000) as i32 * 1_000_000 }
+    prost_types::Duration {
+        seconds: (ms / 1000) as i64,
+        nanos: (ms % 1000) as i32 * 1_000_000,
+    }
 }
 
 pub(super) fn command(command: Command) -> TelemetryCommand {
-    TelemetryCommand { status: status_of(&Ok(())), command: Some(command) }
+    TelemetryCommand {
+        status: status_of(&Ok(())),
+        command: Some(command),
+    }
 }
 
 impl Adapter {
@@ -81,7 +87,9 @@ impl Adapter {
         outbound: &Outbound,
     ) -> Outcome<()> {
         let (mut watched, mut watchers) = (BTreeSet::new(), JoinSet::new());
-        let others = caller.stays_at_access_point.then(|| self.api.new_check_relay());
+        let others = caller
+            .stays_at_access_point
+            .then(|| self.api.new_check_relay());
         loop {
             let (topics, kind) = tokio::select! {
                 Some(topic) = noted.recv() => (vec![topic], CheckerKind::Sender),
@@ -95,7 +103,9 @@ impl Adapter {
             };
             for topic in topics {
                 if watched.len() >= MAX_WATCHES
-                    || !caller.principal.may(Right::Send, Resource::Topic(&topic.full_name))
+                    || !caller
+                        .principal
+                        .may(Right::Send, Resource::Topic(&topic.full_name))
                 {
                     continue;
                 }
@@ -130,7 +140,11 @@ impl Adapter {
                 .collect(),
             _ => Vec::new(),
         };
-        drop(outbound.send(Ok(command(Command::Settings(settings)))).await);
+        drop(
+            outbound
+                .send(Ok(command(Command::Settings(settings))))
+                .await,
+        );
         Ok(topics)
     }
 
@@ -142,7 +156,9 @@ impl Adapter {
                 publishing
                     .topics
                     .iter()
-                    .try_for_each(|topic| names::check_topic(caller.scope.resolve(Some(topic)).full()))
+                    .try_for_each(|topic| {
+                        names::check_topic(caller.scope.resolve(Some(topic)).full())
+                    })
                     .map_err(with_code(Code::IllegalTopic))?;
                 (publishing.max_body_size, publishing.validate_message_type) =
                     (self.api.config().max_body_bytes as i32, true);
@@ -171,7 +187,8 @@ impl Adapter {
                 }
                 (subscription.fifo, subscription.receive_batch_size) =
                     (Some(group.ordered()), Some(BATCH_MESSAGES));
-                subscription.long_polling_timeout = Some(wire_duration(USUAL_WAIT.as_millis() as u64));
+                subscription.long_polling_timeout =
+                    Some(wire_duration(USUAL_WAIT.as_millis() as u64));
                 let (attempts, waits_ms) =
                     Policy(group.retry.unwrap_or_default()).schedule_ms(self.api.config());
                 // Their clients cannot ask for a message to be hidden for longer.
@@ -179,9 +196,13 @@ impl Adapter {
                     .into_iter()
                     .map(|ms| wire_duration(ms.min(MAX_LEASE.as_millis() as u64)))
                     .collect();
-                let strategy = Some(Strategy::CustomizedBackoff(wire::CustomizedBackoff { next }));
-                settings.backoff_policy =
-                    Some(RetryPolicy { max_attempts: attempts.min(i32::MAX as u32) as i32, strategy });
+                let strategy = Some(Strategy::CustomizedBackoff(wire::CustomizedBackoff {
+                    next,
+                }));
+                settings.backoff_policy = Some(RetryPolicy {
+                    max_attempts: attempts.min(i32::MAX as u32) as i32,
+                    strategy,
+                });
             }
             None => {}
         }

@@ -20,21 +20,41 @@ use crate::protocol::caller_of;
 impl Admin for Service {
     async fn create_topic(&self, request: Request<v1::CreateTopicRequest>) -> Reply<TopicLayout> {
         let by = caller_of(&request);
-        let v1::CreateTopicRequest { topic, queues, on_first_send } = request.into_inner();
-        let creator = if on_first_send { Creator::FirstSend } else { Creator::Operator(queues) };
+        let v1::CreateTopicRequest {
+            topic,
+            queues,
+            on_first_send,
+        } = request.into_inner();
+        let creator = if on_first_send {
+            Creator::FirstSend
+        } else {
+            Creator::Operator(queues)
+        };
         reply(self.0.create_topic(&by, &topic, creator).await)
     }
 
     async fn update_topic(&self, request: Request<v1::UpdateTopicRequest>) -> Reply<TopicLayout> {
         let by = caller_of(&request);
-        let v1::UpdateTopicRequest { topic, queues, force } = request.into_inner();
-        reply(self.0.update_topic(&by, &topic, queues, Safety::of_flag(force)).await)
+        let v1::UpdateTopicRequest {
+            topic,
+            queues,
+            force,
+        } = request.into_inner();
+        reply(
+            self.0
+                .update_topic(&by, &topic, queues, Safety::of_flag(force))
+                .await,
+        )
     }
 
     async fn delete_topic(&self, request: Request<v1::TopicRequest>) -> Reply<TopicLayout> {
         let by = caller_of(&request);
         let v1::TopicRequest { topic, force } = request.into_inner();
-        reply(self.0.delete_topic(&by, &topic, Safety::of_flag(force)).await)
+        reply(
+            self.0
+                .delete_topic(&by, &topic, Safety::of_flag(force))
+                .await,
+        )
     }
 
     async fn describe_topic(&self, request: Request<v1::TopicRequest>) -> Reply<v1::TopicStatus> {
@@ -45,21 +65,49 @@ impl Admin for Service {
     async fn set_retention(&self, request: Request<v1::SetRetentionRequest>) -> Reply<TopicLayout> {
         let by = caller_of(&request);
         let v1::SetRetentionRequest { topic, retention } = request.into_inner();
-        reply(self.0.set_retention(&by, &topic, retention.unwrap_or_default()).await)
+        reply(
+            self.0
+                .set_retention(&by, &topic, retention.unwrap_or_default())
+                .await,
+        )
     }
 
-    async fn find_messages(&self, request: Request<v1::FindMessagesRequest>) -> Reply<v1::FoundMessages> {
+    async fn find_messages(
+        &self,
+        request: Request<v1::FindMessagesRequest>,
+    ) -> Reply<v1::FoundMessages> {
         let by = Principal::of(&request);
-        let v1::FindMessagesRequest { topic, wanted, since_ms, until_ms, limit } = request.into_inner();
+        let v1::FindMessagesRequest {
+            topic,
+            wanted,
+            since_ms,
+            until_ms,
+            limit,
+        } = request.into_inner();
         let wanted = match wanted
             .ok_or_else(|| Status::invalid_argument("give an id, a key or a place to look for"))?
         {
             Asked::Id(id) => Wanted::Id(id),
             Asked::Key(key) => Wanted::Key(key),
-            Asked::Place(v1::Place { queue, offset }) => Wanted::Place { queue, offset: Offset(offset) },
+            Asked::Place(v1::Place { queue, offset }) => Wanted::Place {
+                queue,
+                offset: Offset(offset),
+            },
         };
         let times_ms = since_ms.unwrap_or(i64::MIN)..until_ms.unwrap_or(i64::MAX);
-        reply(self.0.find(&by, Search { wanted, topic: given(topic), times_ms, limit }).await)
+        reply(
+            self.0
+                .find(
+                    &by,
+                    Search {
+                        wanted,
+                        topic: given(topic),
+                        times_ms,
+                        limit,
+                    },
+                )
+                .await,
+        )
     }
 
     async fn get_usage(&self, request: Request<v1::GetUsageRequest>) -> Reply<v1::Usage> {
@@ -68,12 +116,22 @@ impl Admin for Service {
 
     async fn put_group(&self, request: Request<v1::PutGroupRequest>) -> Reply<v1::GroupSettings> {
         let by = caller_of(&request);
-        let v1::PutGroupRequest { group, settings, create } = request.into_inner();
-        reply(self.0.put_group(&by, group, settings.unwrap_or_default(), create).await)
+        let v1::PutGroupRequest {
+            group,
+            settings,
+            create,
+        } = request.into_inner();
+        reply(
+            self.0
+                .put_group(&by, group, settings.unwrap_or_default(), create)
+                .await,
+        )
     }
 
     async fn list_groups(&self, request: Request<v1::ListGroupsRequest>) -> Reply<v1::GroupList> {
-        reply(Ok(v1::GroupList { groups: self.0.list_groups(&Principal::of(&request)) }))
+        reply(Ok(v1::GroupList {
+            groups: self.0.list_groups(&Principal::of(&request)),
+        }))
     }
 
     async fn describe_group(&self, request: Request<v1::GroupRequest>) -> Reply<v1::GroupStatus> {
@@ -83,8 +141,15 @@ impl Admin for Service {
 
     async fn reset_group(&self, request: Request<v1::ResetGroupRequest>) -> Reply<v1::Moves> {
         let by = caller_of(&request);
-        let v1::ResetGroupRequest { group, topic, queue, to, dry_run, force, drop_retries } =
-            request.into_inner();
+        let v1::ResetGroupRequest {
+            group,
+            topic,
+            queue,
+            to,
+            dry_run,
+            force,
+            drop_retries,
+        } = request.into_inner();
         let to = match to.ok_or_else(|| {
             Status::invalid_argument("the reset has no target; give a position or an offset")
         })? {
@@ -95,24 +160,45 @@ impl Admin for Service {
                 Some(Position::Last(false)) | None => ResetTo::Offset(Offset(0)),
             },
         };
-        let selection = Selection { group, topic: given(topic), queue };
-        let reset =
-            Reset { to, safety: Safety::of_flag(force), drops_retries: drop_retries, is_dry_run: dry_run };
+        let selection = Selection {
+            group,
+            topic: given(topic),
+            queue,
+        };
+        let reset = Reset {
+            to,
+            safety: Safety::of_flag(force),
+            drops_retries: drop_retries,
+            is_dry_run: dry_run,
+        };
         reply(self.0.reset_group(&by, &selection, reset).await)
     }
 
     async fn skip_blocked(&self, request: Request<v1::SkipBlockedRequest>) -> Reply<v1::Moves> {
         let by = caller_of(&request);
-        let v1::SkipBlockedRequest { group, topic, queue } = request.into_inner();
-        let selection = Selection { group, topic: given(topic), queue };
+        let v1::SkipBlockedRequest {
+            group,
+            topic,
+            queue,
+        } = request.into_inner();
+        let selection = Selection {
+            group,
+            topic: given(topic),
+            queue,
+        };
         let moves = self.0.skip_blocked(&by, &selection).await?;
         reply(Ok(v1::Moves { moves, retries: 0 }))
     }
 
-    async fn delete_group(&self, request: Request<v1::GroupRequest>) -> Reply<v1::DeleteGroupResponse> {
+    async fn delete_group(
+        &self,
+        request: Request<v1::GroupRequest>,
+    ) -> Reply<v1::DeleteGroupResponse> {
         let by = caller_of(&request);
         let v1::GroupRequest { group, force } = request.into_inner();
-        self.0.delete_group(&by, &group, Safety::of_flag(force)).await?;
+        self.0
+            .delete_group(&by, &group, Safety::of_flag(force))
+            .await?;
         reply(Ok(v1::DeleteGroupResponse {}))
     }
 
@@ -121,8 +207,15 @@ impl Admin for Service {
         request: Request<v1::SubscribeGroupRequest>,
     ) -> Reply<v1::SubscribeGroupResponse> {
         let by = caller_of(&request);
-        let v1::SubscribeGroupRequest { group, subscription, orderly } = request.into_inner();
-        let is_new = self.0.subscribe_group(&by, &group, subscription.unwrap_or_default(), orderly).await?;
+        let v1::SubscribeGroupRequest {
+            group,
+            subscription,
+            orderly,
+        } = request.into_inner();
+        let is_new = self
+            .0
+            .subscribe_group(&by, &group, subscription.unwrap_or_default(), orderly)
+            .await?;
         reply(Ok(v1::SubscribeGroupResponse { is_new }))
     }
 
@@ -131,8 +224,14 @@ impl Admin for Service {
         request: Request<v1::UnsubscribeGroupRequest>,
     ) -> Reply<v1::UnsubscribeGroupResponse> {
         let by = caller_of(&request);
-        let v1::UnsubscribeGroupRequest { group, topic, force } = request.into_inner();
-        self.0.unsubscribe_group(&by, &group, &topic, Safety::of_flag(force)).await?;
+        let v1::UnsubscribeGroupRequest {
+            group,
+            topic,
+            force,
+        } = request.into_inner();
+        self.0
+            .unsubscribe_group(&by, &group, &topic, Safety::of_flag(force))
+            .await?;
         reply(Ok(v1::UnsubscribeGroupResponse {}))
     }
 
@@ -142,7 +241,11 @@ impl Admin for Service {
     ) -> Reply<v1::DeadLetterPage> {
         let by = caller_of(&request);
         let request = request.get_ref();
-        reply(self.0.list_dead_letters(&by, &request.group, Offset(request.from_offset)).await)
+        reply(
+            self.0
+                .list_dead_letters(&by, &request.group, Offset(request.from_offset))
+                .await,
+        )
     }
 
     async fn clear_dead_letters(
@@ -150,9 +253,26 @@ impl Admin for Service {
         request: Request<v1::ClearDeadLettersRequest>,
     ) -> Reply<v1::ClearDeadLettersResponse> {
         let by = caller_of(&request);
-        let v1::ClearDeadLettersRequest { group, resend, message_ids, offsets } = request.into_inner();
-        let offsets = offsets.map_or(EVERY_OFFSET, |offsets| Offset(offsets.start)..Offset(offsets.end));
-        reply(self.0.clear_dead_letters(&by, group, resend, message_ids.into_iter().collect(), offsets).await)
+        let v1::ClearDeadLettersRequest {
+            group,
+            resend,
+            message_ids,
+            offsets,
+        } = request.into_inner();
+        let offsets = offsets.map_or(EVERY_OFFSET, |offsets| {
+            Offset(offsets.start)..Offset(offsets.end)
+        });
+        reply(
+            self.0
+                .clear_dead_letters(
+                    &by,
+                    group,
+                    resend,
+                    message_ids.into_iter().collect(),
+                    offsets,
+                )
+                .await,
+        )
     }
 
     async fn list_transactions(
@@ -160,10 +280,17 @@ impl Admin for Service {
         request: Request<v1::ListTransactionsRequest>,
     ) -> Reply<v1::TransactionPage> {
         let by = Principal::of(&request);
-        let v1::ListTransactionsRequest { producer_group, after_handle } = request.into_inner();
+        let v1::ListTransactionsRequest {
+            producer_group,
+            after_handle,
+        } = request.into_inner();
         let page = self
             .0
-            .list_transactions(&by, given(producer_group).as_deref(), given(after_handle).as_deref())
+            .list_transactions(
+                &by,
+                given(producer_group).as_deref(),
+                given(after_handle).as_deref(),
+            )
             .await;
         reply(page.map(|transactions| v1::TransactionPage { transactions }))
     }
@@ -177,7 +304,14 @@ impl Admin for Service {
     async fn set_standing(&self, request: Request<v1::BrokerGroup>) -> Reply<v1::BrokerGroup> {
         let by = caller_of(&request);
         let group = request.into_inner();
-        self.0.set_standing(&by, &group.name, group.standing(), Safety::of_flag(group.force)).await?;
+        self.0
+            .set_standing(
+                &by,
+                &group.name,
+                group.standing(),
+                Safety::of_flag(group.force),
+            )
+            .await?;
         reply(Ok(group))
     }
 

@@ -17,8 +17,8 @@ use super::messaging::decoded;
 use super::{Replies, Reply, Service, given};
 use crate::api::{Api, Caller};
 use crate::delivery::{
-    Failure, Issuer, LeaseId, LeasedMessages, Load, MemberOptions, Order, Poll, PollOutcome, Polled, Retry,
-    Settlement, Sharing, StreamRequest, StreamUpdate,
+    Failure, Issuer, LeaseId, LeasedMessages, Load, MemberOptions, Order, Poll, PollOutcome,
+    Polled, Retry, Settlement, Sharing, StreamRequest, StreamUpdate,
 };
 use crate::error::Result;
 use crate::model::event::offset_ranges;
@@ -36,7 +36,12 @@ impl Service {
     ) -> Reply<Replies<v1::ConsumeResponse>> {
         let by = caller_of(&request);
         let (updates, outbound) = mpsc::channel(RESPONSE_BACKLOG);
-        let session = run_session(Arc::clone(&self.0), by, decoded(request.into_inner()), updates);
+        let session = run_session(
+            Arc::clone(&self.0),
+            by,
+            decoded(request.into_inner()),
+            updates,
+        );
         let updates = self.stream_of(outbound, self.0.lifecycle().spawn(session))?;
         Ok(updates.map(|updates| updates.map_ok(consume_response).boxed()))
     }
@@ -53,14 +58,28 @@ impl Service {
             filter: request.filter.unwrap_or_default(),
             max_messages: request.max_messages as usize,
             wait: Duration::from_millis(request.wait_ms),
-            lease: Some(Duration::from_millis(request.lease_ms.unwrap_or(DEFAULT_LEASE_MS))),
+            lease: Some(Duration::from_millis(
+                request.lease_ms.unwrap_or(DEFAULT_LEASE_MS),
+            )),
             attempt_id: None,
         };
-        let answer = self.0.poll(&by, &request.group, &request.topic, poll).await?;
+        let answer = self
+            .0
+            .poll(&by, &request.group, &request.topic, poll)
+            .await?;
         let mut messages = Vec::new();
-        for Polled { handle, queue, mut stored } in answer.deliver() {
+        for Polled {
+            handle,
+            queue,
+            mut stored,
+        } in answer.deliver()
+        {
             stored.message = MessageView::expand(stored.message)?;
-            messages.push(v1::Received { handle, queue, stored: Some(stored) });
+            messages.push(v1::Received {
+                handle,
+                queue,
+                stored: Some(stored),
+            });
         }
         Ok(v1::ReceiveResponse { messages })
     }
@@ -70,13 +89,20 @@ impl Service {
         request: Request<v1::SettleRequest>,
     ) -> Result<v1::SettleResponse> {
         let by = Principal::of(&request);
-        let v1::SettleRequest { group, topic, handle, outcome } = request.into_inner();
+        let v1::SettleRequest {
+            group,
+            topic,
+            handle,
+            outcome,
+        } = request.into_inner();
         let outcome = match outcome {
             None => PollOutcome::Handled,
             Some(Outcome::ExtendMs(ms)) => PollOutcome::Hide(Duration::from_millis(ms)),
             Some(Outcome::Failure(failed)) => PollOutcome::Failed(failure(failed)),
         };
-        self.0.settle_polled(&by, &group, &topic, &handle, outcome).await?;
+        self.0
+            .settle_polled(&by, &group, &topic, &handle, outcome)
+            .await?;
         Ok(v1::SettleResponse {})
     }
 }
@@ -88,22 +114,43 @@ async fn run_session(
     mut requests: impl Stream<Item = Result<v1::ConsumeRequest>> + Unpin,
     updates: mpsc::Sender<StreamUpdate>,
 ) -> Result<()> {
-    let first = api.lifecycle().stop.run_until_cancelled(requests.next()).await.flatten();
-    let Some(mut first) = first.transpose()? else { return Ok(()) };
+    let first = api
+        .lifecycle()
+        .stop
+        .run_until_cancelled(requests.next())
+        .await
+        .flatten();
+    let Some(mut first) = first.transpose()? else {
+        return Ok(());
+    };
     let join = first.join.take();
-    let join = join.ok_or_else(|| Invalid("the first request has no join; name the group there".into()))?;
+    let join =
+        join.ok_or_else(|| Invalid("the first request has no join; name the group there".into()))?;
     let requests = requests.map(|request| stream_request(request?));
-    api.consume(by, member_options(join), stream_request(first)?, requests, updates).await
+    api.consume(
+        by,
+        member_options(join),
+        stream_request(first)?,
+        requests,
+        updates,
+    )
+    .await
 }
 
 fn member_options(join: v1::Join) -> MemberOptions {
     MemberOptions {
         member_id: given(join.member_id),
         sharing: match join.broadcast {
-            Some(broadcast) => Sharing::Broadcast { instance: given(broadcast.instance) },
+            Some(broadcast) => Sharing::Broadcast {
+                instance: given(broadcast.instance),
+            },
             None => Sharing::Clustering,
         },
-        order: if join.orderly { Order::ByQueue } else { Order::Concurrent },
+        order: if join.orderly {
+            Order::ByQueue
+        } else {
+            Order::Concurrent
+        },
         retry: join.retry.unwrap_or_default(),
         prefetches: join.prefetches,
         accepts_compressed: join.accepts_compressed,
@@ -112,10 +159,23 @@ fn member_options(join: v1::Join) -> MemberOptions {
 }
 
 fn stream_request(request: v1::ConsumeRequest) -> Result<StreamRequest> {
-    let v1::ConsumeRequest { join, credit, reports, unsubscribe, subscribe, leave } = request;
-    require!(join.is_none(), "only the first request may have a join; open another stream for another group");
+    let v1::ConsumeRequest {
+        join,
+        credit,
+        reports,
+        unsubscribe,
+        subscribe,
+        leave,
+    } = request;
+    require!(
+        join.is_none(),
+        "only the first request may have a join; open another stream for another group"
+    );
     Ok(StreamRequest {
-        credit: credit.map(|credit| Load { messages: credit.messages.into(), bytes: credit.bytes }),
+        credit: credit.map(|credit| Load {
+            messages: credit.messages.into(),
+            bytes: credit.bytes,
+        }),
         settlements: reports.into_iter().map(settlement).collect::<Result<_>>()?,
         unsubscribe,
         subscribe,
@@ -129,7 +189,11 @@ fn settlement(report: v1::Report) -> Result<(LeaseId, Settlement)> {
     let settlement = Settlement {
         started: offset_ranges(report.started).collect(),
         acknowledged: offset_ranges(report.acknowledged).collect(),
-        failed: report.failed.into_iter().map(|failed| (Offset(failed.offset), failure(failed))).collect(),
+        failed: report
+            .failed
+            .into_iter()
+            .map(|failed| (Offset(failed.offset), failure(failed)))
+            .collect(),
         released: offset_ranges(report.released).collect(),
         ..Settlement::default()
     };
@@ -142,15 +206,31 @@ fn failure(failure: v1::Failure) -> Failure {
         Some(wait_ms) => Retry::AfterMs(wait_ms),
         None => Retry::ByPolicy,
     };
-    Failure { error: failure.error, retry }
+    Failure {
+        error: failure.error,
+        retry,
+    }
 }
 
 fn consume_response(update: StreamUpdate) -> v1::ConsumeResponse {
     let subscribed = |(topic, outcome): (String, Result<Option<i64>>)| match outcome {
-        Ok(start_time_ms) => v1::Subscribed { topic, refusal: None, start_time_ms },
-        Err(error) => v1::Subscribed { topic, refusal: Some(error.into()), start_time_ms: None },
+        Ok(start_time_ms) => v1::Subscribed {
+            topic,
+            refusal: None,
+            start_time_ms,
+        },
+        Err(error) => v1::Subscribed {
+            topic,
+            refusal: Some(error.into()),
+            start_time_ms: None,
+        },
     };
-    let lease = |LeasedMessages { id, topic, queue, messages }| v1::Lease {
+    let lease = |LeasedMessages {
+                     id,
+                     topic,
+                     queue,
+                     messages,
+                 }| v1::Lease {
         receipt: encode_receipt(id),
         topic,
         queue,
@@ -188,7 +268,10 @@ fn decode_receipt(mut bytes: &[u8]) -> Option<LeaseId> {
     let queue = bytes.get_u32();
     let is_slave = bytes.get_u8() != 0;
     Some(LeaseId {
-        issuer: Issuer { log_epoch, is_slave },
+        issuer: Issuer {
+            log_epoch,
+            is_slave,
+        },
         generation,
         queue: QueueKey { topic, queue },
         lease_epoch,

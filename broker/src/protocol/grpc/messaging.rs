@@ -40,7 +40,14 @@ pub(super) fn decoded<T: Send + 'static>(requests: Streaming<T>) -> BoxStream<'s
 
 impl From<v1::SendRequest> for Publish {
     fn from(request: v1::SendRequest) -> Self {
-        let v1::SendRequest { topic, messages, queue, layout, delay, transaction_group } = request;
+        let v1::SendRequest {
+            topic,
+            messages,
+            queue,
+            layout,
+            delay,
+            transaction_group,
+        } = request;
         let delay = delay.map(|delay| match delay {
             send_request::Delay::DelayLevel(level) => Delay::Level(level),
             send_request::Delay::DelayMs(ms) => Delay::For(Duration::from_millis(ms)),
@@ -59,23 +66,48 @@ impl From<v1::SendRequest> for Publish {
 }
 
 fn frame(frame: SendFrame) -> Result<Frame> {
-    let SendFrame { producer_id, sequence, sends } = frame;
-    let producer =
-        producer_id[..].try_into().map_err(|_| Invalid("the producer id must be 16 bytes".into()))?;
+    let SendFrame {
+        producer_id,
+        sequence,
+        sends,
+    } = frame;
+    let producer = producer_id[..]
+        .try_into()
+        .map_err(|_| Invalid("the producer id must be 16 bytes".into()))?;
     require!(sequence > 0, "frames are numbered from 1");
-    Ok(Frame { id: FrameId { producer, sequence }, sends: sends.into_iter().map(Publish::from).collect() })
+    Ok(Frame {
+        id: FrameId { producer, sequence },
+        sends: sends.into_iter().map(Publish::from).collect(),
+    })
 }
 
 /// A frame that was certainly not stored, and may be sent again, is answered with an interruption. Any other failure
 /// ends the stream with an error.
 fn send_reply(FrameOutcome { sequence, results }: FrameOutcome) -> Result<SendReply, Status> {
     match results {
-        Ok(results) => Ok(SendReply { sequence, results, interruption: None }),
-        Err(error) if error.outcome_is_unknown() || matches!(error, Error::Invalid(_)) => Err(error.into()),
+        Ok(results) => Ok(SendReply {
+            sequence,
+            results,
+            interruption: None,
+        }),
+        Err(error) if error.outcome_is_unknown() || matches!(error, Error::Invalid(_)) => {
+            Err(error.into())
+        }
         Err(error) => {
-            let layout = if let Error::Layout { held, .. } = &error { Some((**held).clone()) } else { None };
-            let interruption = v1::Interruption { refusal: Some(error.into()), layout };
-            Ok(SendReply { sequence, results: Vec::new(), interruption: Some(interruption) })
+            let layout = if let Error::Layout { held, .. } = &error {
+                Some((**held).clone())
+            } else {
+                None
+            };
+            let interruption = v1::Interruption {
+                refusal: Some(error.into()),
+                layout,
+            };
+            Ok(SendReply {
+                sequence,
+                results: Vec::new(),
+                interruption: Some(interruption),
+            })
         }
     }
 }
@@ -89,10 +121,15 @@ impl Messaging for Service {
 
     type SendStreamStream = Replies<SendReply>;
 
-    async fn send_stream(&self, request: Request<Streaming<SendFrame>>) -> Reply<Self::SendStreamStream> {
+    async fn send_stream(
+        &self,
+        request: Request<Streaming<SendFrame>>,
+    ) -> Reply<Self::SendStreamStream> {
         let by = caller_of(&request);
         let frames = decoded(request.into_inner()).map(|decoded| frame(decoded?));
-        Ok(Response::new(self.0.send_stream(by, frames)?.map(send_reply).boxed()))
+        Ok(Response::new(
+            self.0.send_stream(by, frames)?.map(send_reply).boxed(),
+        ))
     }
 
     async fn cancel_delayed(
@@ -119,9 +156,13 @@ impl Messaging for Service {
         );
         let commit = request.decision() == Decision::Commit;
         if request.by_operator {
-            self.0.end_transaction_as_operator(&by, &request.handle, commit).await?;
+            self.0
+                .end_transaction_as_operator(&by, &request.handle, commit)
+                .await?;
         } else {
-            self.0.end_transaction(&by.principal, &request.handle, commit).await?;
+            self.0
+                .end_transaction(&by.principal, &request.handle, commit)
+                .await?;
         }
         reply(Ok(v1::EndTransactionResponse {}))
     }
@@ -133,8 +174,11 @@ impl Messaging for Service {
         request: Request<v1::WatchTransactionsRequest>,
     ) -> Reply<Self::WatchTransactionsStream> {
         let by = Principal::of(&request);
-        let checks =
-            self.0.watch_transactions(&by, request.into_inner().producer_group, CheckerKind::Sender)?;
+        let checks = self.0.watch_transactions(
+            &by,
+            request.into_inner().producer_group,
+            CheckerKind::Sender,
+        )?;
         Ok(Response::new(checks.map(Ok).boxed()))
     }
 
@@ -148,7 +192,10 @@ impl Messaging for Service {
 
     type ConsumeStream = Replies<v1::ConsumeResponse>;
 
-    async fn consume(&self, request: Request<Streaming<v1::ConsumeRequest>>) -> Reply<Self::ConsumeStream> {
+    async fn consume(
+        &self,
+        request: Request<Streaming<v1::ConsumeRequest>>,
+    ) -> Reply<Self::ConsumeStream> {
         self.open_consume_stream(request)
     }
 }

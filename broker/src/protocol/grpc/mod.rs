@@ -44,11 +44,16 @@ impl Service {
         task: JoinHandle<Result<()>>,
     ) -> Reply<Replies<T>> {
         let closed = self.0.lifecycle().closed.clone();
-        let sent = ReceiverStream::new(sent).take_while(move |_| std::future::ready(!closed.is_cancelled()));
+        let sent = ReceiverStream::new(sent)
+            .take_while(move |_| std::future::ready(!closed.is_cancelled()));
         let failure = task
             .map(|ended| stream::iter(ended.unwrap_or_else(|_| Err(Error::stopping())).err()))
             .flatten_stream();
-        Ok(Response::new(sent.map(Ok).chain(failure.map(|error| Err(error.into()))).boxed()))
+        Ok(Response::new(
+            sent.map(Ok)
+                .chain(failure.map(|error| Err(error.into())))
+                .boxed(),
+        ))
     }
 }
 

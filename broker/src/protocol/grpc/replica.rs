@@ -21,17 +21,28 @@ impl Replica for Service {
 
     type FollowStream = Replies<v1::LogPiece>;
 
-    async fn follow(&self, request: Request<Streaming<v1::FollowRequest>>) -> Reply<Self::FollowStream> {
+    async fn follow(
+        &self,
+        request: Request<Streaming<v1::FollowRequest>>,
+    ) -> Reply<Self::FollowStream> {
         let (pieces, outbound) = mpsc::channel(PIECE_BACKLOG);
         let feeding = Arc::clone(&self.0).feed_follower(decoded(request.into_inner()), pieces);
-        self.stream_of(outbound, tokio::spawn(self.0.lifecycle().watch_for_panic(feeding)))
+        self.stream_of(
+            outbound,
+            tokio::spawn(self.0.lifecycle().watch_for_panic(feeding)),
+        )
     }
 
     async fn forward_progress(
         &self,
         request: Request<v1::SlaveProgress>,
     ) -> Reply<v1::ForwardProgressResponse> {
-        reply(self.0.accept_progress(request.into_inner()).await.map(|()| v1::ForwardProgressResponse {}))
+        reply(
+            self.0
+                .accept_progress(request.into_inner())
+                .await
+                .map(|()| v1::ForwardProgressResponse {}),
+        )
     }
 
     async fn step_down(&self, _: Request<v1::StepDownRequest>) -> Reply<v1::StepDownResponse> {

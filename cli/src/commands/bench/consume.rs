@@ -47,11 +47,18 @@ impl Tally {
     }
 
     /// Waits for exactly `expected` messages, and for the group's progress to be stored.
-    async fn finish(&self, consumer: Consumer, expected: u64, stall_timeout: Duration) -> Result<()> {
+    async fn finish(
+        &self,
+        consumer: Consumer,
+        expected: u64,
+        stall_timeout: Duration,
+    ) -> Result<()> {
         self.expected.store(expected, Ordering::Relaxed);
         let bar = progress("consuming", Some(expected));
         let mut last_progress = Instant::now();
-        while self.handled.load(Ordering::Relaxed) < expected && last_progress.elapsed() < stall_timeout {
+        while self.handled.load(Ordering::Relaxed) < expected
+            && last_progress.elapsed() < stall_timeout
+        {
             _ = tokio::time::timeout(Duration::from_millis(100), self.complete.notified()).await;
             if self.handled.load(Ordering::Relaxed) > bar.position() {
                 last_progress = Instant::now();
@@ -61,7 +68,10 @@ impl Tally {
         bar.finish_and_clear();
         consumer.shutdown(STALL_TIMEOUT).await?;
         let handled = self.handled.load(Ordering::Relaxed);
-        ensure!(handled == expected, "{expected} messages should have arrived, and {handled} did");
+        ensure!(
+            handled == expected,
+            "{expected} messages should have arrived, and {handled} did"
+        );
         Ok(())
     }
 }
@@ -75,8 +85,14 @@ impl Bench {
     ) -> Result<Consumer> {
         let subscription =
             Subscription::new(&*self.name).tags([if self.one_in == 1 { "*" } else { WANTED_TAG }]);
-        let builder = mq.consumer(&*self.name, StartFrom::First).subscribe(subscription);
-        let builder = if self.orderly { builder.orderly() } else { builder };
+        let builder = mq
+            .consumer(&*self.name, StartFrom::First)
+            .subscribe(subscription);
+        let builder = if self.orderly {
+            builder.orderly()
+        } else {
+            builder
+        };
         if batch == 1 {
             let handler = move |delivery| {
                 handle(&[delivery]);
@@ -98,10 +114,17 @@ impl Bench {
     /// The time runs from joining the group until its progress is stored. The latencies are the times that it
     /// took to handle each run of [`CALLS_PER_SAMPLE`] messages.
     pub(super) async fn drain(&self, mq: &Client) -> Result<Measured> {
-        let backlog_batch =
-            if self.delay.is_some() { 1 } else { (BACKLOG_BATCH_BYTES / self.size).clamp(1, 1024) };
+        let backlog_batch = if self.delay.is_some() {
+            1
+        } else {
+            (BACKLOG_BATCH_BYTES / self.size).clamp(1, 1024)
+        };
         let backlog = self.produce(mq, backlog_batch, Instant::now()).await?;
-        ensure!(backlog.errors == 0, "{} messages of the backlog were not acknowledged", backlog.errors);
+        ensure!(
+            backlog.errors == 0,
+            "{} messages of the backlog were not acknowledged",
+            backlog.errors
+        );
         let tally = Tally::new();
         let started = Instant::now();
         let counting = Arc::clone(&tally);
@@ -110,13 +133,26 @@ impl Bench {
             let messages = deliveries.len() as u64;
             if (counting.add(messages) + messages) % CALLS_PER_SAMPLE < messages {
                 let since = std::mem::replace(&mut *last_sample.lock(), Instant::now());
-                counting.latencies_us.lock().saturating_record(since.elapsed().as_micros() as u64);
+                counting
+                    .latencies_us
+                    .lock()
+                    .saturating_record(since.elapsed().as_micros() as u64);
             }
         };
         let consumer = self.start_consumer(mq, self.batch as usize, handle).await?;
-        tally.finish(consumer, backlog.messages.div_ceil(self.one_in), self.stall_timeout()).await?;
+        tally
+            .finish(
+                consumer,
+                backlog.messages.div_ceil(self.one_in),
+                self.stall_timeout(),
+            )
+            .await?;
         let latencies_us = tally.latencies_us.lock().clone();
-        Ok(Measured { elapsed: started.elapsed(), latencies_us, ..backlog })
+        Ok(Measured {
+            elapsed: started.elapsed(),
+            latencies_us,
+            ..backlog
+        })
     }
 
     pub(super) async fn latency(&self, mq: &Client) -> Result<Measured> {
@@ -130,16 +166,34 @@ impl Bench {
                 .filter_map(|delivery| delivery.body().first_chunk().copied())
                 .map(u64::from_le_bytes)
             {
-                let late = origin.elapsed().saturating_sub(Duration::from_nanos(intended_ns) + delay);
-                counting.latencies_us.lock().saturating_record(late.as_micros() as u64);
+                let late = origin
+                    .elapsed()
+                    .saturating_sub(Duration::from_nanos(intended_ns) + delay);
+                counting
+                    .latencies_us
+                    .lock()
+                    .saturating_record(late.as_micros() as u64);
                 counting.add(1);
             }
         };
         let consumer = self.start_consumer(mq, 1, handle).await?;
         let sent = self.produce(mq, self.batch, origin).await?;
-        ensure!(sent.errors == 0, "{} messages were not acknowledged", sent.errors);
-        tally.finish(consumer, sent.messages.div_ceil(self.one_in), self.stall_timeout()).await?;
+        ensure!(
+            sent.errors == 0,
+            "{} messages were not acknowledged",
+            sent.errors
+        );
+        tally
+            .finish(
+                consumer,
+                sent.messages.div_ceil(self.one_in),
+                self.stall_timeout(),
+            )
+            .await?;
         let latencies_us = tally.latencies_us.lock().clone();
-        Ok(Measured { latencies_us, ..sent })
+        Ok(Measured {
+            latencies_us,
+            ..sent
+        })
     }
 }

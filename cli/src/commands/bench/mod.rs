@@ -116,20 +116,32 @@ impl Bench {
         }
         let measured = measured.ok_or_else(|| anyhow!("the run was interrupted"))???;
         bench.report(&measured, output)?;
-        ensure!(measured.errors == 0, "{} messages were not acknowledged", measured.errors);
+        ensure!(
+            measured.errors == 0,
+            "{} messages were not acknowledged",
+            measured.errors
+        );
         Ok(())
     }
 
     async fn measure(self: Arc<Self>, mq: Client) -> Result<Measured> {
         match self.work {
-            Work::Produce => self.produce(&mq, self.batch, std::time::Instant::now()).await,
+            Work::Produce => {
+                self.produce(&mq, self.batch, std::time::Instant::now())
+                    .await
+            }
             Work::Consume => self.drain(&mq).await,
             Work::Latency => self.latency(&mq).await,
         }
     }
 
     fn report(&self, measured: &Measured, output: Output) -> Result<()> {
-        let Measured { messages, errors, elapsed, latencies_us } = measured;
+        let Measured {
+            messages,
+            errors,
+            elapsed,
+            latencies_us,
+        } = measured;
         let per_sec = *messages as f64 / elapsed.as_secs_f64();
         let object = json!({
             "bench": self.work.to_possible_value().map(|value| value.get_name().to_owned()), "topic": self.name, "size": self.size,

@@ -22,7 +22,9 @@ impl Bench {
         let at = (number as usize).wrapping_mul(4099) % NOISE_BYTES;
         let mut body = noise.slice(at..at + self.size as usize);
         if self.work == Work::Latency {
-            body = [&(intended.as_nanos() as u64).to_le_bytes()[..], &body[8..]].concat().into();
+            body = [&(intended.as_nanos() as u64).to_le_bytes()[..], &body[8..]]
+                .concat()
+                .into();
         }
         let mut message = Message::new(&*self.name, body);
         if let Some(delay) = self.delay {
@@ -30,12 +32,21 @@ impl Bench {
         }
         match self.one_in {
             1 => message,
-            one_in => message.tag(if number.is_multiple_of(one_in) { WANTED_TAG } else { "other" }),
+            one_in => message.tag(if number.is_multiple_of(one_in) {
+                WANTED_TAG
+            } else {
+                "other"
+            }),
         }
     }
 
     /// With a rate, latency counts from when each send should have been made, so that a stall is not hidden.
-    pub(super) async fn produce(&self, mq: &Client, batch: u32, origin: Instant) -> Result<Measured> {
+    pub(super) async fn produce(
+        &self,
+        mq: &Client,
+        batch: u32,
+        origin: Instant,
+    ) -> Result<Measured> {
         let producer = mq.producer().build()?;
         let noise = Bytes::from_iter(
             std::iter::repeat_with(|| fastrand::u8(..)).take(NOISE_BYTES + self.size as usize),
@@ -44,16 +55,24 @@ impl Bench {
         let calls_in_flight = self.in_flight.div_ceil(batch) as usize;
         let bar = progress("sending", self.count);
         let started = Instant::now();
-        let pace = self.rate.map(|rate| Pace::start(started, f64::from(batch) / rate as f64));
-        let mut measured =
-            Measured { messages: 0, errors: 0, elapsed: Duration::ZERO, latencies_us: new_histogram() };
+        let pace = self
+            .rate
+            .map(|rate| Pace::start(started, f64::from(batch) / rate as f64));
+        let mut measured = Measured {
+            messages: 0,
+            errors: 0,
+            elapsed: Duration::ZERO,
+            latencies_us: new_histogram(),
+        };
         let mut window = VecDeque::<(Instant, u64, PendingSend)>::new();
         let mut sent = 0;
         let mut now = started;
         loop {
             let has_more = sent < count
                 && measured.errors == 0
-                && self.duration.is_none_or(|duration| now - started < duration);
+                && self
+                    .duration
+                    .is_none_or(|duration| now - started < duration);
             let may_send = has_more && window.len() < calls_in_flight;
             tokio::select! {
                 biased;
@@ -91,11 +110,16 @@ impl Bench {
     }
 
     async fn check_stored(&self, mq: &Client, measured: &Measured) -> Result<()> {
-        let queues =
-            mq.admin().describe_topic(&self.name).await?.into_values().flat_map(|status| status.queues);
+        let queues = mq
+            .admin()
+            .describe_topic(&self.name)
+            .await?
+            .into_values()
+            .flat_map(|status| status.queues);
         let stored: u64 = queues.map(|queue| queue.end_offset + queue.delayed).sum();
         // A timer that fires while it is being counted may be counted twice.
-        let agrees = stored == measured.messages || stored > measured.messages && self.delay.is_some();
+        let agrees =
+            stored == measured.messages || stored > measured.messages && self.delay.is_some();
         ensure!(
             agrees || measured.errors > 0,
             "{} messages were acknowledged, and the brokers hold {stored}",
@@ -119,13 +143,20 @@ impl Pace {
         std::thread::spawn(move || {
             for call in 0u64.. {
                 std::thread::sleep(
-                    Duration::from_secs_f64(call as f64 * interval_secs).saturating_sub(started.elapsed()),
+                    Duration::from_secs_f64(call as f64 * interval_secs)
+                        .saturating_sub(started.elapsed()),
                 );
-                let Some(turns) = giving.upgrade() else { return };
+                let Some(turns) = giving.upgrade() else {
+                    return;
+                };
                 turns.add_permits(1);
             }
         });
-        Self { turns, started, interval_secs }
+        Self {
+            turns,
+            started,
+            interval_secs,
+        }
     }
 
     /// Returns when the call was due.

@@ -54,21 +54,34 @@ fn write(
 ) -> Result<()> {
     let (mut frames, mut names) = (frames.into_iter().peekable(), 0..);
     loop {
-        let file = Arc::new(File::create(dir.join(format!("{:04}", names.next().unwrap_or(0))))?);
-        rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, FILE_BYTES as u64)?;
+        let file = Arc::new(File::create(
+            dir.join(format!("{:04}", names.next().unwrap_or(0))),
+        )?);
+        rustix::fs::fallocate(
+            &file,
+            rustix::fs::FallocateFlags::empty(),
+            0,
+            FILE_BYTES as u64,
+        )?;
         file.sync_all()?;
         let (mut end, mut zeroed_end) = (0, 0);
-        while let Some((frame, replies)) = frames.next_if(|(frame, _)| end + frame.len() + 8 <= FILE_BYTES) {
+        while let Some((frame, replies)) =
+            frames.next_if(|(frame, _)| end + frame.len() + 8 <= FILE_BYTES)
+        {
             let len = (frame.len() as u32).to_le_bytes();
             let parts = [&len[..], &frame].map(IoSlice::new);
-            ensure!((&*file).write_vectored(&parts)? == 4 + frame.len(), "a write was cut short");
+            ensure!(
+                (&*file).write_vectored(&parts)? == 4 + frame.len(),
+                "a write was cut short"
+            );
             end += 4 + frame.len();
             written.send((Arc::clone(&file), replies))?;
             if frame.len() < SMALL_FRAME_BYTES && zeroed_end < end + 2 * frame.len() {
                 zeroed_end = zeroed_end.max(end);
                 let goal = (zeroed_end + (16 * frame.len()).max(4 * ZEROS.len())).min(FILE_BYTES);
                 while zeroed_end < goal {
-                    zeroed_end += file.write_at(&ZEROS[zeroed_end % ZEROS.len()..], zeroed_end as u64)?;
+                    zeroed_end +=
+                        file.write_at(&ZEROS[zeroed_end % ZEROS.len()..], zeroed_end as u64)?;
                 }
             }
         }
@@ -77,9 +90,16 @@ fn write(
 
 fn sync(written: queue::Receiver<Written>) -> Result<()> {
     loop {
-        let batch: Vec<_> = [written.recv()?].into_iter().chain(written.try_iter()).collect();
-        batch.chunk_by(|a, b| Arc::ptr_eq(&a.0, &b.0)).try_for_each(|of_file| of_file[0].0.sync_data())?;
-        batch.iter().for_each(|(_, replies)| drop(replies.send(Ok(SendReply::default()))));
+        let batch: Vec<_> = [written.recv()?]
+            .into_iter()
+            .chain(written.try_iter())
+            .collect();
+        batch
+            .chunk_by(|a, b| Arc::ptr_eq(&a.0, &b.0))
+            .try_for_each(|of_file| of_file[0].0.sync_data())?;
+        batch
+            .iter()
+            .for_each(|(_, replies)| drop(replies.send(Ok(SendReply::default()))));
     }
 }
 
@@ -95,14 +115,21 @@ pub async fn serve(address: &str, dir: String) -> Result<()> {
         }));
         std::future::ready(Ok(Response::new(UnboundedReceiverStream::new(outbound))))
     });
-    let service = service_fn(move |request: tonic::codegen::http::Request<tonic::body::Body>| {
-        let (stream, mut grpc) = (stream.clone(), tonic::server::Grpc::new(Codec::default()));
-        async move { Ok::<_, Infallible>(grpc.streaming(stream, request).await) }
-    });
+    let service = service_fn(
+        move |request: tonic::codegen::http::Request<tonic::body::Body>| {
+            let (stream, mut grpc) = (stream.clone(), tonic::server::Grpc::new(Codec::default()));
+            async move { Ok::<_, Infallible>(grpc.streaming(stream, request).await) }
+        },
+    );
     let incoming = TcpIncoming::bind(address.parse()?)?.with_nodelay(Some(true));
     println!("listening");
-    let server = Server::builder().max_frame_size(256 << 10).initial_stream_window_size(1 << 20);
-    Ok(server.initial_connection_window_size(16 << 20).serve_with_incoming(service, incoming).await?)
+    let server = Server::builder()
+        .max_frame_size(256 << 10)
+        .initial_stream_window_size(1 << 20);
+    Ok(server
+        .initial_connection_window_size(16 << 20)
+        .serve_with_incoming(service, incoming)
+        .await?)
 }
 
 struct FrameSender {
@@ -117,11 +144,25 @@ impl Sender for FrameSender {
         &mut self,
         bodies: impl ExactSizeIterator<Item = Bytes> + Send,
     ) -> Result<Self::Acknowledgement> {
-        let sends = vec![SendRequest { messages: bodies.collect(), ..Default::default() }];
-        self.frames.send(SendFrame { sends, ..Default::default() })?;
+        let sends = vec![SendRequest {
+            messages: bodies.collect(),
+            ..Default::default()
+        }];
+        self.frames.send(SendFrame {
+            sends,
+            ..Default::default()
+        })?;
         let replies = Arc::clone(&self.replies);
-        Ok(async move { replies.lock().await.message().await?.map(drop).context("the server has gone") }
-            .boxed())
+        Ok(async move {
+            replies
+                .lock()
+                .await
+                .message()
+                .await?
+                .map(drop)
+                .context("the server has gone")
+        }
+        .boxed())
     }
 }
 
@@ -131,16 +172,26 @@ pub async fn send(work: Work) -> Result<f64> {
     let mut command = Command::new(std::env::current_exe()?);
     let _server = Process::serve(command.args([ARGUMENT, &address]).arg(data.path())).await;
     let (frames, outbound) = mpsc::unbounded_channel();
-    let replies =
-        Connection::to(&address)?.messaging().send_stream(UnboundedReceiverStream::new(outbound)).await?;
-    let rate = work.send(FrameSender { frames, replies: Arc::new(replies.into_inner().into()) }).await?;
+    let replies = Connection::to(&address)?
+        .messaging()
+        .send_stream(UnboundedReceiverStream::new(outbound))
+        .await?;
+    let rate = work
+        .send(FrameSender {
+            frames,
+            replies: Arc::new(replies.into_inner().into()),
+        })
+        .await?;
 
     let sink = work.sink(1);
     for entry in std::fs::read_dir(data.path())? {
         let mut rest = Bytes::from(std::fs::read(entry?.path())?);
         while let len @ 1.. = rest.get_u32_le() {
             sink.take(
-                SendRequest::decode(rest.split_to(len as usize))?.messages.iter().map(|body| &body[..]),
+                SendRequest::decode(rest.split_to(len as usize))?
+                    .messages
+                    .iter()
+                    .map(|body| &body[..]),
             );
         }
     }

@@ -13,16 +13,26 @@ const BAR_HEIGHT: usize = 16;
 
 /// Each row has a label, and messages a second for those series that do that work.
 pub fn bars(rows: &[(&str, [Option<f64>; 3])]) -> Result<String, std::fmt::Error> {
-    let most = rows.iter().flat_map(|(_, rates)| rates).flatten().copied().fold(1.0, f64::max);
+    let most = rows
+        .iter()
+        .flat_map(|(_, rates)| rates)
+        .flatten()
+        .copied()
+        .fold(1.0, f64::max);
     let (mut marks, mut y) = (String::new(), 62);
     for ((name, colour), x) in SERIES.iter().zip([10, 230, 480]) {
-        writeln!(marks, r#"<rect x="{x}" y="32" width="12" height="12" fill="{colour}"/>"#)?;
+        writeln!(
+            marks,
+            r#"<rect x="{x}" y="32" width="12" height="12" fill="{colour}"/>"#
+        )?;
         writeln!(marks, r#"<text x="{}" y="43">{name}</text>"#, x + 18)?;
     }
     for (label, rates) in rows {
         writeln!(marks, r#"<text x="10" y="{}">{label}</text>"#, y + 12)?;
-        for (rate, (_, colour)) in
-            rates.iter().zip(SERIES).filter_map(|(rate, series)| Some(((*rate)?, series)))
+        for (rate, (_, colour)) in rates
+            .iter()
+            .zip(SERIES)
+            .filter_map(|(rate, series)| Some(((*rate)?, series)))
         {
             let (width, height) = (rate / most * LONGEST_BAR, BAR_HEIGHT - 2);
             writeln!(

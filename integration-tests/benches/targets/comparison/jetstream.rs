@@ -45,7 +45,9 @@ impl Sender for jetstream::Context {
         &mut self,
         mut bodies: impl ExactSizeIterator<Item = Bytes> + Send,
     ) -> Result<Self::Acknowledgement> {
-        let acknowledgement = self.publish(SUBJECT, bodies.next().context("there is a body")?).await?;
+        let acknowledgement = self
+            .publish(SUBJECT, bodies.next().context("there is a body")?)
+            .await?;
         Ok(async { Ok(acknowledgement.await.map(drop)?) }.boxed())
     }
 }
@@ -57,25 +59,45 @@ impl JetStream {
         let (host, port) = address.split_once(':').context("an address has a port")?;
         // Debian installs it outside an ordinary user's PATH.
         let path = format!("{}:/usr/sbin", std::env::var("PATH")?);
-        let version = Command::new("nats-server").env("PATH", &path).arg("--version").output();
+        let version = Command::new("nats-server")
+            .env("PATH", &path)
+            .arg("--version")
+            .output();
         version.context("install nats-server to compare with it")?;
         let mut command = Command::new("nats-server");
-        command.env("PATH", path).args(["--jetstream", "--addr", host, "--port", port, "--store_dir"]);
+        command.env("PATH", path).args([
+            "--jetstream",
+            "--addr",
+            host,
+            "--port",
+            port,
+            "--store_dir",
+        ]);
         let server = Process::spawn(command.arg(data.path()));
         eventually!(server.stderr().contains("Server is ready"));
         // Its own limit, 5,000, would hold the larger windows back.
-        let context =
-            jetstream::ContextBuilder::new().max_ack_inflight(2 * WINDOWS[WINDOWS.len() - 1] as usize);
+        let context = jetstream::ContextBuilder::new()
+            .max_ack_inflight(2 * WINDOWS[WINDOWS.len() - 1] as usize);
         let context = context.build(async_nats::connect(address).await?);
-        let config =
-            stream::Config { name: SUBJECT.into(), storage: stream::StorageType::File, ..Default::default() };
-        Ok(Self { stream: context.create_stream(config).await?, context, _server: server, _data: data })
+        let config = stream::Config {
+            name: SUBJECT.into(),
+            storage: stream::StorageType::File,
+            ..Default::default()
+        };
+        Ok(Self {
+            stream: context.create_stream(config).await?,
+            context,
+            _server: server,
+            _data: data,
+        })
     }
 
     /// Sends, and reads it back. Returns the rate of the sends.
     pub async fn send(&self, work: Work) -> Result<f64> {
         let rate = work.send(self.context.clone()).await?;
-        self.drain(work, AckPolicy::All, Way::Pull(8000)).await.map(|_| rate)
+        self.drain(work, AckPolicy::All, Way::Pull(8000))
+            .await
+            .map(|_| rate)
     }
 
     pub async fn drain(&self, work: Work, acks: AckPolicy, way: Way) -> Result<f64> {
@@ -85,9 +107,17 @@ impl JetStream {
     }
 
     /// Returns the rate of the two together, and any latencies.
-    pub async fn send_and_consume(&self, work: Work, acks: AckPolicy, way: Way) -> Result<(f64, Vec<f64>)> {
+    pub async fn send_and_consume(
+        &self,
+        work: Work,
+        acks: AckPolicy,
+        way: Way,
+    ) -> Result<(f64, Vec<f64>)> {
         let sink = work.sink(1);
-        let (consuming, started) = (self.consume(acks, way, Arc::clone(&sink)).await?, work.begin());
+        let (consuming, started) = (
+            self.consume(acks, way, Arc::clone(&sink)).await?,
+            work.begin(),
+        );
         work.send_from(started, self.context.clone()).await?;
         consuming.await??;
         Ok((work.per_sec(started), sink.latencies_ms(started)))
@@ -102,8 +132,12 @@ impl JetStream {
         let durable_name = Some(format!("group-{}", fastrand::u64(..)));
         let mut deliveries = match way {
             Way::Pull(fetch) => {
-                let config =
-                    pull::Config { durable_name, ack_policy, max_ack_pending: -1, ..Default::default() };
+                let config = pull::Config {
+                    durable_name,
+                    ack_policy,
+                    max_ack_pending: -1,
+                    ..Default::default()
+                };
                 let consumer = self.stream.create_consumer(config).await?;
                 consumer
                     .stream()
@@ -133,11 +167,19 @@ impl JetStream {
         };
         Ok(tokio::spawn(async move {
             for number in 1u64.. {
-                let message = deliveries.next().await.context("the consumer has ended")??;
+                let message = deliveries
+                    .next()
+                    .await
+                    .context("the consumer has ended")??;
                 if sink.take(std::iter::once(&message.payload[..])) {
-                    message.double_ack().await.map_err(anyhow::Error::from_boxed)?;
+                    message
+                        .double_ack()
+                        .await
+                        .map_err(anyhow::Error::from_boxed)?;
                     break;
-                } else if ack_policy == AckPolicy::Explicit || number.is_multiple_of(MESSAGES_PER_ACK) {
+                } else if ack_policy == AckPolicy::Explicit
+                    || number.is_multiple_of(MESSAGES_PER_ACK)
+                {
                     message.ack().await.map_err(anyhow::Error::from_boxed)?;
                 }
             }

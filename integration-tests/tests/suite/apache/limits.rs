@@ -7,10 +7,18 @@ use futures_util::StreamExt;
 use super::*;
 
 async fn assert_codes(cluster: &TestCluster, cases: Vec<(wire::Message, Code)>) {
-    let (peer, accepted) = (Peer::of(cluster), cases.iter().filter(|(_, code)| *code == Code::Ok).count());
+    let (peer, accepted) = (
+        Peer::of(cluster),
+        cases.iter().filter(|(_, code)| *code == Code::Ok).count(),
+    );
     for (index, (message, expected)) in cases.into_iter().enumerate() {
         let response = peer.try_send(vec![message]).await;
-        assert_eq!(code(&response.status), expected, "case {index}: {:?}", response.status);
+        assert_eq!(
+            code(&response.status),
+            expected,
+            "case {index}: {:?}",
+            response.status
+        );
         assert_eq!(code(&response.entries[0].status), expected);
     }
     let mut stored = 0;
@@ -18,20 +26,40 @@ async fn assert_codes(cluster: &TestCluster, cases: Vec<(wire::Message, Code)>) 
         let (queued, delayed) = cluster.stored_and_delayed(&topic.topic).await;
         stored += (queued + delayed) as usize;
     }
-    assert_eq!(stored + cluster.mq.admin().list_transactions(None).await.unwrap().count().await, accepted);
+    assert_eq!(
+        stored
+            + cluster
+                .mq
+                .admin()
+                .list_transactions(None)
+                .await
+                .unwrap()
+                .count()
+                .await,
+        accepted
+    );
 }
 
 fn gzipped(body: &[u8]) -> wire::Message {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(body).unwrap();
     let body = encoder.finish().unwrap().into();
-    wire::Message { body, ..message("", |system| system.set_body_encoding(wire::Encoding::Gzip)) }
+    wire::Message {
+        body,
+        ..message("", |system| system.set_body_encoding(wire::Encoding::Gzip))
+    }
 }
 
 #[tokio::test]
 async fn topics_and_bodies() {
-    let to = |topic: &str| wire::Message { topic: named(topic), ..plain("x") };
-    let sized = |bytes| wire::Message { body: noise(bytes).into(), ..plain("") };
+    let to = |topic: &str| wire::Message {
+        topic: named(topic),
+        ..plain("x")
+    };
+    let sized = |bytes| wire::Message {
+        body: noise(bytes).into(),
+        ..plain("")
+    };
     let cases = vec![
         (to(&"t".repeat(127)), Code::Ok),
         (to("aZ9%-_|"), Code::Ok),
@@ -46,7 +74,13 @@ async fn topics_and_bodies() {
         (sized((4 << 20) + 1), Code::MessageBodyTooLarge),
         (gzipped(&vec![0; 4 << 20]), Code::Ok),
         (gzipped(&vec![0; (4 << 20) + 1]), Code::MessageBodyTooLarge),
-        (wire::Message { body: "not gzip".into(), ..gzipped(b"") }, Code::MessageCorrupted),
+        (
+            wire::Message {
+                body: "not gzip".into(),
+                ..gzipped(b"")
+            },
+            Code::MessageCorrupted,
+        ),
     ];
     assert_codes(&TestCluster::start().await, cases).await;
 }
@@ -83,17 +117,28 @@ async fn ids_tags_keys_and_message_groups() {
 async fn properties() {
     let with = |properties: Vec<(String, String)>| wire::Message {
         user_properties: properties.into_iter().collect(),
-        ..message("x", |system| (system.tag, system.keys) = (Some("tag".into()), vec!["key".into()]))
+        ..message("x", |system| {
+            (system.tag, system.keys) = (Some("tag".into()), vec!["key".into()])
+        })
     };
     let one = |name: &str, value: &str| with(vec![(name.into(), value.into())]);
-    let many = |count| with((0..count).map(|number| (format!("p{number}"), "v".into())).collect());
+    let many = |count| {
+        with(
+            (0..count)
+                .map(|number| (format!("p{number}"), "v".into()))
+                .collect(),
+        )
+    };
     let room = (16 << 10) - "tagkeyp".len();
     let mut cases = vec![
         (one("p", ""), Code::Ok),
         (many(128), Code::Ok),
         (many(129), Code::MessagePropertiesTooLarge),
         (one("p", &"v".repeat(room)), Code::Ok),
-        (one("p", &"v".repeat(room + 1)), Code::MessagePropertiesTooLarge),
+        (
+            one("p", &"v".repeat(room + 1)),
+            Code::MessagePropertiesTooLarge,
+        ),
         (one("p\t", "v"), Code::IllegalMessagePropertyKey),
         (one("p", "v\n"), Code::IllegalMessagePropertyKey),
     ];
@@ -121,16 +166,24 @@ async fn times_and_types() {
         })
     };
     let due_at = |seconds| {
-        message("x", |system| system.delivery_timestamp = Some(prost_types::Timestamp { seconds, nanos: 0 }))
+        message("x", |system| {
+            system.delivery_timestamp = Some(prost_types::Timestamp { seconds, nanos: 0 })
+        })
     };
     let cases = vec![
-        (due_in(&cluster, forty_days + ms(30_000), "x"), Code::IllegalDeliveryTime),
+        (
+            due_in(&cluster, forty_days + ms(30_000), "x"),
+            Code::IllegalDeliveryTime,
+        ),
         (due_in(&cluster, forty_days - ms(1), "x"), Code::Ok),
         (due_at(i64::MAX), Code::IllegalDeliveryTime),
         (due_at(i64::MIN), Code::Ok),
         (recovered_after(3600), Code::Ok),
         (recovered_after(3601), Code::BadRequest),
-        (message("x", |system| system.message_type = 5), Code::MessagePropertyConflictWithType),
+        (
+            message("x", |system| system.message_type = 5),
+            Code::MessagePropertyConflictWithType,
+        ),
     ];
     assert_codes(&cluster, cases).await;
 }
@@ -139,13 +192,29 @@ async fn times_and_types() {
 async fn a_request_has_one_topic_and_each_message_its_own_outcome() {
     let cluster = TestCluster::start().await;
     let peer = Peer::of(&cluster);
-    for messages in [vec![], vec![plain("a"), wire::Message { topic: named("other"), ..plain("b") }]] {
-        assert_eq!(code(&peer.try_send(messages).await.status), Code::MessageCorrupted);
+    for messages in [
+        vec![],
+        vec![
+            plain("a"),
+            wire::Message {
+                topic: named("other"),
+                ..plain("b")
+            },
+        ],
+    ] {
+        assert_eq!(
+            code(&peer.try_send(messages).await.status),
+            Code::MessageCorrupted
+        );
     }
     let messages = vec![plain("a"), plain(""), plain("c")];
     let response = peer.try_send(messages.clone()).await;
     assert_eq!(code(&response.status), Code::MultipleResults);
-    let codes: Vec<_> = response.entries.iter().map(|entry| code(&entry.status)).collect();
+    let codes: Vec<_> = response
+        .entries
+        .iter()
+        .map(|entry| code(&entry.status))
+        .collect();
     assert_eq!(codes, [Code::Ok, Code::MessageBodyEmpty, Code::Ok]);
     assert!(
         response
@@ -156,7 +225,8 @@ async fn a_request_has_one_topic_and_each_message_its_own_outcome() {
     );
 
     // A later message of a message group never overtakes one that was refused.
-    peer.try_send(vec![keyed("k", "1"), keyed("k", ""), keyed("k", "3")]).await;
+    peer.try_send(vec![keyed("k", "1"), keyed("k", ""), keyed("k", "3")])
+        .await;
     assert_eq!(cluster.stored_and_delayed("t").await, (3, 0));
 }
 
@@ -164,11 +234,22 @@ async fn a_request_has_one_topic_and_each_message_its_own_outcome() {
 async fn polls() {
     let cluster = TestCluster::start().await;
     cluster.send_numbers("t", 0..100).await;
-    let one = || ReceiveMessageRequest { batch_size: 1, ..simple() };
-    let by = |group: &str| ReceiveMessageRequest { group: named(group), ..one() };
-    let hidden_for = |time| ReceiveMessageRequest { invisible_duration: seconds(time), ..one() };
-    let filter_expression =
-        Some(wire::FilterExpression { r#type: wire::FilterType::Sql.into(), expression: "a >".into() });
+    let one = || ReceiveMessageRequest {
+        batch_size: 1,
+        ..simple()
+    };
+    let by = |group: &str| ReceiveMessageRequest {
+        group: named(group),
+        ..one()
+    };
+    let hidden_for = |time| ReceiveMessageRequest {
+        invisible_duration: seconds(time),
+        ..one()
+    };
+    let filter_expression = Some(wire::FilterExpression {
+        r#type: wire::FilterType::Sql.into(),
+        expression: "a >".into(),
+    });
     let cases = [
         (by(&"g".repeat(120)), Code::Ok),
         (by(&"g".repeat(121)), Code::IllegalConsumerGroup),
@@ -180,14 +261,31 @@ async fn polls() {
         (hidden_for(12 * 3600), Code::Ok),
         (hidden_for(12 * 3600 + 1), Code::IllegalInvisibleTime),
         (hidden_for(-1), Code::IllegalInvisibleTime),
-        (ReceiveMessageRequest { filter_expression, ..one() }, Code::IllegalFilterExpression),
-        (ReceiveMessageRequest { message_queue: None, ..one() }, Code::IllegalTopic),
+        (
+            ReceiveMessageRequest {
+                filter_expression,
+                ..one()
+            },
+            Code::IllegalFilterExpression,
+        ),
+        (
+            ReceiveMessageRequest {
+                message_queue: None,
+                ..one()
+            },
+            Code::IllegalTopic,
+        ),
     ];
     let peer = Peer::of(&cluster);
     for (index, (request, expected)) in cases.into_iter().enumerate() {
         assert_eq!(peer.poll(request).await.0, expected, "case {index}");
     }
-    let batch = peer.receive(ReceiveMessageRequest { batch_size: 33, ..by("greedy") }).await;
+    let batch = peer
+        .receive(ReceiveMessageRequest {
+            batch_size: 33,
+            ..by("greedy")
+        })
+        .await;
     assert_eq!(batch.len(), 32);
 
     let held = peer.receive(one()).await.remove(0);
@@ -204,12 +302,17 @@ async fn polls() {
 
 #[tokio::test]
 async fn nothing_is_created_when_that_is_off() {
-    let cluster =
-        TestCluster::with(&[("autoCreateTopicEnable", "false"), ("autoCreateSubscriptionGroup", "false")])
-            .await;
+    let cluster = TestCluster::with(&[
+        ("autoCreateTopicEnable", "false"),
+        ("autoCreateSubscriptionGroup", "false"),
+    ])
+    .await;
     let peer = Peer::of(&cluster);
     assert_eq!(code(&peer.route("t").await.status), Code::TopicNotFound);
-    assert_eq!(code(&peer.try_send(vec![plain("x")]).await.status), Code::TopicNotFound);
+    assert_eq!(
+        code(&peer.try_send(vec![plain("x")]).await.status),
+        Code::TopicNotFound
+    );
     assert_eq!(peer.poll(simple()).await.0, Code::TopicNotFound);
     cluster.mq.admin().create_topic("t", None).await.unwrap();
     assert_eq!(peer.poll(simple()).await.0, Code::ConsumerGroupNotFound);
@@ -218,19 +321,38 @@ async fn nothing_is_created_when_that_is_off() {
 #[tokio::test]
 async fn a_gzipped_body_reaches_our_own_consumer_as_it_was() {
     let (cluster, seen) = (TestCluster::start().await, Seen::default());
-    Peer::of(&cluster).send(gzipped("text ".repeat(2000).as_bytes())).await;
-    let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
-    assert_eq!(seen.wait_for(1).await[0].text().unwrap(), "text ".repeat(2000));
+    Peer::of(&cluster)
+        .send(gzipped("text ".repeat(2000).as_bytes()))
+        .await;
+    let _consumer = cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
+    assert_eq!(
+        seen.wait_for(1).await[0].text().unwrap(),
+        "text ".repeat(2000)
+    );
 }
 
 #[tokio::test]
 async fn a_small_request_cannot_expand_without_bound() {
     let cluster = TestCluster::start().await;
-    let response = Peer::of(&cluster).try_send(vec![gzipped(&vec![0; 4 << 20]); 100]).await;
+    let response = Peer::of(&cluster)
+        .try_send(vec![gzipped(&vec![0; 4 << 20]); 100])
+        .await;
     let codes = Vec::from_iter(response.entries.iter().map(|entry| code(&entry.status)));
-    assert_eq!(codes, [&[Code::Ok; 5][..], &[Code::MessageBodyTooLarge; 95]].concat());
+    assert_eq!(
+        codes,
+        [&[Code::Ok; 5][..], &[Code::MessageBodyTooLarge; 95]].concat()
+    );
 
     let refused_and_fine = [vec![gzipped(&vec![0; 5 << 20]); 5], vec![gzipped(b"x")]].concat();
-    let last = Peer::of(&cluster).try_send(refused_and_fine).await.entries.pop().unwrap();
+    let last = Peer::of(&cluster)
+        .try_send(refused_and_fine)
+        .await
+        .entries
+        .pop()
+        .unwrap();
     assert_says(last.status.unwrap().message, &["ahead of this one"]);
 }

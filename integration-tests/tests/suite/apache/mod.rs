@@ -23,7 +23,10 @@ struct Peer {
 }
 
 fn named(name: &str) -> Option<Resource> {
-    Some(Resource { name: name.into(), ..Default::default() })
+    Some(Resource {
+        name: name.into(),
+        ..Default::default()
+    })
 }
 
 fn seconds(seconds: i64) -> Option<prost_types::Duration> {
@@ -35,11 +38,18 @@ fn code(status: &Option<wire::Status>) -> Code {
 }
 
 fn message(body: &str, change: impl FnOnce(&mut SystemProperties)) -> wire::Message {
-    let mut system =
-        SystemProperties { message_id: format!("{:X}", fastrand::u64(..)), ..Default::default() };
+    let mut system = SystemProperties {
+        message_id: format!("{:X}", fastrand::u64(..)),
+        ..Default::default()
+    };
     change(&mut system);
     let body = body.to_owned().into();
-    wire::Message { topic: named("t"), system_properties: Some(system), body, ..Default::default() }
+    wire::Message {
+        topic: named("t"),
+        system_properties: Some(system),
+        body,
+        ..Default::default()
+    }
 }
 
 fn plain(body: &str) -> wire::Message {
@@ -55,14 +65,20 @@ fn system(message: &wire::Message) -> &SystemProperties {
 }
 
 fn texts(messages: &[wire::Message]) -> Vec<&str> {
-    messages.iter().map(|message| std::str::from_utf8(&message.body).unwrap()).collect()
+    messages
+        .iter()
+        .map(|message| std::str::from_utf8(&message.body).unwrap())
+        .collect()
 }
 
 /// A SimpleConsumer's poll of the topic "t" for the group "g".
 fn simple() -> ReceiveMessageRequest {
     ReceiveMessageRequest {
         group: named("g"),
-        message_queue: Some(wire::MessageQueue { topic: named("t"), ..Default::default() }),
+        message_queue: Some(wire::MessageQueue {
+            topic: named("t"),
+            ..Default::default()
+        }),
         batch_size: 32,
         invisible_duration: seconds(10),
         long_polling_timeout: seconds(20),
@@ -72,12 +88,20 @@ fn simple() -> ReceiveMessageRequest {
 
 /// A PushConsumer's.
 fn push() -> ReceiveMessageRequest {
-    ReceiveMessageRequest { auto_renew: true, invisible_duration: None, ..simple() }
+    ReceiveMessageRequest {
+        auto_renew: true,
+        invisible_duration: None,
+        ..simple()
+    }
 }
 
 impl Peer {
     fn at(address: impl ToString) -> Self {
-        Self { channel: Connection::to(&address.to_string()).unwrap(), id: "first", namespace: "" }
+        Self {
+            channel: Connection::to(&address.to_string()).unwrap(),
+            id: "first",
+            namespace: "",
+        }
     }
 
     fn of(cluster: &TestCluster) -> Self {
@@ -85,7 +109,10 @@ impl Peer {
     }
 
     fn other(&self) -> Self {
-        Self { id: "second", ..self.clone() }
+        Self {
+            id: "second",
+            ..self.clone()
+        }
     }
 
     fn client(&self) -> MessagingServiceClient<Connection> {
@@ -94,8 +121,13 @@ impl Peer {
 
     fn request<T>(&self, message: T) -> tonic::Request<T> {
         let mut request = tonic::Request::new(message);
-        request.metadata_mut().insert("x-mq-client-id", self.id.parse().unwrap());
-        request.metadata_mut().insert("x-mq-namespace", self.namespace.as_bytes().try_into().unwrap());
+        request
+            .metadata_mut()
+            .insert("x-mq-client-id", self.id.parse().unwrap());
+        request.metadata_mut().insert(
+            "x-mq-namespace",
+            self.namespace.as_bytes().try_into().unwrap(),
+        );
         request
     }
 
@@ -115,9 +147,22 @@ impl Peer {
 
     /// Also checks the order of the frames.
     async fn poll(&self, request: ReceiveMessageRequest) -> (Code, Vec<wire::Message>) {
-        let mut frames = self.client().receive_message(self.request(request)).await.unwrap().into_inner();
-        let mut next = async || frames.message().await.unwrap().map(|frame| frame.content.unwrap());
-        let Some(Content::Status(status)) = next().await else { panic!("the status is not first") };
+        let mut frames = self
+            .client()
+            .receive_message(self.request(request))
+            .await
+            .unwrap()
+            .into_inner();
+        let mut next = async || {
+            frames
+                .message()
+                .await
+                .unwrap()
+                .map(|frame| frame.content.unwrap())
+        };
+        let Some(Content::Status(status)) = next().await else {
+            panic!("the status is not first")
+        };
         let mut messages = Vec::new();
         loop {
             match next().await {
@@ -138,11 +183,21 @@ impl Peer {
 
     async fn assert_nothing_comes(&self, request: ReceiveMessageRequest) {
         let long_polling_timeout = Some(ms(300).try_into().unwrap());
-        let answer = self.poll(ReceiveMessageRequest { long_polling_timeout, ..request }).await;
+        let answer = self
+            .poll(ReceiveMessageRequest {
+                long_polling_timeout,
+                ..request
+            })
+            .await;
         assert_eq!(answer, (Code::MessageNotFound, vec![]));
     }
 
-    async fn ack_handles(&self, group: &str, topic: &str, handles: &[&str]) -> wire::AckMessageResponse {
+    async fn ack_handles(
+        &self,
+        group: &str,
+        topic: &str,
+        handles: &[&str],
+    ) -> wire::AckMessageResponse {
         let entry = |handle: &&str| wire::AckMessageEntry {
             receipt_handle: handle.to_string(),
             ..Default::default()
@@ -152,11 +207,20 @@ impl Peer {
             topic: named(topic),
             entries: handles.iter().map(entry).collect(),
         };
-        self.client().ack_message(self.request(request)).await.unwrap().into_inner()
+        self.client()
+            .ack_message(self.request(request))
+            .await
+            .unwrap()
+            .into_inner()
     }
 
     async fn ack(&self, message: &wire::Message) -> Code {
-        code(&self.ack_handles("g", "t", &[system(message).receipt_handle()]).await.status)
+        code(
+            &self
+                .ack_handles("g", "t", &[system(message).receipt_handle()])
+                .await
+                .status,
+        )
     }
 
     async fn hide(&self, handle: &str, for_seconds: i64) -> Code {
@@ -166,8 +230,12 @@ impl Peer {
             receipt_handle: handle.into(),
             invisible_duration: seconds(for_seconds),
         };
-        let response =
-            self.client().change_invisible_duration(self.request(request)).await.unwrap().into_inner();
+        let response = self
+            .client()
+            .change_invisible_duration(self.request(request))
+            .await
+            .unwrap()
+            .into_inner();
         assert_eq!(response.receipt_handle, handle);
         code(&response.status)
     }
@@ -194,18 +262,37 @@ impl Peer {
             transaction_id: transaction_id.into(),
             resolution: resolution.into(),
         };
-        code(&self.client().end_transaction(self.request(request)).await.unwrap().get_ref().status)
+        code(
+            &self
+                .client()
+                .end_transaction(self.request(request))
+                .await
+                .unwrap()
+                .get_ref()
+                .status,
+        )
     }
 
     async fn recall(&self, topic: &str, handle: &str) -> (Code, String) {
-        let request = wire::RecallMessageRequest { topic: named(topic), recall_handle: handle.into() };
-        let response = self.client().recall_message(self.request(request)).await.unwrap().into_inner();
+        let request = wire::RecallMessageRequest {
+            topic: named(topic),
+            recall_handle: handle.into(),
+        };
+        let response = self
+            .client()
+            .recall_message(self.request(request))
+            .await
+            .unwrap()
+            .into_inner();
         (code(&response.status), response.message_id)
     }
 
     async fn route(&self, topic: &str) -> wire::QueryRouteResponse {
         self.client()
-            .query_route(self.request(wire::QueryRouteRequest { topic: named(topic), endpoints: None }))
+            .query_route(self.request(wire::QueryRouteRequest {
+                topic: named(topic),
+                endpoints: None,
+            }))
             .await
             .unwrap()
             .into_inner()
@@ -213,9 +300,13 @@ impl Peer {
 }
 
 fn half(body: &str) -> wire::Message {
-    message(body, |system| system.set_message_type(wire::MessageType::Transaction))
+    message(body, |system| {
+        system.set_message_type(wire::MessageType::Transaction)
+    })
 }
 
 fn due_in(cluster: &TestCluster, time: Duration, body: &str) -> wire::Message {
-    message(body, |system| system.delivery_timestamp = Some((cluster.clock.now() + time).into()))
+    message(body, |system| {
+        system.delivery_timestamp = Some((cluster.clock.now() + time).into())
+    })
 }

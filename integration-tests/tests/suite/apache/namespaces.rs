@@ -12,13 +12,19 @@ use super::*;
 const WAY_TO_IGNORE: &str = "ignoreNamespaces=true";
 
 fn resource(namespace: &str, name: &str) -> Option<Resource> {
-    Some(Resource { resource_namespace: namespace.into(), name: name.into() })
+    Some(Resource {
+        resource_namespace: namespace.into(),
+        name: name.into(),
+    })
 }
 
 fn poll_of(group: Option<Resource>, topic: Option<Resource>) -> ReceiveMessageRequest {
     ReceiveMessageRequest {
         group,
-        message_queue: Some(wire::MessageQueue { topic, ..Default::default() }),
+        message_queue: Some(wire::MessageQueue {
+            topic,
+            ..Default::default()
+        }),
         ..simple()
     }
 }
@@ -30,11 +36,19 @@ fn text_of(status: Option<wire::Status>) -> String {
 impl Peer {
     /// It names the namespace only in its header.
     fn within(&self, namespace: &'static str) -> Self {
-        Self { namespace, ..self.clone() }
+        Self {
+            namespace,
+            ..self.clone()
+        }
     }
 
     async fn refusal_of_poll(&self, request: ReceiveMessageRequest) -> String {
-        let mut frames = self.client().receive_message(self.request(request)).await.unwrap().into_inner();
+        let mut frames = self
+            .client()
+            .receive_message(self.request(request))
+            .await
+            .unwrap()
+            .into_inner();
         match frames.message().await.unwrap().unwrap().content {
             Some(Content::Status(status)) => status.message,
             other => panic!("{other:?} is not a status"),
@@ -53,10 +67,17 @@ async fn each_namespace_has_its_own_topics_and_groups() {
     let staging = peer.within("staging");
     staging.send(plain("by header")).await;
     // The field wins over the header.
-    staging.send(wire::Message { topic: resource("live", "t"), ..plain("by field") }).await;
+    staging
+        .send(wire::Message {
+            topic: resource("live", "t"),
+            ..plain("by field")
+        })
+        .await;
     peer.send(plain("in none")).await;
 
-    let live = peer.receive(poll_of(resource("live", "g"), resource("live", "t"))).await;
+    let live = peer
+        .receive(poll_of(resource("live", "g"), resource("live", "t")))
+        .await;
     assert_eq!(texts(&live), ["by field"]);
     assert_eq!(live[0].topic, resource("live", "t"));
     assert_eq!(texts(&peer.receive(simple()).await), ["in none"]);
@@ -64,29 +85,61 @@ async fn each_namespace_has_its_own_topics_and_groups() {
     assert_eq!(texts(&staged), ["by header"]);
     assert_eq!(staged[0].topic, named("t"));
 
-    assert_eq!(staging.hide(system(&staged[0]).receipt_handle(), 60).await, Code::Ok);
-    assert_eq!(peer.within("other").ack(&staged[0]).await, Code::InvalidReceiptHandle);
+    assert_eq!(
+        staging.hide(system(&staged[0]).receipt_handle(), 60).await,
+        Code::Ok
+    );
+    assert_eq!(
+        peer.within("other").ack(&staged[0]).await,
+        Code::InvalidReceiptHandle
+    );
     assert_eq!(staging.ack(&staged[0]).await, Code::Ok);
     cluster.settled("staging%g").await;
     assert_eq!(cluster.summary("live%g").await.lag, 1);
 
     // A name that has the namespace already does not get it twice.
-    staging.send(wire::Message { topic: named("staging%t"), ..plain("spelled out") }).await;
+    staging
+        .send(wire::Message {
+            topic: named("staging%t"),
+            ..plain("spelled out")
+        })
+        .await;
     assert_eq!(texts(&staging.receive(simple()).await), ["spelled out"]);
 
-    let mixed = vec![plain("x"), wire::Message { topic: resource("live", "t"), ..plain("y") }];
-    assert_eq!(code(&staging.try_send(mixed).await.status), Code::MessageCorrupted);
+    let mixed = vec![
+        plain("x"),
+        wire::Message {
+            topic: resource("live", "t"),
+            ..plain("y")
+        },
+    ];
+    assert_eq!(
+        code(&staging.try_send(mixed).await.status),
+        Code::MessageCorrupted
+    );
 }
 
 #[tokio::test]
 async fn routes_and_assignments_repeat_the_clients_own_words() {
     let cluster = TestCluster::start().await;
     let peer = Peer::at(&cluster.nameserver);
-    assert_eq!(peer.within("staging").route("t").await.message_queues[0].topic, named("t"));
+    assert_eq!(
+        peer.within("staging").route("t").await.message_queues[0].topic,
+        named("t")
+    );
     let topic = resource("live", "t");
-    let request =
-        wire::QueryAssignmentRequest { topic: topic.clone(), group: resource("live", "g"), endpoints: None };
-    let assignments = peer.client().query_assignment(request).await.unwrap().into_inner().assignments;
+    let request = wire::QueryAssignmentRequest {
+        topic: topic.clone(),
+        group: resource("live", "g"),
+        endpoints: None,
+    };
+    let assignments = peer
+        .client()
+        .query_assignment(request)
+        .await
+        .unwrap()
+        .into_inner()
+        .assignments;
     assert_eq!(assignments[0].message_queue.as_ref().unwrap().topic, topic);
     assert!(has_topic(&cluster, "staging%t").await);
     assert!(has_topic(&cluster, "live%t").await);
@@ -102,8 +155,17 @@ async fn calls_that_are_passed_on_stay_in_their_namespace() {
         at_a.send(keyed(&format!("key-{key}"), "x")).await;
     }
     let delayed = at_b.send(due_in(&cluster, HOUR, "later")).await;
-    assert_eq!(at_a.within("live").recall("t", &delayed.recall_handle).await.0, Code::BadRequest);
-    assert_eq!(at_a.recall("t", &delayed.recall_handle).await, (Code::Ok, delayed.message_id));
+    assert_eq!(
+        at_a.within("live")
+            .recall("t", &delayed.recall_handle)
+            .await
+            .0,
+        Code::BadRequest
+    );
+    assert_eq!(
+        at_a.recall("t", &delayed.recall_handle).await,
+        (Code::Ok, delayed.message_id)
+    );
     let undecided = at_b.send(half("kept")).await;
     assert_eq!(at_a.end(&undecided.transaction_id, Commit).await, Code::Ok);
     assert_eq!(cluster.stored_and_delayed("staging%t").await, (33, 0));
@@ -116,11 +178,25 @@ async fn dead_letters_belong_to_the_group_of_the_namespace() {
     let staging = Peer::of(&cluster).within("staging");
     staging.send(plain("x")).await;
     let failed = staging.receive(push()).await;
-    assert_eq!(staging.dead_letter(system(&failed[0]).receipt_handle()).await, Code::Ok);
+    assert_eq!(
+        staging
+            .dead_letter(system(&failed[0]).receipt_handle())
+            .await,
+        Code::Ok
+    );
     eventually!(cluster.dead_letters("staging%g").await.len() == 1);
-    let letters = staging.receive(poll_of(named("reader"), named("%DLQ%g"))).await;
+    let letters = staging
+        .receive(poll_of(named("reader"), named("%DLQ%g")))
+        .await;
     assert_eq!(letters[0].topic, named("%DLQ%g"));
-    assert_eq!(system(&letters[0]).dead_letter_queue.as_ref().unwrap().topic, "t");
+    assert_eq!(
+        system(&letters[0])
+            .dead_letter_queue
+            .as_ref()
+            .unwrap()
+            .topic,
+        "t"
+    );
 }
 
 #[tokio::test]
@@ -130,7 +206,11 @@ async fn a_client_that_stops_gives_back_the_messages_of_its_namespace() {
     staging.send(plain("x")).await;
     staging.receive(push()).await;
     let goodbye = wire::NotifyClientTerminationRequest { group: named("g") };
-    staging.client().notify_client_termination(staging.request(goodbye)).await.unwrap();
+    staging
+        .client()
+        .notify_client_termination(staging.request(goodbye))
+        .await
+        .unwrap();
     assert_eq!(texts(&staging.other().receive(push()).await), ["x"]);
 }
 
@@ -138,11 +218,25 @@ async fn a_client_that_stops_gives_back_the_messages_of_its_namespace() {
 async fn settings_and_transaction_checks_are_those_of_the_namespace() {
     let cluster = TestCluster::start().await;
     let peer = Peer::of(&cluster);
-    let ordered = mrmq_client::admin::GroupSettings { ordered: Some(true), ..Default::default() };
-    cluster.mq.admin().create_group("staging%g", ordered).await.unwrap();
+    let ordered = mrmq_client::admin::GroupSettings {
+        ordered: Some(true),
+        ..Default::default()
+    };
+    cluster
+        .mq
+        .admin()
+        .create_group("staging%g", ordered)
+        .await
+        .unwrap();
     for (namespace, fifo) in [("staging", true), ("live", false)] {
-        let (settings, _) = peer.within(namespace).announce(subscription("g")).await.unwrap();
-        let Some(PubSub::Subscription(told)) = settings.pub_sub else { panic!("{settings:?}") };
+        let (settings, _) = peer
+            .within(namespace)
+            .announce(subscription("g"))
+            .await
+            .unwrap();
+        let Some(PubSub::Subscription(told)) = settings.pub_sub else {
+            panic!("{settings:?}")
+        };
         assert_eq!((told.group, told.fifo), (named("g"), Some(fifo)));
     }
 
@@ -152,13 +246,31 @@ async fn settings_and_transaction_checks_are_those_of_the_namespace() {
     // This one names it only by sending to it.
     let live = peer.other();
     let (_, mut live_checks) = live.announce(publishing(&[])).await.unwrap();
-    live.send(wire::Message { topic: resource("live", "t"), ..half("live") }).await;
-    Peer { id: "gone", ..staging.clone() }.send(half("staging")).await;
+    live.send(wire::Message {
+        topic: resource("live", "t"),
+        ..half("live")
+    })
+    .await;
+    Peer {
+        id: "gone",
+        ..staging.clone()
+    }
+    .send(half("staging"))
+    .await;
 
-    let asked = next_check(&cluster, &mut staging_checks).await.message.unwrap();
+    let asked = next_check(&cluster, &mut staging_checks)
+        .await
+        .message
+        .unwrap();
     assert_eq!((asked.topic, asked.body), (named("t"), "staging".into()));
-    let asked = next_check(&cluster, &mut live_checks).await.message.unwrap();
-    assert_eq!((asked.topic, asked.body), (resource("live", "t"), "live".into()));
+    let asked = next_check(&cluster, &mut live_checks)
+        .await
+        .message
+        .unwrap();
+    assert_eq!(
+        (asked.topic, asked.body),
+        (resource("live", "t"), "live".into())
+    );
 }
 
 #[tokio::test]
@@ -168,30 +280,56 @@ async fn where_only_the_plain_topic_exists_a_client_is_refused_with_both_ways_ou
     let staging = Peer::of(&cluster).within("staging");
     let ways_out = ["mrmq topic create staging%t", WAY_TO_IGNORE];
     assert_says(text_of(staging.route("t").await.status), &ways_out);
-    assert_says(text_of(staging.try_send(vec![plain("x")]).await.status), &ways_out);
+    assert_says(
+        text_of(staging.try_send(vec![plain("x")]).await.status),
+        &ways_out,
+    );
     assert_says(staging.refusal_of_poll(simple()).await, &ways_out);
     assert!(!has_topic(&cluster, "staging%t").await);
-    assert!(cluster.mq.admin().describe_group("staging%g").await.is_err());
+    assert!(
+        cluster
+            .mq
+            .admin()
+            .describe_group("staging%g")
+            .await
+            .is_err()
+    );
     for odd in ["no.name", "café"] {
-        assert_says(text_of(staging.within(odd).route("t").await.status), &["namespace", WAY_TO_IGNORE]);
+        assert_says(
+            text_of(staging.within(odd).route("t").await.status),
+            &["namespace", WAY_TO_IGNORE],
+        );
     }
 
-    cluster.nodes[0].config.set("ignoreNamespaces", "true").unwrap();
+    cluster.nodes[0]
+        .config
+        .set("ignoreNamespaces", "true")
+        .unwrap();
     cluster.restart().await;
     let staging = Peer::of(&cluster).within("staging");
-    let shared = staging.receive(poll_of(resource("staging", "g"), resource("staging", "t"))).await;
+    let shared = staging
+        .receive(poll_of(resource("staging", "g"), resource("staging", "t")))
+        .await;
     assert_eq!(texts(&shared), ["0"]);
     assert_eq!(staging.ack(&shared[0]).await, Code::Ok);
     cluster.settled("g").await;
 
-    cluster.nodes[0].config.set("ignoreNamespaces", "false").unwrap();
+    cluster.nodes[0]
+        .config
+        .set("ignoreNamespaces", "false")
+        .unwrap();
     cluster.restart().await;
     let staging = Peer::of(&cluster).within("staging");
     assert_says(
         text_of(staging.route("%DLQ%g").await.status),
         &["mrmq group create staging%g", WAY_TO_IGNORE],
     );
-    cluster.mq.admin().create_topic("staging%t", None).await.unwrap();
+    cluster
+        .mq
+        .admin()
+        .create_topic("staging%t", None)
+        .await
+        .unwrap();
     staging.send(plain("own")).await;
     assert_eq!(texts(&staging.receive(simple()).await), ["own"]);
 }
@@ -205,11 +343,19 @@ async fn a_consumer_does_not_leave_its_place_in_a_topic_for_a_new_group() {
     peer.receive(poll()).await;
 
     let staging = peer.within("staging");
-    let ways_out = ["mrmq group subscribe staging%g --topic staging%t", WAY_TO_IGNORE];
+    let ways_out = [
+        "mrmq group subscribe staging%g --topic staging%t",
+        WAY_TO_IGNORE,
+    ];
     assert_says(staging.refusal_of_poll(poll()).await, &ways_out);
 
-    let placed =
-        cluster.mq.consumer("staging%g", StartFrom::Last).subscribe("staging%t").stream().await.unwrap();
+    let placed = cluster
+        .mq
+        .consumer("staging%g", StartFrom::Last)
+        .subscribe("staging%t")
+        .stream()
+        .await
+        .unwrap();
     placed.shutdown(PATIENCE).await.unwrap();
     staging.send(plain("new")).await;
     assert_eq!(texts(&staging.receive(poll()).await), ["new"]);
@@ -235,15 +381,25 @@ async fn rights_are_checked_on_the_full_name() {
     let credentials = |key: &str| Credentials::new(key, &format!("{key}-secret-0123")).unwrap();
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, KEYS).unwrap();
-    let security = SecuritySettings { access_file: Some(file.path().into()), ..Default::default() };
-    let mut cluster =
-        TestCluster::secured(security, &Access::default().credentials(credentials("servers"))).await;
+    let security = SecuritySettings {
+        access_file: Some(file.path().into()),
+        ..Default::default()
+    };
+    let mut cluster = TestCluster::secured(
+        security,
+        &Access::default().credentials(credentials("servers")),
+    )
+    .await;
     cluster.add("broker-a", &[]).start().await;
     let peer_with = |key: &str| {
         let credentials = credentials(key);
-        let dialer = Dialer::new(None).unwrap().signing_with(move || Some(credentials.clone()));
+        let dialer = Dialer::new(None)
+            .unwrap()
+            .signing_with(move || Some(credentials.clone()));
         Peer {
-            channel: dialer.connect(&cluster.nodes[0].config.listen.to_string()).unwrap(),
+            channel: dialer
+                .connect(&cluster.nodes[0].config.listen.to_string())
+                .unwrap(),
             ..Peer::of(&cluster)
         }
     };
@@ -251,15 +407,28 @@ async fn rights_are_checked_on_the_full_name() {
     let tester = peer_with("tester").within("staging");
     tester.send(plain("x")).await;
     assert_eq!(texts(&tester.receive(simple()).await), ["x"]);
-    for refused in [tester.within("live"), tester.within(""), peer_with("plain").within("staging")] {
+    for refused in [
+        tester.within("live"),
+        tester.within(""),
+        peer_with("plain").within("staging"),
+    ] {
         assert_eq!(code(&refused.route("t").await.status), Code::Unauthorized);
-        assert_eq!(code(&refused.try_send(vec![plain("x")]).await.status), Code::Unauthorized);
+        assert_eq!(
+            code(&refused.try_send(vec![plain("x")]).await.status),
+            Code::Unauthorized
+        );
         assert_eq!(refused.poll(simple()).await.0, Code::Unauthorized);
         assert!(refused.announce(subscription("g")).await.is_err());
     }
 
     // A key for the plain topic alone is told the ways out, and a key for neither learns nothing.
     peer_with("plain").send(plain("x")).await;
-    assert_says(text_of(peer_with("plain").within("live").route("t").await.status), &[WAY_TO_IGNORE]);
-    assert_eq!(code(&tester.within("live").route("t").await.status), Code::Unauthorized);
+    assert_says(
+        text_of(peer_with("plain").within("live").route("t").await.status),
+        &[WAY_TO_IGNORE],
+    );
+    assert_eq!(
+        code(&tester.within("live").route("t").await.status),
+        Code::Unauthorized
+    );
 }

@@ -5,17 +5,37 @@ use super::*;
 const LEASE: Duration = Duration::from_secs(10);
 
 fn attempts(messages: &[wire::Message]) -> Vec<i32> {
-    messages.iter().map(|message| system(message).delivery_attempt()).collect()
+    messages
+        .iter()
+        .map(|message| system(message).delivery_attempt())
+        .collect()
 }
 
 async fn in_flight(cluster: &TestCluster) -> u64 {
-    cluster.progress("g").await.iter().map(|queue| queue.in_flight).sum()
+    cluster
+        .progress("g")
+        .await
+        .iter()
+        .map(|queue| queue.in_flight)
+        .sum()
 }
 
 async fn create_group(cluster: &TestCluster, max_retries: u32, ordered: bool) {
-    let retry = Some(RetryPolicy { max_retries: Some(max_retries), ..Default::default() });
-    let settings = GroupSettings { retry, ordered: Some(ordered), ..Default::default() };
-    cluster.mq.admin().create_group("g", settings).await.unwrap();
+    let retry = Some(RetryPolicy {
+        max_retries: Some(max_retries),
+        ..Default::default()
+    });
+    let settings = GroupSettings {
+        retry,
+        ordered: Some(ordered),
+        ..Default::default()
+    };
+    cluster
+        .mq
+        .admin()
+        .create_group("g", settings)
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
@@ -31,7 +51,10 @@ async fn the_protocols_mix() {
     let receipt = cluster.producer().send(ours).await.unwrap();
     let received = peer.receive(simple()).await.remove(0);
     let known = system(&received);
-    assert_eq!((&received.topic, &received.body[..]), (&named("t"), compressible.as_bytes()));
+    assert_eq!(
+        (&received.topic, &received.body[..]),
+        (&named("t"), compressible.as_bytes())
+    );
     assert_eq!(
         (&*known.message_id, known.tag(), known.message_group()),
         (&*receipt.id().to_string(), "paid", "o")
@@ -44,14 +67,35 @@ async fn the_protocols_mix() {
         (known.body_encoding(), known.message_type()),
         (wire::Encoding::Identity, wire::MessageType::Fifo)
     );
-    assert_eq!(known.body_digest.as_ref().unwrap().checksum, "0D0C9C4DB6953FEE9E03F528CAFD7D3E");
+    assert_eq!(
+        known.body_digest.as_ref().unwrap().checksum,
+        "0D0C9C4DB6953FEE9E03F528CAFD7D3E"
+    );
 
-    let system_properties = Some(SystemProperties { message_id: "THEIRS".into(), ..known.clone() });
-    peer.send(wire::Message { system_properties, ..received.clone() }).await;
-    let _consumer = cluster.consumer("ours", "t").orderly().start(seen.handler()).await.unwrap();
+    let system_properties = Some(SystemProperties {
+        message_id: "THEIRS".into(),
+        ..known.clone()
+    });
+    peer.send(wire::Message {
+        system_properties,
+        ..received.clone()
+    })
+    .await;
+    let _consumer = cluster
+        .consumer("ours", "t")
+        .orderly()
+        .start(seen.handler())
+        .await
+        .unwrap();
     let theirs = &seen.wait_for(2).await[1];
-    assert_eq!((theirs.id(), theirs.tag(), theirs.order_key()), ("THEIRS", Some("paid"), Some("o")));
-    assert_eq!((theirs.keys().collect::<Vec<_>>(), theirs.property("p")), (vec!["k1", "k2"], Some("v")));
+    assert_eq!(
+        (theirs.id(), theirs.tag(), theirs.order_key()),
+        ("THEIRS", Some("paid"), Some("o"))
+    );
+    assert_eq!(
+        (theirs.keys().collect::<Vec<_>>(), theirs.property("p")),
+        (vec!["k1", "k2"], Some("v"))
+    );
     assert_eq!(theirs.text().unwrap(), compressible);
 }
 
@@ -64,7 +108,11 @@ async fn a_lease_that_ends_costs_an_attempt_until_the_message_is_dead() {
     for attempt in 1..=3 {
         let batch = peer.receive(simple()).await;
         assert_eq!(
-            (attempts(&batch), &batch[0].topic, &system(&batch[0]).message_id),
+            (
+                attempts(&batch),
+                &batch[0].topic,
+                &system(&batch[0]).message_id
+            ),
             (vec![attempt], &named("t"), &id)
         );
         assert_eq!(in_flight(&cluster).await, 1);
@@ -73,10 +121,21 @@ async fn a_lease_that_ends_costs_an_attempt_until_the_message_is_dead() {
         assert_eq!(peer.ack(&batch[0]).await, Code::InvalidReceiptHandle);
     }
     eventually!(cluster.dead_letters("g").await.len() == 1);
-    let message_queue = Some(wire::MessageQueue { topic: named("%DLQ%g"), ..Default::default() });
-    let dead =
-        peer.receive(ReceiveMessageRequest { group: named("undertaker"), message_queue, ..simple() }).await;
-    let origin = wire::DeadLetterQueue { topic: "t".into(), message_id: id };
+    let message_queue = Some(wire::MessageQueue {
+        topic: named("%DLQ%g"),
+        ..Default::default()
+    });
+    let dead = peer
+        .receive(ReceiveMessageRequest {
+            group: named("undertaker"),
+            message_queue,
+            ..simple()
+        })
+        .await;
+    let origin = wire::DeadLetterQueue {
+        topic: "t".into(),
+        message_id: id,
+    };
     assert_eq!(system(&dead[0]).dead_letter_queue, Some(origin));
 }
 
@@ -86,7 +145,10 @@ async fn a_changed_lease_counts_from_now() {
     let peer = Peer::of(&cluster);
     peer.send(plain("x")).await;
     let held = peer.receive(simple()).await.remove(0);
-    assert_eq!(peer.hide(system(&held).receipt_handle(), 100).await, Code::Ok);
+    assert_eq!(
+        peer.hide(system(&held).receipt_handle(), 100).await,
+        Code::Ok
+    );
     cluster.clock.advance(LEASE * 9);
     peer.assert_nothing_comes(simple()).await;
     assert_eq!(peer.ack(&held).await, Code::Ok);
@@ -102,9 +164,18 @@ async fn a_stale_foreign_or_garbled_handle_changes_nothing() {
     assert_eq!(peer.ack(&done).await, Code::Ok);
     peer.send(plain("held")).await;
     let held = peer.receive(simple()).await.remove(0);
-    let foreign = peer.receive(ReceiveMessageRequest { group: named("other"), ..simple() }).await;
+    let foreign = peer
+        .receive(ReceiveMessageRequest {
+            group: named("other"),
+            ..simple()
+        })
+        .await;
     let good = system(&held).receipt_handle();
-    let flipped = format!("{}{}", if good.starts_with('0') { '1' } else { '0' }, &good[1..]);
+    let flipped = format!(
+        "{}{}",
+        if good.starts_with('0') { '1' } else { '0' },
+        &good[1..]
+    );
     let bad = [
         system(&done).receipt_handle(),
         system(&foreign[1]).receipt_handle(),
@@ -114,20 +185,33 @@ async fn a_stale_foreign_or_garbled_handle_changes_nothing() {
         "é\0",
     ];
     for handle in bad {
-        assert_eq!(code(&peer.ack_handles("g", "t", &[handle]).await.status), Code::InvalidReceiptHandle);
+        assert_eq!(
+            code(&peer.ack_handles("g", "t", &[handle]).await.status),
+            Code::InvalidReceiptHandle
+        );
         assert_eq!(peer.hide(handle, 0).await, Code::InvalidReceiptHandle);
         assert_eq!(peer.dead_letter(handle).await, Code::Ok);
     }
     for (group, topic) in [("other", "t"), ("g", "u"), ("", "")] {
-        assert_eq!(code(&peer.ack_handles(group, topic, &[good]).await.status), Code::InvalidReceiptHandle);
+        assert_eq!(
+            code(&peer.ack_handles(group, topic, &[good]).await.status),
+            Code::InvalidReceiptHandle
+        );
     }
     let (ours, theirs) = (cluster.summary("g").await, cluster.summary("other").await);
-    assert_eq!((ours.lag, in_flight(&cluster).await, ours.dead, theirs.lag), (1, 1, 0, 2));
+    assert_eq!(
+        (ours.lag, in_flight(&cluster).await, ours.dead, theirs.lag),
+        (1, 1, 0, 2)
+    );
 
     let mixed = peer.ack_handles("g", "t", &[&flipped, good]).await;
     assert_eq!(code(&mixed.status), Code::MultipleResults);
     assert_eq!(
-        mixed.entries.iter().map(|entry| code(&entry.status)).collect::<Vec<_>>(),
+        mixed
+            .entries
+            .iter()
+            .map(|entry| code(&entry.status))
+            .collect::<Vec<_>>(),
         [Code::InvalidReceiptHandle, Code::Ok]
     );
 }
@@ -176,8 +260,11 @@ async fn a_message_that_outlives_three_push_consumers_then_fails() {
 #[tokio::test]
 async fn an_answer_that_is_dropped_half_read_goes_back_at_no_cost() {
     let cluster = TestCluster::start().await;
-    cluster.send_all((0..32).map(|_| Message::new("t", noise(256 << 10)))).await;
-    let address = mrmq_transport::check_address(&cluster.nodes[0].config.listen.to_string()).unwrap();
+    cluster
+        .send_all((0..32).map(|_| Message::new("t", noise(256 << 10))))
+        .await;
+    let address =
+        mrmq_transport::check_address(&cluster.nodes[0].config.listen.to_string()).unwrap();
     let slow = Peer {
         channel: tonic::transport::Channel::builder(address)
             .initial_stream_window_size(16 << 10)
@@ -186,27 +273,44 @@ async fn an_answer_that_is_dropped_half_read_goes_back_at_no_cost() {
         id: "slow",
         namespace: "",
     };
-    let mut frames = slow.client().receive_message(slow.request(push())).await.unwrap().into_inner();
+    let mut frames = slow
+        .client()
+        .receive_message(slow.request(push()))
+        .await
+        .unwrap()
+        .into_inner();
     frames.message().await.unwrap();
     drop(frames);
     let mut ids = BTreeSet::new();
     while ids.len() < 32 {
         let batch = Peer::of(&cluster).receive(push()).await;
         assert!(attempts(&batch).iter().all(|attempt| *attempt == 1));
-        ids.extend(batch.iter().map(|message| system(message).message_id.clone()));
+        ids.extend(
+            batch
+                .iter()
+                .map(|message| system(message).message_id.clone()),
+        );
     }
 }
 
 #[tokio::test]
 async fn a_poll_that_is_repeated_while_it_waits_ends_the_first() {
     let cluster = TestCluster::start().await;
-    let (peer, attempt) =
-        (Peer::of(&cluster), ReceiveMessageRequest { attempt_id: Some("1".into()), ..push() });
+    let (peer, attempt) = (
+        Peer::of(&cluster),
+        ReceiveMessageRequest {
+            attempt_id: Some("1".into()),
+            ..push()
+        },
+    );
     let mut polls = tokio::task::JoinSet::new();
     for (peer, attempt) in vec![(peer.clone(), attempt); 2] {
         polls.spawn(async move { peer.poll(attempt).await.0 });
     }
-    assert_eq!(polls.join_next().await.unwrap().unwrap(), Code::MessageNotFound);
+    assert_eq!(
+        polls.join_next().await.unwrap().unwrap(),
+        Code::MessageNotFound
+    );
     peer.send(plain("x")).await;
     assert_eq!(polls.join_all().await, [Code::Ok]);
 }
@@ -217,7 +321,10 @@ async fn a_key_that_waits_for_a_retry_stays_blocked_across_a_restart() {
     let peer = Peer::of(&cluster);
     cluster.send_all(steps("t", 1, 0..2)).await;
     let first = peer.receive(push()).await.remove(0);
-    assert_eq!(peer.hide(system(&first).receipt_handle(), 3600).await, Code::Ok);
+    assert_eq!(
+        peer.hide(system(&first).receipt_handle(), 3600).await,
+        Code::Ok
+    );
     cluster.restart().await;
     let peer = Peer::of(&cluster);
     peer.assert_nothing_comes(push()).await;
@@ -234,8 +341,10 @@ async fn a_long_line_of_one_key_blocks_no_other_queue() {
     let blocked = system(&peer.receive(push()).await[0]).queue_id as u32;
     peer.assert_nothing_comes(push()).await;
     cluster
-        .send_all([Message::new("t", "free")
-            .queue(mrmq_client::Queue { broker: "broker-a".into(), id: (blocked + 1) % 4 })])
+        .send_all([Message::new("t", "free").queue(mrmq_client::Queue {
+            broker: "broker-a".into(),
+            id: (blocked + 1) % 4,
+        })])
         .await;
     assert_eq!(texts(&peer.receive(push()).await), ["free"]);
 }
@@ -244,7 +353,11 @@ async fn a_long_line_of_one_key_blocks_no_other_queue() {
 async fn a_cancelled_poll_takes_no_message() {
     let cluster = TestCluster::start().await;
     let peer = Peer::of(&cluster);
-    assert!(tokio::time::timeout(ms(300), peer.poll(push())).await.is_err());
+    assert!(
+        tokio::time::timeout(ms(300), peer.poll(push()))
+            .await
+            .is_err()
+    );
     peer.send(plain("x")).await;
     assert_eq!(attempts(&peer.other().receive(push()).await), [1]);
 }
@@ -253,7 +366,10 @@ async fn a_cancelled_poll_takes_no_message() {
 async fn a_repeated_attempt_id_gets_the_lost_answer_again() {
     let cluster = TestCluster::start().await;
     let peer = Peer::of(&cluster);
-    let attempt = |id: &str| ReceiveMessageRequest { attempt_id: Some(id.into()), ..push() };
+    let attempt = |id: &str| ReceiveMessageRequest {
+        attempt_id: Some(id.into()),
+        ..push()
+    };
     peer.send(keyed("k", "x")).await;
     let lost = peer.receive(attempt("1")).await;
     let again = peer.receive(attempt("1")).await;
@@ -271,7 +387,10 @@ async fn a_push_consumers_lease_lasts_as_long_as_it_does() {
     let held = peer.receive(push()).await.remove(0);
     for _ in 0..4 {
         cluster.clock.advance(ms(40_000));
-        peer.client().heartbeat(peer.request(wire::HeartbeatRequest { group: named("g") })).await.unwrap();
+        peer.client()
+            .heartbeat(peer.request(wire::HeartbeatRequest { group: named("g") }))
+            .await
+            .unwrap();
         other.assert_nothing_comes(push()).await;
     }
 
@@ -282,10 +401,16 @@ async fn a_push_consumers_lease_lasts_as_long_as_it_does() {
     assert!(reported_at.elapsed() >= ms(1000));
 
     let leaving = wire::NotifyClientTerminationRequest { group: named("g") };
-    peer.client().notify_client_termination(peer.request(leaving)).await.unwrap();
+    peer.client()
+        .notify_client_termination(peer.request(leaving))
+        .await
+        .unwrap();
     let last = other.receive(push()).await;
     assert_eq!(attempts(&last), [2]);
-    assert_eq!(other.dead_letter(system(&last[0]).receipt_handle()).await, Code::Ok);
+    assert_eq!(
+        other.dead_letter(system(&last[0]).receipt_handle()).await,
+        Code::Ok
+    );
     assert_eq!(cluster.dead_letters("g").await.len(), 1);
 }
 
@@ -304,7 +429,10 @@ async fn an_order_key_stays_in_order_in_a_group_that_nobody_marked() {
     cluster.clock.advance(LEASE);
     let again = other.receive(simple()).await;
     assert_eq!((texts(&again), attempts(&again)), (vec!["a1"], vec![2]));
-    assert_eq!(other.dead_letter(system(&again[0]).receipt_handle()).await, Code::Ok);
+    assert_eq!(
+        other.dead_letter(system(&again[0]).receipt_handle()).await,
+        Code::Ok
+    );
     assert_eq!(texts(&peer.receive(simple()).await), ["a2"]);
 }
 
@@ -312,12 +440,21 @@ async fn an_order_key_stays_in_order_in_a_group_that_nobody_marked() {
 async fn an_ordered_group_gets_a_batch_again_from_its_first_unacknowledged_message() {
     let cluster = TestCluster::start().await;
     create_group(&cluster, 16, true).await;
-    let (peer, three) = (Peer::of(&cluster), || ReceiveMessageRequest { batch_size: 3, ..simple() });
+    let (peer, three) = (Peer::of(&cluster), || ReceiveMessageRequest {
+        batch_size: 3,
+        ..simple()
+    });
     cluster.send_all(steps("t", 1, 0..5)).await;
     for attempt in 1..=2 {
         let batch = peer.receive(three()).await;
-        assert_eq!((texts(&batch), attempts(&batch)[0]), (vec!["0", "1", "2"], attempt));
-        assert_eq!([peer.ack(&batch[1]).await, peer.ack(&batch[2]).await], [Code::Ok; 2]);
+        assert_eq!(
+            (texts(&batch), attempts(&batch)[0]),
+            (vec!["0", "1", "2"], attempt)
+        );
+        assert_eq!(
+            [peer.ack(&batch[1]).await, peer.ack(&batch[2]).await],
+            [Code::Ok; 2]
+        );
         peer.other().assert_nothing_comes(three()).await;
         cluster.clock.advance(LEASE);
     }
@@ -333,16 +470,23 @@ async fn clients_of_a_group_cannot_silently_disagree_on_a_filter() {
     let cluster = TestCluster::start().await;
     let (peer, other) = (Peer::of(&cluster), Peer::of(&cluster).other());
     let tagged = |tag: &str| ReceiveMessageRequest {
-        filter_expression: Some(wire::FilterExpression { expression: tag.into(), ..Default::default() }),
+        filter_expression: Some(wire::FilterExpression {
+            expression: tag.into(),
+            ..Default::default()
+        }),
         ..simple()
     };
-    cluster.send_all(steps("t", 1, 0..3).map(|message| message.tag("a"))).await;
+    cluster
+        .send_all(steps("t", 1, 0..3).map(|message| message.tag("a")))
+        .await;
     let first = peer.receive(tagged("a")).await;
     assert_eq!(peer.ack(&first[0]).await, Code::Ok);
     assert_eq!(other.poll(tagged("b")).await.0, Code::PreconditionFailed);
     cluster.clock.advance(ms(31_000));
     other.assert_nothing_comes(tagged("b")).await;
-    cluster.send_all(["a", "b"].map(|tag| Message::new("t", tag).tag(tag))).await;
+    cluster
+        .send_all(["a", "b"].map(|tag| Message::new("t", tag).tag(tag)))
+        .await;
     assert_eq!(texts(&other.receive(tagged("b")).await), ["b"]);
 }
 
@@ -350,9 +494,20 @@ async fn clients_of_a_group_cannot_silently_disagree_on_a_filter() {
 async fn an_empty_poll_waits_but_ends_before_its_deadline() {
     let cluster = TestCluster::start().await;
     let (peer, start) = (Peer::of(&cluster), std::time::Instant::now());
-    let mut request = peer.request(ReceiveMessageRequest { long_polling_timeout: None, ..simple() });
+    let mut request = peer.request(ReceiveMessageRequest {
+        long_polling_timeout: None,
+        ..simple()
+    });
     request.set_timeout(ms(2000));
-    let first = peer.client().receive_message(request).await.unwrap().into_inner().message().await.unwrap();
+    let first = peer
+        .client()
+        .receive_message(request)
+        .await
+        .unwrap()
+        .into_inner()
+        .message()
+        .await
+        .unwrap();
     assert!(
         matches!(first.unwrap().content, Some(Content::Status(status)) if status.code() == Code::MessageNotFound)
     );
@@ -366,7 +521,12 @@ async fn progress_and_attempts_outlast_a_restart() {
     for message in [plain("done"), keyed("k", "failing")] {
         peer.send(message).await;
     }
-    for message in peer.receive(simple()).await.iter().filter(|message| message.body == "done") {
+    for message in peer
+        .receive(simple())
+        .await
+        .iter()
+        .filter(|message| message.body == "done")
+    {
         assert_eq!(peer.ack(message).await, Code::Ok);
     }
     cluster.clock.advance(LEASE);
@@ -375,5 +535,8 @@ async fn progress_and_attempts_outlast_a_restart() {
     let peer = Peer::of(&cluster);
     assert_eq!(peer.ack(&before[0]).await, Code::InvalidReceiptHandle);
     let after = peer.receive(simple()).await;
-    assert_eq!((texts(&after), attempts(&after)), (vec!["failing"], vec![2]));
+    assert_eq!(
+        (texts(&after), attempts(&after)),
+        (vec!["failing"], vec![2])
+    );
 }

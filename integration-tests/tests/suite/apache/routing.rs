@@ -7,7 +7,12 @@ use super::*;
 fn ports(queues: &[wire::MessageQueue]) -> Vec<(&str, u16)> {
     let brokers = queues.iter().map(|queue| queue.broker.as_ref().unwrap());
     brokers
-        .map(|broker| (&*broker.name, broker.endpoints.as_ref().unwrap().addresses[0].port as u16))
+        .map(|broker| {
+            (
+                &*broker.name,
+                broker.endpoints.as_ref().unwrap().addresses[0].port as u16,
+            )
+        })
         .collect()
 }
 
@@ -19,75 +24,148 @@ fn at_broker(cluster: &TestCluster, index: usize) -> Peer {
 async fn every_server_gives_the_same_route_and_drops_a_dead_broker() {
     let mut cluster = TestCluster::with_two_masters().await;
     let [a, b] = [0, 1].map(|index| cluster.nodes[index].config.listen.port());
-    let access_points = [Peer::at(&cluster.nameserver), at_broker(&cluster, 0), at_broker(&cluster, 1)];
+    let access_points = [
+        Peer::at(&cluster.nameserver),
+        at_broker(&cluster, 0),
+        at_broker(&cluster, 1),
+    ];
     for peer in &access_points {
         let queues = peer.route("t").await.message_queues;
         assert_eq!(ports(&queues), [("broker-a", a), ("broker-b", b)]);
-        assert!(queues.iter().all(|queue| queue.permission() == wire::Permission::ReadWrite
-            && queue.accept_message_types.len() == 4));
-        let request = wire::QueryAssignmentRequest { topic: named("t"), group: named("g"), endpoints: None };
-        let assignments = peer.client().query_assignment(request).await.unwrap().into_inner().assignments;
-        let assigned: Vec<_> =
-            assignments.into_iter().filter_map(|assignment| assignment.message_queue).collect();
+        assert!(
+            queues
+                .iter()
+                .all(|queue| queue.permission() == wire::Permission::ReadWrite
+                    && queue.accept_message_types.len() == 4)
+        );
+        let request = wire::QueryAssignmentRequest {
+            topic: named("t"),
+            group: named("g"),
+            endpoints: None,
+        };
+        let assignments = peer
+            .client()
+            .query_assignment(request)
+            .await
+            .unwrap()
+            .into_inner()
+            .assignments;
+        let assigned: Vec<_> = assignments
+            .into_iter()
+            .filter_map(|assignment| assignment.message_queue)
+            .collect();
         assert_eq!(ports(&assigned), ports(&queues));
     }
     cluster.nodes[0].stop().await;
     eventually!(ports(&access_points[0].route("t").await.message_queues) == [("broker-b", b)]);
     cluster.nodes[1].stop().await;
-    let error = access_points[0].client().query_route(wire::QueryRouteRequest::default()).await;
+    let error = access_points[0]
+        .client()
+        .query_route(wire::QueryRouteRequest::default())
+        .await;
     assert_says(error.unwrap_err(), &["no broker is up"]);
 }
 
 #[tokio::test]
 async fn an_order_key_goes_to_one_queue_whichever_broker_is_called() {
     let (mut cluster, seen) = (TestCluster::with_two_masters().await, Seen::default());
-    let peers = [at_broker(&cluster, 0), at_broker(&cluster, 1), Peer::at(&cluster.nameserver)];
+    let peers = [
+        at_broker(&cluster, 0),
+        at_broker(&cluster, 1),
+        Peer::at(&cluster.nameserver),
+    ];
     for (step, key) in (0..6).flat_map(|step| (0..16).map(move |key| (step, key))) {
-        peers[(step + key) % 3].send(keyed(&format!("key-{key}"), &step.to_string())).await;
+        peers[(step + key) % 3]
+            .send(keyed(&format!("key-{key}"), &step.to_string()))
+            .await;
     }
     cluster.send_all(steps("t", 16, 6..8)).await;
-    let _consumer = cluster.consumer("g", "t").orderly().start(seen.handler()).await.unwrap();
+    let _consumer = cluster
+        .consumer("g", "t")
+        .orderly()
+        .start(seen.handler())
+        .await
+        .unwrap();
     let all = seen.wait_for(8 * 16).await;
     seen.assert_keys_in_order(8);
-    let places: BTreeSet<_> = all.iter().map(|one| (one.order_key(), one.broker(), one.queue().id)).collect();
+    let places: BTreeSet<_> = all
+        .iter()
+        .map(|one| (one.order_key(), one.broker(), one.queue().id))
+        .collect();
     assert_eq!(places.len(), 16);
 
     // With its broker down, a key goes nowhere else.
-    let key = all.iter().find(|one| one.broker() == "broker-b").unwrap().order_key().unwrap();
+    let key = all
+        .iter()
+        .find(|one| one.broker() == "broker-b")
+        .unwrap()
+        .order_key()
+        .unwrap();
     cluster.nodes[1].stop().await;
-    assert_eq!(code(&peers[0].try_send(vec![keyed(key, "8")]).await.status), Code::InternalServerError);
+    assert_eq!(
+        code(&peers[0].try_send(vec![keyed(key, "8")]).await.status),
+        Code::InternalServerError
+    );
 }
 
 #[tokio::test]
 async fn a_simple_consumer_gets_round_the_brokers() {
     let cluster = TestCluster::with_two_masters().await;
     at_broker(&cluster, 1).send(plain("x")).await;
-    let (peer, patient) =
-        (at_broker(&cluster, 0), ReceiveMessageRequest { long_polling_timeout: seconds(30), ..simple() });
-    let answer = tokio::time::timeout(ms(15_000), peer.poll(patient)).await.expect("the poll ends early");
+    let (peer, patient) = (
+        at_broker(&cluster, 0),
+        ReceiveMessageRequest {
+            long_polling_timeout: seconds(30),
+            ..simple()
+        },
+    );
+    let answer = tokio::time::timeout(ms(15_000), peer.poll(patient))
+        .await
+        .expect("the poll ends early");
     assert_eq!(answer.0, Code::MessageNotFound);
-    assert_eq!(texts(&at_broker(&cluster, 1).receive(simple()).await), ["x"]);
+    assert_eq!(
+        texts(&at_broker(&cluster, 1).receive(simple()).await),
+        ["x"]
+    );
 }
 
 #[tokio::test]
 async fn a_transaction_can_be_ended_through_any_server() {
     let cluster = TestCluster::with_two_masters().await;
-    let (owner, others) = (at_broker(&cluster, 1), [at_broker(&cluster, 0), Peer::at(&cluster.nameserver)]);
+    let (owner, others) = (
+        at_broker(&cluster, 1),
+        [at_broker(&cluster, 0), Peer::at(&cluster.nameserver)],
+    );
     for other in others {
-        let (kept, dropped) =
-            (owner.send(half("kept")).await.transaction_id, owner.send(half("dropped")).await.transaction_id);
+        let (kept, dropped) = (
+            owner.send(half("kept")).await.transaction_id,
+            owner.send(half("dropped")).await.transaction_id,
+        );
         assert_eq!(other.end(&kept, Unspecified).await, Code::Ok);
         assert_eq!(other.end(&dropped, Rollback).await, Code::Ok);
         owner.assert_nothing_comes(simple()).await;
-        assert_eq!([other.end(&kept, Commit).await, other.end(&kept, Commit).await], [Code::Ok; 2]);
-        let got =
-            owner.receive(ReceiveMessageRequest { invisible_duration: seconds(3600), ..simple() }).await;
+        assert_eq!(
+            [
+                other.end(&kept, Commit).await,
+                other.end(&kept, Commit).await
+            ],
+            [Code::Ok; 2]
+        );
+        let got = owner
+            .receive(ReceiveMessageRequest {
+                invisible_duration: seconds(3600),
+                ..simple()
+            })
+            .await;
         assert_eq!(
             (texts(&got), system(&got[0]).message_type()),
             (vec!["kept"], wire::MessageType::Transaction)
         );
         assert_eq!(
-            [other.end("", Commit).await, other.end("garbled", Commit).await],
+            [
+                other.end("", Commit).await,
+                other.end("garbled", Commit).await
+            ],
             [Code::InvalidTransactionId; 2]
         );
     }
@@ -101,26 +179,53 @@ async fn a_delayed_message_can_be_recalled_through_any_server_until_it_is_due() 
     let recalled = owner.send(due_in(&cluster, HOUR, "recalled")).await;
     let kept = owner.send(due_in(&cluster, HOUR, "kept")).await;
     assert_eq!(other.recall("t", "garbled").await.0, Code::BadRequest);
-    assert_eq!(other.recall("another", &recalled.recall_handle).await.0, Code::BadRequest);
-    assert_eq!(other.recall("t", &recalled.recall_handle).await, (Code::Ok, recalled.message_id));
+    assert_eq!(
+        other.recall("another", &recalled.recall_handle).await.0,
+        Code::BadRequest
+    );
+    assert_eq!(
+        other.recall("t", &recalled.recall_handle).await,
+        (Code::Ok, recalled.message_id)
+    );
     owner.assert_nothing_comes(simple()).await;
 
     cluster.clock.advance(HOUR + ms(1000));
     let due = owner.receive(simple()).await;
-    assert_eq!((texts(&due), system(&due[0]).message_type()), (vec!["kept"], wire::MessageType::Delay));
-    assert_eq!(other.recall("t", &kept.recall_handle).await.0, Code::BadRequest);
+    assert_eq!(
+        (texts(&due), system(&due[0]).message_type()),
+        (vec!["kept"], wire::MessageType::Delay)
+    );
+    assert_eq!(
+        other.recall("t", &kept.recall_handle).await.0,
+        Code::BadRequest
+    );
 }
 
 #[tokio::test]
 async fn the_address_in_a_request_says_whether_its_client_is_outside_a_container() {
     let cluster = TestCluster::with(&[("publishedAddress", "127.0.0.1:1")]).await;
-    for (host, port) in [("127.0.0.1", 1), ("namesrv1", cluster.nodes[0].config.listen.port())] {
-        let addresses = vec![wire::Address { host: host.into(), port: 9876 }];
-        let endpoints = Some(wire::Endpoints { addresses, ..Default::default() });
+    for (host, port) in [
+        ("127.0.0.1", 1),
+        ("namesrv1", cluster.nodes[0].config.listen.port()),
+    ] {
+        let addresses = vec![wire::Address {
+            host: host.into(),
+            port: 9876,
+        }];
+        let endpoints = Some(wire::Endpoints {
+            addresses,
+            ..Default::default()
+        });
         let route = Peer::of(&cluster)
             .client()
-            .query_route(wire::QueryRouteRequest { topic: named("t"), endpoints })
+            .query_route(wire::QueryRouteRequest {
+                topic: named("t"),
+                endpoints,
+            })
             .await;
-        assert_eq!(ports(&route.unwrap().get_ref().message_queues), [("broker-a", port)]);
+        assert_eq!(
+            ports(&route.unwrap().get_ref().message_queues),
+            [("broker-a", port)]
+        );
     }
 }

@@ -30,12 +30,20 @@ fn day(day: u32) -> SystemTime {
 /// A master and its slave, not yet started.
 async fn pair_on(time: SystemTime) -> TestCluster {
     let mut cluster = TestCluster::without_brokers().await;
-    let since_1970_ms =
-        |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_millis() as i64;
-    cluster.clock.step_ms(since_1970_ms(time) - since_1970_ms(cluster.clock.now()));
+    let since_1970_ms = |time: SystemTime| {
+        time.duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap()
+            .as_millis() as i64
+    };
+    cluster
+        .clock
+        .step_ms(since_1970_ms(time) - since_1970_ms(cluster.clock.now()));
     for (role, address) in ["SYNC_MASTER", "SLAVE"].into_iter().zip(ADDRESSES) {
-        let settings =
-            [("brokerRole", role), ("mappedFileSizeCommitLog", "65536"), ("defaultTopicQueueNums", "1")];
+        let settings = [
+            ("brokerRole", role),
+            ("mappedFileSizeCommitLog", "65536"),
+            ("defaultTopicQueueNums", "1"),
+        ];
         cluster.add("broker-a", &settings).config.listen = address.parse().unwrap();
     }
     cluster
@@ -46,10 +54,17 @@ async fn start_pair(cluster: &mut TestCluster) {
     eventually!(cluster.nodes[SLAVE].try_start().await.is_ok());
     cluster.nodes[MASTER].start().await;
     eventually!({
-        let status =
-            cluster.nodes[MASTER].connect().admin().get_status(mrmq_proto::v1::GetStatusRequest {}).await;
+        let status = cluster.nodes[MASTER]
+            .connect()
+            .admin()
+            .get_status(mrmq_proto::v1::GetStatusRequest {})
+            .await;
         status.is_ok_and(|status| {
-            status.get_ref().slaves.iter().any(|slave| slave.confirming && slave.lag_bytes == 0)
+            status
+                .get_ref()
+                .slaves
+                .iter()
+                .any(|slave| slave.confirming && slave.lag_bytes == 0)
         })
     });
     cluster.reconnected().await;
@@ -57,14 +72,29 @@ async fn start_pair(cluster: &mut TestCluster) {
 
 fn copy_dir(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
-    for path in fs::read_dir(from).unwrap().map(|entry| entry.unwrap().path()) {
+    for path in fs::read_dir(from)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+    {
         let copy = to.join(path.file_name().unwrap());
-        if path.is_dir() { copy_dir(&path, &copy) } else { fs::write(copy, fs::read(path).unwrap()).unwrap() }
+        if path.is_dir() {
+            copy_dir(&path, &copy)
+        } else {
+            fs::write(copy, fs::read(path).unwrap()).unwrap()
+        }
     }
 }
 
 async fn undecided(cluster: &TestCluster) -> Vec<Undecided> {
-    cluster.mq.admin().list_transactions(None).await.unwrap().try_collect().await.unwrap()
+    cluster
+        .mq
+        .admin()
+        .list_transactions(None)
+        .await
+        .unwrap()
+        .try_collect()
+        .await
+        .unwrap()
 }
 
 /// Each message's body, offset and attempt, in the order of the bodies.
@@ -73,9 +103,16 @@ async fn consume(builder: mrmq_client::ConsumerBuilder, count: usize) -> Vec<(St
     let consumer = builder.start(seen.handler()).await.unwrap();
     seen.wait_for(count).await;
     consumer.shutdown(PATIENCE).await.unwrap();
-    let describe =
-        |got: &Delivery| (got.text().unwrap().chars().take(16).collect(), got.offset(), got.attempt());
-    BTreeSet::from_iter(seen.all().iter().map(describe)).into_iter().collect()
+    let describe = |got: &Delivery| {
+        (
+            got.text().unwrap().chars().take(16).collect(),
+            got.offset(),
+            got.attempt(),
+        )
+    };
+    BTreeSet::from_iter(seen.all().iter().map(describe))
+        .into_iter()
+        .collect()
 }
 
 async fn check_catalog(cluster: &TestCluster, format: u32) {
@@ -86,7 +123,10 @@ async fn check_catalog(cluster: &TestCluster, format: u32) {
         queues.push((queue.first_offset, queue.end_offset, queue.delayed));
     }
     assert_eq!(queues, [(0, 2, 0), (3, 3, 0), (3, 4, 2), (0, 4, 0)]);
-    assert_eq!(admin.describe_topic("deleted").await.unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(
+        admin.describe_topic("deleted").await.unwrap_err().kind(),
+        ErrorKind::NotFound
+    );
 
     let mut groups = admin.list_groups().await.unwrap();
     if format >= 2 {
@@ -114,17 +154,35 @@ async fn check_catalog(cluster: &TestCluster, format: u32) {
         ]
     );
     let ledger = &admin.describe_group("ledger").await.unwrap()["broker-a"];
-    let (terms, blocked) = (&ledger.subscriptions[0], ledger.queues[0].blocked.as_ref().unwrap());
-    assert_eq!(terms.filter.clone().unwrap().expression, Some(Expression::Sql("TAGS IS NULL".into())));
+    let (terms, blocked) = (
+        &ledger.subscriptions[0],
+        ledger.queues[0].blocked.as_ref().unwrap(),
+    );
+    assert_eq!(
+        terms.filter.clone().unwrap().expression,
+        Some(Expression::Sql("TAGS IS NULL".into()))
+    );
     assert_eq!((terms.orderly, terms.revision), (true, 2));
-    assert_eq!((blocked.offset, blocked.failures, &*blocked.error), (1, 1, "declined"));
+    assert_eq!(
+        (blocked.offset, blocked.failures, &*blocked.error),
+        (1, 1, "declined")
+    );
 }
 
 async fn check_messages(cluster: &TestCluster) {
     let admin = cluster.mq.admin();
-    let found = admin.find(Search::key("orders", "order-42")).await.unwrap().messages;
+    let found = admin
+        .find(Search::key("orders", "order-42"))
+        .await
+        .unwrap()
+        .messages;
     assert_eq!(
-        Vec::from_iter(found.iter().map(|it| (it.tag(), it.order_key(), it.property("region"), it.flag()))),
+        Vec::from_iter(found.iter().map(|it| (
+            it.tag(),
+            it.order_key(),
+            it.property("region"),
+            it.flag()
+        ))),
         [(Some("paid"), Some("customer-7"), Some("eu"), 5)]
     );
     assert_eq!(found[0].text().unwrap(), "unread, and long".repeat(1000));
@@ -141,8 +199,15 @@ async fn check_messages(cluster: &TestCluster) {
     );
     assert!((day(0)..day(1)).contains(&letters[0].dead_time));
 
-    let rolled_back = admin.find(Search::key("handles", "rolled-back")).await.unwrap().messages;
-    let refusal = admin.commit_transaction(rolled_back[0].text().unwrap()).await.unwrap_err();
+    let rolled_back = admin
+        .find(Search::key("handles", "rolled-back"))
+        .await
+        .unwrap()
+        .messages;
+    let refusal = admin
+        .commit_transaction(rolled_back[0].text().unwrap())
+        .await
+        .unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::Conflict);
 }
 
@@ -157,7 +222,10 @@ async fn check_deliveries(cluster: &TestCluster) {
         ))),
         [("undecided", "shop", 1)]
     );
-    admin.commit_transaction(&halves[0].half.handle).await.unwrap();
+    admin
+        .commit_transaction(&halves[0].half.handle)
+        .await
+        .unwrap();
     admin.resume_group("audit").await.unwrap();
     let audit = consume(cluster.consumer("audit", "payments"), 2).await;
     assert_eq!(audit, [("blocked".into(), 1, 1), ("fired".into(), 3, 1)]);
@@ -180,7 +248,9 @@ async fn check_deliveries(cluster: &TestCluster) {
 
 #[tokio::test]
 async fn each_frozen_store_opens_as_it_is_and_from_its_log_alone() {
-    for (format, is_log_alone) in (1..=FORMAT_VERSION).flat_map(|format| [(format, false), (format, true)]) {
+    for (format, is_log_alone) in
+        (1..=FORMAT_VERSION).flat_map(|format| [(format, false), (format, true)])
+    {
         let mut cluster = pair_on(day(5)).await;
         copy_dir(&frozen(format), &cluster.nodes[MASTER].config.store.dir);
         if is_log_alone {
@@ -204,7 +274,8 @@ fn each_frozen_store_has_a_checkpoint_a_seal_and_every_kind_of_record() {
 }
 
 fn assert_has_every_kind_of_record(store: &Path) {
-    let number = |bytes: &[u8], at: usize| u32::from_le_bytes(*bytes[at..].first_chunk().unwrap()) as usize;
+    let number =
+        |bytes: &[u8], at: usize| u32::from_le_bytes(*bytes[at..].first_chunk().unwrap()) as usize;
     let (mut kinds, mut has_seal) = (BTreeSet::new(), false);
     for entry in fs::read_dir(store.join("commitlog")).unwrap() {
         let segment = fs::read(entry.unwrap().path()).unwrap();
@@ -227,6 +298,17 @@ fn assert_has_every_kind_of_record(store: &Path) {
         has_seal |= unit.starts_with(b"seal");
     }
     let items = (1..=6).map(|item| (4, Some(item)));
-    assert_eq!(kinds, [(1, None), (2, None), (3, Some(1)), (3, Some(2))].into_iter().chain(items).collect());
-    assert!(has_seal && fs::read(store.join("checkpoint")).unwrap().starts_with(b"mrmq-ckp"));
+    assert_eq!(
+        kinds,
+        [(1, None), (2, None), (3, Some(1)), (3, Some(2))]
+            .into_iter()
+            .chain(items)
+            .collect()
+    );
+    assert!(
+        has_seal
+            && fs::read(store.join("checkpoint"))
+                .unwrap()
+                .starts_with(b"mrmq-ckp")
+    );
 }

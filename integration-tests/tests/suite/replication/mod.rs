@@ -8,7 +8,11 @@ use crate::prelude::*;
 
 const MASTER: usize = 0;
 const SLAVE: usize = 1;
-const ALONE: Promotion = Promotion { id: None, alone: true, safety: Safety::Checked };
+const ALONE: Promotion = Promotion {
+    id: None,
+    alone: true,
+    safety: Safety::Checked,
+};
 
 async fn status(cluster: &TestCluster, node: usize) -> BrokerStatus {
     cluster.nodes[node].status().await
@@ -27,18 +31,34 @@ async fn in_step(cluster: &TestCluster, master: usize, slaves: usize) {
 
 async fn pair(role: &str, settings: &[(&str, &str)]) -> TestCluster {
     let mut cluster = TestCluster::with(&[settings, &[("brokerRole", role)]].concat()).await;
-    cluster.add("broker-a", &[settings, &[("brokerRole", "SLAVE")]].concat()).start().await;
+    cluster
+        .add("broker-a", &[settings, &[("brokerRole", "SLAVE")]].concat())
+        .start()
+        .await;
     in_step(&cluster, MASTER, 1).await;
     cluster
 }
 
 async fn hasty_send(cluster: &TestCluster) -> mrmq_client::SendError {
-    cluster.mq.producer().timeout(ms(1000)).build().unwrap().send(Message::new("t", "99")).await.unwrap_err()
+    cluster
+        .mq
+        .producer()
+        .timeout(ms(1000))
+        .build()
+        .unwrap()
+        .send(Message::new("t", "99"))
+        .await
+        .unwrap_err()
 }
 
 async fn everything(cluster: &TestCluster, count: usize) -> Vec<u64> {
     let seen = Seen::default();
-    let _consumer = cluster.consumer("reader", "t").broadcast().start(seen.handler()).await.unwrap();
+    let _consumer = cluster
+        .consumer("reader", "t")
+        .broadcast()
+        .start(seen.handler())
+        .await
+        .unwrap();
     seen.wait_for(count).await;
     seen.numbers()
 }

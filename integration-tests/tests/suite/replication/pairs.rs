@@ -16,11 +16,20 @@ async fn a_sync_master_without_its_slave_refuses_sends_and_still_serves_consumer
 
     cluster.restart().await;
     let seen = Seen::default();
-    let consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    let consumer = cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     seen.wait_for(10).await;
     consumer.shutdown(PATIENCE).await.unwrap();
 
-    cluster.mq.admin().promote_broker("broker-a", ALONE).await.unwrap();
+    cluster
+        .mq
+        .admin()
+        .promote_broker("broker-a", ALONE)
+        .await
+        .unwrap();
     cluster.send_numbers("t", 10..20).await;
     assert_eq!(cluster.summary("g").await.lag, 10);
     // Once a slave has caught up, it is needed again.
@@ -32,12 +41,16 @@ async fn a_sync_master_without_its_slave_refuses_sends_and_still_serves_consumer
 }
 
 #[tokio::test]
-async fn what_the_slave_has_not_flushed_is_neither_acknowledged_nor_delivered_even_after_a_restart() {
+async fn what_the_slave_has_not_flushed_is_neither_acknowledged_nor_delivered_even_after_a_restart()
+{
     let (mut cluster, disk) = (
         TestCluster::with(&[("brokerRole", "SYNC_MASTER"), ("slaveTimeout", "1000")]).await,
         Arc::<FaultyDisk>::default(),
     );
-    let slave = cluster.add("broker-a", &[("brokerRole", "SLAVE"), ("slaveTimeout", "1000")]);
+    let slave = cluster.add(
+        "broker-a",
+        &[("brokerRole", "SLAVE"), ("slaveTimeout", "1000")],
+    );
     slave.config.store.disk = disk.clone();
     slave.start().await;
     let producer = cluster.patient().max_retries(0).build().unwrap();
@@ -64,7 +77,10 @@ async fn a_power_cut_master_waits_for_its_slave_and_restores_itself() {
         ("flushIntervalCommitLog", "3600000"),
     ])
     .await;
-    cluster.add("broker-a", &[("brokerRole", "SLAVE")]).start().await;
+    cluster
+        .add("broker-a", &[("brokerRole", "SLAVE")])
+        .start()
+        .await;
     cluster.send_numbers("t", 0..2000).await;
     cluster.nodes[SLAVE].stop().await;
     disk.cut_power();
@@ -72,9 +88,25 @@ async fn a_power_cut_master_waits_for_its_slave_and_restores_itself() {
     assert!(disk.lose_unsynced(&cluster.nodes[MASTER].config.store.dir, 1) > 0);
 
     cluster.nodes[MASTER].start().await;
-    eventually!(status(&cluster, MASTER).await.problem.contains("waits for its slave"));
-    assert_eq!(status(&cluster, MASTER).await.broker.unwrap().role(), Role::Restoring);
-    assert_says(cluster.mq.admin().promote_broker("broker-a", ALONE).await.unwrap_err(), &["--force"]);
+    eventually!(
+        status(&cluster, MASTER)
+            .await
+            .problem
+            .contains("waits for its slave")
+    );
+    assert_eq!(
+        status(&cluster, MASTER).await.broker.unwrap().role(),
+        Role::Restoring
+    );
+    assert_says(
+        cluster
+            .mq
+            .admin()
+            .promote_broker("broker-a", ALONE)
+            .await
+            .unwrap_err(),
+        &["--force"],
+    );
     cluster.nodes[SLAVE].start().await;
     in_step(&cluster, MASTER, 1).await;
     cluster.nodes[SLAVE].stop().await;
@@ -84,8 +116,10 @@ async fn a_power_cut_master_waits_for_its_slave_and_restores_itself() {
 #[tokio::test]
 async fn a_sync_master_put_back_from_an_old_backup_gives_way_to_its_slave() {
     let mut cluster = pair("SYNC_MASTER", &[]).await;
-    let (dir, backup) =
-        (cluster.nodes[MASTER].config.store.dir.join("commitlog"), tempfile::tempdir().unwrap());
+    let (dir, backup) = (
+        cluster.nodes[MASTER].config.store.dir.join("commitlog"),
+        tempfile::tempdir().unwrap(),
+    );
     let segment = "0".repeat(20);
     cluster.send_numbers("t", 0..10).await;
     cluster.nodes[MASTER].stop().await;
@@ -110,7 +144,11 @@ async fn a_slave_that_loses_power_has_a_torn_tail_and_no_damage() {
     let (mut cluster, disk) = (TestCluster::start().await, Arc::<FaultyDisk>::default());
     let slave = cluster.add(
         "broker-a",
-        &[("brokerRole", "SLAVE"), ("flushDiskType", "ASYNC_FLUSH"), ("flushIntervalCommitLog", "3600000")],
+        &[
+            ("brokerRole", "SLAVE"),
+            ("flushDiskType", "ASYNC_FLUSH"),
+            ("flushIntervalCommitLog", "3600000"),
+        ],
     );
     slave.config.store.disk = disk.clone();
     slave.start().await;
@@ -136,11 +174,17 @@ async fn a_slave_that_loses_power_has_a_torn_tail_and_no_damage() {
 #[tokio::test]
 async fn progress_timers_and_transactions_come_with_the_log_and_wait_for_a_master() {
     let mut cluster = pair("SYNC_MASTER", &[("flushDiskType", "ASYNC_FLUSH")]).await;
-    let (admin, producer) = (cluster.mq.admin(), cluster.patient().group("shop").build().unwrap());
+    let (admin, producer) = (
+        cluster.mq.admin(),
+        cluster.patient().group("shop").build().unwrap(),
+    );
     cluster.send_numbers("t", 0..2).await;
     let mut deliveries = cluster.consumer("g", "t").stream().await.unwrap();
     soon(deliveries.recv()).await.unwrap().ack();
-    soon(deliveries.recv()).await.unwrap().fail(Failure::retry_after(HOUR, "later"));
+    soon(deliveries.recv())
+        .await
+        .unwrap()
+        .fail(Failure::retry_after(HOUR, "later"));
     deliveries.shutdown(PATIENCE).await.unwrap();
     cluster.send_all([Message::new("t", "2").delay(HOUR)]).await;
     let half = producer.begin(Message::new("t", "3")).await.unwrap();
@@ -148,20 +192,58 @@ async fn progress_timers_and_transactions_come_with_the_log_and_wait_for_a_maste
     cluster.clock.advance(HOUR);
 
     eventually!(admin.describe_group("g").await.is_ok());
-    assert_eq!((cluster.stored_and_delayed("t").await, cluster.summary("g").await.retrying), ((2, 1), 1));
-    assert_eq!(admin.list_transactions(None).await.unwrap().try_collect::<Vec<_>>().await.unwrap().len(), 1);
-    assert_says(admin.pause_group("g").await.unwrap_err(), &["not the master"]);
+    assert_eq!(
+        (
+            cluster.stored_and_delayed("t").await,
+            cluster.summary("g").await.retrying
+        ),
+        ((2, 1), 1)
+    );
+    assert_eq!(
+        admin
+            .list_transactions(None)
+            .await
+            .unwrap()
+            .try_collect::<Vec<_>>()
+            .await
+            .unwrap()
+            .len(),
+        1
+    );
+    assert_says(
+        admin.pause_group("g").await.unwrap_err(),
+        &["not the master"],
+    );
 
-    assert_eq!(admin.promote_broker("broker-a", Promotion::default()).await.unwrap().id, 1);
+    assert_eq!(
+        admin
+            .promote_broker("broker-a", Promotion::default())
+            .await
+            .unwrap()
+            .id,
+        1
+    );
     assert_says(hasty_send(&cluster).await, &["SLAVE_NOT_AVAILABLE"]);
     cluster.nodes[MASTER].start().await;
     in_step(&cluster, SLAVE, 1).await;
     half.commit().await.unwrap();
     let seen = Seen::default();
-    let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
-    let mut attempts: Vec<_> = seen.wait_for(3).await.iter().map(|got| got.attempt()).collect();
+    let _consumer = cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
+    let mut attempts: Vec<_> = seen
+        .wait_for(3)
+        .await
+        .iter()
+        .map(|got| got.attempt())
+        .collect();
     attempts.sort_unstable();
-    assert_eq!((attempts, &seen.numbers()[1..]), (vec![1, 1, 2], &[2, 3][..]));
+    assert_eq!(
+        (attempts, &seen.numbers()[1..]),
+        (vec![1, 1, 2], &[2, 3][..])
+    );
 }
 
 #[tokio::test]
@@ -171,12 +253,29 @@ async fn on_a_slave_a_failure_stays_unacknowledged_and_an_orderly_group_waits() 
     cluster.send_numbers("t", 0..10).await;
     cluster.nodes[MASTER].stop().await;
 
-    let handler = seen.handler_with(|got| if got.text()? == "3" { Err("no".into()) } else { Ok(()) });
-    let _failing = cluster.consumer("g", "t").max_retries(0).start(handler).await.unwrap();
+    let handler = seen.handler_with(|got| {
+        if got.text()? == "3" {
+            Err("no".into())
+        } else {
+            Ok(())
+        }
+    });
+    let _failing = cluster
+        .consumer("g", "t")
+        .max_retries(0)
+        .start(handler)
+        .await
+        .unwrap();
     seen.wait_for(10).await;
     eventually!(cluster.summary("g").await.lag == 1);
     assert_eq!(
-        cluster.consumer("ordered", "t").orderly().stream().await.unwrap_err().kind(),
+        cluster
+            .consumer("ordered", "t")
+            .orderly()
+            .stream()
+            .await
+            .unwrap_err()
+            .kind(),
         ErrorKind::Unavailable
     );
     assert_eq!(cluster.summary("g").await.dead, 0);
@@ -198,12 +297,25 @@ async fn an_acknowledgement_from_beyond_a_fork_is_ignored() {
     in_step(&cluster, MASTER, 1).await;
     cluster.nodes[SLAVE].stop().await;
     cluster.send_all(keyed(1..2)).await;
-    let held = [soon(deliveries.recv()).await.unwrap(), soon(deliveries.recv()).await.unwrap()];
+    let held = [
+        soon(deliveries.recv()).await.unwrap(),
+        soon(deliveries.recv()).await.unwrap(),
+    ];
     cluster.nodes[MASTER].stop().await;
 
     cluster.nodes[SLAVE].start().await;
-    let forced = Promotion { safety: Safety::Forced, ..Promotion::default() };
-    eventually!(cluster.mq.admin().promote_broker("broker-a", forced).await.is_ok());
+    let forced = Promotion {
+        safety: Safety::Forced,
+        ..Promotion::default()
+    };
+    eventually!(
+        cluster
+            .mq
+            .admin()
+            .promote_broker("broker-a", forced)
+            .await
+            .is_ok()
+    );
     cluster.mq.admin().pause_group("g").await.unwrap();
     // This takes the offset of the message that only the old master had.
     cluster.send_all(keyed(2..3)).await;
@@ -220,7 +332,12 @@ async fn only_the_confirming_slave_is_waited_for_or_safely_promoted() {
     cluster.send_numbers("t", 0..5).await;
     in_step(&cluster, MASTER, 2).await;
     assert_eq!(
-        status(&cluster, MASTER).await.slaves.iter().map(|slave| slave.confirming).collect::<Vec<_>>(),
+        status(&cluster, MASTER)
+            .await
+            .slaves
+            .iter()
+            .map(|slave| slave.confirming)
+            .collect::<Vec<_>>(),
         [true, false]
     );
     cluster.nodes[2].stop().await;
@@ -228,7 +345,13 @@ async fn only_the_confirming_slave_is_waited_for_or_safely_promoted() {
     cluster.nodes[SLAVE].stop().await;
     cluster.nodes[MASTER].stop().await;
 
-    let (admin, second) = (cluster.mq.admin(), Promotion { id: Some(2), ..Promotion::default() });
+    let (admin, second) = (
+        cluster.mq.admin(),
+        Promotion {
+            id: Some(2),
+            ..Promotion::default()
+        },
+    );
     cluster.nodes[2].start().await;
     eventually!(
         admin
@@ -253,7 +376,12 @@ async fn two_filled_stores_refuse_each_other_and_neither_loses_anything() {
     cluster.send_numbers("t", 5..10).await;
     cluster.nodes[0].config.set("brokerRole", "SLAVE").unwrap();
     cluster.nodes[0].start().await;
-    eventually!(status(&cluster, 0).await.problem.contains("unrelated stores"));
+    eventually!(
+        status(&cluster, 0)
+            .await
+            .problem
+            .contains("unrelated stores")
+    );
     assert_eq!(everything(&cluster, 5).await, [5, 6, 7, 8, 9]);
     cluster.nodes[1].stop().await;
     assert_eq!(everything(&cluster, 5).await, upto(5));
@@ -263,21 +391,40 @@ async fn two_filled_stores_refuse_each_other_and_neither_loses_anything() {
 async fn an_impossible_acknowledgement_closes_the_link() {
     let cluster = TestCluster::start().await;
     let mut client = cluster.nodes[0].connect().replica();
-    let mut follower = client.describe_log(DescribeLogRequest {}).await.unwrap().into_inner();
+    let mut follower = client
+        .describe_log(DescribeLogRequest {})
+        .await
+        .unwrap()
+        .into_inner();
     follower.broker.as_mut().unwrap().id = 1;
     let requests = [
-        FollowRequest { held: follower.end, follower: Some(follower) },
-        FollowRequest { held: 1 << 40, follower: None },
+        FollowRequest {
+            held: follower.end,
+            follower: Some(follower),
+        },
+        FollowRequest {
+            held: 1 << 40,
+            follower: None,
+        },
     ];
-    let pieces = client.follow(tokio_stream::iter(requests)).await.unwrap().into_inner();
-    assert_says(pieces.try_collect::<Vec<_>>().await.unwrap_err().message(), &["cannot hold"]);
+    let pieces = client
+        .follow(tokio_stream::iter(requests))
+        .await
+        .unwrap()
+        .into_inner();
+    assert_says(
+        pieces.try_collect::<Vec<_>>().await.unwrap_err().message(),
+        &["cannot hold"],
+    );
 }
 
 #[tokio::test]
 async fn no_transaction_check_is_used_up_while_its_answer_would_be_refused() {
     let mut cluster = pair("SYNC_MASTER", &[]).await;
-    let checking =
-        cluster.patient().group("shop").transaction_checker(async |_| mrmq_client::Decision::Commit);
+    let checking = cluster
+        .patient()
+        .group("shop")
+        .transaction_checker(async |_| mrmq_client::Decision::Commit);
     let (producer, admin) = (checking.build().unwrap(), cluster.mq.admin());
     drop(producer.begin(Message::new("t", "x")).await.unwrap());
     cluster.nodes[SLAVE].stop().await;
@@ -286,7 +433,16 @@ async fn no_transaction_check_is_used_up_while_its_answer_would_be_refused() {
     // It lasts for several of the broker's rounds of checks.
     hasty_send(&cluster).await;
     assert_eq!(
-        admin.list_transactions(None).await.unwrap().try_next().await.unwrap().unwrap().half.checks,
+        admin
+            .list_transactions(None)
+            .await
+            .unwrap()
+            .try_next()
+            .await
+            .unwrap()
+            .unwrap()
+            .half
+            .checks,
         0
     );
 

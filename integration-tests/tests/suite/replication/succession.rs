@@ -3,7 +3,10 @@
 use super::*;
 
 const BULK: u64 = 400;
-const FORCED: Promotion = Promotion { safety: Safety::Forced, ..ALONE };
+const FORCED: Promotion = Promotion {
+    safety: Safety::Forced,
+    ..ALONE
+};
 
 /// About four segments.
 async fn send_bulk(cluster: &TestCluster) {
@@ -47,16 +50,27 @@ async fn a_master_whose_restore_was_cut_short_does_not_lead() {
         // Its log begins with no word of a slave.
         let mut cluster = TestCluster::start().await;
         send_bulk(&cluster).await;
-        cluster.nodes[MASTER].config.set("brokerRole", role).unwrap();
+        cluster.nodes[MASTER]
+            .config
+            .set("brokerRole", role)
+            .unwrap();
         cluster.nodes[MASTER].restart().await;
-        cluster.add("broker-a", &[("brokerRole", "SLAVE")]).start().await;
+        cluster
+            .add("broker-a", &[("brokerRole", "SLAVE")])
+            .start()
+            .await;
         in_step(&cluster, MASTER, 1).await;
 
         let disk = restore_half(&mut cluster, MASTER).await;
         cluster.nodes[SLAVE].stop().await;
         disk.limit_segments(None);
         cluster.nodes[MASTER].restart().await;
-        eventually!(status(&cluster, MASTER).await.problem.contains("waits for its slave"));
+        eventually!(
+            status(&cluster, MASTER)
+                .await
+                .problem
+                .contains("waits for its slave")
+        );
         refusal(&cluster, ALONE, "has not finished copying").await;
         cluster.nodes[SLAVE].start().await;
         in_step(&cluster, MASTER, 1).await;
@@ -78,7 +92,14 @@ async fn a_slave_that_is_copying_afresh_neither_stands_in_nor_is_promoted() {
     cluster.nodes[MASTER].start().await;
     in_step(&cluster, MASTER, 1).await;
     cluster.nodes[MASTER].stop().await;
-    eventually!(cluster.mq.admin().promote_broker("broker-a", ALONE).await.is_ok());
+    eventually!(
+        cluster
+            .mq
+            .admin()
+            .promote_broker("broker-a", ALONE)
+            .await
+            .is_ok()
+    );
     assert_eq!(everything(&cluster, BULK as usize).await, upto(BULK));
 }
 
@@ -87,12 +108,24 @@ async fn a_slave_that_was_stopped_cannot_know_that_its_master_ran_alone() {
     let mut cluster = pair("SYNC_MASTER", &[]).await;
     cluster.send_numbers("t", 0..1).await;
     cluster.nodes[SLAVE].stop().await;
-    eventually!(cluster.mq.admin().promote_broker("broker-a", ALONE).await.is_ok());
+    eventually!(
+        cluster
+            .mq
+            .admin()
+            .promote_broker("broker-a", ALONE)
+            .await
+            .is_ok()
+    );
     cluster.send_numbers("t", 1..2).await;
     cluster.nodes[MASTER].stop().await;
     cluster.nodes[SLAVE].start().await;
     refusal(&cluster, ALONE, "may have run --alone").await;
-    cluster.mq.admin().promote_broker("broker-a", FORCED).await.unwrap();
+    cluster
+        .mq
+        .admin()
+        .promote_broker("broker-a", FORCED)
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
@@ -112,10 +145,21 @@ async fn in_a_sync_group_only_the_confirming_slave_stands_in() {
 async fn clients_return_to_the_old_master_when_the_promoted_one_is_lost() {
     let (mut cluster, seen) = (pair("ASYNC_MASTER", &[]).await, Seen::default());
     let producer = cluster.producer();
-    let _consumer = cluster.consumer("g", "t").start(seen.handler()).await.unwrap();
+    let _consumer = cluster
+        .consumer("g", "t")
+        .start(seen.handler())
+        .await
+        .unwrap();
     producer.send(Message::new("t", "0")).await.unwrap();
     cluster.nodes[MASTER].stop().await;
-    eventually!(cluster.mq.admin().promote_broker("broker-a", Promotion::default()).await.is_ok());
+    eventually!(
+        cluster
+            .mq
+            .admin()
+            .promote_broker("broker-a", Promotion::default())
+            .await
+            .is_ok()
+    );
     producer.send(Message::new("t", "1")).await.unwrap();
     cluster.nodes[SLAVE].stop().await;
     cluster.nodes[MASTER].start().await;
@@ -130,16 +174,32 @@ async fn of_two_masters_at_one_term_the_higher_id_steps_down() {
     cluster.send_numbers("t", 0..5).await;
     in_step(&cluster, MASTER, 2).await;
     // Slave 1 loses its name server, so that neither knows of the other's promotion.
-    let (address, promote) = (steady_address(), mrmq_proto::v1::PromoteRequest { alone: true, force: true });
+    let (address, promote) = (
+        steady_address(),
+        mrmq_proto::v1::PromoteRequest {
+            alone: true,
+            force: true,
+        },
+    );
     cluster.nodes[SLAVE].config.nameservers = vec![address.clone()];
     for node in [MASTER, SLAVE, 2] {
         cluster.nodes[node].stop().await;
     }
     for node in [2, SLAVE] {
         cluster.nodes[node].start().await;
-        eventually!(cluster.nodes[node].connect().admin().promote(promote).await.is_ok());
         eventually!(
-            status(&cluster, node).await.broker.is_some_and(|b| (b.role(), b.term) == (Role::Master, 1))
+            cluster.nodes[node]
+                .connect()
+                .admin()
+                .promote(promote)
+                .await
+                .is_ok()
+        );
+        eventually!(
+            status(&cluster, node)
+                .await
+                .broker
+                .is_some_and(|b| (b.role(), b.term) == (Role::Master, 1))
         );
     }
     let _link = Proxy::start(&address, cluster.nameserver.clone()).await;
@@ -150,24 +210,49 @@ async fn of_two_masters_at_one_term_the_higher_id_steps_down() {
 async fn an_async_master_says_that_its_slave_is_away_until_it_is_told_to_do_without() {
     let mut cluster = pair("ASYNC_MASTER", &[]).await;
     cluster.nodes[SLAVE].stop().await;
-    eventually!(status(&cluster, MASTER).await.problem.contains("slave 1 is away"));
-    cluster.mq.admin().promote_broker("broker-a", ALONE).await.unwrap();
+    eventually!(
+        status(&cluster, MASTER)
+            .await
+            .problem
+            .contains("slave 1 is away")
+    );
+    cluster
+        .mq
+        .admin()
+        .promote_broker("broker-a", ALONE)
+        .await
+        .unwrap();
     assert_eq!(status(&cluster, MASTER).await.problem, "");
 }
 
 #[tokio::test]
 async fn a_second_master_that_started_without_a_name_server_exits_when_it_finds_one() {
     let (mut cluster, address) = (TestCluster::start().await, steady_address());
-    cluster.add("broker-a", &[("namesrvAddr", &address)]).start().await;
+    cluster
+        .add("broker-a", &[("namesrvAddr", &address)])
+        .start()
+        .await;
     let _link = Proxy::start(&address, cluster.nameserver.clone()).await;
-    assert_says(cluster.nodes[1].exited().await.unwrap_err(), &["already broker-a"]);
+    assert_says(
+        cluster.nodes[1].exited().await.unwrap_err(),
+        &["already broker-a"],
+    );
 }
 
 #[tokio::test]
 async fn a_slave_with_a_mistyped_name_is_no_broker_group() {
     let mut cluster = TestCluster::start().await;
-    cluster.add("broker-a-s", &[("brokerRole", "SLAVE")]).start().await;
+    cluster
+        .add("broker-a-s", &[("brokerRole", "SLAVE")])
+        .start()
+        .await;
     cluster.add("broker-b", &[]).start().await;
-    eventually!(status(&cluster, MASTER).await.broker_groups.iter().any(|group| group.name == "broker-b"));
+    eventually!(
+        status(&cluster, MASTER)
+            .await
+            .broker_groups
+            .iter()
+            .any(|group| group.name == "broker-b")
+    );
     assert_eq!(status(&cluster, MASTER).await.broker_groups.len(), 2);
 }

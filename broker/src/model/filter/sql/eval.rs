@@ -17,18 +17,29 @@ impl Condition {
             Condition::Or(terms) => combine(terms, true, lookup),
             Condition::And(terms) => combine(terms, false, lookup),
             Condition::Not(inner) => inner.evaluate(lookup).map(|truth| !truth),
-            Condition::Compare(left, comparison, right) => match (left.value(lookup), right.value(lookup)) {
-                (Some(left), Some(right)) => compare(left, *comparison, right),
-                (left, None) => compare_with_missing(left, *comparison),
-                (None, Some(_)) => None,
-            },
+            Condition::Compare(left, comparison, right) => {
+                match (left.value(lookup), right.value(lookup)) {
+                    (Some(left), Some(right)) => compare(left, *comparison, right),
+                    (left, None) => compare_with_missing(left, *comparison),
+                    (None, Some(_)) => None,
+                }
+            }
             Condition::IsNull(operand) => Some(operand.value(lookup).is_none()),
-            Condition::InTexts(operand, texts) => Some(texts.contains(operand.value(lookup)?.text()?)),
+            Condition::InTexts(operand, texts) => {
+                Some(texts.contains(operand.value(lookup)?.text()?))
+            }
             Condition::InNumbers(operand, numbers) => {
                 Some(numbers.contains(&operand.value(lookup)?.number()?))
             }
-            Condition::Search { operand, search, part, negated } => {
-                let Some(text) = operand.value(lookup).and_then(Value::text) else { return Some(false) };
+            Condition::Search {
+                operand,
+                search,
+                part,
+                negated,
+            } => {
+                let Some(text) = operand.value(lookup).and_then(Value::text) else {
+                    return Some(false);
+                };
                 let is_found = match search {
                     Search::Contains => text.contains(part),
                     Search::StartsWith => text.starts_with(part),

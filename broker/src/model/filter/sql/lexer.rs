@@ -3,9 +3,21 @@
 use super::{Number, Operand};
 use crate::model::filter::FilterError;
 
-const KEYWORDS: [&str; 9] = ["AND", "OR", "NOT", "BETWEEN", "IN", "IS", "CONTAINS", "STARTSWITH", "ENDSWITH"];
+const KEYWORDS: [&str; 9] = [
+    "AND",
+    "OR",
+    "NOT",
+    "BETWEEN",
+    "IN",
+    "IS",
+    "CONTAINS",
+    "STARTSWITH",
+    "ENDSWITH",
+];
 /// A symbol comes before any that is a prefix of it.
-const SYMBOLS: [&str; 12] = ["<>", "!=", "<=", ">=", "<", ">", "=", "(", ")", ",", "+", "-"];
+const SYMBOLS: [&str; 12] = [
+    "<>", "!=", "<=", ">=", "<", ">", "=", "(", ")", ",", "+", "-",
+];
 
 pub(super) struct Token<'a> {
     pub(super) kind: Kind,
@@ -31,15 +43,26 @@ pub(super) fn tokenize(expression: &str) -> Result<Vec<Token<'_>>, FilterError> 
         let offset = expression.len() - rest.len();
         let refuse = |cause| FilterError::at(expression, offset, cause);
         if rest.is_empty() {
-            tokens.push(Token { kind: Kind::End, text: rest, offset });
+            tokens.push(Token {
+                kind: Kind::End,
+                text: rest,
+                offset,
+            });
             return Ok(tokens);
         } else if rest.starts_with("--") {
             rest = rest.trim_start_matches(|c| c != '\n' && c != '\r');
         } else if let Some(comment) = rest.strip_prefix("/*") {
-            rest = comment.split_once("*/").ok_or_else(|| refuse("this comment is never closed".into()))?.1;
+            rest = comment
+                .split_once("*/")
+                .ok_or_else(|| refuse("this comment is never closed".into()))?
+                .1;
         } else {
             let (kind, after) = token(rest).map_err(refuse)?;
-            tokens.push(Token { kind, text: &rest[..rest.len() - after.len()], offset });
+            tokens.push(Token {
+                kind,
+                text: &rest[..rest.len() - after.len()],
+                offset,
+            });
             rest = after;
         }
     }
@@ -56,7 +79,11 @@ fn token(text: &str) -> Result<(Kind, &str), String> {
             return Err("a property name cannot be empty; strings take single quotes".into());
         }
         Ok((Kind::Operand(Operand::Property(name)), rest))
-    } else if text.strip_prefix('.').unwrap_or(text).starts_with(|c: char| c.is_ascii_digit()) {
+    } else if text
+        .strip_prefix('.')
+        .unwrap_or(text)
+        .starts_with(|c: char| c.is_ascii_digit())
+    {
         number(text)
     } else if text.starts_with(is_name_char) {
         let (name, rest) = text.split_at(text.find(|c| !is_name_char(c)).unwrap_or(text.len()));
@@ -92,12 +119,18 @@ fn word(text: &str) -> Kind {
 /// Takes in any letters that follow, so that `0x1F` is one bad number rather than a number and a name.
 fn number(text: &str) -> Result<(Kind, &str), String> {
     let belongs = |index: usize, c: char| {
-        is_name_char(c) || c == '.' || (matches!(c, '+' | '-') && text[..index].ends_with(['e', 'E']))
+        is_name_char(c)
+            || c == '.'
+            || (matches!(c, '+' | '-') && text[..index].ends_with(['e', 'E']))
     };
-    let end = text.char_indices().find(|&(index, c)| !belongs(index, c)).map_or(text.len(), |(end, _)| end);
+    let end = text
+        .char_indices()
+        .find(|&(index, c)| !belongs(index, c))
+        .map_or(text.len(), |(end, _)| end);
     let (literal, rest) = text.split_at(end);
-    let java_long =
-        literal.strip_suffix(['l', 'L']).filter(|digits| digits.bytes().all(|b| b.is_ascii_digit()));
+    let java_long = literal
+        .strip_suffix(['l', 'L'])
+        .filter(|digits| digits.bytes().all(|b| b.is_ascii_digit()));
     let number = Number::parse(java_long.unwrap_or(literal))
         .ok_or_else(|| format!("`{literal}` is not a finite decimal number"))?;
     Ok((Kind::Operand(Operand::Number(number)), rest))
@@ -109,7 +142,9 @@ fn unquote(mut text: &str, quote: char) -> Option<(String, &str)> {
     loop {
         let (part, rest) = text.split_once(quote)?;
         content.push_str(part);
-        let Some(more) = rest.strip_prefix(quote) else { return Some((content, rest)) };
+        let Some(more) = rest.strip_prefix(quote) else {
+            return Some((content, rest));
+        };
         content.push(quote);
         text = more;
     }

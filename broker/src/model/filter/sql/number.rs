@@ -15,7 +15,11 @@ impl Number {
     pub(super) fn parse(text: &str) -> Option<Number> {
         match text.parse() {
             Ok(integer) => Some(Number::Integer(integer)),
-            Err(_) => text.parse().ok().filter(|float: &f64| float.is_finite()).map(Number::Float),
+            Err(_) => text
+                .parse()
+                .ok()
+                .filter(|float: &f64| float.is_finite())
+                .map(Number::Float),
         }
     }
 
@@ -46,7 +50,11 @@ pub(super) fn parse_java_double(text: &str) -> Option<f64> {
         "Infinity" => text.parse().ok(),
         // Rust would also read words such as `inf`, which Java does not.
         _ if unsigned.starts_with(char::is_alphabetic) => None,
-        _ => text.strip_suffix(['d', 'D', 'f', 'F']).unwrap_or(text).parse().ok(),
+        _ => text
+            .strip_suffix(['d', 'D', 'f', 'F'])
+            .unwrap_or(text)
+            .parse()
+            .ok(),
     }
 }
 
@@ -54,7 +62,10 @@ impl Ord for Number {
     fn cmp(&self, other: &Number) -> Ordering {
         match (self, other) {
             (Number::Integer(a), Number::Integer(b)) => a.cmp(b),
-            _ => self.sort_key().partial_cmp(&other.sort_key()).expect("numbers are finite"),
+            _ => self
+                .sort_key()
+                .partial_cmp(&other.sort_key())
+                .expect("numbers are finite"),
         }
     }
 }

@@ -29,11 +29,19 @@ const COMPARISONS: [(&str, Comparison); 7] = [
     (">", Comparison::Greater),
     (">=", Comparison::GreaterOrEqual),
 ];
-const SEARCHES: [(&str, Search); 3] =
-    [("CONTAINS", Search::Contains), ("STARTSWITH", Search::StartsWith), ("ENDSWITH", Search::EndsWith)];
+const SEARCHES: [(&str, Search); 3] = [
+    ("CONTAINS", Search::Contains),
+    ("STARTSWITH", Search::StartsWith),
+    ("ENDSWITH", Search::EndsWith),
+];
 
 pub(in crate::model::filter) fn parse(expression: &str) -> Result<Condition> {
-    let mut parser = Parser { expression, tokens: tokenize(expression)?, next: 0, depth: 0 };
+    let mut parser = Parser {
+        expression,
+        tokens: tokenize(expression)?,
+        next: 0,
+        depth: 0,
+    };
     let condition = parser.or()?;
     if parser.peek().kind != Kind::End {
         return Err(parser.expected("AND, OR or the end of the expression"));
@@ -71,7 +79,11 @@ impl Parser<'_> {
         while self.eat(keyword) {
             terms.push(term(self)?);
         }
-        Ok(if terms.len() == 1 { terms.remove(0) } else { join(terms) })
+        Ok(if terms.len() == 1 {
+            terms.remove(0)
+        } else {
+            join(terms)
+        })
     }
 
     fn not(&mut self) -> Result<Condition> {
@@ -113,7 +125,12 @@ impl Parser<'_> {
             self.list(left.0)?
         } else if let Some(search) = self.eat_any(&SEARCHES) {
             return match self.operand()? {
-                (Operand::Text(part), _) => Ok(Condition::Search { operand: left.0, search, part, negated }),
+                (Operand::Text(part), _) => Ok(Condition::Search {
+                    operand: left.0,
+                    search,
+                    part,
+                    negated,
+                }),
                 (_, offset) => Err(self.error(offset, "expected a string in single quotes")),
             };
         } else if self.peek().text.eq_ignore_ascii_case("LIKE") {
@@ -131,14 +148,17 @@ impl Parser<'_> {
     fn bare(&self, operand: Operand) -> Result<Condition> {
         match (&operand, &self.peek().kind) {
             (_, Kind::Fixed("+" | "-")) => {
-                let cause =
-                    "there is no arithmetic; put a property name that holds this sign in double quotes";
+                let cause = "there is no arithmetic; put a property name that holds this sign in double quotes";
                 Err(self.error(self.peek().offset, cause))
             }
             (
                 Operand::Property(_) | Operand::Boolean(_) | Operand::Null,
                 Kind::Fixed("AND" | "OR" | ")") | Kind::End,
-            ) => Ok(Condition::Compare(operand, Comparison::Equal, Operand::Boolean(true))),
+            ) => Ok(Condition::Compare(
+                operand,
+                Comparison::Equal,
+                Operand::Boolean(true),
+            )),
             _ => Err(self.expected("a comparison operator")),
         }
     }
@@ -150,7 +170,9 @@ impl Parser<'_> {
                 Operand::Text(_) if comparison.is_ordering() => {
                     "strings have no order; use = or <>, or write a number without quotes"
                 }
-                Operand::Boolean(_) if comparison.is_ordering() => "booleans have no order; use = or <>",
+                Operand::Boolean(_) if comparison.is_ordering() => {
+                    "booleans have no order; use = or <>"
+                }
                 _ => continue,
             };
             return Err(self.error(*offset, cause));
@@ -162,8 +184,12 @@ impl Parser<'_> {
         let low = self.operand()?;
         self.expect("AND")?;
         let high = self.operand()?;
-        if matches!((&low.0, &high.0), (Operand::Number(low), Operand::Number(high)) if low > high) {
-            return Err(self.error(low.1, "the bounds of BETWEEN are reversed; put the lower one first"));
+        if matches!((&low.0, &high.0), (Operand::Number(low), Operand::Number(high)) if low > high)
+        {
+            return Err(self.error(
+                low.1,
+                "the bounds of BETWEEN are reversed; put the lower one first",
+            ));
         }
         Ok(Condition::And(vec![
             self.compare(value.clone(), Comparison::GreaterOrEqual, low)?,
@@ -244,17 +270,26 @@ impl Parser<'_> {
     }
 
     fn eat_any<T: Copy>(&mut self, choices: &[(&'static str, T)]) -> Option<T> {
-        choices.iter().find_map(|&(fixed, meaning)| self.eat(fixed).then_some(meaning))
+        choices
+            .iter()
+            .find_map(|&(fixed, meaning)| self.eat(fixed).then_some(meaning))
     }
 
     fn expect(&mut self, fixed: &'static str) -> Result<()> {
-        if self.eat(fixed) { Ok(()) } else { Err(self.expected(&format!("`{fixed}`"))) }
+        if self.eat(fixed) {
+            Ok(())
+        } else {
+            Err(self.expected(&format!("`{fixed}`")))
+        }
     }
 
     fn expected(&self, wanted: &str) -> FilterError {
         let Token { kind, text, offset } = self.peek();
         match kind {
-            Kind::End => self.error(*offset, format!("expected {wanted}, but the expression ends")),
+            Kind::End => self.error(
+                *offset,
+                format!("expected {wanted}, but the expression ends"),
+            ),
             _ => self.error(*offset, format!("expected {wanted}, found `{text}`")),
         }
     }
@@ -265,5 +300,9 @@ impl Parser<'_> {
 }
 
 fn negate_if(negated: bool, condition: Condition) -> Condition {
-    if negated { Condition::Not(Box::new(condition)) } else { condition }
+    if negated {
+        Condition::Not(Box::new(condition))
+    } else {
+        condition
+    }
 }
