@@ -33,7 +33,7 @@ pub(crate) struct Peers {
     master_went_without_slave: AtomicBool,
 }
 
-/// What replication has the name servers told about this broker.
+/// The part of this broker's registration that replication sets.
 #[derive(Clone, PartialEq)]
 pub(crate) struct ReplicationStatus {
     pub role: Role,
@@ -44,21 +44,18 @@ pub(crate) struct ReplicationStatus {
 /// What one name server says of the brokers.
 pub(crate) struct Listing {
     pub brokers: Vec<BrokerInfo>,
-    /// Those that hold a log, and are not up.
+    /// The brokers that hold a log, and are not up.
     pub absent: Vec<BrokerInfo>,
 }
 
-/// `None` if the server fails the call, or is away.
+/// The answer to a call, or `None` if the call fails or takes longer than [`PEER_TIMEOUT`].
 pub(crate) async fn answer_of<T>(
     call: impl Future<Output = tonic::Result<tonic::Response<T>>>,
 ) -> Option<T> {
-    Some(
-        tokio::time::timeout(PEER_TIMEOUT, call)
-            .await
-            .ok()?
-            .ok()?
-            .into_inner(),
-    )
+    match tokio::time::timeout(PEER_TIMEOUT, call).await {
+        Ok(Ok(response)) => Some(response.into_inner()),
+        Ok(Err(_)) | Err(_) => None,
+    }
 }
 
 impl Peers {
@@ -125,6 +122,7 @@ impl Peers {
             .store(went_without, Ordering::Relaxed);
     }
 
+    /// Whether any name server has sent a listing during this run.
     pub(crate) fn has_been_listed(&self) -> bool {
         !self.listings.lock().is_empty()
     }
@@ -196,7 +194,7 @@ impl Peers {
             .collect()
     }
 
-    /// The live master of each broker group, in name order. This broker stands for its own.
+    /// The live master of each broker group, in name order. This broker is given for its own group, in any role.
     pub(crate) fn masters(&self) -> Vec<BrokerInfo> {
         let mut masters = self.listed(|broker| broker.role() == Role::Master);
         masters.sort_by_key(|master| master.term);

@@ -31,13 +31,16 @@ const NAME_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What the name servers say of the other brokers of this broker's group.
 pub(crate) enum GroupPeers {
-    /// One is listed, or is remembered as absent.
+    /// Another broker of the group is listed, or is remembered as absent.
     Known,
+    /// The name servers that answered know of no other.
     None,
+    /// No name server answered.
     NoAnswer,
 }
 
-/// It is an error if a listed broker has this broker's name and id.
+/// Asks the name servers whether this broker's group has other brokers. It is an error if a broker at another address
+/// is still listed under this broker's name and id after [`NAME_TIMEOUT`].
 pub(crate) async fn look_for_peers(
     config: &Config,
     dialer: &Dialer,
@@ -118,7 +121,8 @@ impl Registrar {
         nameserver: String,
         mut unlisted: Option<mpsc::Sender<()>>,
     ) {
-        let (mut backoff, mut refused_since) = (Backoff::default(), None);
+        let mut backoff = Backoff::default();
+        let mut refused_since = None;
         loop {
             let on_listed = || {
                 unlisted = None;
@@ -149,6 +153,7 @@ impl Registrar {
         }
     }
 
+    /// Keeps one stream to a name server until it breaks, and calls `on_listed` after each listing that arrives.
     async fn register(
         &self,
         nameserver: &str,
@@ -189,9 +194,11 @@ impl Registrar {
         }
     }
 
+    /// On a master: steps down if a successor is listed, and otherwise adds any new broker groups to the catalog.
     async fn learn_from_listing(&self) {
         let state = self.log.store.state();
-        let (term, id) = (state.lineage.term(), self.config.id());
+        let term = state.lineage.term();
+        let id = self.config.id();
         let is_successor = |peer: &&BrokerInfo| {
             peer.term > term || peer.term == term && peer.role() == Role::Master && peer.id < id
         };
@@ -213,11 +220,9 @@ impl Registrar {
                 change: 0,
             })
         };
-        if let Err(error) = self
-            .spread
-            .merge(new_groups.into_iter().map(entry).collect(), Adopt::IfAbsent)
-            .await
-        {
+        let entries = new_groups.into_iter().map(entry).collect();
+        let merged = self.spread.merge(entries, Adopt::IfAbsent).await;
+        if let Err(error) = merged {
             tracing::warn!("a broker group was not noted: {error}");
         }
     }
@@ -225,7 +230,9 @@ impl Registrar {
     /// Sends the broker's details and layouts, then each change, with heartbeats in between.
     async fn announce<Never>(&self, outbound: mpsc::Sender<Registration>) -> Never {
         let mut changes = self.log.signals.catalog_version.subscribe();
-        let (mut announced_info, mut announced, mut heartbeat_is_due) = (None, OrdMap::new(), true);
+        let mut announced_info = None;
+        let mut announced = OrdMap::new();
+        let mut heartbeat_is_due = true;
         let mut heartbeats = tokio::time::interval(self.config.heartbeat_interval);
         loop {
             let topics = self.log.store.state().catalog.topics.clone();
@@ -238,20 +245,23 @@ impl Registrar {
             });
             let mut changed: Vec<_> = changed.collect();
             announced = topics;
-            let mut broker = Some(self.peers.info())
-                .filter(|info| announced_info.replace(info.clone()).as_ref() != Some(info));
-            while std::mem::take(&mut heartbeat_is_due) || !changed.is_empty() || broker.is_some() {
+            let info = self.peers.info();
+            let mut broker = None;
+            if announced_info.as_ref() != Some(&info) {
+                announced_info = Some(info.clone());
+                broker = Some(info);
+            }
+            while heartbeat_is_due || !changed.is_empty() || broker.is_some() {
+                // Any registration counts as a heartbeat.
+                heartbeat_is_due = false;
                 let layouts =
                     changed.split_off(changed.len().saturating_sub(LAYOUTS_PER_REGISTRATION));
-                // If the stream has broken, its other half will say why.
-                drop(
-                    outbound
-                        .send(Registration {
-                            broker: broker.take(),
-                            layouts,
-                        })
-                        .await,
-                );
+                let registration = Registration {
+                    broker: broker.take(),
+                    layouts,
+                };
+                // If the stream has broken, its receiving half in `register` reports why.
+                _ = outbound.send(registration).await;
             }
             tokio::select! {
                 _ = changes.changed() => {}

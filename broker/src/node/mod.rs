@@ -58,7 +58,7 @@ impl Broker {
         let security = config
             .security
             .load(address.rsplit_once(':').map_or(&address, |(host, _)| host))?;
-        // Before the store is opened, so that a long recovery is not taken for death.
+        // The metrics port opens before the store, so that probes are answered during a long recovery.
         let for_metrics = config
             .security
             .listen_for_metrics(config.metrics_address)
@@ -86,7 +86,8 @@ impl Broker {
         };
         let (unlisted, mut all_listed) = mpsc::channel(1);
         let running = tokio::spawn(node.run(first, unlisted));
-        drop(tokio::time::timeout(REGISTRATION_TIMEOUT, all_listed.recv()).await);
+        // Nothing is sent on the channel. It closes once the first attempt at every name server is over.
+        _ = tokio::time::timeout(REGISTRATION_TIMEOUT, all_listed.recv()).await;
         stop_if_dropped.disarm();
         Ok(Self { address, running })
     }
@@ -104,24 +105,25 @@ impl Broker {
 
 impl Node {
     async fn open_store(&self) -> Result<(Store<State>, Arc<Signals>)> {
-        let (options, signals) = (self.config.store.clone(), Arc::<Signals>::default());
+        let options = self.config.store.clone();
+        let signals = Arc::<Signals>::default();
         let listener = Arc::clone(&signals);
-        Ok((
-            blocking(move || {
-                Store::open(options, move |state, grown| {
-                    listener.on_confirm(state, grown)
-                })
+        let store = blocking(move || {
+            Store::open(options, move |state, grown| {
+                listener.on_confirm(state, grown)
             })
-            .await?,
-            signals,
-        ))
+        })
+        .await?;
+        Ok((store, signals))
     }
 
-    /// A master goes straight ahead only if there is no sign of a slave that could hold more than it does.
+    /// The role of the first run. Only an async master with no sign of a slave leads at once. Any other broker starts
+    /// as a follower, since another may hold more of the log than it does.
     async fn first_role(&self, store: &Store<State>) -> Result<Next> {
-        let (config, lineage) = (&self.config, Arc::clone(&store.state().lineage));
+        let config = &self.config;
+        let lineage = Arc::clone(&store.state().lineage);
         let stored_name = &lineage.started.broker_name;
-        // Layouts and handles name the broker, so under another name it would disown its own queues.
+        // Layouts and handles name the broker, so under another name it would not recognise its queues.
         require!(
             stored_name.is_empty() || *stored_name == config.name,
             "the data in {} belongs to the broker {stored_name}; pass --name {stored_name}, or another --data-dir",
@@ -147,6 +149,7 @@ impl Node {
         })
     }
 
+    /// Serves one run after another, until the broker stops or fails.
     async fn run(self, mut run: Arc<Run>, unlisted: mpsc::Sender<()>) -> Result<()> {
         let mut unlisted = Some(unlisted);
         loop {
@@ -167,11 +170,10 @@ impl Node {
         }
     }
 
+    /// Between two runs, with the store closed: sets aside the log's tail or starts the log afresh, if `next` says so.
     async fn cut_log(&self, state: &State, next: &Next) -> Result<()> {
-        let (options, preface) = (
-            self.config.store.clone(),
-            crate::offline::dump::preface(state, next),
-        );
+        let options = self.config.store.clone();
+        let preface = crate::offline::dump::preface(state, next);
         let saved = match *next {
             Next::SetAside(from) => {
                 blocking(move || mrmq_store::set_aside(&options, from, &preface)).await?

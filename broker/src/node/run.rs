@@ -299,7 +299,8 @@ impl Run {
         outcome
     }
 
-    /// Once the run stops: lets the sessions end, saves what they did, lets the slaves have that, and then hangs up.
+    /// Once the run stops: waits for its tasks, saves the consumers' progress, lets the slaves copy the end of the log,
+    /// and then closes the links.
     async fn wind_down(&self) -> Result<()> {
         let Parts {
             lifecycle,

@@ -66,23 +66,25 @@ pub(crate) fn name_topics(names: &mut HashMap<u32, String>, event: Event) {
     }
 }
 
-/// The events that name topics, as far as they can be read from a log, by the topic id that each names. In a log that has been trimmed,
-/// they may come after the messages.
+/// The events that name topics, as far as they can be read from a log, by the topic id that each names. In a log that
+/// has been trimmed, they may come after the messages.
 fn naming_events(path: &Path) -> HashMap<Option<u32>, Event> {
     let mut events = HashMap::new();
     // The caller meets the same error later.
-    drop(mrmq_store::dump(path, |_, logged| {
+    _ = mrmq_store::dump(path, |_, logged| {
         if let Logged::Event(event) = logged {
             match Event::decode(event) {
-                Ok(Event::TopicSet(set)) => _ = events.insert(set.id, Event::TopicSet(set)),
+                Ok(Event::TopicSet(set)) => {
+                    events.insert(set.id, Event::TopicSet(set));
+                }
                 Ok(Event::GroupSet(set)) => {
-                    _ = events.insert(Some(set.retry_topic), Event::GroupSet(set))
+                    events.insert(Some(set.retry_topic), Event::GroupSet(set));
                 }
                 _ => {}
             }
         }
         Ok(())
-    }));
+    });
     events
 }
 

@@ -84,7 +84,7 @@ enum Record {
     Event(Event),
 }
 
-/// A trim's copy that stands in for a missing original comes after newer messages of its queue. So such copies are
+/// A trim's copy that replaces a missing original comes after newer messages of its queue. So such copies are
 /// visited in a sweep of their own, before the rest.
 #[derive(Clone, Copy, PartialEq)]
 enum Sweep {
@@ -181,7 +181,8 @@ fn read_records(path: &Path, mut visit: impl FnMut(u64, Record)) -> Result<()> {
 }
 
 impl SetAside {
-    /// It is an error if nothing can be read. Damage further on is reported by [`Self::for_each`].
+    /// Reads `path` through, and counts its messages. It is an error if nothing can be read. Damage further on is
+    /// reported by [`Self::for_each`].
     pub fn open(path: &Path) -> Result<Self, Error> {
         let unreadable =
             |error| Error::NotFound(format!("cannot read {}: {error}", path.display()));
@@ -226,7 +227,7 @@ impl SetAside {
         self.left_out
     }
 
-    /// The file beside it whose presence says that it has been resent.
+    /// The path of the file whose presence says that these messages have been resent.
     pub fn marker(&self) -> PathBuf {
         marker_of(&self.path)
     }
@@ -282,13 +283,16 @@ impl SetAside {
         if has_records { Ok(()) } else { outcome }
     }
 
-    /// A trim may copy a waiting message just after the record that ends it.
+    /// Removes from `waiting` every message that a record ends. The survey can miss one, because a trim may copy a
+    /// waiting message just after the record that ends it.
     fn forget_ended_copies(&mut self) {
-        // The survey has read just as far.
+        // An error here is damage that the survey has already met.
         _ = read_records(&self.path, |_, record| match record {
-            Record::Event(Event::TimerEnded(ended)) => _ = self.waiting.remove(&ended.position),
+            Record::Event(Event::TimerEnded(ended)) => {
+                self.waiting.remove(&ended.position);
+            }
             Record::Event(Event::HalfDecided(decided)) => {
-                _ = self.waiting.remove(&decided.position)
+                self.waiting.remove(&decided.position);
             }
             _ => {}
         });
@@ -302,6 +306,8 @@ impl SetAside {
         self.sweep(Sweep::Originals, left_out, &mut visit)
     }
 
+    /// Reads every record, and handles the messages that belong to `sweep`: each is visited or counted in `left_out`,
+    /// the first time that it appears. A record whose position is not the highest so far is a trim's copy.
     fn sweep(
         &self,
         sweep: Sweep,

@@ -53,7 +53,7 @@ impl GroupLogs {
             .filter(|peer| self.mine.plan(peer) != Plan::Refuse)
     }
 
-    /// A log that has something which this one should have.
+    /// The newest of the logs that have something which this broker's log should have.
     pub(super) fn better(&self) -> Option<&LogSummary> {
         let is_better = |peer: &&LogSummary| match self.mine.plan(peer) {
             Plan::Copy => peer.end > self.mine.end,
@@ -161,7 +161,8 @@ impl Follower {
                 promotion = promotions.recv() => promotion,
             };
             if let Some((request, reply)) = promotion {
-                drop(reply.send(self.take_over(request).await));
+                let outcome = self.take_over(request).await;
+                _ = reply.send(outcome);
             }
         }
     }
@@ -205,6 +206,9 @@ impl Follower {
     /// If one of them is the master, this broker copies its log until the link breaks. If none is, and this broker is
     /// not the one that should be, it may stand in. If it is the one that should be, it first copies whatever another
     /// broker has beyond its own log, and then restarts as the master.
+    ///
+    /// This broker does not lead before `leads_from`. A slave that it can do without is awaited until
+    /// `waits_for_slave_until`. An error is shown as the broker's problem, and the next round tries again.
     async fn run_once(
         &self,
         leads_from: &mut Instant,
@@ -220,19 +224,7 @@ impl Follower {
         self.peers.change_own_status(|status| status.role = role);
         self.has_probed.store(true, Ordering::Relaxed);
         if let Some(master) = logs.master() {
-            // Unless the master is about to give way, in which case it must not find a stand-in gone.
-            if !matches!(logs.mine.plan(master), Plan::Keep | Plan::Refuse) {
-                self.hand_back(master).await?;
-            }
-            let has_told_role = self.has_told_role.swap(true, Ordering::Relaxed);
-            if self.config.role() != Role::Slave && !has_told_role {
-                tracing::info!(
-                    "broker {} is the master at term {}, so this one is its slave, whatever brokerRole says",
-                    master.id(),
-                    master.term()
-                );
-            }
-            return self.catch_up_with(master, &logs.mine).await;
+            return self.follow_master(master, &logs.mine).await;
         }
         if !self.peers.has_nameserver() {
             // This broker may be the one that is cut off, and would not hear of it if the master went on alone.
@@ -240,12 +232,12 @@ impl Follower {
         }
         if !should_lead {
             self.set_standing_in(self.should_stand_in(&logs));
-            if let Some(stranger) = logs
+            if let Some(other) = logs
                 .peers
                 .iter()
                 .find(|peer| logs.mine.plan(peer) == Plan::Refuse)
             {
-                return Err(unrelated(stranger));
+                return Err(unrelated(other));
             }
             return Err(Error::TryAgain(format!(
                 "the master of {} is away",
@@ -256,6 +248,35 @@ impl Follower {
             *leads_from = Instant::now();
             return self.catch_up_with(better, &logs.mine).await;
         }
+        self.lead_when_safe(&logs, *leads_from, waits_for_slave_until)
+            .await
+    }
+
+    /// Sends any consumers of this broker back to `master`, and then copies its log.
+    async fn follow_master(&self, master: &LogSummary, mine: &LogSummary) -> Result<()> {
+        // A master whose log must change is about to step down, so this broker goes on standing in for it.
+        if !matches!(mine.plan(master), Plan::Keep | Plan::Refuse) {
+            self.hand_back(master).await?;
+        }
+        let has_told_role = self.has_told_role.swap(true, Ordering::Relaxed);
+        if self.config.role() != Role::Slave && !has_told_role {
+            tracing::info!(
+                "broker {} is the master at term {}, so this one is its slave, whatever brokerRole says",
+                master.id(),
+                master.term()
+            );
+        }
+        self.catch_up_with(master, mine).await
+    }
+
+    /// Restarts this broker as the master, unless it must still wait. It already has all that the brokers in `logs`
+    /// have, so the remaining risk is a slave that has not answered.
+    async fn lead_when_safe(
+        &self,
+        logs: &GroupLogs,
+        leads_from: Instant,
+        waits_for_slave_until: Instant,
+    ) -> Result<()> {
         let slave_id = self.log.store.state().lineage.pairing.slave_id;
         let has_answered = logs
             .peers
@@ -273,8 +294,7 @@ impl Follower {
                     .into(),
             ));
         }
-        if Instant::now() >= *leads_from
-            && (has_answered || Instant::now() >= waits_for_slave_until)
+        if Instant::now() >= leads_from && (has_answered || Instant::now() >= waits_for_slave_until)
         {
             self.lifecycle.restart(Next::Lead {
                 progress: self.stand_down().await?,
@@ -284,9 +304,10 @@ impl Follower {
         Ok(())
     }
 
-    /// One slave serves consumers, and only from a log whose messages are all confirmed.
+    /// Whether this slave serves consumers while the master is away. Only one does: the slave that the master waited
+    /// for, or else the one with the lowest id. Its copy of the log must be complete, and of the newest term.
     fn should_stand_in(&self, GroupLogs { mine, peers }: &GroupLogs) -> bool {
-        let is_ahead_in_line = |peer: &LogSummary| {
+        let has_precedence = |peer: &LogSummary| {
             let is_slave = peer
                 .broker
                 .as_ref()
@@ -295,7 +316,7 @@ impl Follower {
         };
         let is_chosen = match mine.confirming_slave {
             Some(id) => id == mine.id(),
-            None => !peers.iter().any(is_ahead_in_line),
+            None => !peers.iter().any(has_precedence),
         };
         let listed_terms = self
             .peers
@@ -308,7 +329,8 @@ impl Follower {
         is_chosen && !is_outdated && !mine.partial && !mine.epochs.is_empty()
     }
 
-    /// The newest log that can be seen says who the master is. Until there has been a promotion, the settings do.
+    /// Whether this broker should be the master. The newest log that can be seen says which broker that is. Until there
+    /// has been a promotion, the settings do.
     fn is_designated(&self, logs: &GroupLogs) -> bool {
         let newest = logs.related().fold(&logs.mine, |newest, peer| {
             if peer.term() > newest.term() {
@@ -322,14 +344,17 @@ impl Follower {
             .same_group()
             .iter()
             .any(|listed| listed.term > newest.term());
-        !is_outdated
-            && if newest.term() == 0 {
-                self.config.role() != Role::Slave
-            } else {
-                newest.master_id == self.config.id()
-            }
+        if is_outdated {
+            return false;
+        }
+        if newest.term() == 0 {
+            self.config.role() != Role::Slave
+        } else {
+            newest.master_id == self.config.id()
+        }
     }
 
+    /// Whether this broker, as the group's last master, may have acknowledged messages that only its slave now holds.
     pub(super) fn may_lack_acknowledged(&self) -> bool {
         let lineage = &self.log.store.state().lineage;
         self.log.store.is_partial()
@@ -341,7 +366,7 @@ impl Follower {
     /// Takes one step towards holding what `source` does.
     pub(super) async fn catch_up_with(&self, source: &LogSummary, mine: &LogSummary) -> Result<()> {
         match mine.plan(source) {
-            // A master that finds its follower's log should stand gives way.
+            // With `Keep`, the request shows the master that its own log must change, and it steps down.
             Plan::Copy | Plan::Keep => return self.follow(source, mine.clone()).await,
             Plan::SetAside(fork) => self.lifecycle.restart(Next::SetAside(fork)),
             Plan::Adopt => {

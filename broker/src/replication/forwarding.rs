@@ -66,6 +66,8 @@ impl Leader {
 
 type DoneByQueue = Vec<(Option<u32>, Vec<std::ops::Range<Offset>>)>;
 
+/// The events that store one subscription's forwarded progress.
+///
 /// `generation` is absent for a subscription that was made on the slave, and is then made here too.
 fn progress_events(
     catalog: &Catalog,
@@ -74,20 +76,19 @@ fn progress_events(
     done: DoneByQueue,
     now_ms: i64,
 ) -> Result<Vec<Event>> {
-    let (mut events, held) = (
-        Vec::new(),
-        catalog
-            .subscription(&terms.group, &terms.topic)
-            .map(|found| &found.terms),
-    );
+    let mut events = Vec::new();
+    let current = catalog
+        .subscription(&terms.group, &terms.topic)
+        .map(|found| &found.terms);
     let has_room = catalog
         .groups
         .get(&terms.group)
         .is_none_or(|group| group.subscriptions.len() < MAX_SUBSCRIPTIONS_PER_GROUP);
-    let generation = match (held, generation) {
-        (Some(held), Some(generation)) if held.generation == generation => generation,
-        // It was forwarded before, or has come from another master. One on other terms has its own start, which stands.
-        (Some(held), None) if held.status() == terms.status() => held.generation,
+    let generation = match (current, generation) {
+        (Some(current), Some(generation)) if current.generation == generation => generation,
+        // The subscription was forwarded before, or has come from another master. If its terms differ, it has its own
+        // start, and the slave's progress is ignored.
+        (Some(current), None) if current.status() == terms.status() => current.generation,
         (None, None) if has_room => {
             let generation = catalog.next_generation();
             events.push(Event::GroupSet(ensure_group(catalog, &terms.group)?));

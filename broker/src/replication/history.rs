@@ -1,26 +1,28 @@
 //! Comparing two logs. Both sides come to the same conclusion from the same two summaries.
 
 use std::cmp::Ordering;
+use std::collections::HashMap;
 
 use mrmq_proto::v1::{LogSummary, Role};
 use mrmq_store::{Position, first_unit};
 
-/// What one log must do to agree with another.
+/// What this log must do to agree with another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Plan {
-    /// It is a prefix of the other, or equal to it.
+    /// This log is a prefix of the other, or equal to it, and copies the rest.
     Copy,
-    /// It has forked from the other here, and its side gives way.
+    /// The logs have forked at this position, and the other wins. This log sets aside what follows the fork.
     SetAside(Position),
-    /// It must start afresh, and loses nothing by that: it is of another store and has no messages, or the other
-    /// has trimmed all that it has.
+    /// This log must start afresh, with the other's store id and first segment. Either it is of another store and has
+    /// no messages, or it cannot be joined to what the other has left after a trim.
     Adopt,
-    /// It is the other that must change.
+    /// This log stays as it is. If either must change, it is the other.
     Keep,
-    /// They are of different stores, and both have messages.
+    /// The logs are of different stores, and both have messages. Only an operator can choose between them.
     Refuse,
 }
 
+/// What a broker's summary of its log says. `id`, `is_master` and `address` describe the broker.
 pub(super) trait History {
     fn id(&self) -> u32;
     fn term(&self) -> u64;
@@ -48,75 +50,103 @@ impl History for LogSummary {
         self.broker.as_ref().map_or("", |broker| &broker.address)
     }
 
+    /// Decides what this log must do to agree with `other`. The questions are, in order:
+    ///
+    /// 1. Are the logs of one store? If not, their positions cannot be compared.
+    /// 2. Can `other` be copied from? A `headless` log cannot: it is a copy of a trimmed log, and still awaits the
+    ///    snapshot that gives it a state.
+    /// 3. Is this log a prefix of `other`? Then it copies the rest, unless `other` has trimmed what comes next.
+    /// 4. Do both logs go on beyond their last common position? Then the loser of that fork sets its tail aside.
     fn plan(&self, other: &Self) -> Plan {
         if self.store_id != other.store_id {
-            return match (self.has_messages, other.has_messages) {
-                (true, true) => Plan::Refuse,
-                (false, true) => Plan::Adopt,
-                (false, false) if other.is_master() && !self.is_master() => Plan::Adopt,
-                (false, false) if self.epochs.is_empty() && !other.epochs.is_empty() => Plan::Adopt,
-                _ => Plan::Keep,
-            };
+            return plan_across_stores(self, other);
         }
         if other.headless {
             return Plan::Keep;
         }
-        let (is_empty, fork) = (
-            self.end == first_unit(Position(self.start)).0,
-            fork(self, other),
-        );
-        match (fork == self.end, fork == other.end) {
-            _ if is_empty && self.start == other.start => Plan::Copy,
-            (true, _) if self.end > other.start => Plan::Copy,
-            (true, _) => Plan::Adopt,
-            _ if is_empty || self.headless => Plan::Adopt,
-            (false, false) if prevails(other, self, fork) => Plan::SetAside(Position(fork)),
-            _ => Plan::Keep,
+        let is_empty = self.end == first_unit(Position(self.start)).0;
+        if is_empty && self.start == other.start {
+            return Plan::Copy;
+        }
+        let fork = common_end(self, other);
+        let is_prefix = fork == self.end;
+        if is_prefix {
+            let reaches_other = self.end > other.start;
+            return if reaches_other {
+                Plan::Copy
+            } else {
+                Plan::Adopt
+            };
+        }
+        if is_empty || self.headless {
+            // This log is not known to be a prefix, and has no state of its own to fall back on.
+            return Plan::Adopt;
+        }
+        let have_forked = fork != other.end;
+        if have_forked && wins_fork(other, self, fork) {
+            Plan::SetAside(Position(fork))
+        } else {
+            Plan::Keep
         }
     }
 }
 
-/// Where two logs of one store stop agreeing.
-fn fork(a: &LogSummary, b: &LogSummary) -> u64 {
-    let end_of = |log: &LogSummary, index: usize| {
+/// The plan for `mine` when `other` is of a different store. A store with messages is never given up. Between two
+/// without messages, a follower adopts its master's store, and a log with no epoch adopts one that has an epoch.
+fn plan_across_stores(mine: &LogSummary, other: &LogSummary) -> Plan {
+    match (mine.has_messages, other.has_messages) {
+        (true, true) => Plan::Refuse,
+        (false, true) => Plan::Adopt,
+        (false, false) if other.is_master() && !mine.is_master() => Plan::Adopt,
+        (false, false) if mine.epochs.is_empty() && !other.epochs.is_empty() => Plan::Adopt,
+        _ => Plan::Keep,
+    }
+}
+
+/// The position up to which two logs of one store agree. One master wrote each epoch, so they agree up to the last
+/// epoch that both have, and within that epoch as far as the shorter copy goes.
+fn common_end(a: &LogSummary, b: &LogSummary) -> u64 {
+    let end_of_epoch = |log: &LogSummary, index: usize| {
         log.epochs.get(index + 1).map_or(log.end, |next| next.start)
     };
-    let in_b: std::collections::HashMap<_, _> = b
+    let indexes_in_b: HashMap<_, _> = b
         .epochs
         .iter()
         .enumerate()
         .map(|(index, epoch)| (epoch.id, index))
         .collect();
-    let common = a
-        .epochs
-        .iter()
-        .enumerate()
-        .rev()
-        .find_map(|(in_a, epoch)| Some((in_a, *in_b.get(&epoch.id)?)));
-    common.map_or(first_unit(Position(0)).0, |(in_a, in_b)| {
-        end_of(a, in_a).min(end_of(b, in_b))
-    })
+    for (index_in_a, epoch) in a.epochs.iter().enumerate().rev() {
+        if let Some(&index_in_b) = indexes_in_b.get(&epoch.id) {
+            return end_of_epoch(a, index_in_a).min(end_of_epoch(b, index_in_b));
+        }
+    }
+    first_unit(Position(0)).0
 }
 
-/// Whether `a`'s side of a fork stands against `b`'s.
-fn prevails(a: &LogSummary, b: &LogSummary, fork: u64) -> bool {
-    // A master that has needed this slave since before the fork has acknowledged nothing on its own side of it,
+/// Whether `a` keeps its side of a fork, so that `b` must set its own aside.
+///
+/// The higher term wins. At equal terms the broker that its own log names as the master wins, unless the
+/// acknowledged messages can only be on its slave's side.
+fn wins_fork(a: &LogSummary, b: &LogSummary, fork: u64) -> bool {
+    // A master that has needed this slave since before the fork has acknowledged nothing on its own side of the fork,
     // and may have on the slave's.
-    let owes = |master: &LogSummary, slave: &LogSummary| {
+    let slave_wins = |master: &LogSummary, slave: &LogSummary| {
         master.confirming_slave == Some(slave.id())
             && master.confirming_since <= fork
             && !slave.partial
     };
-    match (
-        a.term().cmp(&b.term()),
-        a.master_id == a.id(),
-        b.master_id == b.id(),
-    ) {
-        (Ordering::Equal, true, false) => !owes(a, b),
-        (Ordering::Equal, false, true) => owes(b, a),
-        // Two were promoted at once.
-        (Ordering::Equal, true, true) => a.id() < b.id(),
-        (order, ..) => order == Ordering::Greater,
+    let a_was_master = a.master_id == a.id();
+    let b_was_master = b.master_id == b.id();
+    match a.term().cmp(&b.term()) {
+        Ordering::Greater => true,
+        Ordering::Less => false,
+        Ordering::Equal => match (a_was_master, b_was_master) {
+            (true, false) => !slave_wins(a, b),
+            (false, true) => slave_wins(b, a),
+            // Both brokers were promoted at once.
+            (true, true) => a.id() < b.id(),
+            (false, false) => false,
+        },
     }
 }
 
@@ -207,11 +237,9 @@ mod tests {
     }
 
     #[test]
-    fn a_master_that_lost_its_tail_gives_way_only_if_it_has_acknowledged_nothing_since() {
-        let (master, slave) = (
-            log(0, &[(1, 0, 48), (2, 0, 500)], 600),
-            log(1, &[(1, 0, 48)], 900),
-        );
+    fn a_master_that_lost_its_tail_loses_the_fork_only_if_it_has_acknowledged_nothing_since() {
+        let master = log(0, &[(1, 0, 48), (2, 0, 500)], 600);
+        let slave = log(1, &[(1, 0, 48)], 900);
         let at_fork = Plan::SetAside(Position(500));
         assert_eq!(plans(&master, &slave), (Plan::Keep, at_fork));
         let sync = |confirming_since| LogSummary {
@@ -225,13 +253,11 @@ mod tests {
 
     #[test]
     fn only_a_store_without_messages_takes_another_id() {
-        let (filled, other) = (
-            log(0, &[(1, 0, 48)], 900),
-            LogSummary {
-                store_id: "t".into(),
-                ..log(1, &[(7, 0, 48)], 900)
-            },
-        );
+        let filled = log(0, &[(1, 0, 48)], 900);
+        let other = LogSummary {
+            store_id: "t".into(),
+            ..log(1, &[(7, 0, 48)], 900)
+        };
         assert_eq!(plans(&filled, &other), (Plan::Refuse, Plan::Refuse));
         assert_eq!(
             plans(

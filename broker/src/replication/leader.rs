@@ -30,11 +30,12 @@ use crate::model::event::{Event, Pairing, Started};
 /// A slave this near to the end of the log is waited for.
 const CAUGHT_UP_BYTES: u64 = 16 << 20;
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(100);
-/// How long consumers wait for a slave to say what they did there.
+/// How long a new master holds back its consumers until a slave has forwarded their progress.
 const FORWARDING_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a stopping master waits for its slaves to get the end of its log.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The slaves that are connected to this master, and the *pairing*, which says which slave sends wait for.
 #[derive(Default)]
 pub(super) struct Slaves {
     /// By id.
@@ -46,6 +47,7 @@ pub(super) struct Slaves {
 struct Slave {
     link_id: u64,
     address: String,
+    /// The end of the slave's copy of the log.
     held: Position,
     has_caught_up: bool,
 }
@@ -60,14 +62,17 @@ pub(super) struct Link<'a> {
 impl Slaves {
     /// What the store must wait for before it confirms a send.
     fn gate(&self) -> Replica {
+        if !self.pairing.waits_for_slave() {
+            return Replica::Unneeded;
+        }
         match self.pairing.slave_id.and_then(|id| self.linked.get(&id)) {
-            _ if !self.pairing.waits_for_slave() => Replica::Unneeded,
             Some(slave) if slave.has_caught_up => Replica::Present(slave.held),
-            slave => Replica::Away(slave.map(|slave| slave.held).unwrap_or_default()),
+            Some(slave) => Replica::Away(slave.held),
+            None => Replica::Away(Position::default()),
         }
     }
 
-    /// Names a slave that has caught up, unless sends wait for another.
+    /// Pairs the master with a slave that has caught up, unless sends already wait for another.
     fn pair(&mut self) {
         let is_settled = self.pairing.slave_id.is_some() && self.pairing.waits_for_slave();
         let mut candidates = self.linked.iter().filter(|(id, slave)| {
@@ -86,9 +91,8 @@ impl Slaves {
     pub(super) fn expected(&self) -> Vec<ExpectedSlave> {
         let mut pairing = self.pairing.clone();
         // A log of format 1 names only the slave that the master is paired with.
-        if let Some(id) = pairing
-            .slave_id
-            .filter(|id| pairing.expected.iter().all(|slave| slave.id != *id))
+        if let Some(id) = pairing.slave_id
+            && pairing.expected.iter().all(|slave| slave.id != id)
         {
             pairing.expect(id, self.pairing.slave_address.clone());
         }
@@ -124,6 +128,7 @@ impl Slaves {
 }
 
 impl Link<'_> {
+    /// Notes that the slave holds the log up to `held`. It is an error if a newer link has taken the slave's id.
     pub(super) fn holds(&self, held: Position) -> Result<()> {
         let written = self.leader.log.store.written_end();
         self.leader.change_slaves(|slaves| {
@@ -141,7 +146,8 @@ impl Link<'_> {
             if !slave.has_caught_up && written - held <= CAUGHT_UP_BYTES {
                 slave.has_caught_up = true;
                 tracing::info!("slave {} has caught up", self.slave_id);
-                // A sync master names it only as it logs that, or a promotion soon after would be in doubt.
+                // A sync master pairs in `run_pairing_upkeep`, which logs the pairing at once. Until the log names
+                // the slave, promoting that slave would need `--force`.
                 if !slaves.pairing.sync {
                     slaves.pair();
                 }
@@ -154,12 +160,10 @@ impl Link<'_> {
 impl Drop for Link<'_> {
     fn drop(&mut self) {
         let is_this = |_: &u32, slave: &mut Slave| slave.link_id == self.link_id;
-        if self
+        let removed = self
             .leader
-            .change_listed_slaves(|slaves| slaves.linked.extract_if(.., is_this).count())
-            > 0
-            && !self.leader.lifecycle.stop.is_cancelled()
-        {
+            .change_listed_slaves(|slaves| slaves.linked.extract_if(.., is_this).count());
+        if removed > 0 && !self.leader.lifecycle.stop.is_cancelled() {
             tracing::warn!("slave {} is away", self.slave_id);
         }
     }
@@ -270,6 +274,8 @@ impl Leader {
         })
     }
 
+    /// Begins a master's run: logs a new epoch, and the `progress` that consumers made while this broker stood in. If
+    /// it `expects_slave`, consumers are held back until that slave has forwarded their progress too.
     pub(crate) async fn begin_leading(
         self: &Arc<Self>,
         progress: SlaveProgress,
@@ -298,15 +304,14 @@ impl Leader {
 
         let lineage = Arc::clone(&self.log.store.state().lineage);
         if lineage.pairing.waits_for_slave() {
-            let (leader, held) = (
-                Arc::clone(self),
-                lineage.replicated.max(Position(lineage.pairing.since)),
-            );
+            let leader = Arc::clone(self);
+            let held = lineage.replicated.max(Position(lineage.pairing.since));
             tokio::task::spawn_blocking(move || leader.log.store.await_replica_from(held))
                 .await
                 .map_err(std::io::Error::from)?;
         }
         self.slaves.lock().pairing = lineage.pairing.clone();
+        // The empty change passes the pairing on to the name servers.
         self.change_listed_slaves(|_| ());
         if self.config.role() == Role::Slave {
             tracing::info!(
@@ -328,9 +333,9 @@ impl Leader {
                 self.groups.set_held(false);
             }
             self.change_listed_slaves(Slaves::pair);
-            self.save_pairing(None)
-                .await
-                .unwrap_or_else(|error| tracing::debug!("the pairing was not saved: {error}"));
+            if let Err(error) = self.save_pairing(None).await {
+                tracing::debug!("the pairing was not saved: {error}");
+            }
         }
         self.groups.set_held(false);
     }
@@ -338,41 +343,40 @@ impl Leader {
     /// Brings the log up to date with which slave is waited for, and with how far it has confirmed. A master
     /// that has a slave, or needs one, also logs `stopped`.
     async fn save_pairing(&self, stopped: Option<Event>) -> Result<()> {
-        let (pairing, revealed, lineage) = (
-            self.slaves.lock().pairing.clone(),
-            self.log.store.visible_end(),
-            Arc::clone(&self.log.store.state().lineage),
-        );
-        let replicated = (pairing.waits_for_slave() && revealed > lineage.replicated)
-            .then_some(Event::Replicated(revealed.0));
-        let stopped = stopped.filter(|_| pairing.sync || pairing.slave_id.is_some());
-        if replicated.is_none()
-            && stopped.is_none()
-            && (Pairing {
+        let (pairing, visible_end, lineage) = {
+            let slaves = self.slaves.lock();
+            let visible_end = self.log.store.visible_end();
+            let lineage = Arc::clone(&self.log.store.state().lineage);
+            (slaves.pairing.clone(), visible_end, lineage)
+        };
+        let replicated = (pairing.waits_for_slave() && visible_end > lineage.replicated)
+            .then_some(Event::Replicated(visible_end.0));
+        let has_or_needs_slave = pairing.sync || pairing.slave_id.is_some();
+        let stopped = if has_or_needs_slave { stopped } else { None };
+        let is_pairing_logged = lineage.pairing
+            == Pairing {
                 since: lineage.pairing.since,
-                ..pairing.clone()
-            }) == lineage.pairing
-        {
+                ..pairing
+            };
+        if replicated.is_none() && stopped.is_none() && is_pairing_logged {
             return Ok(());
         }
         let _saving = self.pairing_changes.lock().await;
         let pairing = self.slaves.lock().pairing.clone();
         self.log
             .write(0, move |writer| {
-                append_events(
-                    writer,
-                    &pairing_event(writer, pairing)
-                        .into_iter()
-                        .chain(replicated)
-                        .chain(stopped)
-                        .collect::<Vec<_>>(),
-                )
+                let mut events = Vec::new();
+                events.extend(pairing_event(writer, pairing));
+                events.extend(replicated);
+                events.extend(stopped);
+                append_events(writer, &events)
             })
             .await
     }
 
     pub(super) fn log_summary(&self) -> LogSummary {
-        // Only the log's end moves on a master. A job would give an exact pair, but could have to wait for a slave.
+        // The state and the end are read apart, which is enough since a master's epochs do not change. A job would
+        // read both at one moment, but could have to wait for a slave.
         summarise(
             &self.log,
             &self.peers,
@@ -425,7 +429,8 @@ impl Leader {
     }
 
     pub(super) fn admit_slave(&self, slave: &LogSummary) -> Result<Link<'_>> {
-        let (slave_id, link_id) = (slave.id(), fastrand::u64(..));
+        let slave_id = slave.id();
+        let link_id = fastrand::u64(..);
         mrmq_transport::check_address(slave.address())?;
         self.change_listed_slaves(|slaves| {
             if slaves.linked.len() >= MAX_SLAVES {

@@ -25,6 +25,12 @@ const RECENT_BYTES: u64 = 64 << 20;
 /// Pieces that a follower has queued for its writer. The store's queue bounds their bytes.
 const PIECES_IN_FLIGHT: usize = 256;
 
+/// The one piece at a time whose round trip is measured.
+struct TimedPiece {
+    end: u64,
+    sent_at: Instant,
+}
+
 fn silent(who: &str, limit: Duration) -> Error {
     Error::TryAgain(format!("the {who} has been silent for {limit:?}"))
 }
@@ -74,9 +80,9 @@ impl Replication {
             }
         }
 
-        let (sent, mut held) = (AtomicU64::new(theirs.end), theirs.end);
-        // One piece at a time is timed: where it ends, and when it was sent.
-        let timed = Mutex::new(None::<(u64, Instant)>);
+        let sent = AtomicU64::new(theirs.end);
+        let mut held = theirs.end;
+        let timed = Mutex::new(None::<TimedPiece>);
         let slave = match &self.side {
             Side::Leader(leader) => Some(leader.admit_slave(&theirs)?),
             Side::Follower(_) => None,
@@ -98,7 +104,8 @@ impl Replication {
                     "the follower cannot hold the log up to {claimed}"
                 );
                 held = claimed;
-                if let Some((_, sent_at)) = timed.lock().take_if(|(end, _)| *end <= held) {
+                let acknowledged = timed.lock().take_if(|piece| piece.end <= held);
+                if let Some(TimedPiece { sent_at, .. }) = acknowledged {
                     self.metrics
                         .replication_seconds
                         .observe(sent_at.elapsed().as_secs_f64());
@@ -112,47 +119,32 @@ impl Replication {
         }
     }
 
+    /// Sends the log from `sent` on, and advances `sent`. A master waits for more, and sends an empty piece as a
+    /// heartbeat if none comes. A follower stops at the end of its log.
     async fn send_pieces(
         &self,
         sent: &AtomicU64,
-        timed: &Mutex<Option<(u64, Instant)>>,
+        timed: &Mutex<Option<TimedPiece>>,
         pieces: &mpsc::Sender<LogPiece>,
     ) -> Result<()> {
         let mut next = Position(sent.load(Ordering::Relaxed));
         while let Ok(slot) = pieces.reserve().await {
             if self.log.is_master() {
-                drop(
-                    timeout(
-                        self.config.slave_timeout / 4,
-                        self.log.store.copyable_beyond(next),
-                    )
-                    .await,
-                );
+                let heartbeat_interval = self.config.slave_timeout / 4;
+                _ = timeout(heartbeat_interval, self.log.store.copyable_beyond(next)).await;
             }
             let end = self.log.store.copyable_end();
             if !self.log.is_master() && next >= end {
                 break;
             }
-            let piece;
-            (piece, next) = match end - next < RECENT_BYTES {
-                true => self.log.store.reader().log_chunk(next, end, PAGE_BYTES)?,
-                // The copy makes this thread, rather than the connection's, wait for the disk.
-                false => {
-                    let read = self.log.read(move |log| {
-                        let (piece, next) = log.log_chunk(next, end, PAGE_BYTES)?;
-                        Ok((
-                            LogChunk {
-                                bytes: Bytes::copy_from_slice(&piece.bytes),
-                                ..piece
-                            },
-                            next,
-                        ))
-                    });
-                    read.await?
-                }
-            };
-            if sent.swap(next.0, Ordering::Relaxed) < next.0 {
-                timed.lock().get_or_insert_with(|| (next.0, Instant::now()));
+            let (piece, piece_end) = self.read_piece(next, end).await?;
+            next = piece_end;
+            let sent_before = sent.swap(next.0, Ordering::Relaxed);
+            if sent_before < next.0 {
+                timed.lock().get_or_insert_with(|| TimedPiece {
+                    end: next.0,
+                    sent_at: Instant::now(),
+                });
             }
             slot.send(LogPiece {
                 start: piece.start.0,
@@ -161,6 +153,21 @@ impl Replication {
             });
         }
         Ok(())
+    }
+
+    /// Reads one piece of the log between `start` and `end`. Also returns where the next piece starts.
+    async fn read_piece(&self, start: Position, end: Position) -> Result<(LogChunk, Position)> {
+        if end - start < RECENT_BYTES {
+            return Ok(self.log.store.reader().log_chunk(start, end, PAGE_BYTES)?);
+        }
+        self.log
+            .read(move |log| {
+                let (piece, next) = log.log_chunk(start, end, PAGE_BYTES)?;
+                // Copying the mapped bytes makes this thread, rather than the connection's, wait for the disk.
+                let bytes = Bytes::copy_from_slice(&piece.bytes);
+                Ok((LogChunk { bytes, ..piece }, next))
+            })
+            .await
     }
 }
 
@@ -177,23 +184,22 @@ impl Follower {
 
     /// The follower's end: copies until the source has no more, or the link breaks.
     pub(super) async fn follow(&self, source: &LogSummary, mine: LogSummary) -> Result<()> {
-        let (silence_limit, broken) = (self.config.slave_timeout, |status| {
-            Error::TryAgain(describe(&status))
-        });
-        let may_lack_acknowledged = mine.end
-            < if source.is_master() {
-                source.confirmed
-            } else {
-                source.end
-            };
+        let silence_limit = self.config.slave_timeout;
+        let broken = |status| Error::TryAgain(describe(&status));
+        let acknowledged_end = if source.is_master() {
+            source.confirmed
+        } else {
+            source.end
+        };
+        let may_lack_acknowledged = mine.end < acknowledged_end;
         let mut is_partial = mine.partial || may_lack_acknowledged;
         self.set_partial(is_partial).await?;
         source.epochs.clone_into(&mut self.source_epochs.lock());
         let (requests, outbound) = mpsc::channel(PIECES_IN_FLIGHT);
-        drop(requests.try_send(FollowRequest {
+        _ = requests.try_send(FollowRequest {
             held: mine.end,
             follower: Some(mine),
-        }));
+        });
         let mut client = self.peers.dialer().connect(source.address())?.replica();
         let opened = timeout(silence_limit, client.follow(ReceiverStream::new(outbound))).await;
         let mut pieces = opened
@@ -216,7 +222,7 @@ impl Follower {
                 let job = self.log.store.submit(piece.bytes.len(), move |writer| {
                     writer.append_copy(&piece).map(|()| writer.end())
                 });
-                drop(queued.send(job.await?).await);
+                _ = queued.send(job.await?).await;
             }
             Ok::<_, Error>(())
         };
@@ -227,21 +233,21 @@ impl Follower {
                     self.set_partial(false).await?;
                     is_partial = false;
                 }
-                self.has_followed
-                    .fetch_or(source.is_master(), Ordering::Relaxed);
+                if source.is_master() {
+                    self.has_followed.store(true, Ordering::Relaxed);
+                }
                 self.status.set_problem(None);
-                // If the stream has broken, its other half will say why.
-                drop(
-                    requests
-                        .send(FollowRequest {
-                            follower: None,
-                            held,
-                        })
-                        .await,
-                );
+                // If the stream has broken, `copying` reports why.
+                _ = requests
+                    .send(FollowRequest {
+                        follower: None,
+                        held,
+                    })
+                    .await;
             }
             Ok(())
         };
-        tokio::try_join!(copying, acknowledging).map(drop)
+        tokio::try_join!(copying, acknowledging)?;
+        Ok(())
     }
 }

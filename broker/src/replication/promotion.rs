@@ -23,7 +23,7 @@ const STEP_DOWN_TIMEOUT: Duration = Duration::from_secs(6);
 
 type Promotion = (PromoteRequest, oneshot::Sender<Result<u64>>);
 
-/// Promotions go to the task that follows the master, since that must stop first.
+/// Passes requests for promotion to the follower's task, which must stop copying before it carries one out.
 pub(super) struct Promotions {
     asked: mpsc::Sender<Promotion>,
     pub requests: Mutex<mpsc::Receiver<Promotion>>,
@@ -54,6 +54,8 @@ impl Follower {
         }
     }
 
+    /// Carries out a promotion: gathers the group's log, checks that nothing acknowledged is lost, logs an epoch at a
+    /// new term, and restarts as the master. Returns that term.
     pub(super) async fn take_over(
         self: &Arc<Self>,
         PromoteRequest { alone, force }: PromoteRequest,
@@ -126,10 +128,8 @@ impl Follower {
 
     /// Copies whatever the others have and this broker lacks. A live master steps down first, so that it loses nothing.
     async fn gather_log(&self) -> Result<GroupLogs> {
-        let (mut logs, deadline) = (
-            self.probe_peers().await?,
-            Instant::now() + STEP_DOWN_TIMEOUT,
-        );
+        let mut logs = self.probe_peers().await?;
+        let deadline = Instant::now() + STEP_DOWN_TIMEOUT;
         if let Some(master) = logs.master().cloned() {
             if logs.mine.plan(&master) != Plan::Copy {
                 return Err(Error::Conflict(

@@ -1,7 +1,7 @@
 //! A slave that serves consumers while its master is away.
 //!
-//! It cannot write to the log, so the delivery engine's events are applied to an *overlay*, a copy of the state.
-//! What they added up to is forwarded when the master returns.
+//! A slave cannot write to the log, so the delivery engine's events are applied to an *overlay*, a copy of the state.
+//! The progress in the overlay is forwarded to the master when that returns.
 
 use std::time::Duration;
 
@@ -31,8 +31,8 @@ impl Follower {
         }
     }
 
-    /// Stops leasing, and returns what has been done so far. The members stay, so that none goes to the master
-    /// before this has.
+    /// Stops leasing, and returns the consumers' progress so far. The members stay connected, so that none reaches the
+    /// master before its progress does.
     async fn drain(&self) -> Result<SlaveProgress> {
         let membership = self.groups.membership.lock().await;
         self.set_standing_in(false);
@@ -48,7 +48,7 @@ impl Follower {
         })
     }
 
-    /// Ends every session, and returns all that was done here.
+    /// Ends every session, and returns all the progress that consumers made on this broker.
     pub(super) async fn stand_down(&self) -> Result<SlaveProgress> {
         self.drain().await?;
         wait_briefly_while(|| self.groups.disconnect_members()).await;
@@ -67,7 +67,8 @@ impl Follower {
             let mut client = self.peers.connection(master.address())?.replica();
             match timeout(FORWARD_TIMEOUT, client.forward_progress(progress)).await {
                 Ok(Ok(_)) => Ok(()),
-                // Replication must not wait on what can never be taken. Those messages are delivered again.
+                // The master will never accept this progress, and replication must not wait for it. The messages
+                // that it covers are delivered again.
                 Ok(Err(status))
                     if matches!(
                         status.code(),

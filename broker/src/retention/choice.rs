@@ -10,25 +10,26 @@ use rangemap::RangeSet;
 use super::needs::Needs;
 use crate::error::Result;
 use crate::limits::MAX_SURVIVORS;
-use crate::model::state::State;
+use crate::model::state::{EVERY_OFFSET, State};
 
+/// A trim is worthwhile if it frees this many bytes for each that it appends.
 const FREED_PER_COPIED: u64 = 10;
-/// The same while space is short, or the log is over its size.
+/// Replaces [`FREED_PER_COPIED`] while space is short, or the log is over its size.
 const FREED_PER_COPIED_IF_URGENT: u64 = 2;
-/// What a trim appends for each survivor besides the record: its wrapper, and its entries in the image.
+/// What a trim appends for each survivor besides the record: its wrapper, and its entries in the snapshot.
 const SURVIVOR_OVERHEAD_BYTES: u64 = 80;
 /// How many waiting messages are read to guess the size of them all.
 const SAMPLES: usize = 32;
 
 pub(super) struct TrimInputs {
     pub segments: Vec<Range<Position>>,
-    /// Nothing after this may go.
+    /// The log after this position is not trimmed.
     pub limit: Position,
-    /// Going this far is enough. Otherwise it goes as far as it can.
+    /// For an urgent trim, the new start that would free enough. Without it, a trim goes as far as it can.
     pub wanted: Option<Position>,
     /// The segment that is being written may be ended.
     pub may_roll: bool,
-    pub image_bytes: u64,
+    pub snapshot_bytes: u64,
     /// How much the disk can still take.
     pub room_bytes: u64,
 }
@@ -37,20 +38,31 @@ pub(super) enum Choice {
     Wait,
     /// End the last segment, so that the next look can trim it.
     Roll,
-    /// With the log's new start.
+    /// Trim the log, so that it starts at this position.
     Trim(Position, Trim),
 }
 
+/// Estimates what a trim would append: its survivors, and a snapshot.
 struct TrimCost<'a> {
     log: &'a Reader,
     kept: BTreeMap<QueueKey, RangeSet<Offset>>,
-    /// Of the timers and the undecided transactions.
+    /// The positions of the timers and the undecided transactions. It is empty until `choose` needs them.
     waiting: Vec<Position>,
     start: Position,
-    image_bytes: u64,
+    snapshot_bytes: u64,
     freed_per_copied: u64,
 }
 
+/// Decides whether to trim the log, and how far.
+///
+/// A trim deletes whole segments from the start of the log, after it has copied their survivors to the end. So the
+/// new start is the end of a sealed segment, and it is chosen in three steps:
+///
+/// 1. Try a few ends in order of preference, and keep those that are worthwhile when only queued messages are counted.
+/// 2. Count the timers and the undecided transactions too. The first end that is still worthwhile is the goal.
+/// 3. Go as far towards the goal as the disk has room for the copies. The next look goes on from there.
+///
+/// If that gives no trim, but trimming the segment being written would be worthwhile, the choice is to end it.
 pub(super) fn choose(
     log: &Reader,
     state: &State,
@@ -62,7 +74,7 @@ pub(super) fn choose(
         limit,
         wanted,
         may_roll,
-        image_bytes,
+        snapshot_bytes,
         room_bytes,
     } = inputs;
     let Some((last, sealed)) = segments.split_last() else {
@@ -73,7 +85,7 @@ pub(super) fn choose(
         kept: needs.kept(log, &state.catalog),
         waiting: Vec::new(),
         start: segments[0].start,
-        image_bytes: *image_bytes,
+        snapshot_bytes: *snapshot_bytes,
         freed_per_copied: if wanted.is_some() {
             FREED_PER_COPIED_IF_URGENT
         } else {
@@ -81,71 +93,71 @@ pub(super) fn choose(
         },
     };
 
-    // A few are enough to try, since the next look goes on from there.
     let ends: Vec<_> = sealed
         .iter()
         .map(|segment| segment.end)
         .filter(|end| end <= limit)
         .collect();
-    let enough = wanted.map_or(ends.len(), |wanted| {
-        ends.partition_point(|end| *end < wanted)
-    });
-    let is_tried = |index: &usize| {
-        (index + 1).is_power_of_two() || index + 1 == ends.len() || *index == enough
-    };
-    let in_order_of_preference = (enough..ends.len())
-        .chain((0..enough).rev())
-        .filter(is_tried);
     // Listing the timers is the dearest part, so it is left until the messages alone would allow a trim.
-    let affordable: Vec<_> = in_order_of_preference
-        .map(|index| ends[index])
-        .filter(|end| cost.is_worthwhile(*end))
-        .collect();
+    let mut candidates = ends_to_try(&ends, *wanted);
+    candidates.retain(|end| cost.is_worthwhile(*end));
     let may_roll = *may_roll && cost.would_drop_from(last) && cost.is_worthwhile(last.end);
-    if !affordable.is_empty() || may_roll {
+    if !candidates.is_empty() || may_roll {
         cost.waiting = state
             .timers
             .positions()
             .chain(state.transactions.undecided.keys().copied())
             .collect();
     }
-    // Units do not pack segments tightly, so half the room is left over, unless not even one segment could then go.
-    let step_towards = |goal: Position| {
-        let fitting =
-            ends.partition_point(|end| *end <= goal && cost.costs_at_most(*end, room_bytes / 2));
-        ends[..fitting]
-            .last()
-            .or(ends
-                .first()
-                .filter(|end| cost.costs_at_most(**end, *room_bytes)))
-            .copied()
+    let goal = candidates.into_iter().find(|end| cost.is_worthwhile(*end));
+    if let Some(goal) = goal
+        && let Some(start) = cost.step_towards(goal, &ends, *room_bytes)
+    {
+        let kept = |key| match cost.kept.get(&key) {
+            Some(kept) => kept.iter().cloned().collect(),
+            None => vec![EVERY_OFFSET],
+        };
+        let trim = log.plan_trim(start, cost.waiting, kept)?;
+        return Ok(Choice::Trim(start, trim));
+    }
+    if may_roll && cost.is_worthwhile(last.end) {
+        return Ok(Choice::Roll);
+    }
+    Ok(Choice::Wait)
+}
+
+/// The segment ends to try as the log's new start, the best first: those that reach `wanted`, nearest first, and then
+/// the others, furthest first.
+///
+/// A few are enough, since the next look goes on from the one that is chosen. They are the 1st, 2nd, 4th, 8th and so
+/// on, the last, and the first that reaches `wanted`.
+fn ends_to_try(ends: &[Position], wanted: Option<Position>) -> Vec<Position> {
+    let enough = match wanted {
+        Some(wanted) => ends.partition_point(|end| *end < wanted),
+        None => ends.len(),
     };
-    Ok(
-        match affordable
-            .into_iter()
-            .find(|end| cost.is_worthwhile(*end))
-            .and_then(step_towards)
-        {
-            Some(start) => {
-                let kept = |key| {
-                    cost.kept
-                        .get(&key)
-                        .map_or(vec![crate::model::state::EVERY_OFFSET], |kept| {
-                            kept.iter().cloned().collect()
-                        })
-                };
-                Choice::Trim(
-                    start,
-                    log.plan_trim(start, std::mem::take(&mut cost.waiting), kept)?,
-                )
-            }
-            None if may_roll && cost.is_worthwhile(last.end) => Choice::Roll,
-            None => Choice::Wait,
-        },
-    )
+    let is_tried = |index: &usize| {
+        (index + 1).is_power_of_two() || index + 1 == ends.len() || *index == enough
+    };
+    (enough..ends.len())
+        .chain((0..enough).rev())
+        .filter(is_tried)
+        .map(|index| ends[index])
+        .collect()
 }
 
 impl TrimCost<'_> {
+    /// The furthest of `ends`, up to `goal`, whose copies fit on the disk. Units do not pack segments tightly, so half
+    /// of `room_bytes` is left over, unless not even one segment could then be trimmed.
+    fn step_towards(&self, goal: Position, ends: &[Position], room_bytes: u64) -> Option<Position> {
+        let fitting =
+            ends.partition_point(|end| *end <= goal && self.costs_at_most(*end, room_bytes / 2));
+        let first_if_it_fits = ends
+            .first()
+            .filter(|end| self.costs_at_most(**end, room_bytes));
+        ends[..fitting].last().or(first_if_it_fits).copied()
+    }
+
     /// What each queue would need copied from before a position.
     fn kept_before(&self, end: Position) -> impl Iterator<Item = Extent> {
         self.kept.iter().filter_map(move |(key, kept)| {
@@ -163,17 +175,16 @@ impl TrimCost<'_> {
         })
     }
 
+    /// Whether any queue has a message, from the start of `segment` on, that is stored and need not be kept.
     fn would_drop_from(&self, segment: &Range<Position>) -> bool {
         self.kept.iter().any(|(key, kept)| {
             let from = self.log.queue(*key).map_or(Offset(0), |mut queue| {
                 queue.offset_at_position(segment.start)
             });
-            let (gone, in_segment) = (
-                self.log.trimmed_ranges(*key),
-                from..self.log.end_offset(*key).max(from),
-            );
+            let trimmed = self.log.trimmed_ranges(*key);
+            let in_segment = from..self.log.end_offset(*key).max(from);
             kept.gaps(&in_segment)
-                .any(|dropped| !gone.contains(&dropped))
+                .any(|dropped| !trimmed.contains(&dropped))
         })
     }
 
@@ -181,6 +192,7 @@ impl TrimCost<'_> {
         self.costs_at_most(end, (end - self.start) / self.freed_per_copied)
     }
 
+    /// Whether a trim up to `end` appends at most `allowed_bytes`, and has no more survivors than a trim may.
     fn costs_at_most(&self, end: Position, allowed_bytes: u64) -> bool {
         let is_within = |Extent { messages, bytes }: &Extent| {
             bytes + messages * SURVIVOR_OVERHEAD_BYTES <= allowed_bytes
@@ -188,16 +200,19 @@ impl TrimCost<'_> {
         };
         let mut cost = Extent {
             messages: 0,
-            bytes: self.image_bytes,
+            bytes: self.snapshot_bytes,
         };
-        self.kept_before(end)
-            .chain(std::iter::once_with(|| self.waiting_before(end)))
-            .all(|more| {
-                cost += more;
-                is_within(&cost)
-            })
+        for kept in self.kept_before(end) {
+            cost += kept;
+            if !is_within(&cost) {
+                return false;
+            }
+        }
+        cost += self.waiting_before(end);
+        is_within(&cost)
     }
 
+    /// The timers and undecided transactions that are stored before `end`. Their size is estimated from a sample.
     fn waiting_before(&self, end: Position) -> Extent {
         let locate = self.log.locator();
         let before: Vec<_> = self

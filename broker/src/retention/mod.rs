@@ -1,6 +1,7 @@
 //! Removing what nobody needs any more. The store does the trimming; this decides when, and what stays.
 //!
 //! `needs` says which messages must be kept, and `choice` how far the log can be trimmed at a cost that is worthwhile.
+//! One round of deciding is called a *look*.
 
 mod choice;
 mod needs;
@@ -26,13 +27,13 @@ use crate::model::event::{Attendance, Event};
 use crate::model::state::GroupName;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
-/// Unless it is urgent, looking takes at most one part in this many of the time.
+/// Unless a trim is urgent, the pause after a look is this many times as long as the look took.
 const PAUSE_PER_LOOK: u32 = 200;
-/// But one look that a busy machine has slowed must not leave data lying for long beyond its time.
+/// The fewest looks in one retention time, so that one slow look does not leave old data in the log for long.
 const LOOKS_PER_RETENTION: u32 = 10;
 /// Space is short when fewer than this many more segments would fit.
 const COMFORTABLE_SEGMENTS: u64 = 4;
-/// The segment being written is ended early, so that it can go, at most this often.
+/// The segment being written is ended early, so that it can be trimmed, at most this often.
 const EARLY_ROLL_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// How much of the log the slave that is furthest behind holds. A trim leaves the rest, unless space is short.
@@ -91,13 +92,16 @@ impl Retention {
                 .await
                 .err()
                 .map(|error| error.to_string());
-            if let Some(error) = error.as_ref().filter(|_| error != last_error) {
+            if error != last_error
+                && let Some(error) = &error
+            {
                 tracing::warn!("old data is not being removed: {error}");
             }
             last_error = error;
         }
     }
 
+    /// Sets or clears the reason that clients are given for a full disk, and logs when the shortage begins or ends.
     async fn note_shortage(&self, is_refusing: bool) -> Result<()> {
         let mut holder = None;
         if is_refusing {
@@ -126,7 +130,8 @@ impl Retention {
                 cause
             }
         });
-        match (self.log.shortage.replace(for_clients), cause) {
+        let previous = self.log.shortage.replace(for_clients);
+        match (previous, cause) {
             (None, Some(cause)) => tracing::error!("{cause}"),
             (Some(_), None) => tracing::info!("the disk has room again"),
             _ => {}
@@ -136,29 +141,25 @@ impl Retention {
 
     /// Notes since when each named broadcast instance has been away.
     async fn note_absent_instances(&self) -> Result<()> {
-        let (groups, now_ms) = (
-            self.log.store.state().catalog.groups.clone(),
-            self.clock.steady().0,
-        );
-        let named = groups.iter().filter(|(name, _)| {
-            GroupName(name).is_instance() && !GroupName(name).is_unnamed_instance()
-        });
-        let changes: Vec<_> = named
-            .map(|(name, group)| {
-                (
-                    name.clone(),
-                    !self.groups.has_members(name),
-                    group.attendance.away_since_ms.is_some(),
-                )
-            })
-            .filter(|(_, is_away, was_away)| is_away != was_away)
-            .collect();
+        let groups = self.log.store.state().catalog.groups.clone();
+        let now_ms = self.clock.steady().0;
+        let mut changes = Vec::new();
+        for (name, group) in &groups {
+            if !GroupName(name).is_instance() || GroupName(name).is_unnamed_instance() {
+                continue;
+            }
+            let is_away = !self.groups.has_members(name);
+            let was_away = group.attendance.away_since_ms.is_some();
+            if is_away != was_away {
+                changes.push((name.clone(), is_away));
+            }
+        }
         if changes.is_empty() {
             return Ok(());
         }
         self.log
             .write_events(move |state| {
-                let event = |(name, is_away, _): (String, bool, bool)| {
+                let event = |(name, is_away): (String, bool)| {
                     let known = state.catalog.groups.get(&name)?.attendance.clone();
                     Some(Event::Attended(Attendance {
                         group: name,
@@ -173,21 +174,31 @@ impl Retention {
 }
 
 impl Trimmer {
+    /// One look: decides whether to trim the log or to end its last segment, and does so.
+    ///
+    /// A trim is *urgent* if the disk is short of space or the log is over its size. An urgent look does not wait for
+    /// `next_look`, and may trim what a slave has yet to copy. Any other leaves that, and all that was written since
+    /// the previous look.
+    ///
+    /// The consumers' progress is saved first, so that the choice sees what they have finished. The choice reads the
+    /// log, so it is made on a blocking thread, and the time that it takes sets the pause before the next look.
     async fn run_once(&mut self) -> Result<()> {
-        let (retention, began) = (Arc::clone(&self.retention), self.retention.clock.steady());
-        let (segments, config) = (retention.log.store.reader().segments(), &retention.config);
+        let retention = Arc::clone(&self.retention);
+        let config = &retention.config;
+        let began = retention.clock.steady();
+        let segments = retention.log.store.reader().segments();
         let start = segments.first().map_or(Position(0), |first| first.start);
         let lacking_bytes = (COMFORTABLE_SEGMENTS * config.store.segment_bytes)
             .saturating_sub(retention.log.store.disk_space()?.available_bytes);
-        let excess_bytes = segments
-            .last()
-            .zip(config.max_log_bytes)
-            .map_or(0, |(last, max)| (last.end - start).saturating_sub(max));
+        let excess_bytes = match (segments.last(), config.max_log_bytes) {
+            (Some(last), Some(max)) => (last.end - start).saturating_sub(max),
+            _ => 0,
+        };
         let is_urgent = lacking_bytes > 0 || excess_bytes > 0;
         if began < self.next_look && !is_urgent && retention.log.shortage.cause().is_none() {
             return Ok(());
         }
-        // Once this is answered, the state and the queues have all that is in those segments, bar the last.
+        // Once this job is answered, the state and the queues have all that is in `segments`, except in the last.
         let (is_refusing, room_bytes) = retention
             .log
             .write(0, |writer| {
@@ -195,7 +206,7 @@ impl Trimmer {
             })
             .await?;
         retention.note_shortage(is_refusing).await?;
-        // With the disk full, these may fail, and a trim is what would cure that.
+        // These two writes may fail on a full disk. A trim would cure that, so their error is returned only at the end.
         let noted = retention
             .note_absent_instances()
             .await
@@ -211,25 +222,27 @@ impl Trimmer {
             },
             wanted: is_urgent.then(|| start + lacking_bytes.max(excess_bytes)),
             may_roll: is_refusing || retention.clock.steady() >= self.next_early_roll,
-            image_bytes: retention.log.store.snapshot_bytes(),
+            snapshot_bytes: retention.log.store.snapshot_bytes(),
             room_bytes,
         };
-        let (state, surveyor) = (retention.log.store.state(), Arc::clone(&retention));
+        let state = retention.log.store.state();
+        let surveyor = Arc::clone(&retention);
         let look = retention.log.read(move |log| {
             // Only the survey is timed: a wait for the disk costs nothing, and says nothing of the next look.
             let surveying = Instant::now();
-            let over_size = inputs
-                .segments
-                .iter()
-                .map(|segment| segment.end)
-                .find(|end| *end - start >= excess_bytes);
-            let over_size = over_size.filter(|_| excess_bytes > 0);
+            // The first segment end that would bring the log within its size.
+            let over_size = if excess_bytes > 0 {
+                inputs
+                    .segments
+                    .iter()
+                    .map(|segment| segment.end)
+                    .find(|end| *end - start >= excess_bytes)
+            } else {
+                None
+            };
             let needs = Needs::survey(&surveyor, log, &state, lacking_bytes > 0, over_size)?;
-            Ok((
-                choice::choose(log, &state, &needs, &inputs)?,
-                needs,
-                surveying.elapsed(),
-            ))
+            let choice = choice::choose(log, &state, &needs, &inputs)?;
+            Ok((choice, needs, surveying.elapsed()))
         });
         let (choice, needs, cost) = look.await?;
         let pause = (cost * PAUSE_PER_LOOK).min(config.retention / LOOKS_PER_RETENTION);
@@ -240,10 +253,8 @@ impl Trimmer {
                 let interval = EARLY_ROLL_INTERVAL
                     .min(config.retention)
                     .min(config.max_age.unwrap_or(Duration::MAX));
-                (self.next_early_roll, self.next_look) = (
-                    retention.clock.steady_after(interval.as_millis() as u64),
-                    began,
-                );
+                self.next_early_roll = retention.clock.steady_after(interval.as_millis() as u64);
+                self.next_look = began;
                 retention.log.write(0, |writer| Ok(writer.roll()?)).await?;
             }
             Choice::Trim(start, trim) => {
@@ -254,6 +265,7 @@ impl Trimmer {
         noted
     }
 
+    /// Copies the survivors forward, and then logs the trim in one unit with what it takes from each group.
     async fn trim(&self, start: Position, mut trim: Trim, needs: Needs) -> Result<()> {
         self.retention.log.store.copy_survivors(&mut trim).await?;
         let log = self.retention.log.store.reader().clone();
@@ -268,7 +280,9 @@ impl Trimmer {
                 .chain([Event::Trimmed(start.0)])
                 .collect();
             writer.trim(trim, |unit| {
-                events.iter().for_each(|event| _ = event.log(unit))
+                for event in &events {
+                    event.log(unit);
+                }
             })?;
             Ok(losses)
         });

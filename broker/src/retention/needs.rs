@@ -16,9 +16,9 @@ use crate::model::state::{Catalog, EVERY_OFFSET, Group, GroupName, State, Topic}
 /// Where the times that matter fall in one queue.
 #[derive(Clone, Copy, Default)]
 struct Cutoffs {
-    /// What is before this goes, whoever wants it.
+    /// Messages before this offset are removed, even if a group wants them.
     floor: Offset,
-    /// What is from this on stays, even if nobody wants it.
+    /// Messages from this offset on stay, even if no group wants them.
     young: Offset,
     /// A broadcast instance that has been away since before this time holds nothing.
     oldest_absence: SteadyMs,
@@ -35,13 +35,13 @@ struct Rule<'a> {
     keeps_all: bool,
 }
 
-/// The part of the answer that takes reading the log. The rest is worked out from a catalog, so that it can be
-/// done again on the writer.
+/// The cutoffs of each queue, which take reading the log to find. What the groups want is worked out from a catalog
+/// each time, so that the writer can check it again just before a trim.
 pub(super) struct Needs(BTreeMap<QueueKey, Cutoffs>);
 
 /// What a trim takes from one group.
 pub(super) struct Loss {
-    /// As it is afterwards.
+    /// The group's counts of missed messages, with this loss added.
     pub attendance: Attendance,
     pub messages: u64,
     dead_letters: Vec<Range<Offset>>,
@@ -49,14 +49,13 @@ pub(super) struct Loss {
 
 impl Loss {
     pub(super) fn events(&self) -> [Event; 2] {
-        let (group, offsets) = (
-            self.attendance.group.clone(),
-            self.dead_letters
-                .iter()
-                .cloned()
-                .map(stored_range)
-                .collect(),
-        );
+        let group = self.attendance.group.clone();
+        let offsets = self
+            .dead_letters
+            .iter()
+            .cloned()
+            .map(stored_range)
+            .collect();
         [
             Event::Attended(self.attendance.clone()),
             Event::DeadLettersCleared(DeadLettersCleared { group, offsets }),
@@ -65,7 +64,8 @@ impl Loss {
 }
 
 impl Needs {
-    /// If space `is_short`, age keeps nothing that has a group. Nothing is kept from before `over_size`.
+    /// Finds each queue's cutoffs. If space `is_short`, a topic that has a group keeps no message merely for being
+    /// young. Messages before the position `over_size` are removed even if a group wants them.
     pub(super) fn survey(
         retention: &Retention,
         log: &Reader,
@@ -192,10 +192,11 @@ impl Needs {
                         .away_since_ms
                         .is_none_or(|since| since >= cutoffs.oldest_absence.0)
                 };
-                kept.get_mut(&key)
-                    .filter(|_| self.0.get(&key).is_some_and(is_holding))
-                    .into_iter()
-                    .for_each(|kept| kept.extend(wanted.iter().cloned()));
+                if self.0.get(&key).is_some_and(is_holding)
+                    && let Some(kept) = kept.get_mut(&key)
+                {
+                    kept.extend(wanted.iter().cloned());
+                }
             }
         }
         for ((key, kept), cutoffs) in kept.iter_mut().zip(self.0.values()) {
@@ -203,18 +204,21 @@ impl Needs {
                 .trimmed_ranges(*key)
                 .into_iter()
                 .chain([Offset(0)..cutoffs.floor]);
-            removed
-                .filter(|offsets| !offsets.is_empty())
-                .for_each(|offsets| kept.remove(offsets));
+            for offsets in removed {
+                if !offsets.is_empty() {
+                    kept.remove(offsets);
+                }
+            }
         }
         kept
     }
 
+    /// What `trim` takes from each group that still wanted some of it.
     /// `None` if the trim would take something that must stay.
     pub(super) fn losses(&self, log: &Reader, catalog: &Catalog, trim: &Trim) -> Option<Vec<Loss>> {
         let taken_of = |key, offsets: &RangeSet<Offset>| {
-            let gone: RangeSet<_> = trim.trimmed_ranges(key).into_iter().collect();
-            offsets.intersection(&gone).collect::<Vec<_>>()
+            let trimmed: RangeSet<_> = trim.trimmed_ranges(key).into_iter().collect();
+            offsets.intersection(&trimmed).collect::<Vec<_>>()
         };
         if self
             .kept(log, catalog)
@@ -224,18 +228,17 @@ impl Needs {
             return None;
         }
         let loss = |(name, group): (&String, &std::sync::Arc<Group>)| {
-            let (mut messages, mut dead_letters) = (0, Vec::new());
+            let mut messages = 0;
+            let mut dead_letters = Vec::new();
             for (key, wanted) in wanted_by(log, catalog, group) {
                 let taken = taken_of(key, &wanted);
                 messages += taken
                     .iter()
                     .map(|offsets| offsets.end - offsets.start)
                     .sum::<u64>();
-                dead_letters.extend(
-                    taken
-                        .into_iter()
-                        .filter(|_| key == group.dead_letter_queue()),
-                );
+                if key == group.dead_letter_queue() {
+                    dead_letters.extend(taken);
+                }
             }
             let Attendance {
                 missed,
@@ -259,7 +262,7 @@ impl Needs {
     }
 }
 
-/// All that a group has yet to consume, to retry, or to be told what to do with.
+/// The offsets in each queue that a group still wants: its unconsumed messages, its retries and its dead letters.
 fn wanted_by<'a>(
     log: &'a Reader,
     catalog: &'a Catalog,

@@ -71,12 +71,10 @@ fn topic_usage(log: &Reader, state: &State) -> Vec<TopicUsage> {
                 .queue(key)
                 .map(|mut queue| queue.extent(offsets))
                 .unwrap_or_default();
-            (usage.messages, usage.bytes) =
-                (usage.messages + stored.messages, usage.bytes + stored.bytes);
-            (usage.received, usage.delayed) = (
-                usage.received + log.end_offset(key).0,
-                usage.delayed + state.timers.count_for(key),
-            );
+            usage.messages += stored.messages;
+            usage.bytes += stored.bytes;
+            usage.received += log.end_offset(key).0;
+            usage.delayed += state.timers.count_for(key);
         }
         usage
     };
@@ -94,8 +92,8 @@ fn group_usage(log: &Reader, catalog: &Catalog, now_ms: i64) -> Vec<GroupUsage> 
             .gaps(&all)
             .next()
             .and_then(|gap| queue.message(gap.start).ok());
-        (usage.messages, usage.bytes) =
-            (usage.messages + wanted.messages, usage.bytes + wanted.bytes);
+        usage.messages += wanted.messages;
+        usage.bytes += wanted.bytes;
         usage.done += all.end.0 - wanted.messages;
         usage.oldest_ms = usage
             .oldest_ms
@@ -114,9 +112,9 @@ fn group_usage(log: &Reader, catalog: &Catalog, now_ms: i64) -> Vec<GroupUsage> 
         };
         for (topic, subscription) in &group.subscriptions {
             let mut usage = of(topic.clone());
-            catalog
-                .queues_of(group, subscription)
-                .for_each(|view| add(&mut usage, view.key, &view.done(log)));
+            for view in catalog.queues_of(group, subscription) {
+                add(&mut usage, view.key, &view.done(log));
+            }
             usages.push(usage);
         }
         let mut dead = GroupUsage {
@@ -128,7 +126,9 @@ fn group_usage(log: &Reader, catalog: &Catalog, now_ms: i64) -> Vec<GroupUsage> 
             group.dead_letter_queue(),
             &group.cleared_dead_letters,
         );
-        usages.extend(Some(dead).filter(|dead| dead.messages > 0));
+        if dead.messages > 0 {
+            usages.push(dead);
+        }
     }
     usages
 }
