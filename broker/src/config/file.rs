@@ -10,40 +10,56 @@ use mrmq_transport::server::read_text_file;
 
 use super::Config;
 
-/// A key that can ask for something which this broker does not do: the one value that does not, and the reason.
-const GUARANTEES: [(&str, &str, &str); 8] = [
-    (
-        "aclEnable",
-        "false",
-        "access control is turned on by accessFile",
-    ),
-    (
-        "useTLS",
-        "false",
-        "a broker reaches other servers over TLS if it has a tlsCaFile",
-    ),
-    (
-        "enableDLegerCommitLog",
-        "false",
-        "there is no automatic failover; use a master and a slave, and `mrmq cluster promote`",
-    ),
-    (
-        "brokerPermission",
-        "6",
-        "make a broker group read-only with `mrmq cluster drain`",
-    ),
-    (
-        "rejectTransactionMessage",
-        "false",
-        "transactions are always taken",
-    ),
-    (
-        "startAcceptSendRequestTimeStamp",
-        "0",
-        "sends are taken from the start",
-    ),
-    ("enableLmq", "false", "there are no light message queues"),
-    ("enableMultiDispatch", "false", "a message enters one queue"),
+/// A key of RocketMQ's that can ask for something which this broker does not do.
+struct Unsupported {
+    key: &'static str,
+    /// The one value that asks for nothing of the kind, and so is accepted.
+    harmless_value: &'static str,
+    /// What the operator is told about any other value.
+    reason: &'static str,
+}
+
+const UNSUPPORTED: [Unsupported; 8] = [
+    Unsupported {
+        key: "aclEnable",
+        harmless_value: "false",
+        reason: "access control is turned on by accessFile",
+    },
+    Unsupported {
+        key: "useTLS",
+        harmless_value: "false",
+        reason: "a broker reaches other servers over TLS if it has a tlsCaFile",
+    },
+    Unsupported {
+        key: "enableDLegerCommitLog",
+        harmless_value: "false",
+        reason: "there is no automatic failover; use a master and a slave, and `mrmq cluster promote`",
+    },
+    Unsupported {
+        key: "brokerPermission",
+        harmless_value: "6",
+        reason: "make a broker group read-only with `mrmq cluster drain`",
+    },
+    Unsupported {
+        key: "rejectTransactionMessage",
+        harmless_value: "false",
+        reason: "transactions are always taken",
+    },
+    Unsupported {
+        key: "startAcceptSendRequestTimeStamp",
+        harmless_value: "0",
+        reason: "sends are taken from the start",
+    },
+    Unsupported {
+        key: "enableLmq",
+        harmless_value: "false",
+        reason: "there are no light message queues",
+    },
+    Unsupported {
+        key: "enableMultiDispatch",
+        harmless_value: "false",
+        reason: "a message enters one queue",
+    },
 ];
 
 /// The rest of RocketMQ 4.9's broker, store and network settings.
@@ -52,17 +68,21 @@ const IGNORED: &str = include_str!("ignored-keys.txt");
 pub(super) fn foreign_keys() -> impl Iterator<Item = &'static str> {
     IGNORED
         .split_whitespace()
-        .chain(GUARANTEES.iter().map(|(key, ..)| *key))
+        .chain(UNSUPPORTED.iter().map(|setting| setting.key))
 }
 
 /// Whether `key` is RocketMQ's and can be ignored with this value. `None` if it is not RocketMQ's.
 pub(super) fn check_foreign(key: &str, value: &str) -> Option<Result<(), Invalid>> {
-    match GUARANTEES.iter().find(|(known, ..)| *known == key) {
-        Some((_, harmless, why)) if !value.eq_ignore_ascii_case(harmless) => Some(Err(Invalid(
-            format!("{why}; use {harmless}, or leave it out"),
-        ))),
-        _ => foreign_keys().any(|known| known == key).then_some(Ok(())),
+    if let Some(setting) = UNSUPPORTED.iter().find(|setting| setting.key == key)
+        && !value.eq_ignore_ascii_case(setting.harmless_value)
+    {
+        let cause = format!(
+            "{}; use {}, or leave it out",
+            setting.reason, setting.harmless_value
+        );
+        return Some(Err(Invalid(cause)));
     }
+    foreign_keys().any(|known| known == key).then_some(Ok(()))
 }
 
 impl Config {
@@ -89,17 +109,18 @@ impl Config {
         let mut seen = HashMap::new();
         for line in PropertiesIter::new_with_encoding(text.as_bytes(), UTF_8) {
             let line = line.map_err(|error| Invalid(format!("{shown}: {error}")))?;
-            let (number, LineContent::KVPair(key, value)) =
-                (line.line_number(), line.consume_content())
-            else {
+            let number = line.line_number();
+            let LineContent::KVPair(key, value) = line.consume_content() else {
                 continue;
             };
             let is_stray = |c: char| c.is_whitespace() || matches!(c, '=' | ';' | ',');
-            let (key, value) = (key.trim_matches(is_stray), value.trim_matches(is_stray));
+            let key = key.trim_matches(is_stray);
+            let value = value.trim_matches(is_stray);
             if key.is_empty() && value.is_empty() {
                 continue;
             }
-            if let Some(earlier) = seen.insert(key.to_owned(), number) {
+            let earlier = seen.insert(key.to_owned(), number);
+            if let Some(earlier) = earlier {
                 tracing::warn!(
                     "{shown}: {key} is on lines {earlier} and {number}, and the later one counts"
                 );

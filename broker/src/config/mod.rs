@@ -54,14 +54,15 @@ pub struct Config {
     pub slave_timeout: Duration,
     /// Messages are kept for this long, unless space is short and every group has had them.
     pub retention: Duration,
-    /// Beyond either of these, messages go even if a group has not had them.
+    /// Messages older than this are deleted even if a group has not had them.
     pub max_age: Option<Duration>,
+    /// Beyond this size of the log, messages are deleted even if a group has not had them.
     pub max_log_bytes: Option<u64>,
     /// Where the `mrmq` command listens. [`Broker::start`](crate::Broker::start) uses the listener it is given.
     pub listen: SocketAddr,
     /// The host that clients are told to use. The default is the listener's own address.
     pub advertised_host: Option<String>,
-    /// The port that they are told to use, if it is forwarded to the listener's from another.
+    /// The port that clients are told to use, if it is forwarded to the listener's.
     pub advertised_port: Option<u16>,
     /// The `host:port` for clients that reach a name server through loopback, as those outside a container do.
     pub published_address: Option<String>,
@@ -77,7 +78,7 @@ pub struct Config {
     /// Apache's gRPC clients all use the plain names of topics and groups, whatever their namespace.
     pub ignore_namespaces: bool,
     pub default_queues: u32,
-    /// Never empty.
+    /// The delay of each level, from level 1. Never empty.
     pub delay_levels: Vec<Duration>,
     pub first_transaction_check: Duration,
     pub transaction_check_interval: Duration,
@@ -139,19 +140,25 @@ impl Config {
 
     /// Sets the setting that `key` names. A key of RocketMQ's that means nothing here is noted and ignored.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), Invalid> {
-        let (key, value) = (key.trim(), value.trim());
+        let key = key.trim();
+        let value = value.trim();
         let outcome = match SETTINGS.iter().find(|setting| setting.key == key) {
             Some(setting) => (setting.set)(self, value),
-            None => file::check_foreign(key, value)
-                .ok_or_else(|| unknown_key(key))?
-                .inspect(|()| tracing::warn!("{key} means nothing here, and is ignored")),
+            None => {
+                let outcome = file::check_foreign(key, value).ok_or_else(|| unknown_key(key))?;
+                if outcome.is_ok() {
+                    tracing::warn!("{key} means nothing here, and is ignored");
+                }
+                outcome
+            }
         };
         outcome.map_err(|cause| Invalid(format!("{key} cannot be {value:?}: {cause}")))
     }
 
     /// Checks the settings against each other.
     pub fn check_consistency(&self) -> Result<(), Invalid> {
-        let (role, id) = (name_of(&ROLES, self.role()), self.id());
+        let role = name_of(&ROLES, self.role());
+        let id = self.id();
         require!(
             (self.role() == Role::Slave) == (id > 0),
             "brokerRole={role} contradicts brokerId={id}: a master has id 0, and a slave has 1 or more"
@@ -165,12 +172,14 @@ impl Config {
         Ok(())
     }
 
-    /// Checks them against where the broker listens too, and returns the address that others are to use.
+    /// Checks the settings against each other and against where the broker listens. Returns the
+    /// address that clients and other brokers are to use.
     pub(crate) async fn check(&self, listening_on: SocketAddr) -> Result<String, Invalid> {
         self.check_consistency()?;
         names::check_broker(&self.name)?;
         self.security.check_exposure(listening_on)?;
-        let (ip, port) = (listening_on.ip(), listening_on.port());
+        let ip = listening_on.ip();
+        let port = listening_on.port();
         let advertised_port = self.advertised_port.unwrap_or(port);
         let Some(host) = &self.advertised_host else {
             require!(
@@ -205,7 +214,8 @@ impl Config {
         own_ms.map(Duration::from_millis).or(self.max_age)
     }
 
-    /// Levels count from 1. One past the last is the last.
+    /// The delay of a level. Level 0 has none, and any level past the last has the delay of the
+    /// last.
     pub(crate) fn delay_of_level(&self, level: u32) -> Duration {
         self.delay_levels
             .iter()
@@ -216,6 +226,8 @@ impl Config {
     }
 }
 
+/// The error for a key that is not a setting. It suggests a known key that is spelt nearly the
+/// same.
 fn unknown_key(key: &str) -> Invalid {
     let known = SETTINGS
         .iter()
@@ -224,16 +236,14 @@ fn unknown_key(key: &str) -> Invalid {
     let shown: String = key.chars().take(64).collect();
     let distance =
         |known: &str| strsim::damerau_levenshtein(&known.to_lowercase(), &shown.to_lowercase());
-    let hint = match known
-        .min_by_key(|known| distance(known))
-        .filter(|nearest| distance(nearest) <= 3)
-    {
-        Some(nearest) => format!("did you mean {nearest}?"),
-        None => "`mrmq broker --print-config` lists them".into(),
+    let hint = match known.min_by_key(|known| distance(known)) {
+        Some(nearest) if distance(nearest) <= 3 => format!("did you mean {nearest}?"),
+        _ => "`mrmq broker --print-config` lists them".into(),
     };
     Invalid(format!("{shown:?} is not a broker setting; {hint}"))
 }
 
+/// A key, and how its value is printed and parsed.
 struct Setting {
     key: &'static str,
     get: fn(&Config) -> String,
@@ -254,7 +264,9 @@ const SETTINGS: &[Setting] = &[
               set: |c, v| millis(v, 100..=HOUR_MS).map(|time| c.slave_timeout = time) },
     Setting { key: "brokerIP1", get: |c| c.advertised_host.clone().unwrap_or_default(),
               set: |c, v| optional(v, host).map(|host| c.advertised_host = host) },
-    Setting { key: "advertisedPort", get: |c| c.advertised_port.map(|port| port.to_string()).unwrap_or_default(), set: |c, v| optional(v, |v| number(v, 1..=65_535)).map(|port| c.advertised_port = port.map(|port| port as u16)) },
+    Setting { key: "advertisedPort", get: |c| c.advertised_port.map(|port| port.to_string()).unwrap_or_default(),
+              set: |c, v| optional(v, |v| number(v, 1..=65_535))
+                  .map(|port| c.advertised_port = port.map(|port| port as u16)) },
     Setting { key: "publishedAddress", get: |c| c.published_address.clone().unwrap_or_default(),
               set: |c, v| optional(v, |v| check_address(v).map(|_| v.into())).map(|address| c.published_address = address) },
     Setting { key: "listenPort", get: |c| c.listen.port().to_string(),
@@ -329,9 +341,9 @@ mod tests {
         assert!(printed.contains(&("flushDiskType", "ASYNC_FLUSH".into())));
         assert!(printed.contains(&("messageDelayLevel", "50ms 90s 1d".into())));
         let mut copy = Config::new("elsewhere");
-        printed
-            .iter()
-            .for_each(|(key, value)| copy.set(key, value).unwrap());
+        for (key, value) in &printed {
+            copy.set(key, value).unwrap();
+        }
         assert_eq!(copy.settings().collect::<Vec<_>>(), printed);
     }
 

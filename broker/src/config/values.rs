@@ -33,14 +33,15 @@ pub(super) fn show_ms(time: Duration) -> String {
     time.as_millis().to_string()
 }
 
+/// Parses a setting that an empty value turns off.
 pub(super) fn optional<T>(
     text: &str,
     parse: impl FnOnce(&str) -> Result<T, Invalid>,
 ) -> Result<Option<T>, Invalid> {
-    Some(text)
-        .filter(|text| !text.is_empty())
-        .map(parse)
-        .transpose()
+    if text.is_empty() {
+        return Ok(None);
+    }
+    parse(text).map(Some)
 }
 
 /// Reads a time such as `500ms`, `1h 30m` or `7d`, in either case.
@@ -52,7 +53,7 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
         .ok()
 }
 
-/// A bare number is in hours, as in RocketMQ.
+/// Reads a time. A bare number is in hours, as in RocketMQ.
 pub(super) fn hours(text: &str) -> Result<Duration, Invalid> {
     let time = number(text, 0..=1_000_000).map(|hours| Duration::from_millis(hours * HOUR_MS));
     let time = time.ok().or_else(|| parse_duration(text));
@@ -85,7 +86,7 @@ pub(super) fn file(text: &str) -> Result<Option<std::path::PathBuf>, Invalid> {
         .skip(1)
         .any(|word| word.starts_with('#'));
     require!(!has_comment, "a comment needs a line of its own");
-    Ok(Some(text).filter(|text| !text.is_empty()).map(Into::into))
+    optional(text, |path| Ok(path.into()))
 }
 
 pub(super) fn show_file(path: &Option<std::path::PathBuf>) -> String {
@@ -139,14 +140,8 @@ pub(super) fn named<T: Copy>(choices: &[(T, &str)], text: &str) -> Result<T, Inv
         .find(|(_, name)| name.eq_ignore_ascii_case(text))
         .map(|(choice, _)| *choice);
     found.ok_or_else(|| {
-        Invalid(format!(
-            "use {}",
-            choices
-                .iter()
-                .map(|(_, name)| *name)
-                .collect::<Vec<_>>()
-                .join(" or ")
-        ))
+        let names: Vec<_> = choices.iter().map(|(_, name)| *name).collect();
+        Invalid(format!("use {}", names.join(" or ")))
     })
 }
 

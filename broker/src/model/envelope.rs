@@ -38,7 +38,8 @@ impl Arrival {
         }
     }
 
-    /// Writes its [`Self::envelope`] without making one: the counts of shared bytes are slow to change between threads.
+    /// Writes the bytes of [`Self::envelope`] without building it. Building it clones `Bytes`,
+    /// whose reference counts are slow to change when threads share them.
     fn encode(&self, born_host: &[u8], buffer: &mut Vec<u8>) {
         for (number, bytes) in [(MESSAGE, &self.message[..]), (BORN_HOST, born_host)] {
             if !bytes.is_empty() {
@@ -71,14 +72,13 @@ impl Queued {
         Self::decode(queue.message(offset)?)
     }
 
-    pub(crate) fn decode(
-        MessageRecord {
+    pub(crate) fn decode(record: MessageRecord) -> Result<Self> {
+        let MessageRecord {
             offset,
             store_time_ms,
             payload,
             ..
-        }: MessageRecord,
-    ) -> Result<Self> {
+        } = record;
         let envelope = Envelope::decode(payload).map_err(std::io::Error::other)?;
         Ok(Self {
             offset,
@@ -129,7 +129,7 @@ impl Envelope {
         rest.get(..len)
     }
 
-    /// With its body expanded.
+    /// The message's size with its body expanded.
     pub(crate) fn size_bytes(&self) -> usize {
         self.message.len() + self.saved_bytes as usize
     }

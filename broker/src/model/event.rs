@@ -42,7 +42,7 @@ pub(crate) enum Event {
     TopicSet(TopicSet),
     #[prost(message, tag = 5)]
     GroupSet(GroupSet),
-    /// The group goes from this broker alone, and leaves no tombstone.
+    /// A group is deleted from this broker alone, and leaves no tombstone.
     #[prost(string, tag = 6)]
     GroupDeleted(String),
     #[prost(message, tag = 7)]
@@ -55,7 +55,7 @@ pub(crate) enum Event {
     DeadLettersCleared(DeadLettersCleared),
     #[prost(message, tag = 11)]
     TimerSet(TimerSet),
-    /// It was published, in the same unit, or cancelled.
+    /// A timer's message was published in the same unit, or was cancelled.
     #[prost(message, tag = 12)]
     TimerEnded(TimerEnded),
     #[prost(message, tag = 13)]
@@ -98,6 +98,7 @@ impl Event {
             .ok_or_else(|| "its kind is unknown".into())
     }
 
+    /// The delayed or half message that the event stores, if it stores one.
     pub(crate) fn into_held(self) -> Option<Held> {
         match self {
             Self::TimerSet(TimerSet { held, .. }) | Self::HalfStored(HalfStored { held, .. }) => {
@@ -168,7 +169,7 @@ impl Progress {
         }
     }
 
-    /// For a start or a reset.
+    /// Progress that replaces what is done instead of adding to it, for a group's start or a reset.
     pub(crate) fn moving(
         cursor: CursorRef,
         done: impl IntoIterator<Item = std::ops::Range<Offset>>,
@@ -189,6 +190,7 @@ impl Held {
         }
     }
 
+    /// Refers to a message that an earlier event stored, as a snapshot does.
     pub(crate) fn stored_at(queue: QueueKey, position: Position) -> Self {
         Self {
             queue: queue.into(),
@@ -199,7 +201,7 @@ impl Held {
 }
 
 impl WaitingDropped {
-    /// All that waits to enter one queue.
+    /// Drops every delayed or half message that waits to enter one queue.
     pub(crate) fn of_queue(queue: QueueKey) -> Self {
         Self {
             topic: queue.topic.0,
@@ -235,7 +237,7 @@ pub(crate) fn stored_range(range: std::ops::Range<Offset>) -> v1::OffsetRange {
     (range.start.0..range.end.0).into()
 }
 
-/// The ranges that are not empty.
+/// Converts stored ranges to ranges of offsets, and leaves out the empty ones.
 pub(crate) fn offset_ranges(
     ranges: Vec<v1::OffsetRange>,
 ) -> impl Iterator<Item = std::ops::Range<Offset>> {

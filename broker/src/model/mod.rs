@@ -1,4 +1,5 @@
-//! What the log holds, and what it adds up to. Nothing here waits, locks or talks to the network.
+//! The records of the log, and the state that is derived from them. Nothing here waits, locks or
+//! talks to the network.
 
 pub(crate) mod envelope;
 pub(crate) mod event;

@@ -33,7 +33,8 @@ pub(crate) fn check_retry_policy(policy: &RetryPolicy) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// Each setting that is set, by name, as settings that have only that one.
+/// Splits settings so that they can be merged one by one. Each item is the name of a setting that
+/// is set, and a `GroupSettings` that holds only that setting.
 fn single_settings(
     settings: &GroupSettings,
 ) -> impl Iterator<Item = (&'static str, GroupSettings)> + use<> {
@@ -43,7 +44,7 @@ fn single_settings(
         consume_timeout_ms,
     } = settings.retry.clone().unwrap_or_default();
     let of_retry = |retry: RetryPolicy| GroupSettings {
-        retry: Some(retry).filter(|retry| *retry != RetryPolicy::default()),
+        retry: (retry != RetryPolicy::default()).then_some(retry),
         ..GroupSettings::default()
     };
     let singles = [
@@ -98,7 +99,7 @@ impl GroupSet {
         let own: BTreeMap<_, _> = single_settings(&self.settings).collect();
         for (name, offered) in single_settings(settings) {
             let own_change = self.stamp.setting_changes.get(name).copied().unwrap_or(0);
-            // Of two that were set at the same moment, every master must choose the same.
+            // Of two values that were set at the same moment, every master must choose the same.
             let is_newer = own.get(name).is_none_or(|own| {
                 (changes(name), offered.encode_to_vec()) > (own_change, own.encode_to_vec())
             });
@@ -106,11 +107,8 @@ impl GroupSet {
                 continue;
             }
             if let Some(retry) = &offered.retry {
-                self.settings.retry = Some(
-                    Policy(self.settings.retry.take().unwrap_or_default())
-                        .overridden_by(retry)
-                        .0,
-                );
+                let own_retry = Policy(self.settings.retry.take().unwrap_or_default());
+                self.settings.retry = Some(own_retry.overridden_by(retry).0);
             }
             self.settings.paused = offered.paused.or(self.settings.paused);
             self.settings.ordered = offered.ordered.or(self.settings.ordered);
@@ -121,21 +119,21 @@ impl GroupSet {
     }
 }
 
-/// Settings in which each field that is not set takes its default.
+/// A retry policy in which each field that is not set takes its default.
 #[derive(Clone, Default)]
 pub(crate) struct Policy(pub RetryPolicy);
 
 impl Policy {
+    /// This policy, with each field that `other` sets taken from `other`.
     pub(crate) fn overridden_by(&self, other: &RetryPolicy) -> Self {
+        let backoff_ms = if other.backoff_ms.is_empty() {
+            &self.0.backoff_ms
+        } else {
+            &other.backoff_ms
+        };
         Self(RetryPolicy {
             max_retries: other.max_retries.or(self.0.max_retries),
-            backoff_ms: if other.backoff_ms.is_empty() {
-                &self.0
-            } else {
-                other
-            }
-            .backoff_ms
-            .clone(),
+            backoff_ms: backoff_ms.clone(),
             consume_timeout_ms: other.consume_timeout_ms.or(self.0.consume_timeout_ms),
         })
     }
@@ -149,25 +147,17 @@ impl Policy {
 
     /// For clients that apply the policy themselves: how many deliveries there may be, and the waits between them.
     pub(crate) fn schedule_ms(&self, config: &Config) -> (u32, Vec<u64>) {
-        let levels_ms = || {
+        let waits_ms = if self.0.backoff_ms.is_empty() {
             config
                 .delay_levels
                 .iter()
                 .map(|level| level.as_millis() as u64)
                 .collect()
-        };
-        let waits_ms = if self.0.backoff_ms.is_empty() {
-            levels_ms()
         } else {
             self.0.backoff_ms.clone()
         };
-        (
-            self.0
-                .max_retries
-                .unwrap_or(DEFAULT_MAX_RETRIES)
-                .saturating_add(1),
-            waits_ms,
-        )
+        let max_retries = self.0.max_retries.unwrap_or(DEFAULT_MAX_RETRIES);
+        (max_retries.saturating_add(1), waits_ms)
     }
 
     /// The wait after a message has failed this many times, or `None` if it has no retry left.
@@ -177,13 +167,17 @@ impl Policy {
         } else {
             DEFAULT_MAX_RETRIES
         });
-        (failures <= max_retries).then(|| {
-            match self.0.backoff_ms.iter().take(failures as usize).next_back() {
-                Some(step_ms) => *step_ms,
-                None if orderly => ORDERLY_BACKOFF_MS,
-                None => config
-                    .delay_of_level(failures.saturating_add(FIRST_RETRY_LEVEL - 1))
-                    .as_millis() as u64,
+        if failures > max_retries {
+            return None;
+        }
+        // The last step of a back-off repeats.
+        let step_ms = self.0.backoff_ms.iter().take(failures as usize).next_back();
+        Some(match step_ms {
+            Some(step_ms) => *step_ms,
+            None if orderly => ORDERLY_BACKOFF_MS,
+            None => {
+                let level = failures.saturating_add(FIRST_RETRY_LEVEL - 1);
+                config.delay_of_level(level).as_millis() as u64
             }
         })
     }

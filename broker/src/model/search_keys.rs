@@ -9,27 +9,29 @@ pub(crate) fn key_hash(key: impl AsRef<[u8]>) -> u32 {
     crc32fast::hash(key.as_ref())
 }
 
-/// What the key index holds for a record.
+/// Emits the hashes by which a record can be found: the keys, order key and id of its message.
 pub(crate) fn search_keys(record: Logged<'_>, emit: &mut dyn FnMut(u32)) {
     let mut emit_keys = |message: &[u8]| {
         if let Ok(view) = MessageView::parse(message) {
-            view.keys()
-                .chain(view.order_key)
-                .map(key_hash)
-                .for_each(&mut *emit);
+            for key in view.keys().chain(view.order_key) {
+                emit(key_hash(key));
+            }
             emit(key_hash(view.id_bytes()));
         }
     };
     match record {
-        Logged::Message { payload, .. } => Envelope::message_in(payload)
-            .into_iter()
-            .for_each(emit_keys),
+        Logged::Message { payload, .. } => {
+            if let Some(message) = Envelope::message_in(payload) {
+                emit_keys(message);
+            }
+        }
         Logged::Event(event) => {
             let held = Event::decode(event)
                 .ok()
                 .and_then(|event| event.into_held()?.envelope);
-            held.into_iter()
-                .for_each(|envelope| emit_keys(&envelope.message));
+            if let Some(envelope) = held {
+                emit_keys(&envelope.message);
+            }
         }
     }
 }

@@ -12,7 +12,8 @@ use super::filter::Filter;
 pub(crate) struct SubscriptionConfig {
     pub stored: Subscribed,
     pub filter: Filter,
-    /// Sorted. A message whose hash is not here cannot pass a tag filter.
+    /// The sorted hashes of the tags, if the filter is a tag filter. A message with another hash
+    /// cannot pass.
     pub tag_hashes: Option<Vec<u32>>,
 }
 
@@ -45,15 +46,11 @@ impl SubscriptionConfig {
 
 impl fmt::Display for SubscriptionConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}, {}",
-            if self.stored.orderly {
-                "orderly"
-            } else {
-                "concurrent"
-            },
-            self.filter
-        )
+        let mode = if self.stored.orderly {
+            "orderly"
+        } else {
+            "concurrent"
+        };
+        write!(f, "{mode}, {}", self.filter)
     }
 }

@@ -1,5 +1,6 @@
 //! How messages enter queues: at once, after a delay, or when their transaction commits. Only a master does this.
 
+mod append;
 mod publisher;
 mod timers;
 mod transactions;

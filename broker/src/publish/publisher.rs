@@ -1,4 +1,6 @@
-//! Taking messages in: check them, choose their queues, append them, and recognise a resend.
+//! Accepting sends: checks each one, and hands each frame to the store's writer as one job.
+//!
+//! The checks that depend on the state are made in that job, which is in `append.rs`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,36 +11,35 @@ use bytes::Bytes;
 use mrmq_proto::limits::{
     MAX_BATCH_MESSAGES, MAX_DELAY, MAX_GRPC_MESSAGE_BYTES, MAX_SENDS_PER_FRAME,
 };
-use mrmq_proto::v1::{self, LayoutVersion, SendResult, TopicLayout};
+use mrmq_proto::v1::{self, LayoutVersion, SendResult};
 use mrmq_proto::{MessageView, names, new_message_id, require};
-use mrmq_store::{Confirmation, Position, QueueKey, Unit};
+use mrmq_store::{Confirmation, Position};
 use mrmq_transport::access::{Principal, Resource, Right};
 use prost::Message as _;
 
 use crate::clock::Clock;
 use crate::cluster::spread::Spread;
-use crate::cluster::topics::Creator;
-use crate::cluster::topics::Topics;
+use crate::cluster::topics::{Creator, Topics};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::limits::{MAX_TIMERS_FOR_SENDS, MAX_TRANSACTIONS};
-use crate::log::Log;
-use crate::log::Writer;
-use crate::log::store_time_ms;
+use crate::log::{Log, Writer};
 use crate::metrics::Metrics;
 use crate::model::envelope::{Arrival, tag_hash};
-use crate::model::event::{Envelope, Event, FrameStored, HalfStored, Held};
-use crate::model::state::{Due, FrameId, State};
+use crate::model::event::Event;
+use crate::model::state::{Due, FrameId};
 
 /// Messages for one queue, to be stored at consecutive offsets or not at all.
 pub(crate) struct Publish {
     pub topic: String,
     /// Each an encoded [`v1::Message`].
     pub messages: Vec<Bytes>,
+    /// The queue that the sender chose. Without one, the broker chooses, by order key if there is
+    /// one.
     pub queue: Option<u32>,
     /// The layout by which the sender worked out `queue` from an order key.
     pub layout: Option<LayoutVersion>,
     pub delay: Option<Delay>,
+    /// The producer group to check back with. Naming one makes the message a half message.
     pub transaction_group: Option<String>,
     /// When a half message is first checked, if not after the usual time.
     pub first_check: Option<Duration>,
@@ -56,22 +57,25 @@ pub(crate) struct ProducerSession {
     publisher: Arc<Publisher>,
     principal: Principal,
     born_host: Bytes,
-    /// Set by the first frame that is interrupted, so that none behind it overtakes its resend.
+    /// Set when a frame fails on the writer. Every later frame of the session is then refused, so
+    /// that none overtakes the resend of the failed one.
     interrupted: Arc<AtomicBool>,
 }
 
 /// A [`Publish`] that has passed every check that does not depend on the state.
-struct Checked {
-    topic: String,
-    messages: Vec<Arrival>,
-    born_host: Bytes,
-    queue: Option<u32>,
-    layout: Option<LayoutVersion>,
-    order_key: Option<String>,
-    hold: Option<Hold>,
+pub(super) struct CheckedSend {
+    pub topic: String,
+    pub messages: Vec<Arrival>,
+    pub born_host: Bytes,
+    pub queue: Option<u32>,
+    pub layout: Option<LayoutVersion>,
+    /// The order key of all the messages, if the broker is to choose the queue by it.
+    pub order_key: Option<String>,
+    pub hold: Option<Hold>,
 }
 
-enum Hold {
+/// Why a message waits in the log before it enters its queue.
+pub(super) enum Hold {
     Timer {
         due: Due,
         due_time_ms: i64,
@@ -82,27 +86,41 @@ enum Hold {
     },
 }
 
-enum Outcome {
+/// What the writer did with a frame.
+pub(super) enum Outcome {
     Stored(Vec<SendResult>),
-    /// The frame's number has been used. Its results are in the log, if it was ever stored.
-    Repeated(Option<Position>),
+    /// The frame is a resend, and the event at this position holds its results.
+    Repeated(Position),
+    /// A later frame of the producer has been stored, and no results are known for this one.
+    Superseded,
 }
 
-/// A frame that is on its way through the writer.
-pub(crate) struct PendingFrame(Confirmation<Result<Outcome>>, Instant);
+/// A frame that has been submitted to the writer, and is not yet confirmed.
+pub(crate) struct PendingFrame {
+    confirmation: Confirmation<Result<Outcome>>,
+    arrived: Instant,
+}
 
 impl PendingFrame {
     /// One result for each send. After an error, nothing was stored, unless the outcome is unknown.
     pub(crate) async fn results(self, publisher: &Publisher) -> Result<Vec<SendResult>> {
-        let outcome = self.0.wait().await.map_err(Error::from).flatten();
-        publisher
-            .metrics
+        let outcome = self
+            .confirmation
+            .wait()
+            .await
+            .map_err(Error::from)
+            .flatten();
+        let metrics = &publisher.metrics;
+        metrics
             .send_seconds
-            .observe(self.1.elapsed().as_secs_f64());
-        match outcome.inspect_err(|_| _ = publisher.metrics.failed_sends.inc())? {
+            .observe(self.arrived.elapsed().as_secs_f64());
+        if outcome.is_err() {
+            metrics.failed_sends.inc();
+        }
+        match outcome? {
             Outcome::Stored(results) => Ok(results),
-            Outcome::Repeated(None) => Ok(Vec::new()),
-            Outcome::Repeated(Some(position)) => {
+            Outcome::Superseded => Ok(Vec::new()),
+            Outcome::Repeated(position) => {
                 let stored = publisher
                     .log
                     .read(move |log| Ok(log.event(position)?))
@@ -165,8 +183,12 @@ impl ProducerSession {
         self.submit(Some(frame), sends, frame_bytes).await
     }
 
-    /// Adds all that it expands to `frame_bytes`, also of a send that it then refuses, so that a frame's work is bounded.
-    fn check(&self, publish: Publish, frame_bytes: &mut usize) -> Result<Checked> {
+    /// Makes every check of a send that does not depend on the state, and gives an id to each
+    /// message that has none.
+    ///
+    /// The expanded size of each message is added to `frame_bytes`, even if the send is then
+    /// refused. That bounds how much one frame can make the broker decompress.
+    fn check(&self, publish: Publish, frame_bytes: &mut usize) -> Result<CheckedSend> {
         let Publish {
             topic,
             messages,
@@ -179,7 +201,8 @@ impl ProducerSession {
         self.principal
             .require(Right::Send, Resource::Topic(&topic))?;
         names::check_topic(&topic)?;
-        let (count, max_bytes) = (messages.len(), self.publisher.config.max_body_bytes);
+        let count = messages.len();
+        let max_bytes = self.publisher.config.max_body_bytes;
         require!(
             (1..=MAX_BATCH_MESSAGES).contains(&count),
             "a send needs 1 to {MAX_BATCH_MESSAGES} messages, not {count}"
@@ -190,23 +213,22 @@ impl ProducerSession {
             count,
         )?;
 
-        let (arrivals, born_host) = (Vec::with_capacity(count), self.born_host.clone());
-        let mut checked = Checked {
+        let mut checked = CheckedSend {
             topic,
-            messages: arrivals,
-            born_host,
+            messages: Vec::with_capacity(count),
+            born_host: self.born_host.clone(),
             queue,
             layout,
             order_key: None,
             hold,
         };
-        let mut bytes = 0;
+        let mut batch_bytes = 0;
         for mut message in messages {
             let view = MessageView::parse(&message)?;
             view.check(max_bytes)?;
-            bytes += view.size_bytes();
+            batch_bytes += view.size_bytes();
             require!(
-                count == 1 || bytes <= max_bytes,
+                count == 1 || batch_bytes <= max_bytes,
                 "the batch is over the limit of {max_bytes} bytes; split it"
             );
             require!(
@@ -216,34 +238,17 @@ impl ProducerSession {
             *frame_bytes += view.size_bytes();
             // A body that cannot be expanded would fail every consumer, so it is tried here.
             view.body()?;
-            if checked.messages.is_empty() {
-                checked.order_key = view
-                    .order_key
-                    .filter(|_| queue.is_none())
-                    .map(str::to_owned);
+            if checked.messages.is_empty() && queue.is_none() {
+                checked.order_key = view.order_key.map(str::to_owned);
             }
             require!(
                 queue.is_some() || view.order_key == checked.order_key.as_deref(),
                 "the messages of a batch go to one queue, so they must have the same order key; send a batch for each key"
             );
-            let (tag_hash, saved_bytes) = (
-                tag_hash(view.tag),
-                (view.size_bytes() - message.len()) as u32,
-            );
+            let tag_hash = tag_hash(view.tag);
+            let saved_bytes = (view.size_bytes() - message.len()) as u32;
             if view.id_bytes().is_empty() {
-                // A field that comes later in a protobuf message replaces an earlier one.
-                let id = String::from_utf8_lossy(&new_message_id(self.publisher.clock.wall_ms()))
-                    .into_owned();
-                message = [
-                    &message[..],
-                    &v1::Message {
-                        id,
-                        ..Default::default()
-                    }
-                    .encode_to_vec(),
-                ]
-                .concat()
-                .into();
+                message = with_new_id(&message, self.publisher.clock.wall_ms());
             }
             checked.messages.push(Arrival {
                 message,
@@ -254,6 +259,8 @@ impl ProducerSession {
         Ok(checked)
     }
 
+    /// Checks a send's delay or transaction, and returns `None` if its messages enter their queue
+    /// at once. `transaction` is the producer group and the wait before the first check.
     fn hold_for(
         &self,
         delay: Option<Delay>,
@@ -295,8 +302,10 @@ impl ProducerSession {
             wait.as_secs()
         );
         let wait_ms = wait.as_millis() as u64;
+        if wait_ms == 0 {
+            return Ok(None);
+        }
         let due = match delay {
-            _ if wait_ms == 0 => return Ok(None),
             Delay::UntilMs(time_ms) => Due::WallMs(time_ms),
             Delay::Level(_) | Delay::For(_) => {
                 Due::Steady(self.publisher.clock.steady_after(wait_ms))
@@ -308,36 +317,20 @@ impl ProducerSession {
         }))
     }
 
+    /// Queues the sends for the writer as one job. A send that is already refused keeps its place,
+    /// as an `Err` that holds its result. `frame` is `None` for a single send with no sequence
+    /// number.
     async fn submit(
         &self,
         frame: Option<FrameId>,
-        mut sends: Vec<Result<Checked, SendResult>>,
+        mut sends: Vec<Result<CheckedSend, SendResult>>,
         bytes: usize,
     ) -> Result<PendingFrame> {
         let publisher = Arc::clone(&self.publisher);
         let arrived = Instant::now();
         publisher.spread.catch_up_after_start().await;
         if publisher.config.auto_create_topics {
-            let state = publisher.log.store.state();
-            let topics = sends.iter().flatten().map(|send| &send.topic);
-            let missing = topics.filter(|topic| state.catalog.live_topic(topic).is_none());
-            for topic in missing.cloned().collect::<BTreeSet<_>>() {
-                match publisher
-                    .topics
-                    .create_topic(&topic, Creator::FirstSend)
-                    .await
-                {
-                    // A limit lasts, so it must not hold up the sends that share the frame.
-                    Err(error @ Error::Limit(_)) if frame.is_some() => {
-                        let refused = refusal(error);
-                        let its = sends
-                            .iter_mut()
-                            .filter(|send| send.as_ref().is_ok_and(|send| send.topic == topic));
-                        its.for_each(|send| *send = Err(refused.clone()));
-                    }
-                    created => drop(created?),
-                }
-            }
+            self.create_missing_topics(frame, &mut sends).await?;
         }
         let interrupted = Arc::clone(&self.interrupted);
         let job = move |writer: &mut Writer| {
@@ -348,18 +341,77 @@ impl ProducerSession {
             }
             publisher
                 .store_frame(writer, frame, &sends)
-                .map_err(|error| publisher.log.explain_shortage(error))
-                .inspect_err(|_| interrupted.store(true, Ordering::Relaxed))
+                .map_err(|error| {
+                    let error = publisher.log.explain_shortage(error);
+                    interrupted.store(true, Ordering::Relaxed);
+                    error
+                })
         };
-        let submitted = self.publisher.log.submit(bytes, job).await;
-        Ok(PendingFrame(
-            submitted.inspect_err(|_| _ = self.publisher.metrics.failed_sends.inc())?,
-            arrived,
-        ))
+        match self.publisher.log.submit(bytes, job).await {
+            Ok(confirmation) => Ok(PendingFrame {
+                confirmation,
+                arrived,
+            }),
+            Err(error) => {
+                self.publisher.metrics.failed_sends.inc();
+                Err(error)
+            }
+        }
+    }
+
+    /// Creates each topic that a send names and that does not exist.
+    async fn create_missing_topics(
+        &self,
+        frame: Option<FrameId>,
+        sends: &mut [Result<CheckedSend, SendResult>],
+    ) -> Result<()> {
+        let state = self.publisher.log.store.state();
+        let missing: BTreeSet<_> = sends
+            .iter()
+            .flatten()
+            .map(|send| &send.topic)
+            .filter(|topic| state.catalog.live_topic(topic).is_none())
+            .cloned()
+            .collect();
+        for topic in missing {
+            let created = self
+                .publisher
+                .topics
+                .create_topic(&topic, Creator::FirstSend)
+                .await;
+            match created {
+                Ok(_) => {}
+                // A resend would meet the same limit, so only this topic's sends are refused, and
+                // the rest of the frame is stored.
+                Err(error @ Error::Limit(_)) if frame.is_some() => {
+                    let refused = refusal(error);
+                    for send in sends.iter_mut() {
+                        if send.as_ref().is_ok_and(|send| send.topic == topic) {
+                            *send = Err(refused.clone());
+                        }
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
     }
 }
 
-/// For a message that was named by its handle. The error does not say which topic that is.
+/// Copies an encoded message, and gives the copy a new id.
+fn with_new_id(message: &[u8], now_ms: i64) -> Bytes {
+    let id = String::from_utf8_lossy(&new_message_id(now_ms)).into_owned();
+    let id_field = v1::Message {
+        id,
+        ..Default::default()
+    }
+    .encode_to_vec();
+    // A field that comes later in a protobuf message replaces an earlier one.
+    [message, &id_field].concat().into()
+}
+
+/// Checks that the caller may send to the topic of a message that it named by handle. The error
+/// leaves the topic out, because the caller may have no right to know it.
 pub(crate) fn require_sender(by: &Principal, topic: &str) -> Result<()> {
     if by.may(Right::Send, Resource::Topic(topic)) {
         return Ok(());
@@ -367,7 +419,8 @@ pub(crate) fn require_sender(by: &Principal, topic: &str) -> Result<()> {
     Err(by.denial("may not send to that message's topic").into())
 }
 
-fn refusal(error: Error) -> SendResult {
+/// The result of a send that is refused while the rest of its frame goes on.
+pub(super) fn refusal(error: Error) -> SendResult {
     SendResult {
         refusal: Some(error.into()),
         ..SendResult::default()
@@ -376,12 +429,12 @@ fn refusal(error: Error) -> SendResult {
 
 /// Stores the sends of all producers.
 pub(crate) struct Publisher {
-    config: Arc<Config>,
-    clock: Clock,
-    log: Arc<Log>,
-    spread: Arc<Spread>,
-    topics: Arc<Topics>,
-    metrics: Arc<Metrics>,
+    pub(super) config: Arc<Config>,
+    pub(super) clock: Clock,
+    pub(super) log: Arc<Log>,
+    pub(super) spread: Arc<Spread>,
+    pub(super) topics: Arc<Topics>,
+    pub(super) metrics: Arc<Metrics>,
 }
 
 impl Publisher {
@@ -401,196 +454,5 @@ impl Publisher {
             topics,
             metrics,
         }
-    }
-
-    /// On the writer: appends a whole frame as one unit, or none of it.
-    fn store_frame(
-        &self,
-        writer: &mut Writer,
-        frame: Option<FrameId>,
-        sends: &[Result<Checked, SendResult>],
-    ) -> Result<Outcome> {
-        self.log.require_replicated_write(writer)?;
-        let state = writer.state();
-        if let Some(frame) = frame.filter(|frame| state.producers.has_passed(*frame)) {
-            return Ok(Outcome::Repeated(state.producers.results_of(frame)));
-        }
-        for topic in self.spread.pending_deletions.topics(&state.catalog) {
-            if sends.iter().flatten().any(|send| send.topic == topic) {
-                return Err(Error::TryAgain(format!(
-                    "{topic} is being deleted; try again in a moment"
-                )));
-            }
-        }
-        let mut placed = Vec::with_capacity(sends.len());
-        for send in sends {
-            placed.push(
-                match send.as_ref().map(|send| (send, self.place(state, send))) {
-                    Ok((send, Ok(queue))) => Ok((send, queue)),
-                    Ok((_, Err(error @ Error::Limit(_)))) if frame.is_some() => Err(refusal(error)),
-                    Ok((_, Err(error))) => return Err(error),
-                    Err(refused) => Err(refused.clone()),
-                },
-            );
-        }
-        if !placed.is_empty() {
-            writer.require_room()?;
-        }
-        let now_ms = store_time_ms(&self.clock, writer)?;
-        let results = writer.append(now_ms, |unit, _| {
-            let store = |placed: &Result<(&Checked, QueueKey), SendResult>| match placed {
-                Ok((send, queue)) => self.store_send(unit, send, *queue, now_ms),
-                Err(refused) => refused.clone(),
-            };
-            let results: Vec<_> = placed.iter().map(store).collect();
-            if let Some(FrameId { producer, sequence }) = frame {
-                let stored = FrameStored {
-                    producer_id: producer.into(),
-                    sequence,
-                    results: results.clone(),
-                    position: None,
-                };
-                Event::FrameStored(stored).log(unit);
-            }
-            results
-        })?;
-        self.metrics.received.inc_by(
-            placed
-                .iter()
-                .flatten()
-                .map(|(send, _)| send.messages.len() as u64)
-                .sum(),
-        );
-        Ok(Outcome::Stored(results))
-    }
-
-    /// Chooses a send's queue.
-    fn place(&self, state: &State, send: &Checked) -> Result<QueueKey> {
-        let (topic, broker) = (&send.topic, &self.config.name);
-        let Some((found, id)) = state.catalog.live_topic(topic) else {
-            let tombstone = state
-                .catalog
-                .topics
-                .get(topic)
-                .map(|deleted| deleted.layout.clone());
-            let held = tombstone.unwrap_or_else(|| TopicLayout {
-                topic: topic.clone(),
-                ..TopicLayout::default()
-            });
-            return Err(Error::Layout {
-                reason: Error::no_topic(topic).to_string(),
-                held: held.into(),
-            });
-        };
-        let layout = &found.layout;
-        let mismatch = |reason| {
-            Err(Error::Layout {
-                reason,
-                held: layout.clone().into(),
-            })
-        };
-        if send.layout.is_some() && send.layout != layout.version {
-            return mismatch(format!(
-                "{broker} has another layout of {topic}; fetch the route again"
-            ));
-        }
-        if (send.layout.is_some() || send.order_key.is_some())
-            && self.topics.keyed_holds.is_held(layout)
-        {
-            return Err(Error::TryAgain(format!(
-                "the layout of {topic} is being changed; try again in a moment"
-            )));
-        }
-        let queues = layout.queues_on(broker);
-        let keyed = send
-            .order_key
-            .as_ref()
-            .and_then(|key| layout.queues().nth(layout.index_for_key(key)?));
-        let queue = match (send.queue, keyed) {
-            (Some(queue), _) => queue,
-            (None, Some((owner, _))) if owner != broker => {
-                return mismatch(format!(
-                    "that order key belongs to a queue on {owner}; send it there"
-                ));
-            }
-            (None, Some((_, queue))) => queue,
-            (None, None) => fastrand::u32(..queues.max(1)),
-        };
-        if queue >= queues {
-            return mismatch(format!(
-                "{topic} has {queues} queues on {broker}, numbered from 0, so there is no queue {queue}"
-            ));
-        }
-        match send.hold {
-            Some(Hold::Timer { .. }) if state.timers.len() >= MAX_TIMERS_FOR_SENDS => {
-                Err(Error::Limit(format!(
-                    "{broker} already holds {MAX_TIMERS_FOR_SENDS} delayed messages; wait for some to fall due"
-                )))
-            }
-            Some(Hold::Transaction { .. })
-                if state.transactions.undecided.len() >= MAX_TRANSACTIONS =>
-            {
-                Err(Error::Limit(format!(
-                    "{broker} already holds {MAX_TRANSACTIONS} undecided transactions; see `mrmq transaction list`"
-                )))
-            }
-            _ => Ok(QueueKey { topic: id, queue }),
-        }
-    }
-
-    fn store_send(
-        &self,
-        unit: &mut Unit<'_>,
-        send: &Checked,
-        queue: QueueKey,
-        now_ms: i64,
-    ) -> SendResult {
-        let mut result = SendResult {
-            queue: queue.queue,
-            ..SendResult::default()
-        };
-        for arrival in &send.messages {
-            let envelope = || arrival.envelope(send.born_host.clone());
-            match &send.hold {
-                None => {
-                    _ = result
-                        .offset
-                        .get_or_insert(arrival.publish(unit, queue, &send.born_host).0)
-                }
-                &Some(Hold::Timer { due, due_time_ms }) => {
-                    let timer = due.hold(
-                        queue,
-                        Envelope {
-                            due_time_ms,
-                            ..envelope()
-                        },
-                        Some(now_ms),
-                    );
-                    result.handle = self.log.handle(due.ms(), timer.log(unit));
-                }
-                Some(Hold::Transaction {
-                    producer_group,
-                    first_check,
-                }) => {
-                    let first_check_ms = first_check.as_millis() as u64;
-                    let half = Event::HalfStored(HalfStored {
-                        held: Held::new(
-                            queue,
-                            Envelope {
-                                transactional: true,
-                                ..envelope()
-                            },
-                        ),
-                        topic: send.topic.clone(),
-                        producer_group: producer_group.clone(),
-                        store_time_ms: now_ms,
-                        checks: 0,
-                        next_check_steady_ms: self.clock.steady_after(first_check_ms).0,
-                    });
-                    result.handle = self.log.handle(now_ms, half.log(unit));
-                }
-            }
-        }
-        result
     }
 }

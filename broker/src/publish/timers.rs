@@ -11,14 +11,12 @@ use crate::clock::Clock;
 use crate::cluster::spread::Spread;
 use crate::error::{Error, Result};
 use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
-use crate::log::Log;
-use crate::log::append_events;
-use crate::log::clock_has_stepped;
-use crate::log::store_time_ms;
+use crate::log::{Log, append_events, clock_has_stepped, store_time_ms};
 use crate::model::event::Envelope;
 use crate::model::state::TimerId;
 
-/// The longest sleep, and so how late a step of the wall clock is noticed.
+/// The longest that the timer task sleeps, which bounds how late it notices a step of the wall
+/// clock.
 const LONGEST_SLEEP_MS: i64 = 200;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 
@@ -34,6 +32,7 @@ impl DelayedMessages {
         Self { clock, log, spread }
     }
 
+    /// Fires timers as they fall due, until the store fails.
     pub(crate) async fn run_timers(self: Arc<Self>) {
         self.spread.catch_up_after_start().await;
         let mut earliest = self.log.signals.earliest_timers.subscribe();
@@ -41,32 +40,40 @@ impl DelayedMessages {
         let mut unreadable = Vec::new();
         while self.log.store.failure().is_none() {
             earliest.mark_unchanged();
-            let pause = self
-                .fire_due_timers(&mut unreadable)
-                .await
-                .unwrap_or_else(|error| {
+            let pause = match self.fire_due_timers(&mut unreadable).await {
+                Ok(pause) => pause,
+                Err(error) => {
                     if self.log.shortage.cause().is_none() {
                         tracing::warn!("delayed messages are held up: {error}");
                     }
                     PAUSE_AFTER_ERROR
-                });
+                }
+            };
             if !pause.is_zero() {
-                drop(tokio::time::timeout(pause, earliest.changed()).await);
+                // A new earliest timer ends the pause early.
+                _ = tokio::time::timeout(pause, earliest.changed()).await;
             }
         }
     }
 
-    /// Fires one page of timers, and returns how long to sleep.
+    /// Fires one page of due timers, and returns how long to sleep. A timer whose message cannot be
+    /// read is added to `unreadable`, and skipped from then on.
+    ///
+    /// The messages are read before the writer's job, so that the writer does not wait for the
+    /// disk. One unit then ends each timer and appends its message, so a crash cannot do one
+    /// without the other.
     async fn fire_due_timers(&self, unreadable: &mut Vec<TimerId>) -> Result<Duration> {
         let state = self.log.store.state();
         if clock_has_stepped(&self.clock, &state.timeline) {
+            // Taking a store time logs the step.
             let clock = self.clock.clone();
             self.log
                 .write(0, move |writer| store_time_ms(&clock, writer))
                 .await?;
         }
 
-        let (wall_ms, steady) = (self.clock.wall_ms(), self.clock.steady());
+        let wall_ms = self.clock.wall_ms();
+        let steady = self.clock.steady();
         let mut due = state
             .timers
             .due(wall_ms, steady, PAGE_MESSAGES + unreadable.len());
@@ -86,7 +93,8 @@ impl DelayedMessages {
         }
         drop(state);
 
-        let (mut messages, mut bytes) = (Vec::new(), 0);
+        let mut messages = Vec::new();
+        let mut bytes = 0;
         for (id, envelope) in self.log.read(move |log| Ok(read_page(log, due))).await? {
             match envelope {
                 Ok(envelope) => {
@@ -105,7 +113,7 @@ impl DelayedMessages {
                 writer.require_room()?;
                 let now_ms = store_time_ms(&clock, writer)?;
                 Ok(writer.append(now_ms, |unit, state| {
-                    // One that was cancelled since it was read is no longer pending.
+                    // A timer that was cancelled since it was read is no longer pending.
                     for (id, envelope) in &messages {
                         if let Some(queue) = state.timers.queue_of(*id) {
                             id.ended().log(unit);
@@ -126,14 +134,14 @@ impl DelayedMessages {
         topic: &str,
     ) -> Result<String> {
         by.require(Right::Send, Resource::Topic(topic))?;
-        let ((due_ms, position), state) = (self.log.parse_handle(handle)?, self.log.store.state());
+        let (due_ms, position) = self.log.parse_handle(handle)?;
+        let state = self.log.store.state();
         let queue = state.timers.queue_of(TimerId { due_ms, position });
-        if queue.is_none_or(|queue| {
-            state
-                .catalog
-                .live_topic(topic)
-                .is_none_or(|(_, id)| id != queue.topic)
-        }) {
+        let is_waiting = match (queue, state.catalog.live_topic(topic)) {
+            (Some(queue), Some((_, id))) => queue.topic == id,
+            _ => false,
+        };
+        if !is_waiting {
             return Err(Error::NotFound(format!(
                 "that message is not waiting for {topic}: it has been delivered or cancelled"
             )));
@@ -149,7 +157,9 @@ impl DelayedMessages {
         handle: &str,
     ) -> Result<()> {
         let (due_ms, position) = self.log.parse_handle(handle)?;
-        let (id, delayed, by) = (TimerId { due_ms, position }, Arc::clone(self), by.clone());
+        let id = TimerId { due_ms, position };
+        let delayed = Arc::clone(self);
+        let by = by.clone();
         self.log
             .write(0, move |writer| {
                 delayed.log.require_replicated_write(writer)?;
@@ -171,14 +181,19 @@ impl DelayedMessages {
     }
 }
 
+/// Reads the messages of the first timers in `due`, until they fill a page.
 fn read_page(log: &Reader, due: Vec<TimerId>) -> Vec<(TimerId, Result<Envelope>)> {
+    let mut page = Vec::new();
     let mut bytes = 0;
-    let read = |id: TimerId| {
-        let envelope = (bytes < PAGE_BYTES).then(|| Envelope::read_held(log, id.position))?;
-        bytes += envelope
-            .as_ref()
-            .map_or(0, |envelope| envelope.message.len());
-        Some((id, envelope))
-    };
-    due.into_iter().map_while(read).collect()
+    for id in due {
+        if bytes >= PAGE_BYTES {
+            break;
+        }
+        let envelope = Envelope::read_held(log, id.position);
+        if let Ok(envelope) = &envelope {
+            bytes += envelope.message.len();
+        }
+        page.push((id, envelope));
+    }
+    page
 }

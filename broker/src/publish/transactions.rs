@@ -47,13 +47,22 @@ struct UncountedChecks {
     next: SteadyMs,
 }
 
-type Checker = mpsc::Sender<TransactionCheck>;
+type CheckSender = mpsc::Sender<TransactionCheck>;
+
+/// A connected producer that answers checks.
+struct Checker {
+    sender: CheckSender,
+    kind: CheckerKind,
+    principal: Principal,
+}
 
 /// The connected producers that answer checks, by producer group.
 #[derive(Default)]
-pub(crate) struct Checkers(DashMap<String, Vec<(Checker, CheckerKind, Principal)>>);
+pub(crate) struct Checkers(DashMap<String, Vec<Checker>>);
 
 impl Checkers {
+    /// Registers a producer, and returns the checks for it. Dropping the receiver ends the
+    /// registration.
     pub(crate) fn join(
         &self,
         producer_group: String,
@@ -62,7 +71,7 @@ impl Checkers {
     ) -> Result<mpsc::Receiver<TransactionCheck>> {
         names::check_producer_group(&producer_group)?;
         self.0.retain(|_, checkers| {
-            checkers.retain(|(checker, ..)| !checker.is_closed());
+            checkers.retain(|checker| !checker.sender.is_closed());
             !checkers.is_empty()
         });
         if self.0.iter().map(|checkers| checkers.len()).sum::<usize>() >= MAX_SESSIONS {
@@ -70,40 +79,54 @@ impl Checkers {
                 "{MAX_SESSIONS} transactional producers are connected already; close some"
             )));
         }
-        let (checker, checks) = mpsc::channel(CHECK_BACKLOG);
-        self.0
-            .entry(producer_group)
-            .or_default()
-            .push((checker, kind, by));
+        let (sender, checks) = mpsc::channel(CHECK_BACKLOG);
+        self.0.entry(producer_group).or_default().push(Checker {
+            sender,
+            kind,
+            principal: by,
+        });
         Ok(checks)
     }
 
-    /// Successive checks of one transaction go to different producers, in case one cannot tell.
-    fn pick(&self, half: &Half, uncounted_checks: u32, stalled: &[Checker]) -> Option<Checker> {
+    /// Chooses the producer to ask about a half message, among those of its producer group that may
+    /// send to its topic and are not `stalled`.
+    ///
+    /// Successive checks of one transaction go to different producers, in case one does not know
+    /// the outcome. If both kinds of checker are connected, senders get most of the checks.
+    fn pick(
+        &self,
+        half: &Half,
+        uncounted_checks: u32,
+        stalled: &[CheckSender],
+    ) -> Option<CheckSender> {
         let checkers = self.0.get(&half.producer_group)?;
-        let is_ready = |checker: &Checker| {
-            !checker.is_closed() && !stalled.iter().any(|s| s.same_channel(checker))
+        let is_ready = |checker: &&Checker| {
+            !checker.sender.is_closed()
+                && !stalled
+                    .iter()
+                    .any(|other| other.same_channel(&checker.sender))
+                && checker
+                    .principal
+                    .may(Right::Send, Resource::Topic(&half.topic))
         };
-        let mut ready: Vec<_> = checkers
-            .iter()
-            .filter(|(checker, _, by)| {
-                is_ready(checker) && by.may(Right::Send, Resource::Topic(&half.topic))
-            })
-            .collect();
+        let mut ready: Vec<_> = checkers.iter().filter(is_ready).collect();
         let check = half.checks as usize + uncounted_checks as usize;
         let mut turn = check;
-        if ready.windows(2).any(|pair| pair[0].1 != pair[1].1) {
-            // Each kind counts its own turns, so that none of it is always stepped over.
+        let has_both_kinds = ready.windows(2).any(|pair| pair[0].kind != pair[1].kind);
+        if has_both_kinds {
+            // Each kind counts its own turns, so that every producer of that kind is asked in time.
             let topic_only_turns = check / CHECKS_PER_TOPIC_ONLY_CHECK;
-            let (wanted, own_turn) = match (check + 1).is_multiple_of(CHECKS_PER_TOPIC_ONLY_CHECK) {
-                true => (CheckerKind::TopicOnly, topic_only_turns),
-                false => (CheckerKind::Sender, check - topic_only_turns),
-            };
-            ready.retain(|(_, kind, _)| *kind == wanted);
-            turn = own_turn;
+            if (check + 1).is_multiple_of(CHECKS_PER_TOPIC_ONLY_CHECK) {
+                ready.retain(|checker| checker.kind == CheckerKind::TopicOnly);
+                turn = topic_only_turns;
+            } else {
+                ready.retain(|checker| checker.kind == CheckerKind::Sender);
+                turn = check - topic_only_turns;
+            }
         }
+        // The store time makes different transactions start with different producers.
         let turn = (half.store_time_ms as usize).wrapping_add(turn);
-        Some(ready[turn.checked_rem(ready.len())?].0.clone())
+        Some(ready[turn.checked_rem(ready.len())?].sender.clone())
     }
 }
 
@@ -125,7 +148,12 @@ impl TransactionCoordinator {
         }
     }
 
-    /// The first decision wins, because it is made on the writer.
+    /// Commits or rolls back a half message. Repeating a decision succeeds, and contradicting one
+    /// fails.
+    ///
+    /// The half message is looked up twice: first in the confirmed state, to check the caller's
+    /// rights and read the message, and again on the writer, where the first of two racing
+    /// decisions wins.
     pub(crate) async fn end_transaction(
         self: &Arc<Self>,
         by: &Principal,
@@ -140,9 +168,9 @@ impl TransactionCoordinator {
         };
         self.log.require_master()?;
         let topic = undecided(&self.log.store.state(), decision)?.map(|half| half.topic.clone());
-        topic
-            .iter()
-            .try_for_each(|topic| require_sender(by, topic))?;
+        if let Some(topic) = &topic {
+            require_sender(by, topic)?;
+        }
         let must_publish = topic.is_some() && commit;
         let envelope = if must_publish {
             Some(
@@ -153,29 +181,29 @@ impl TransactionCoordinator {
         } else {
             None
         };
+        let bytes = envelope
+            .as_ref()
+            .map_or(0, |envelope| envelope.message.len());
         let coordinator = Arc::clone(self);
         // Even a repeat goes through the writer, because the slave may not hold the first decision yet.
         self.log
-            .write(
-                envelope
-                    .as_ref()
-                    .map_or(0, |envelope| envelope.message.len()),
-                move |writer| {
-                    coordinator.log.require_replicated_write(writer)?;
-                    let Some(queue) = undecided(writer.state(), decision)?.map(|half| half.queue)
-                    else {
-                        return Ok(());
-                    };
-                    envelope.iter().try_for_each(|_| writer.require_room())?;
-                    let now_ms = log::store_time_ms(&coordinator.clock, writer)?;
-                    Ok(writer.append(now_ms, |unit, _| {
-                        Event::HalfDecided(decision).log(unit);
-                        envelope
-                            .iter()
-                            .for_each(|envelope| _ = envelope.publish(unit, queue));
-                    })?)
-                },
-            )
+            .write(bytes, move |writer| {
+                coordinator.log.require_replicated_write(writer)?;
+                let Some(queue) = undecided(writer.state(), decision)?.map(|half| half.queue)
+                else {
+                    return Ok(());
+                };
+                if envelope.is_some() {
+                    writer.require_room()?;
+                }
+                let now_ms = log::store_time_ms(&coordinator.clock, writer)?;
+                Ok(writer.append(now_ms, |unit, _| {
+                    Event::HalfDecided(decision).log(unit);
+                    if let Some(envelope) = &envelope {
+                        envelope.publish(unit, queue);
+                    }
+                })?)
+            })
             .await
     }
 
@@ -189,42 +217,46 @@ impl TransactionCoordinator {
         }
     }
 
-    /// No check counts while its answer could be refused. With the slave away none is made. On a full disk they are
-    /// made and not counted, in one round for each interval, because a rollback still works and may be what makes room.
+    /// Makes one round of checks: asks a producer about each half message that is due, and logs
+    /// that it was asked.
+    ///
+    /// A half message gets a limited number of checks, so a check must not count while the broker
+    /// could refuse its answer. While the slave is away, no check is made. On a full disk, checks
+    /// are made once in each interval and are not logged, because a rollback still works and may be
+    /// what makes room.
     async fn check_transactions(&self, uncounted: &mut UncountedChecks) -> Result<()> {
-        let (undecided, now) = (
-            self.log.store.state().transactions.undecided.clone(),
-            self.clock.steady(),
-        );
+        let undecided = self.log.store.state().transactions.undecided.clone();
+        let now = self.clock.steady();
         let next_check = self
             .clock
             .steady_after(self.config.transaction_check_interval.as_millis() as u64);
         let is_uncounted = self.log.shortage.cause().is_some();
-        if matches!(self.log.store.replica(), Replica::Away(_))
-            || is_uncounted && now < uncounted.next
-        {
+        let is_slave_away = matches!(self.log.store.replica(), Replica::Away(_));
+        if is_slave_away || (is_uncounted && now < uncounted.next) {
             return Ok(());
         }
         let uncounted_checks = if is_uncounted { uncounted.made } else { 0 };
         let is_due = |half: &Half| {
             half.next_check <= now && half.checks < self.config.max_transaction_checks
         };
-        let (mut checked, mut stalled) = (Vec::new(), Vec::new());
+        let mut checked = Vec::new();
+        // Producers that had no room for a check, and are skipped for the rest of this round.
+        let mut stalled = Vec::new();
         for (&position, half) in undecided.iter().filter(|(_, half)| is_due(half)) {
             // With no producer to reach, the check is not made and does not count.
             let Some(checker) = self.checkers.pick(half, uncounted_checks, &stalled) else {
                 continue;
             };
-            let Ok(Ok(slot)) =
-                tokio::time::timeout(CHECKER_TIMEOUT, checker.clone().reserve_owned()).await
-            else {
+            let reserved =
+                tokio::time::timeout(CHECKER_TIMEOUT, checker.clone().reserve_owned()).await;
+            let Ok(Ok(permit)) = reserved else {
                 stalled.push(checker);
                 continue;
             };
             match read_half(&self.log, position).await {
                 Ok(message) => {
                     let handle = self.log.handle(half.store_time_ms, position);
-                    slot.send(TransactionCheck {
+                    permit.send(TransactionCheck {
                         handle,
                         topic: half.topic.clone(),
                         message,
@@ -275,7 +307,8 @@ pub(crate) async fn read_half(log: &Log, position: Position) -> Result<Bytes> {
 /// The half message that `decision` is about, or `None` if it has been decided that way already.
 fn undecided(state: &State, decision: HalfDecided) -> Result<Option<&Half>> {
     let position = Position(decision.position);
-    // The time tells a handle from one for the same position in a tail that a power cut took.
+    // A power cut can lose the log's tail, and another half message can then get the same position.
+    // The store time tells their handles apart.
     if let Some(half) = state
         .transactions
         .undecided

@@ -4,7 +4,7 @@ use super::FilterError;
 
 /// The tags named, sorted and distinct, or `None` for the wildcard.
 ///
-/// Refuses the near misses that would otherwise subscribe to nothing without a word.
+/// Refuses likely mistakes, such as `a | b`, that would otherwise silently match nothing.
 pub(super) fn parse(expression: &str) -> Result<Option<Vec<String>>, FilterError> {
     let refuse = |offset, cause| Err(FilterError::at(expression, offset, cause));
     let mut tags = Vec::new();

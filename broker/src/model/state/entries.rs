@@ -13,12 +13,10 @@ use mrmq_proto::v1::{self, Deletion, Stamp, TopicLayout};
 
 use super::{Catalog, GroupName};
 use crate::error::{Error, Result};
-use crate::limits::MAX_GROUPS;
-use crate::limits::MAX_TOMBSTONES;
-use crate::model::event::GroupSet;
-use crate::model::event::{Event, Subscribed};
+use crate::limits::{MAX_GROUPS, MAX_TOMBSTONES};
+use crate::model::event::{Event, GroupSet, Subscribed};
 
-/// In this order, what an entry depends on comes before it.
+/// The name of an entry. Names sort so that an entry comes after those that it depends on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum EntryName {
     BrokerGroup(String),
@@ -48,7 +46,7 @@ pub(crate) enum Entry {
         group_deletions: u64,
         topic_deletions: u64,
     },
-    /// Of a group or a subscription.
+    /// A deleted group or subscription.
     Tombstone {
         name: EntryName,
         stamp: Stamp,
@@ -76,7 +74,8 @@ impl EntryName {
         }
     }
 
-    /// An unnamed broadcast instance holds no backlog once it has gone, so no other master needs to know of it.
+    /// Whether other masters are told of the entry. An unnamed broadcast instance keeps no backlog
+    /// once it has gone, so they need not know of it.
     pub(crate) fn is_shared(&self) -> bool {
         match self {
             Self::BrokerGroup(_) | Self::Topic(_) => true,
@@ -269,6 +268,7 @@ impl Catalog {
         }
     }
 
+    /// Notes a change to an entry that exists, and removes any tombstone of its name.
     pub(super) fn note_live(&mut self, name: EntryName) {
         self.tombstones.remove(&name);
         self.changes.note(name);
@@ -322,7 +322,7 @@ impl Catalog {
         }
     }
 
-    /// Whether an entry is a subscription whose group or topic has been deleted since.
+    /// Whether an entry is a subscription whose group or topic has been deleted since it was made.
     pub(crate) fn has_ended(&self, entry: &Entry) -> bool {
         let Entry::Subscription {
             terms,
@@ -343,18 +343,15 @@ impl Catalog {
 
     /// The stamp for a new group or subscription. It follows the tombstone of that name, if there is one.
     pub(crate) fn first_stamp(&self, name: &EntryName, change: i64) -> Stamp {
+        let tombstone = self.tombstones.stamps.get(name).cloned();
         Stamp {
             change,
-            ..self
-                .tombstones
-                .stamps
-                .get(name)
-                .cloned()
-                .unwrap_or_default()
+            ..tombstone.unwrap_or_default()
         }
     }
 
-    /// Puts before some entries those that they depend on.
+    /// Adds the entries that `entries` depend on, and sorts all so that each follows its
+    /// dependencies.
     pub(crate) fn with_dependencies(&self, mut entries: Vec<Entry>) -> Vec<Entry> {
         let present: BTreeSet<_> = entries.iter().map(Entry::name).collect();
         let needed: BTreeSet<_> = present.iter().flat_map(EntryName::dependencies).collect();
@@ -367,14 +364,15 @@ impl Catalog {
         entries
     }
 
-    /// The entries that have changed since a serial number, with theirs. From 0, that is every entry.
+    /// The entries that have changed since a serial number, each with the serial number of its last
+    /// change. From 0, that is every entry.
     pub(crate) fn changed_since(&self, serial: u64) -> impl Iterator<Item = (u64, Entry)> {
         let changes = self.changes.by_serial.range(serial + 1..);
         changes.filter_map(|(serial, name)| Some((*serial, self.entry(name)?)))
     }
 }
 
-/// The event that stores a group as it is, or a new one.
+/// The event that stores a group as it is or, if it does not exist, creates it.
 pub(crate) fn ensure_group(catalog: &Catalog, name: &str) -> Result<GroupSet> {
     if let Some(group) = catalog.groups.get(name) {
         return Ok(group.event(name));

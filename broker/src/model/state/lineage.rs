@@ -1,4 +1,4 @@
-//! Who has written this log, and with whom.
+//! The epochs of the log, and the slaves that its master expects.
 
 use std::sync::Arc;
 
@@ -14,11 +14,12 @@ const REMEMBERED_EPOCHS: usize = 4096;
 pub(crate) struct EpochHistory {
     /// Oldest first.
     pub epochs: Vec<Epoch>,
-    /// Of the last epoch.
+    /// The event that began the last epoch.
     pub started: Started,
+    /// Whether the master of the last epoch logged a clean stop.
     pub has_stopped: bool,
     pub pairing: Pairing,
-    /// The confirming slave holds every message below this.
+    /// The confirming slave holds every message below this position.
     pub replicated: Position,
 }
 
@@ -40,7 +41,7 @@ impl EpochHistory {
         self.started.epoch.term
     }
 
-    /// Where an epoch of this log ends: never, if it is the last.
+    /// Where an epoch ends, or `None` if it is not known. The last epoch ends at `u64::MAX`.
     pub(crate) fn end_of_epoch(&self, id: u64) -> Option<Position> {
         let index = self.epochs.iter().rposition(|epoch| epoch.id == id)?;
         Some(Position(
@@ -50,18 +51,18 @@ impl EpochHistory {
         ))
     }
 
-    /// Whether a crash cannot have taken anything from this log that its master acknowledged.
+    /// Whether the log is sure to hold all that its master acknowledged, even after a power cut.
     pub(crate) fn is_whole(&self) -> bool {
         self.started.sync_flush || self.has_stopped
     }
 
     pub(super) fn start(self: &mut Arc<Self>, started: Started) {
-        let lineage = Arc::make_mut(self);
-        lineage
-            .epochs
-            .drain(..(lineage.epochs.len() + 1).saturating_sub(REMEMBERED_EPOCHS));
-        lineage.epochs.push(started.epoch);
-        (lineage.started, lineage.has_stopped) = (started, false);
+        let history = Arc::make_mut(self);
+        let excess = (history.epochs.len() + 1).saturating_sub(REMEMBERED_EPOCHS);
+        history.epochs.drain(..excess);
+        history.epochs.push(started.epoch);
+        history.started = started;
+        history.has_stopped = false;
     }
 
     pub(super) fn snapshot(&self) -> impl Iterator<Item = Event> {

@@ -1,4 +1,4 @@
-//! All that the broker knows for certain: the sum of the events in its log.
+//! The state that results from applying the events of the log in order.
 //!
 //! The maps are persistent, so a clone costs a few pointers. The writer changes its own copy, and
 //! everyone else reads the clone that was taken at the last confirmed batch, with no lock.
@@ -45,7 +45,9 @@ impl State {
     pub(crate) fn apply_unlogged(&mut self, event: Event) {
         match event {
             Event::GroupSet(set) => self.catalog.set_group(set),
-            Event::GroupDeleted(instance) => drop(self.catalog.delete_group(&instance)),
+            Event::GroupDeleted(instance) => {
+                self.catalog.delete_group(&instance);
+            }
             Event::Subscribed(subscribed) => self.catalog.subscribe(subscribed),
             Event::Progress(progress) => self.catalog.note_progress(progress),
             _ => debug_assert!(

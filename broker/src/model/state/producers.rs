@@ -23,7 +23,7 @@ type Frames = VecDeque<(u64, Position)>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Producers {
-    /// No list is empty.
+    /// Each producer's recent frames. No list is empty.
     frames: OrdMap<ProducerId, Arc<Frames>>,
     /// Every producer once, under the position of one of its frames. That need not be its last: an
     /// entry is brought up to date only when it is about to be evicted, so a known producer's frame
@@ -86,14 +86,12 @@ impl Producers {
     /// other.
     pub(super) fn forget_before(&mut self, start: Position) {
         for (id, frames) in &self.frames.clone() {
-            match frames.partition_point(|(_, at)| *at < start) {
-                0 => {}
-                old if old == frames.len() => _ = self.frames.remove(id),
-                old => {
-                    _ = self
-                        .frames
-                        .insert(*id, Arc::new(frames.range(old..).copied().collect()))
-                }
+            let forgotten = frames.partition_point(|(_, at)| *at < start);
+            if forgotten == frames.len() {
+                self.frames.remove(id);
+            } else if forgotten > 0 {
+                let kept = frames.range(forgotten..).copied().collect();
+                self.frames.insert(*id, Arc::new(kept));
             }
         }
         self.by_age = self
@@ -106,12 +104,11 @@ impl Producers {
     pub(super) fn snapshot(&self) -> impl Iterator<Item = Event> {
         self.frames.iter().flat_map(|(producer, frames)| {
             frames.iter().map(|&(sequence, position)| {
-                let (producer_id, position) = (producer.to_vec(), Some(position.0));
                 Event::FrameStored(FrameStored {
-                    producer_id,
+                    producer_id: producer.to_vec(),
                     sequence,
                     results: Vec::new(),
-                    position,
+                    position: Some(position.0),
                 })
             })
         })

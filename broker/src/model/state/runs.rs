@@ -55,20 +55,30 @@ impl<K: Ord + Copy, V: Copy> RunMap<K, V> {
         Some(self.runs[&filed_under][index.ok()?].1)
     }
 
+    /// Makes the first run the place for `key`, which is below every run. An empty map gets an empty
+    /// run, which the caller must fill.
+    fn file_first_run_under(&mut self, key: K) {
+        let first_run = match self.runs.get_min() {
+            Some(&(old_key, _)) => self.runs.remove(&old_key),
+            None => None,
+        };
+        self.runs.insert(key, first_run.unwrap_or_default());
+    }
+
     pub(super) fn insert(&mut self, key: K, value: V) {
-        let (filed_under, index) = self.find(key).unwrap_or_else(|| {
-            // It is below every run, so the first is filed anew.
-            let first = self
-                .runs
-                .get_min()
-                .map(|(first, _)| *first)
-                .and_then(|first| self.runs.remove(&first));
-            self.runs.insert(key, first.unwrap_or_default());
-            (key, Err(0))
-        });
+        let (filed_under, index) = match self.find(key) {
+            Some(found) => found,
+            None => {
+                self.file_first_run_under(key);
+                (key, Err(0))
+            }
+        };
         let run = Arc::make_mut(self.runs.entry(filed_under).or_default());
         let index = match index {
-            Ok(index) => return run[index].1 = value,
+            Ok(index) => {
+                run[index].1 = value;
+                return;
+            }
             Err(index) => index,
         };
         if run.len() == run.capacity() {
@@ -77,7 +87,7 @@ impl<K: Ord + Copy, V: Copy> RunMap<K, V> {
         run.insert(index, (key, value));
         self.len += 1;
         if run.len() > RUN_ENTRIES {
-            // Keys mostly rise, and a run that is left full then stays so.
+            // Keys mostly rise, so splitting at the new key leaves the lower run full.
             let upper = run.split_off(index.max(RUN_ENTRIES / 2));
             run.shrink_to_fit();
             self.runs.insert(upper[0].0, Arc::new(upper));
@@ -86,7 +96,8 @@ impl<K: Ord + Copy, V: Copy> RunMap<K, V> {
 
     pub(super) fn remove(&mut self, key: K) -> Option<V> {
         let (filed_under, index) = self.find(key)?;
-        let (index, run) = (index.ok()?, Arc::make_mut(self.runs.get_mut(&filed_under)?));
+        let index = index.ok()?;
+        let run = Arc::make_mut(self.runs.get_mut(&filed_under)?);
         let (_, value) = run.remove(index);
         self.len -= 1;
         if run.is_empty() {
@@ -104,11 +115,9 @@ mod tests {
 
     #[test]
     fn it_behaves_as_a_map_and_its_clones_do_not_change() {
-        let (mut map, mut model, mut random) = (
-            RunMap::default(),
-            BTreeMap::new(),
-            fastrand::Rng::with_seed(1),
-        );
+        let mut map = RunMap::default();
+        let mut model = BTreeMap::new();
+        let mut random = fastrand::Rng::with_seed(1);
         let mut earlier = (map.clone(), model.clone());
         for step in 0..50_000 {
             let key = [random.i32(0..3000), step, -step][step as usize / 5000 % 3];

@@ -10,7 +10,7 @@ use mrmq_store::{MessageRecord, Position};
 use crate::clock::{SMALLEST_STEP_MS, SteadyMs};
 use crate::model::event::{ClockPeriod, Event};
 
-/// Beyond this many, the oldest period is taken for a part of the first.
+/// Beyond this many periods, the oldest logged one is merged into the first.
 const REMEMBERED_PERIODS: usize = 1024;
 
 #[derive(Clone)]
@@ -19,6 +19,7 @@ pub(crate) struct Timeline {
     periods: Vec<ClockPeriod>,
 }
 
+/// The largest steps of the wall clock in each direction. Neither is negative.
 struct Steps {
     back_ms: i64,
     forward_ms: i64,
@@ -56,7 +57,7 @@ impl Timeline {
         self.periods[1..].partition_point(|period| period.start <= position.0)
     }
 
-    /// The steady time at which a period ended. The last one has not.
+    /// The steady time at which a period ended, or `i64::MAX` for the last period.
     fn end_ms(&self, index: usize) -> i64 {
         self.periods
             .get(index + 1)
@@ -71,8 +72,13 @@ impl Timeline {
         SteadyMs(steady_ms.max(period.steady_ms).min(self.end_ms(index)))
     }
 
-    /// The furthest that the wall clock may have been set back, and forward, at any time since some past moment.
-    /// `steady_in` gives that moment for a period; a reading of the clock can fall in several.
+    /// The furthest that the wall clock may have been set back, and forward, since some past
+    /// moment.
+    ///
+    /// `steady_in` gives the steady time of that moment, supposing that it was in a given period. A
+    /// clock that was set back shows the same reading twice, so the moment can fit several periods.
+    /// Each period that it fits is compared with the skew of every later one, and the largest
+    /// difference in each direction is kept.
     fn steps_since(&self, present_skew_ms: i64, steady_in: impl Fn(&ClockPeriod) -> i64) -> Steps {
         let mut lowest_later_ms = present_skew_ms;
         let mut highest_later_ms = present_skew_ms;
@@ -117,19 +123,19 @@ impl Timeline {
         time_ms.saturating_sub(steps.forward_ms)
     }
 
-    /// Makes store times fit for a search by the wall clock, in that they never fall along the log. A store time is
-    /// kept unless it is later than the end of its period by the present clock, or earlier than the period before.
+    /// Returns a function from a message's position and store time to a time that never falls along
+    /// the log, so that a queue can be searched by wall-clock time.
+    ///
+    /// Each store time is clamped between the end of the previous period and the end of its own. If
+    /// the clock has been set back since a period, that period's end is taken by the present clock.
     pub(crate) fn wall_times(&self) -> impl Fn(Position, i64) -> i64 {
         let mut ends_ms: Vec<i64> = Vec::new();
         for (index, period) in self.periods.iter().enumerate() {
             let end_ms = self
                 .end_ms(index)
                 .saturating_add(period.skew_ms.min(self.skew_ms()));
-            ends_ms.push(
-                ends_ms
-                    .last()
-                    .map_or(end_ms, |previous| end_ms.max(*previous)),
-            );
+            let previous_end_ms = ends_ms.last().copied().unwrap_or(i64::MIN);
+            ends_ms.push(end_ms.max(previous_end_ms));
         }
         move |position, store_time_ms| {
             let index = self.index_at(position);

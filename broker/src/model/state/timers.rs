@@ -41,7 +41,7 @@ impl Due {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct TimerId {
     pub due_ms: i64,
-    /// Of the event that set it.
+    /// The position of the event that set the timer.
     pub position: Position,
 }
 
@@ -132,18 +132,24 @@ impl Timers {
         let Some(queue) = self.steady.remove(id).or_else(|| self.wall.remove(id)) else {
             return;
         };
-        match self.count_for(queue) {
-            0 | 1 => self.count_by_queue.remove(&queue),
-            count => self.count_by_queue.insert(queue, count - 1),
-        };
+        let count = self.count_for(queue);
+        debug_assert!(count > 0, "every timer is counted under its queue");
+        if count > 1 {
+            self.count_by_queue.insert(queue, count - 1);
+        } else {
+            self.count_by_queue.remove(&queue);
+        }
     }
 
+    /// Drops the timers for some queues that were set before a position.
     pub(super) fn remove_for(&mut self, is_removed: impl Fn(QueueKey) -> bool, before: Position) {
         if self.count_by_queue.keys().any(|queue| is_removed(*queue)) {
             let all = self.wall.iter().chain(self.steady.iter());
             let removed = all.filter(|(id, queue)| is_removed(*queue) && id.position < before);
             let removed: Vec<_> = removed.map(|(id, _)| id).collect();
-            removed.into_iter().for_each(|id| self.end(id));
+            for id in removed {
+                self.end(id);
+            }
         }
     }
 

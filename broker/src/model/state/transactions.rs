@@ -9,6 +9,7 @@ use crate::clock::SteadyMs;
 use crate::limits::REMEMBERED_DECISIONS;
 use crate::model::event::{Event, HalfChecked, HalfDecided, HalfStored, Held};
 
+/// A half message, without the message itself, which stays in the log.
 #[derive(Clone)]
 pub(crate) struct Half {
     pub queue: QueueKey,
@@ -19,7 +20,7 @@ pub(crate) struct Half {
     pub next_check: SteadyMs,
 }
 
-/// Each is known by the position of the event that stored it.
+/// Transactions, each by the position of the event that stored its half message.
 #[derive(Clone, Default)]
 pub(crate) struct Transactions {
     pub undecided: OrdMap<Position, Arc<Half>>,
@@ -68,20 +69,17 @@ impl Transactions {
         let in_order = Arc::make_mut(&mut self.decided_in_order);
         in_order.push_back(position);
         if in_order.len() > REMEMBERED_DECISIONS {
-            in_order
-                .pop_front()
-                .and_then(|oldest| self.decided.remove(&oldest));
+            let oldest = in_order.pop_front().expect("a decision was just added");
+            self.decided.remove(&oldest);
         }
     }
 
+    /// Drops the half messages for some queues that were stored before a position.
     pub(super) fn remove_for(&mut self, is_removed: impl Fn(QueueKey) -> bool, before: Position) {
-        for (position, _) in self
-            .undecided
-            .clone()
-            .range(..before)
-            .filter(|(_, half)| is_removed(half.queue))
-        {
-            self.undecided.remove(position);
+        for (position, half) in self.undecided.clone().range(..before) {
+            if is_removed(half.queue) {
+                self.undecided.remove(position);
+            }
         }
     }
 
@@ -95,7 +93,8 @@ impl Transactions {
                 checks,
                 next_check,
             } = Half::clone(half);
-            let (held, next_check_steady_ms) = (Held::stored_at(queue, *position), next_check.0);
+            let held = Held::stored_at(queue, *position);
+            let next_check_steady_ms = next_check.0;
             Event::HalfStored(HalfStored {
                 held,
                 topic,

@@ -199,7 +199,8 @@ impl Parser<'_> {
 
     fn list(&mut self, value: Operand) -> Result<Condition> {
         self.expect("(")?;
-        let (mut texts, mut numbers) = (BTreeSet::new(), BTreeSet::new());
+        let mut texts = BTreeSet::new();
+        let mut numbers = BTreeSet::new();
         loop {
             match self.operand()? {
                 (Operand::Text(text), _) if numbers.is_empty() => texts.insert(text),
@@ -223,7 +224,8 @@ impl Parser<'_> {
 
     fn operand(&mut self) -> Result<Located> {
         let offset = self.peek().offset;
-        let (mut signed, mut negative) = (false, false);
+        let mut signed = false;
+        let mut negative = false;
         while let Some(minus) = self.eat_any(&[("+", false), ("-", true)]) {
             signed = true;
             negative ^= minus;
@@ -252,7 +254,7 @@ impl Parser<'_> {
         self.expect("(")?;
         self.depth += 1;
         let parsed = inner(self);
-        // Also on failure, since `not` may try again from the same place.
+        // The depth is restored on failure too, since `not` may try again from the same place.
         self.depth -= 1;
         let parsed = parsed?;
         self.expect(")")?;
@@ -263,9 +265,12 @@ impl Parser<'_> {
         &self.tokens[self.next]
     }
 
+    /// Consumes the next token if it is this keyword or symbol, and returns whether it was.
     fn eat(&mut self, fixed: &'static str) -> bool {
         let found = self.peek().kind == Kind::Fixed(fixed);
-        self.next += usize::from(found);
+        if found {
+            self.next += 1;
+        }
         found
     }
 

@@ -1,0 +1,219 @@
+//! The writer's job for a frame: recognise a resend, choose each send's queue, and append.
+//!
+//! All of this runs on the writer thread, so the state cannot change between a check and the append.
+
+use mrmq_proto::v1::{SendResult, TopicLayout};
+use mrmq_store::{QueueKey, Unit};
+
+use super::publisher::{CheckedSend, Hold, Outcome, Publisher, refusal};
+use crate::error::{Error, Result};
+use crate::limits::{MAX_TIMERS_FOR_SENDS, MAX_TRANSACTIONS};
+use crate::log::{Writer, store_time_ms};
+use crate::model::event::{Envelope, Event, FrameStored, HalfStored, Held};
+use crate::model::state::{FrameId, State};
+
+impl Publisher {
+    /// Appends a frame as one unit, with an event that holds its results for any resend.
+    ///
+    /// A send that failed its checks, or that meets a limit, is refused in its own result, and the
+    /// others are stored. Any other error, such as an outdated layout, fails the whole frame and
+    /// appends nothing, so that the producer can resend the frame in order.
+    pub(super) fn store_frame(
+        &self,
+        writer: &mut Writer,
+        frame: Option<FrameId>,
+        sends: &[Result<CheckedSend, SendResult>],
+    ) -> Result<Outcome> {
+        self.log.require_replicated_write(writer)?;
+        let state = writer.state();
+        if let Some(frame) = frame
+            && state.producers.has_passed(frame)
+        {
+            return Ok(match state.producers.results_of(frame) {
+                Some(position) => Outcome::Repeated(position),
+                None => Outcome::Superseded,
+            });
+        }
+        for topic in self.spread.pending_deletions.topics(&state.catalog) {
+            if sends.iter().flatten().any(|send| send.topic == topic) {
+                return Err(Error::TryAgain(format!(
+                    "{topic} is being deleted; try again in a moment"
+                )));
+            }
+        }
+        let mut placed = Vec::with_capacity(sends.len());
+        for send in sends {
+            let placement = match send {
+                Ok(send) => match self.choose_queue(state, send) {
+                    Ok(queue) => Ok((send, queue)),
+                    Err(error @ Error::Limit(_)) if frame.is_some() => Err(refusal(error)),
+                    Err(error) => return Err(error),
+                },
+                Err(refused) => Err(refused.clone()),
+            };
+            placed.push(placement);
+        }
+        if !placed.is_empty() {
+            writer.require_room()?;
+        }
+        let now_ms = store_time_ms(&self.clock, writer)?;
+        let results = writer.append(now_ms, |unit, _| {
+            let store = |placed: &Result<(&CheckedSend, QueueKey), SendResult>| match placed {
+                Ok((send, queue)) => self.store_send(unit, send, *queue, now_ms),
+                Err(refused) => refused.clone(),
+            };
+            let results: Vec<_> = placed.iter().map(store).collect();
+            if let Some(FrameId { producer, sequence }) = frame {
+                let stored = FrameStored {
+                    producer_id: producer.into(),
+                    sequence,
+                    results: results.clone(),
+                    position: None,
+                };
+                Event::FrameStored(stored).log(unit);
+            }
+            results
+        })?;
+        let stored_messages = placed
+            .iter()
+            .flatten()
+            .map(|(send, _)| send.messages.len() as u64)
+            .sum();
+        self.metrics.received.inc_by(stored_messages);
+        Ok(Outcome::Stored(results))
+    }
+
+    /// Chooses a send's queue: the one that it names, or else its order key's, or else one at
+    /// random. Also checks that the broker has room for another timer or half message.
+    ///
+    /// If the sender's route is wrong, the error carries this broker's layout of the topic.
+    fn choose_queue(&self, state: &State, send: &CheckedSend) -> Result<QueueKey> {
+        let topic = &send.topic;
+        let broker = &self.config.name;
+        let Some((found, id)) = state.catalog.live_topic(topic) else {
+            let tombstone = state
+                .catalog
+                .topics
+                .get(topic)
+                .map(|deleted| deleted.layout.clone());
+            let held = tombstone.unwrap_or_else(|| TopicLayout {
+                topic: topic.clone(),
+                ..TopicLayout::default()
+            });
+            return Err(Error::Layout {
+                reason: Error::no_topic(topic).to_string(),
+                held: held.into(),
+            });
+        };
+        let layout = &found.layout;
+        let mismatch = |reason| {
+            Err(Error::Layout {
+                reason,
+                held: layout.clone().into(),
+            })
+        };
+        if send.layout.is_some() && send.layout != layout.version {
+            return mismatch(format!(
+                "{broker} has another layout of {topic}; fetch the route again"
+            ));
+        }
+        let is_keyed = send.layout.is_some() || send.order_key.is_some();
+        if is_keyed && self.topics.keyed_holds.is_held(layout) {
+            return Err(Error::TryAgain(format!(
+                "the layout of {topic} is being changed; try again in a moment"
+            )));
+        }
+        let queues = layout.queues_on(broker);
+        let queue_of_key = send
+            .order_key
+            .as_ref()
+            .and_then(|key| layout.queues().nth(layout.index_for_key(key)?));
+        let queue = match (send.queue, queue_of_key) {
+            (Some(queue), _) => queue,
+            (None, Some((owner, _))) if owner != broker => {
+                return mismatch(format!(
+                    "that order key belongs to a queue on {owner}; send it there"
+                ));
+            }
+            (None, Some((_, queue))) => queue,
+            (None, None) => fastrand::u32(..queues.max(1)),
+        };
+        if queue >= queues {
+            return mismatch(format!(
+                "{topic} has {queues} queues on {broker}, numbered from 0, so there is no queue {queue}"
+            ));
+        }
+        match send.hold {
+            Some(Hold::Timer { .. }) if state.timers.len() >= MAX_TIMERS_FOR_SENDS => {
+                Err(Error::Limit(format!(
+                    "{broker} already holds {MAX_TIMERS_FOR_SENDS} delayed messages; wait for some to fall due"
+                )))
+            }
+            Some(Hold::Transaction { .. })
+                if state.transactions.undecided.len() >= MAX_TRANSACTIONS =>
+            {
+                Err(Error::Limit(format!(
+                    "{broker} already holds {MAX_TRANSACTIONS} undecided transactions; see `mrmq transaction list`"
+                )))
+            }
+            _ => Ok(QueueKey { topic: id, queue }),
+        }
+    }
+
+    /// Adds a send's messages to the unit. The result has the offset of the first message, or the
+    /// handle of a delayed or half message.
+    fn store_send(
+        &self,
+        unit: &mut Unit<'_>,
+        send: &CheckedSend,
+        queue: QueueKey,
+        now_ms: i64,
+    ) -> SendResult {
+        let mut result = SendResult {
+            queue: queue.queue,
+            ..SendResult::default()
+        };
+        for arrival in &send.messages {
+            let envelope = || arrival.envelope(send.born_host.clone());
+            match &send.hold {
+                None => {
+                    let offset = arrival.publish(unit, queue, &send.born_host);
+                    result.offset.get_or_insert(offset.0);
+                }
+                &Some(Hold::Timer { due, due_time_ms }) => {
+                    let timer = due.hold(
+                        queue,
+                        Envelope {
+                            due_time_ms,
+                            ..envelope()
+                        },
+                        Some(now_ms),
+                    );
+                    result.handle = self.log.handle(due.ms(), timer.log(unit));
+                }
+                Some(Hold::Transaction {
+                    producer_group,
+                    first_check,
+                }) => {
+                    let first_check_ms = first_check.as_millis() as u64;
+                    let half = Event::HalfStored(HalfStored {
+                        held: Held::new(
+                            queue,
+                            Envelope {
+                                transactional: true,
+                                ..envelope()
+                            },
+                        ),
+                        topic: send.topic.clone(),
+                        producer_group: producer_group.clone(),
+                        store_time_ms: now_ms,
+                        checks: 0,
+                        next_check_steady_ms: self.clock.steady_after(first_check_ms).0,
+                    });
+                    result.handle = self.log.handle(now_ms, half.log(unit));
+                }
+            }
+        }
+        result
+    }
+}
