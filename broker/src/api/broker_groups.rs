@@ -31,7 +31,8 @@ impl Api {
         Ok(term)
     }
 
-    /// Sets a broker group's standing on every master. It takes effect on a topic when the topic is next updated.
+    /// Sets a broker group's standing on every master. It takes effect on a topic when the topic is
+    /// next updated.
     pub(crate) async fn set_standing(
         &self,
         by: &Caller,
@@ -104,7 +105,8 @@ impl Api {
         Ok(())
     }
 
-    /// Whether this broker group can leave the cluster without loss. The error says what is in the way, and what to do about it.
+    /// Whether this broker group can leave the cluster without loss. The error says what is in the
+    /// way, and what to do about it.
     pub(crate) async fn check_retirement(&self, by: &Caller) -> Result<()> {
         by.principal.require(Right::Admin, EVERY_TOPIC)?;
         self.parts.log.require_master()?;

@@ -1,4 +1,5 @@
-//! Consuming, by stream and by poll. The delivery engine checks the rights to each group and topic as it is used.
+//! Consuming, by stream and by poll. The delivery engine checks the rights to each group and topic
+//! as it is used.
 
 use std::sync::Arc;
 
@@ -16,7 +17,8 @@ use crate::delivery::{
 use crate::error::Result;
 
 impl Api {
-    /// Joins a member to its group, and serves it until it leaves, its requests end, or the broker stops.
+    /// Joins a member to its group, and serves it until it leaves, its requests end, or the broker
+    /// stops.
     pub(crate) async fn consume(
         &self,
         by: Caller,
@@ -46,7 +48,8 @@ impl Api {
         self.parts.delivery.poll(by, group, topic, poll).await
     }
 
-    /// The error is `NotFound` for any handle that is not current, and then nothing changes.
+    /// Settles or extends the lease of a polled message. A handle that is not current changes
+    /// nothing, and fails with `NotFound`.
     pub(crate) async fn settle_polled(
         &self,
         by: &Principal,
@@ -75,7 +78,8 @@ impl Api {
             .await;
     }
 
-    /// The settings by which a client is to consume. A group that does not exist yet has the defaults.
+    /// The settings by which a client is to consume. A group that does not exist yet has the
+    /// defaults.
     pub(crate) fn consumer_settings(&self, by: &Principal, group: &str) -> Result<GroupSettings> {
         by.require(Right::Consume, Resource::Group(group))?;
         let state = self.parts.log.state();
@@ -87,18 +91,29 @@ impl Api {
             .unwrap_or_default())
     }
 
-    /// For an adapter's own warnings. Unlike `describe_group`, this checks no rights.
-    pub(crate) fn has_group(&self, group: &str) -> bool {
-        self.parts.log.state().catalog.groups.contains_key(group)
+    /// Whether a group exists. The answer is no unless the caller may consume as `group` or as
+    /// `alias`, which is the same group's name with or without the client's namespace.
+    pub(crate) fn has_group(&self, by: &Principal, group: &str, alias: &str) -> bool {
+        may_consume_as_either(by, group, alias)
+            && self.parts.log.state().catalog.groups.contains_key(group)
     }
 
-    /// The adapter must have checked the caller's rights to the topic before it acts on the answer.
-    pub(crate) fn has_subscription(&self, group: &str, topic: &str) -> bool {
-        self.parts
-            .log
-            .state()
-            .catalog
-            .subscription(group, topic)
-            .is_some()
+    /// Whether a group is subscribed to a topic. The answer is no unless the caller may read the
+    /// topic, and has the right that [`Self::has_group`] needs.
+    pub(crate) fn has_subscription(
+        &self,
+        by: &Principal,
+        group: &str,
+        alias: &str,
+        topic: &str,
+    ) -> bool {
+        let state = self.parts.log.state();
+        may_consume_as_either(by, group, alias)
+            && by.may_read(topic)
+            && state.catalog.subscription(group, topic).is_some()
     }
+}
+
+fn may_consume_as_either(by: &Principal, group: &str, alias: &str) -> bool {
+    by.may(Right::Consume, Resource::Group(group)) || by.may(Right::Consume, Resource::Group(alias))
 }

@@ -20,8 +20,8 @@ use crate::model::envelope::Queued;
 use crate::model::event::{DeadLettersCleared, Envelope, Event, stored_range};
 use crate::model::state::EVERY_OFFSET;
 
-/// Stands for a damaged dead letter, so that it is listed with the others and can be purged. It has no topic to be
-/// resent to.
+/// Stands for a damaged dead letter, so that it is listed with the others and can be purged. It has
+/// no topic to be resent to.
 fn unreadable(offset: Offset, error: &Error) -> Queued {
     let origin = Origin {
         error: format!("this dead letter cannot be read: {error}"),
@@ -56,7 +56,9 @@ impl Api {
                     return Ok(Default::default());
                 };
                 let end = offsets.end.min(queue.end_offset());
-                let (offsets, mut page, mut bytes) = (offsets.start.min(end)..end, Vec::new(), 0);
+                let offsets = offsets.start.min(end)..end;
+                let mut page = Vec::new();
+                let mut bytes = 0;
                 for offset in group
                     .cleared_dead_letters
                     .gaps(&offsets)
@@ -88,7 +90,8 @@ impl Api {
         let (mut page, rest) = self
             .read_dead_letters(group, from..EVERY_OFFSET.end)
             .await?;
-        // Some may be of a topic that has been deleted, which the group no longer reads. An unreadable one has none.
+        // A dead letter may be of a deleted topic, which `require_group` has not checked because
+        // the group no longer reads it. An unreadable dead letter has no topic.
         let may_see =
             |origin: &Origin| origin.topic.is_empty() || by.principal.may_read(&origin.topic);
         page.retain(|letter| letter.envelope.origin.as_deref().is_none_or(may_see));
@@ -103,7 +106,8 @@ impl Api {
         })
     }
 
-    /// Clears one page. A resent message enters the group's own retry queue, so no other group sees it.
+    /// Resends or purges one page of dead letters. A resent message enters the group's own retry
+    /// queue, so no other group sees it.
     pub(crate) async fn clear_dead_letters(
         &self,
         by: &Caller,
@@ -147,7 +151,8 @@ impl Api {
             }
             let now_ms = store_time_ms(&clock, writer)?;
             Ok(writer.append(now_ms, |unit, state| {
-                let (mut cleared, mut orphaned) = (RangeSet::new(), 0);
+                let mut cleared = RangeSet::new();
+                let mut orphaned = 0;
                 for Queued {
                     offset, envelope, ..
                 } in page

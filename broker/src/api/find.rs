@@ -1,7 +1,16 @@
-//! Finding messages, and saying what each group has made of them.
+//! Finding messages, and saying how far each group has got with them.
 //!
-//! A message may be in the log several times over: waiting for its time, in its queue, and as each group's retries
-//! and dead letter. They all have its id, and they all say where its *home* is.
+//! One message may have several *records* in the log: a timer or a half message while it waits, the
+//! message in its queue, and a copy for each retry and dead letter of each group. All of them have
+//! the message's id, and lead to the same *home*: its place in its own topic. The home tells two
+//! messages apart, since an id need not be unique.
+//!
+//! A search takes three steps:
+//!
+//! 1. [`Finder::matches`] finds the homes of the messages that match.
+//! 2. [`Finder::records`] looks up their ids, to collect every record of each.
+//! 3. [`state_in_group`] works out, from those records and a group's lease tables, what the group
+//!    has done with the message.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{ControlFlow, Range};
@@ -26,7 +35,7 @@ const DEFAULT_FOUND: u32 = 64;
 const MAX_FOUND: u32 = 1000;
 const MAX_FOUND_BYTES: usize = 8 << 20;
 
-pub(crate) enum Wanted {
+pub(crate) enum SearchBy {
     Id(String),
     /// A key, or an order key.
     Key(String),
@@ -37,7 +46,7 @@ pub(crate) enum Wanted {
 }
 
 pub(crate) struct Search {
-    pub wanted: Wanted,
+    pub by: SearchBy,
     pub topic: Option<String>,
     pub times_ms: Range<i64>,
     pub limit: Option<u32>,
@@ -48,15 +57,32 @@ pub(crate) struct Search {
 struct Home {
     topic: String,
     queue: u32,
-    /// While it waits, it has only a position.
-    place: Result<Offset, Position>,
+    place: Place,
 }
 
-/// One of a message's appearances in the log.
-struct Appearance {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Place {
+    Queued(Offset),
+    /// A delayed or half message has no offset yet, only the position of its event in the log.
+    Waiting(Position),
+}
+
+impl Place {
+    fn offset(self) -> Option<Offset> {
+        match self {
+            Self::Queued(offset) => Some(offset),
+            Self::Waiting(_) => None,
+        }
+    }
+}
+
+/// One of a message's records in the log.
+struct Record {
     home: Home,
+    /// The queue that this record is in, or waits to enter: the home's, or a group's retry or
+    /// dead-letter queue.
     queue: QueueKey,
-    /// `None` while it waits to enter that queue.
+    /// `None` while the record waits to enter `queue`.
     offset: Option<Offset>,
     stage: Stage,
     time_ms: i64,
@@ -84,8 +110,9 @@ impl<'a> Finder<'a> {
         }
     }
 
-    /// `None` for a timer or a half message that no longer waits.
-    fn appearance(&self, found: Found) -> Option<Appearance> {
+    /// Decodes what the key index has found, and works out its home. `None` if the record cannot be
+    /// read, is a timer or a half message that no longer waits, or was deleted with its topic.
+    fn record(&self, found: Found) -> Option<Record> {
         let (queue, place, stage, store_time_ms, envelope) = match found {
             Found::Message(queue, record) => {
                 let Queued {
@@ -95,7 +122,7 @@ impl<'a> Finder<'a> {
                 } = Queued::decode(record).ok()?;
                 (
                     queue,
-                    Ok(offset),
+                    Place::Queued(offset),
                     Stage::Queued,
                     Some(store_time_ms),
                     envelope,
@@ -109,7 +136,7 @@ impl<'a> Finder<'a> {
                     })?;
                     (
                         queue,
-                        Err(position),
+                        Place::Waiting(position),
                         Stage::Delayed,
                         None,
                         timer.held.envelope?,
@@ -119,7 +146,7 @@ impl<'a> Finder<'a> {
                     let queue = self.state.transactions.undecided.get(&position)?.queue;
                     (
                         queue,
-                        Err(position),
+                        Place::Waiting(position),
                         Stage::Undecided,
                         Some(half.store_time_ms),
                         half.held.envelope?,
@@ -128,6 +155,8 @@ impl<'a> Finder<'a> {
                 _ => return None,
             },
         };
+        // A retry or dead-letter queue belongs to no named topic. A copy there has its home in
+        // `origin`.
         let home = match (self.topic_names.get(&queue.topic), &envelope.origin) {
             (Some(topic), _) => Home {
                 topic: (*topic).into(),
@@ -137,38 +166,45 @@ impl<'a> Finder<'a> {
             (None, Some(origin)) => Home {
                 topic: origin.topic.clone(),
                 queue: origin.queue,
-                place: Ok(Offset(origin.offset)),
+                place: Place::Queued(Offset(origin.offset)),
             },
             (None, None) => return None,
         };
-        if let (Some(topic), Ok(offset)) = (self.state.catalog.topics.get(&home.topic), place)
+        // A topic that has outlived a deletion still stores the messages from before it.
+        if let Some(topic) = self.state.catalog.topics.get(&home.topic)
+            && let Place::Queued(offset) = place
             && topic.id == Some(queue.topic)
             && offset < topic.deleted_below(queue.queue)
         {
             return None;
         }
         let time_ms = store_time_ms.or_else(|| Some(envelope.view().ok()?.born_time_ms))?;
-        Some(Appearance {
+        Some(Record {
             home,
             queue,
-            offset: place.ok(),
+            offset: place.offset(),
             stage,
             time_ms,
             envelope,
         })
     }
 
-    /// The newest matches, each with its id's hash, and whether there are more.
+    /// The homes of the newest messages that match, each with the hash of the message's id, and
+    /// whether a limit has cut the search short.
+    ///
+    /// The key index holds only hashes, so each record that it finds is compared with the search.
     fn matches(&self, search: &Search, by: &Principal) -> Result<(BTreeMap<Home, u32>, bool)> {
-        let (mut homes, mut bytes, mut has_more) = (BTreeMap::new(), 0, false);
+        let mut homes = BTreeMap::new();
+        let mut bytes = 0;
+        let mut has_more = false;
         let mut visit = |found| {
-            let Some(Appearance {
+            let Some(Record {
                 home,
                 stage,
                 time_ms,
                 envelope,
                 ..
-            }) = self.appearance(found)
+            }) = self.record(found)
             else {
                 return ControlFlow::Continue(());
             };
@@ -177,10 +213,10 @@ impl<'a> Finder<'a> {
                 return ControlFlow::Continue(());
             }
             let view = envelope.view().unwrap_or_default();
-            let is_wanted = match &search.wanted {
-                Wanted::Id(id) => view.id() == id,
-                Wanted::Key(key) => view.keys().chain(view.order_key).any(|own| own == key),
-                Wanted::Place { .. } => true,
+            let is_wanted = match &search.by {
+                SearchBy::Id(id) => view.id() == id,
+                SearchBy::Key(key) => view.keys().chain(view.order_key).any(|own| own == key),
+                SearchBy::Place { .. } => true,
             };
             let is_in_topic = search
                 .topic
@@ -202,11 +238,11 @@ impl<'a> Finder<'a> {
             }
             ControlFlow::Continue(())
         };
-        match search.wanted {
-            Wanted::Id(ref text) | Wanted::Key(ref text) => {
+        match search.by {
+            SearchBy::Id(ref text) | SearchBy::Key(ref text) => {
                 self.log.find(&[key_hash(text)], visit)?
             }
-            Wanted::Place { queue, offset } => {
+            SearchBy::Place { queue, offset } => {
                 let topic = search.topic.as_deref().unwrap_or_default();
                 let (id, queues) = self
                     .state
@@ -230,36 +266,34 @@ impl<'a> Finder<'a> {
         Ok((homes, has_more))
     }
 
-    /// Every appearance of each of those.
-    fn appearances(&self, homes: &BTreeMap<Home, u32>) -> Result<Vec<Vec<Appearance>>> {
+    /// For each message in `homes`, all of its records. No list is empty.
+    fn records(&self, homes: &BTreeMap<Home, u32>) -> Result<Vec<Vec<Record>>> {
         let mut all: BTreeMap<_, _> = homes.keys().map(|home| (home, Vec::new())).collect();
         self.log
             .find(&Vec::from_iter(homes.values().copied()), |found| {
-                if let Some(appearance) = self.appearance(found)
-                    && let Some(its) = all.get_mut(&appearance.home)
+                if let Some(record) = self.record(found)
+                    && let Some(records) = all.get_mut(&record.home)
                 {
-                    its.push(appearance);
+                    records.push(record);
                 }
                 ControlFlow::Continue(())
             })?;
-        Ok(all.into_values().filter(|its| !its.is_empty()).collect())
+        Ok(all
+            .into_values()
+            .filter(|records| !records.is_empty())
+            .collect())
     }
 }
 
 impl Api {
     /// The newest messages that match, oldest first.
     pub(crate) async fn find(&self, by: &Principal, search: Search) -> Result<FoundMessages> {
-        search
-            .topic
-            .iter()
-            .try_for_each(|topic| by.require(Right::Consume, Resource::Topic(topic)))?;
-        search
-            .topic
-            .as_deref()
-            .map(names::check_topic)
-            .transpose()?;
+        if let Some(topic) = &search.topic {
+            by.require(Right::Consume, Resource::Topic(topic))?;
+            names::check_topic(topic)?;
+        }
         require!(
-            search.topic.is_some() || matches!(search.wanted, Wanted::Id(_)),
+            search.topic.is_some() || matches!(search.by, SearchBy::Id(_)),
             "only a search by id can do without a topic"
         );
         require!(
@@ -269,23 +303,22 @@ impl Api {
             "a search can return 1 to {MAX_FOUND} messages"
         );
         let state = self.parts.log.state();
-        if let Some(topic) = search
-            .topic
-            .as_ref()
-            .filter(|topic| state.catalog.live_topic(topic).is_none())
+        if let Some(topic) = &search.topic
+            && state.catalog.live_topic(topic).is_none()
         {
             return Err(Error::no_topic(topic));
         }
-        let (searched, reader) = (Arc::clone(&state), by.clone());
+        let searched = Arc::clone(&state);
+        let caller = by.clone();
         let searching = self.parts.log.read(move |log| {
             let finder = Finder::new(log, &searched);
-            let (homes, has_more) = finder.matches(&search, &reader)?;
-            Ok((finder.appearances(&homes)?, has_more))
+            let (homes, has_more) = finder.matches(&search, &caller)?;
+            Ok((finder.records(&homes)?, has_more))
         });
         let (all, has_more) = searching.await?;
         let mut messages = all
             .iter()
-            .map(|appearances| describe(appearances))
+            .map(|records| describe(records))
             .collect::<Result<Vec<_>>>()?;
 
         let now = self.parts.clock.steady();
@@ -301,11 +334,12 @@ impl Api {
                     .any(|message| group.subscriptions.contains_key(&message.topic))
             {
                 self.parts.groups.inspect_group(name, |live| {
-                    for (message, appearances) in messages.iter_mut().zip(&all) {
-                        let topic = state.catalog.readable(&message.topic).map(|(id, _)| id);
-                        message.groups.extend(
-                            topic.and_then(|topic| fate(group, live, topic, appearances, now)),
-                        );
+                    for (message, records) in messages.iter_mut().zip(&all) {
+                        if let Some((topic, _)) = state.catalog.readable(&message.topic) {
+                            message
+                                .groups
+                                .extend(state_in_group(group, live, topic, records, now));
+                        }
                     }
                 });
             }
@@ -315,12 +349,13 @@ impl Api {
     }
 }
 
-/// There must be at least one appearance.
-fn describe(appearances: &[Appearance]) -> Result<FoundMessage> {
-    let first = appearances
+/// A message as its producer sent it, without any group's state. It is taken from the original
+/// record, or from a copy if retention has removed the original. `records` must not be empty.
+fn describe(records: &[Record]) -> Result<FoundMessage> {
+    let first = records
         .iter()
-        .find(|one| one.envelope.origin.is_none())
-        .unwrap_or(&appearances[0]);
+        .find(|record| record.envelope.origin.is_none())
+        .unwrap_or(&records[0]);
     let Home {
         topic,
         queue,
@@ -334,12 +369,12 @@ fn describe(appearances: &[Appearance]) -> Result<FoundMessage> {
     };
     let born_host = String::from_utf8_lossy(&envelope.born_host).into_owned();
     let stored = Queued {
-        offset: place.unwrap_or_default(),
+        offset: place.offset().unwrap_or_default(),
         store_time_ms: first.time_ms,
         envelope,
     }
     .into_wire(0);
-    let stage = if place.is_ok() {
+    let stage = if place.offset().is_some() {
         Stage::Queued
     } else {
         first.stage
@@ -356,84 +391,136 @@ fn describe(appearances: &[Appearance]) -> Result<FoundMessage> {
     })
 }
 
-/// `None` if the group does not read the topic, or the message has yet to enter it.
-fn fate(
+/// How far a group has got with one message.
+struct DeliveryState {
+    fate: Fate,
+    failures: u32,
+    error: String,
+}
+
+impl DeliveryState {
+    fn without_failures(fate: Fate) -> Self {
+        Self {
+            fate,
+            failures: 0,
+            error: String::new(),
+        }
+    }
+}
+
+/// What a group has done with a message. `None` if the group does not read the topic, or the
+/// message has yet to enter it.
+///
+/// A message that fails is marked as done in its home queue, and goes on as a copy. "Done" there
+/// therefore does not mean "handled", and the first of these that applies gives the answer:
+///
+/// 1. The message is not done in its home queue, so that queue's lease table knows its state.
+/// 2. The group's latest copy is a dead letter, or a retry that is not done.
+/// 3. The group is finished with the message: it was filtered out, passed over or handled.
+fn state_in_group(
     group: &Group,
     live: &LiveGroup,
     topic: TopicId,
-    appearances: &[Appearance],
+    records: &[Record],
     now: SteadyMs,
 ) -> Option<GroupFate> {
-    let any = appearances.first()?;
-    let (leases, offset) = (
-        live.queues.get(&QueueKey {
-            topic,
-            queue: any.home.queue,
-        })?,
-        any.home.place.ok()?,
-    );
-    let in_queue = |leases: &QueueLeases, offset, otherwise| match leases.failing.get(&offset) {
-        _ if leases.is_done(offset) => None,
-        Some(failing) if failing.retry_at > now || !leases.is_leased(offset) => {
-            Some((Fate::Retrying, failing.failures, failing.error.clone()))
-        }
-        _ => Some((
-            if leases.is_leased(offset) {
-                Fate::InFlight
-            } else {
-                otherwise
-            },
-            0,
-            String::new(),
-        )),
+    let Record { home, envelope, .. } = records.first()?;
+    let offset = home.place.offset()?;
+    let leases = live.queues.get(&QueueKey {
+        topic,
+        queue: home.queue,
+    })?;
+    let passes_filter = leases.config.passes(&envelope.view().ok()?, envelope);
+    let subscription = group.subscriptions.get(&home.topic)?;
+    let cursor = subscription.cursors.get(&Some(home.queue));
+    let is_passed_over = cursor.is_some_and(|cursor| cursor.passed_over.contains(&offset));
+
+    let if_unleased = if passes_filter {
+        Fate::Waiting
+    } else {
+        Fate::FilteredOut
     };
-    let passes = leases
-        .config
-        .passes(&any.envelope.view().ok()?, &any.envelope);
-    let retries = group.retry_queue(topic);
-    // Its latest copy, if it has any, is where it has got to.
-    let latest = appearances
-        .iter()
-        .filter(|one| [retries, group.dead_letter_queue()].contains(&one.queue))
-        .max_by_key(|one| {
-            let is_resent = one.queue == retries && one.envelope.failures == 0;
-            (
-                one.offset.is_none(),
-                one.time_ms,
-                is_resent,
-                one.envelope.failures,
-            )
-        });
-    let of_latest = latest.and_then(|latest| {
-        let fate = match latest.offset {
-            Some(_) if latest.queue != retries => Fate::Dead,
-            Some(offset) => in_queue(live.queues.get(&retries)?, offset, Fate::Retrying)?.0,
-            None => Fate::Retrying,
-        };
-        Some((
-            fate,
-            latest.envelope.failures,
-            latest.envelope.origin.as_ref()?.error.clone(),
-        ))
-    });
-    let cursor = group
-        .subscriptions
-        .get(&any.home.topic)?
-        .cursors
-        .get(&Some(any.home.queue));
-    let (unhandled, handled) =
-        match cursor.is_some_and(|cursor| cursor.passed_over.contains(&offset)) {
-            _ if !passes => (Fate::FilteredOut, Fate::FilteredOut),
-            true => (Fate::Waiting, Fate::PassedOver),
-            false => (Fate::Waiting, Fate::Done),
-        };
-    let (fate, failures, error) = in_queue(leases, offset, unhandled)
-        .or(of_latest)
-        .unwrap_or((handled, 0, String::new()));
+    let if_finished = if !passes_filter {
+        Fate::FilteredOut
+    } else if is_passed_over {
+        Fate::PassedOver
+    } else {
+        Fate::Done
+    };
+    let state = state_in_queue(leases, offset, if_unleased, now)
+        .or_else(|| state_of_latest_copy(group, live, topic, records, now))
+        .unwrap_or_else(|| DeliveryState::without_failures(if_finished));
     Some(GroupFate {
         group: live.name.clone(),
-        fate: fate.into(),
-        failures,
-        error,
+        fate: state.fate.into(),
+        failures: state.failures,
+        error: state.error,
+    })
+}
+
+/// The state of an offset in a lease table, or `None` if the offset is done. `if_unleased` is the
+/// answer for a message that nobody holds and that has not failed in this queue.
+fn state_in_queue(
+    leases: &QueueLeases,
+    offset: Offset,
+    if_unleased: Fate,
+    now: SteadyMs,
+) -> Option<DeliveryState> {
+    if leases.is_done(offset) {
+        return None;
+    }
+    let is_leased = leases.is_leased(offset);
+    // A message that must keep its order is retried in place. It counts as retrying until its wait
+    // is over and a member holds it.
+    if let Some(failing) = leases.failing.get(&offset)
+        && (failing.retry_at > now || !is_leased)
+    {
+        return Some(DeliveryState {
+            fate: Fate::Retrying,
+            failures: failing.failures,
+            error: failing.error.clone(),
+        });
+    }
+    let fate = if is_leased {
+        Fate::InFlight
+    } else {
+        if_unleased
+    };
+    Some(DeliveryState::without_failures(fate))
+}
+
+/// The state of a group's latest retry or dead letter of a message. `None` if the group has no such
+/// copy, or the latest is a retry that is done.
+fn state_of_latest_copy(
+    group: &Group,
+    live: &LiveGroup,
+    topic: TopicId,
+    records: &[Record],
+    now: SteadyMs,
+) -> Option<DeliveryState> {
+    let retries = group.retry_queue(topic);
+    let dead_letters = group.dead_letter_queue();
+    // A copy that still waits for its timer is the latest, and the others go by store time. Within
+    // one millisecond, a resent dead letter, whose count of failures starts again at 0, comes last.
+    let recency = |copy: &&Record| {
+        let is_waiting = copy.offset.is_none();
+        let is_resent = copy.queue == retries && copy.envelope.failures == 0;
+        (is_waiting, copy.time_ms, is_resent, copy.envelope.failures)
+    };
+    let latest = records
+        .iter()
+        .filter(|record| record.queue == retries || record.queue == dead_letters)
+        .max_by_key(recency)?;
+    let fate = match latest.offset {
+        None => Fate::Retrying,
+        Some(_) if latest.queue != retries => Fate::Dead,
+        Some(offset) => {
+            state_in_queue(live.queues.get(&retries)?, offset, Fate::Retrying, now)?.fate
+        }
+    };
+    Some(DeliveryState {
+        fate,
+        failures: latest.envelope.failures,
+        error: latest.envelope.origin.as_ref()?.error.clone(),
     })
 }

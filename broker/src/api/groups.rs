@@ -1,4 +1,5 @@
-//! Listing, describing, setting, subscribing and deleting groups. A group's name covers its broadcast instances too.
+//! Listing, describing, setting, subscribing and deleting groups. A group's name covers its
+//! broadcast instances too.
 
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use super::Api;
 use super::Caller;
 use super::caller::by_force;
 use crate::cluster::spread::Safety;
-use crate::delivery::{LiveGroup, QueueLeases, Wanted};
+use crate::delivery::{CheckedSubscription, LiveGroup, QueueLeases, SubscriptionRequest};
 use crate::error::{Error, Result};
 use crate::model::event::{Event, Subscribed};
 use crate::model::policy::check_retry_policy;
@@ -21,7 +22,7 @@ use crate::model::state::ensure_group;
 use crate::model::state::{Catalog, EntryName, Group, GroupName, State, next_change};
 use crate::model::subscription::SubscriptionConfig;
 
-/// The names in the log that `group` covers. It is an error if there are none.
+/// The names of `group` and of its broadcast instances, as far as they exist. Fails if none does.
 pub(super) fn family_names(catalog: &Catalog, group: &str) -> Result<Vec<String>> {
     let names: Vec<_> = catalog
         .family(group)
@@ -34,7 +35,8 @@ pub(super) fn family_names(catalog: &Catalog, group: &str) -> Result<Vec<String>
     }
 }
 
-/// A group's rights count only together with the right to read every topic that it reads, or they would reveal those.
+/// Whether the caller may read every topic that a group reads. A right on a group counts only then,
+/// because the group's status and dead letters reveal those topics.
 fn may_read_topics_of(catalog: &Catalog, by: &Principal, group: &str) -> bool {
     catalog
         .family(group)
@@ -56,6 +58,8 @@ impl Api {
             .into())
     }
 
+    /// Changes those of a group's settings that are set in `settings`, and returns all of them.
+    /// Resuming a group also resumes its broadcast instances.
     pub(crate) async fn put_group(
         &self,
         by: &Caller,
@@ -64,7 +68,9 @@ impl Api {
         create: bool,
     ) -> Result<GroupSettings> {
         self.require_group(by, Right::Admin, &group)?;
-        settings.retry.iter().try_for_each(check_retry_policy)?;
+        if let Some(retry) = &settings.retry {
+            check_retry_policy(retry)?;
+        }
         self.parts.spread.catch_up().await;
         let name = group.clone();
         let now_ms = self.parts.clock.wall_ms();
@@ -123,12 +129,13 @@ impl Api {
         Ok(settings.clone())
     }
 
-    /// Places a group on a topic for an operator. Returns whether it was not subscribed to it before.
+    /// Places a group on a topic for an operator. Returns whether it was not subscribed to it
+    /// before.
     pub(crate) async fn subscribe_group(
         &self,
         by: &Caller,
         group: &str,
-        subscription: v1::Subscription,
+        subscription: SubscriptionRequest,
         orderly: bool,
     ) -> Result<bool> {
         self.require_group(by, Right::Admin, group)?;
@@ -138,7 +145,7 @@ impl Api {
             orderly,
             ..Subscribed::default()
         };
-        let wanted = Wanted::check(&by.principal, mode, subscription)?;
+        let wanted = CheckedSubscription::check(&by.principal, mode, subscription)?;
         let terms = &wanted.terms.stored;
         self.parts.log.require_master()?;
         self.parts.spread.catch_up().await;
@@ -314,13 +321,11 @@ impl Api {
             settings,
             ..GroupStatus::default()
         };
-        let (mut summary, mut keys) = (
-            GroupSummary {
-                group: name.into(),
-                ..GroupSummary::default()
-            },
-            Vec::new(),
-        );
+        let mut summary = GroupSummary {
+            group: name.into(),
+            ..GroupSummary::default()
+        };
+        let mut keys = Vec::new();
         for (name, group) in state.catalog.family(name) {
             self.parts.groups.inspect_group(name, |live| {
                 self.add_to_summary(&mut summary, &state, group, live);
@@ -338,6 +343,8 @@ impl Api {
         self.add_ages(status, keys).await
     }
 
+    /// Fills in each queue's `lag_ms`, the age of its oldest unread message. `keys` has the key of
+    /// each queue in `status`, in the same order.
     async fn add_ages(&self, mut status: GroupStatus, keys: Vec<QueueKey>) -> Result<GroupStatus> {
         let now_ms = self.parts.clock.wall_ms();
         self.parts

@@ -1,8 +1,10 @@
-//! Every operation that a protocol offers. The protocols see only [`Api`], and none of the parts behind it.
+//! Every operation that a protocol offers. The protocols see only [`Api`], and none of the parts
+//! behind it.
 //!
-//! An operation for clients takes its [`Caller`], and has the caller's rights checked before anything changes. An
-//! administrative change leaves a line in the broker's log. The operations in `peer` are for other brokers, and the
-//! transport admits only the cluster's own key to those services.
+//! An operation for clients takes its [`Caller`], and has the caller's rights checked before
+//! anything changes. An administrative change leaves a line in the broker's log. The operations in
+//! `peer` are for other brokers, and the transport admits only the cluster's own key to those
+//! services.
 
 mod broker_groups;
 mod caller;
@@ -22,10 +24,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub(crate) use self::caller::Caller;
-pub(crate) use self::find::{Search, Wanted};
+pub(crate) use self::find::{Search, SearchBy};
 pub(crate) use self::progress::{Reset, ResetTo, Selection};
 pub(crate) use self::routes::Host;
-pub(crate) use self::sending::{Frame, FrameOutcome};
+pub(crate) use self::sending::{Frame, FrameOutcome, send_batch};
 pub(crate) use self::transactions::CheckRelay;
 use crate::clock::Clock;
 use crate::cluster::Peers;

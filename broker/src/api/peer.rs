@@ -1,4 +1,5 @@
-//! What other brokers ask of this one. The transport admits only the cluster's own key to these calls.
+//! What other brokers ask of this one. The transport admits only the cluster's own key to these
+//! calls.
 
 use std::sync::Arc;
 
@@ -16,7 +17,8 @@ use crate::model::state::Entry;
 use crate::replication::Side;
 
 impl Api {
-    /// Sends the whole catalog and then each change, until the watcher hangs up or the broker stops.
+    /// Sends the whole catalog and then each change, until the watcher hangs up or the broker
+    /// stops.
     pub(crate) async fn feed_catalog(
         self: Arc<Self>,
         broker_group: String,
@@ -51,7 +53,8 @@ impl Api {
         self.parts.spread.cancel_deletion(request);
     }
 
-    /// How a broker of version 0.1.0 offers a layout, during a rolling upgrade. Returns the layout that is then held.
+    /// How a broker of version 0.1.0 offers a layout, during a rolling upgrade. Returns the layout
+    /// that is then held.
     pub(crate) async fn put_layout(
         &self,
         layout: TopicLayout,
@@ -59,7 +62,8 @@ impl Api {
     ) -> Result<TopicLayout> {
         layout.check()?;
         self.parts.log.require_master()?;
-        // The caller sends a tombstone while it is deleting the topic, and one of no deletions only to read.
+        // The caller sends a tombstone while it is deleting the topic, and one of no deletions only
+        // to read.
         let now = v1::Deletion {
             time_ms: Some(self.parts.clock.wall_ms()),
             forced: true,
@@ -80,7 +84,8 @@ impl Api {
             .map_or(layout, |held| held.layout.clone()))
     }
 
-    /// Holds a topic's keyed sends, and waits for every orderly group to consume what was sent before.
+    /// Holds a topic's keyed sends, and waits for every orderly group to consume what was sent
+    /// before.
     pub(crate) async fn drain_topic(&self, topic: &str) -> Result<()> {
         self.parts.topics.drain_topic(topic).await
     }

@@ -135,12 +135,15 @@ impl Api {
         Ok(moves)
     }
 
+    /// Plans a reset, and logs it unless it is a dry run. A reset to an offset or a time that would
+    /// skip unread messages must be forced.
     async fn move_progress(&self, selection: &Selection, reset: &Reset) -> Result<Moves> {
         require!(
             !reset.drops_retries || selection.queue.is_none(),
             "retries are kept for a whole topic, so those of one queue cannot be dropped; leave the queue out"
         );
-        // A reset rebuilds all of a subscription's lease tables from the log, the unselected ones too.
+        // A reset rebuilds all of a subscription's lease tables from the log, the unselected ones
+        // too.
         self.parts.groups.save_progress().await?;
         let mut steps = self.plan_reset(selection, reset.to).await?;
         let state = self.parts.log.state();
@@ -177,7 +180,8 @@ impl Api {
 
     async fn plan_reset(&self, selection: &Selection, to: ResetTo) -> Result<Vec<Step>> {
         let mut steps = self.select(selection, |leases| {
-            leases.cursor.queue.map(|_| self.step_to_end(leases))
+            let is_retry_queue = leases.cursor.queue.is_none();
+            (!is_retry_queue).then(|| self.step_to_end(leases))
         })?;
         match to {
             ResetTo::Last => {}
@@ -281,7 +285,8 @@ fn count_unread(catalog: &Catalog, log: &Reader, step: &Step) -> u64 {
     view.map_or(0, |view| view.unread_below(log, step.to))
 }
 
-/// Each subscription that a step moves gets a new generation, so that what is leased from before is withdrawn.
+/// The events that carry out a reset. Each subscription that a step moves gets a new generation,
+/// which withdraws its earlier leases.
 fn reset_events(catalog: &Catalog, steps: Vec<Step>) -> Result<Vec<Event>> {
     let generation = catalog.next_generation();
     let mut renewed = BTreeSet::new();

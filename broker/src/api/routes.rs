@@ -49,7 +49,8 @@ impl Api {
         let mut hosts = Vec::new();
         for broker in brokers {
             let has_queues = layout.queues_on(&broker.name) > 0;
-            // A read-only broker group has no queues in the layout, and may still have messages to deliver.
+            // A read-only broker group has no queues in the layout, and may still have messages to
+            // deliver.
             if has_queues || broker.standing() == Standing::ReadOnly {
                 let takes_sends = has_queues && broker.role() == Role::Master;
                 hosts.push(Host {
@@ -61,8 +62,8 @@ impl Api {
         Ok(hosts)
     }
 
-    /// The broker group that must take a send, if this broker cannot. Client libraries hash order keys in different
-    /// ways, so only the broker's hash keeps one key in one queue.
+    /// The broker group that must take a send, if this broker cannot. Client libraries hash order
+    /// keys in different ways, so only the broker's hash keeps one key in one queue.
     pub(crate) async fn owner_of_send(
         &self,
         by: &Principal,
@@ -101,9 +102,20 @@ impl Api {
             .transpose()
     }
 
-    /// Whether any master that answers has the topic. A slave, and any broker for dead letters, goes by its own log.
-    /// The adapter must check the caller's rights to the topic before it acts on the answer.
-    pub(crate) async fn topic_exists(&self, topic: &str) -> Result<bool> {
+    /// Whether any master that answers has the topic. A slave, and any broker for dead letters,
+    /// goes by its own log.
+    ///
+    /// The answer is no unless the caller may see `topic` or `alias`, which is the same topic's
+    /// name with or without the client's namespace.
+    pub(crate) async fn topic_exists(
+        &self,
+        by: &Principal,
+        topic: &str,
+        alias: &str,
+    ) -> Result<bool> {
+        if !by.may_see(topic) && !by.may_see(alias) {
+            return Ok(false);
+        }
         if self.parts.log.state().catalog.readable(topic).is_some() {
             return Ok(true);
         }

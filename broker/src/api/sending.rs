@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use mrmq_proto::limits::REMEMBERED_FRAMES;
 use mrmq_proto::v1::SendResult;
@@ -14,7 +15,8 @@ use crate::error::{Error, Result};
 use crate::model::state::FrameId;
 use crate::publish::{PendingFrame, ProducerSession, Publish};
 
-/// What one stream may have waiting for the disk, so that it cannot fill the queue that all producers share.
+/// What one stream may have waiting for the disk, so that it cannot fill the queue that all
+/// producers share.
 const STREAM_BYTES: usize = 8 << 20;
 
 /// The sends that a producer has packed together under one sequence number.
@@ -26,7 +28,8 @@ pub(crate) struct Frame {
 /// The answer to one frame of a stream.
 pub(crate) struct FrameOutcome {
     pub sequence: u64,
-    /// One result for each send. After an error, nothing of the frame was stored, unless the outcome is unknown.
+    /// One result for each send. After an error, nothing of the frame was stored, unless the
+    /// outcome is unknown.
     pub results: Result<Vec<SendResult>>,
 }
 
@@ -36,6 +39,39 @@ struct Unanswered {
     pending: Result<PendingFrame>,
     /// The frame's share of [`STREAM_BYTES`].
     _room: OwnedSemaphorePermit,
+}
+
+/// Sends a batch whose messages are stored one by one, perhaps on different brokers, and returns an
+/// outcome for each. `send` stores or forwards one message.
+///
+/// If any message has an order key, the batch is sent in order and stops at its first failure. The
+/// remaining messages get the same error: one that overtook the failed message would be out of
+/// order when the client sends the batch again. Any other batch is sent concurrently.
+pub(crate) async fn send_batch<M, T, E, F>(
+    messages: Vec<M>,
+    has_order_key: impl Fn(&M) -> bool,
+    send: impl Fn(M) -> F,
+) -> Vec<Result<T, E>>
+where
+    E: Clone,
+    F: Future<Output = Result<T, E>>,
+{
+    if !messages.iter().any(has_order_key) {
+        return join_all(messages.into_iter().map(send)).await;
+    }
+    let mut outcomes: Vec<Result<T, E>> = Vec::with_capacity(messages.len());
+    for message in messages {
+        let earlier_failure = outcomes
+            .last()
+            .and_then(|last| last.as_ref().err())
+            .cloned();
+        let outcome = match earlier_failure {
+            Some(error) => Err(error),
+            None => send(message).await,
+        };
+        outcomes.push(outcome);
+    }
+    outcomes
 }
 
 impl Api {
@@ -53,7 +89,8 @@ impl Api {
         self.producer_session(by)?.publish(publish).await
     }
 
-    /// Stores a stream's frames in order, and answers each. The answers end after the first frame that fails.
+    /// Stores a stream's frames in order, and answers each. The answers end after the first frame
+    /// that fails.
     pub(crate) fn send_stream(
         self: &Arc<Self>,
         by: Caller,

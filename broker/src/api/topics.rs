@@ -126,10 +126,8 @@ impl Api {
                     let last = end_offset
                         .checked_sub(1)
                         .and_then(|last| log.queue(key)?.message(Offset(last)).ok());
-                    let (delayed, removed) = (
-                        state.timers.count_for(key),
-                        queue >= topic.layout.queues_on(&broker),
-                    );
+                    let delayed = state.timers.count_for(key);
+                    let removed = queue >= topic.layout.queues_on(&broker);
                     let first_stored = log
                         .queue(key)
                         .map_or(Offset(0), |queue| queue.first_offset());

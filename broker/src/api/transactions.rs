@@ -20,15 +20,17 @@ use crate::error::Result;
 use crate::limits::{PAGE_BYTES, PAGE_MESSAGES};
 use crate::publish::{CheckerKind, read_half};
 
-/// How often the list of other masters is looked at anew, for a client that hears only from this broker.
+/// How often the list of other masters is looked at anew, for a client that hears only from this
+/// broker.
 const RELAY_PAUSE: Duration = Duration::from_secs(1);
 
-/// One client's connections to the other masters. Its lasting streams would use up the shared connections.
+/// One client's connections to the other masters. Its lasting streams would use up the shared
+/// connections.
 #[derive(Clone)]
 pub(crate) struct CheckRelay(Pool);
 
 impl Api {
-    /// The first decision about a transaction stands.
+    /// Commits or rolls back a transaction. The first decision stands.
     pub(crate) async fn end_transaction(
         &self,
         by: &Principal,
@@ -54,7 +56,8 @@ impl Api {
         Ok(())
     }
 
-    /// This master's checks of a producer group's transactions, in the topics that the caller may send to.
+    /// This master's checks of a producer group's transactions, in the topics that the caller may
+    /// send to.
     pub(crate) fn watch_transactions(
         &self,
         by: &Principal,
@@ -107,7 +110,8 @@ impl Api {
             .transpose()?;
         let after = after.map_or(Bound::Unbounded, |(_, position)| Bound::Excluded(position));
         let undecided = self.parts.log.store.state().transactions.undecided.clone();
-        let (mut page, mut bytes) = (Vec::new(), 0);
+        let mut page = Vec::new();
+        let mut bytes = 0;
         for (&position, half) in undecided.range((after, Bound::Unbounded)) {
             if bytes >= PAGE_BYTES || page.len() >= PAGE_MESSAGES {
                 break;
@@ -115,7 +119,8 @@ impl Api {
             if group.is_none_or(|group| group == half.producer_group)
                 && by.may(Right::Admin, Resource::Topic(&half.topic))
             {
-                // A damaged one is listed with no message, since its handle is needed to roll it back.
+                // A transaction whose half message is damaged is listed without the message,
+                // since its handle is needed to roll it back.
                 let message = match read_half(&self.parts.log, position).await {
                     Err(error) if error.is_damage() => Bytes::new(),
                     read => read?,
@@ -145,7 +150,8 @@ fn other_masters(peers: &Peers) -> Vec<String> {
         .collect()
 }
 
-/// Ends, after a pause, when the list of masters changes or any of them hangs up.
+/// The other masters' checks, as one stream. The stream ends, after a pause, when the list of
+/// masters changes or any of them hangs up.
 fn watch_other_masters(
     peers: Arc<Peers>,
     connections: &Pool,
@@ -170,7 +176,7 @@ fn watch_other_masters(
         .boxed()
 }
 
-/// `None` marks its end.
+/// One master's checks, and then `None` to mark that its stream has ended.
 fn watch(
     connection: Connection,
     request: WatchTransactionsRequest,

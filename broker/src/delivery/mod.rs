@@ -43,7 +43,7 @@ pub(crate) use leases::{QueueLeases, Settlement};
 pub(crate) use member::{Issuer, LeaseId, Load, Member, MemberOptions, Order, Sharing};
 pub(crate) use polling::{Poll, PollAnswer, PollOutcome, Polled, Presence, require_consumer};
 pub(crate) use stream::{StreamRequest, StreamSession, StreamUpdate};
-pub(crate) use subscribe::Wanted;
+pub(crate) use subscribe::{CheckedSubscription, StartAt, SubscriptionRequest};
 
 use crate::clock::Clock;
 use crate::cluster::spread::Spread;

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use futures_util::{FutureExt, Stream, StreamExt};
 use mrmq_proto::limits::MAX_CREDIT_MESSAGES;
 use mrmq_proto::require;
-use mrmq_proto::v1::Subscription;
 use tokio::sync::mpsc;
 
 use super::feed::{Feed, LeasedMessages, replaced_error};
 use super::leases::Settlement;
 use super::member::{LeaseId, Load, Member};
 use super::membership::{Departure, Membership};
+use super::subscribe::SubscriptionRequest;
 use crate::clock::SteadyMs;
 use crate::delivery::Delivery;
 use crate::error::{Error, Result};
@@ -31,7 +31,7 @@ pub(crate) struct StreamRequest {
     pub credit: Option<Load>,
     pub settlements: Vec<(LeaseId, Settlement)>,
     pub unsubscribe: Vec<String>,
-    pub subscribe: Vec<Subscription>,
+    pub subscribe: Vec<SubscriptionRequest>,
     pub leave: bool,
 }
 
@@ -214,7 +214,7 @@ impl StreamSession {
 
     /// Subscribes, and answers. A refusal ends the session if it is in the first request, and
     /// otherwise is only reported.
-    async fn subscribe(&mut self, subscriptions: Vec<Subscription>) -> Result<()> {
+    async fn subscribe(&mut self, subscriptions: Vec<SubscriptionRequest>) -> Result<()> {
         require!(
             subscriptions.len() <= MAX_SUBSCRIPTIONS_PER_GROUP,
             "a group can read at most {MAX_SUBSCRIPTIONS_PER_GROUP} topics"

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
 use mrmq_proto::v1;
-use mrmq_proto::v1::start_position::Position as Start;
 use mrmq_proto::{names, require};
 use mrmq_transport::access::{Principal, Resource, Right};
 
@@ -18,28 +17,50 @@ use crate::model::event::{Event, Subscribed};
 use crate::model::state::{EntryName, GroupName, next_change};
 use crate::model::subscription::SubscriptionConfig;
 
-/// A subscription that a member or an operator asks for, once it has been checked.
-pub(crate) struct Wanted {
+/// A subscription that a member or an operator asks for. It has not been checked.
+pub(crate) struct SubscriptionRequest {
+    pub topic: String,
+    pub filter: v1::Filter,
+    /// Applies only if the group has never subscribed to the topic.
+    pub start: StartAt,
+    /// A higher revision than the group's replaces the group's filter and mode.
+    pub revision: u32,
+    /// Refuse a filter or mode that differs from the group's, even while no other member is
+    /// connected, unless `revision` is higher.
+    pub keeps_stored_terms: bool,
+}
+
+/// Where a group starts on a topic that is new to it.
+#[derive(Clone, Copy)]
+pub(crate) enum StartAt {
+    First,
+    /// After the newest message.
+    Last,
+    /// At the first message that was stored at or after this time.
+    TimeMs(i64),
+}
+
+/// A [`SubscriptionRequest`] that is valid, and that its caller has the rights for.
+pub(crate) struct CheckedSubscription {
     pub terms: SubscriptionConfig,
-    /// It applies only if the group has never subscribed to the topic.
-    start: Option<Start>,
+    start: StartAt,
     keeps_stored_terms: bool,
 }
 
-impl Wanted {
-    /// `mode` has the group, and how it reads.
+impl CheckedSubscription {
+    /// `mode` names the group, and says in what order the group reads.
     pub(crate) fn check(
         by: &Principal,
         mode: Subscribed,
-        subscription: v1::Subscription,
+        request: SubscriptionRequest,
     ) -> Result<Self> {
-        let v1::Subscription {
+        let SubscriptionRequest {
             topic,
             filter,
             start,
             revision,
             keeps_stored_terms,
-        } = subscription;
+        } = request;
         by.require(Right::Consume, Resource::Topic(&topic))?;
         names::check_readable_topic(&topic)?;
         require!(
@@ -49,13 +70,13 @@ impl Wanted {
         );
         let terms = SubscriptionConfig::parse(Subscribed {
             topic,
-            filter: filter.unwrap_or_default(),
+            filter,
             revision,
             ..mode
         })?;
         Ok(Self {
             terms,
-            start: start.and_then(|start| start.position),
+            start,
             keeps_stored_terms,
         })
     }
@@ -63,11 +84,11 @@ impl Wanted {
     /// Every master starts the group at its first message that was stored at or after this time.
     fn start_time_ms(&self, now_ms: i64) -> Option<i64> {
         let after_newest_ms = now_ms + 1;
-        match self.start? {
-            Start::Last(false) => None,
-            Start::Last(true) => Some(after_newest_ms),
+        match self.start {
+            StartAt::First => None,
+            StartAt::Last => Some(after_newest_ms),
             // A master that heard of a later time only afterwards would pass over what it had stored meanwhile.
-            Start::TimeMs(time_ms) => Some(time_ms.min(after_newest_ms)),
+            StartAt::TimeMs(time_ms) => Some(time_ms.min(after_newest_ms)),
         }
     }
 }
@@ -79,7 +100,7 @@ impl Membership {
     /// that asks: it relies on the group's filter just as another member would.
     pub(super) async fn subscribe(
         &self,
-        subscriptions: Vec<v1::Subscription>,
+        subscriptions: Vec<SubscriptionRequest>,
         other_client: Option<&str>,
     ) -> Vec<Result<Option<i64>>> {
         let delivery = &self.delivery;
@@ -90,23 +111,26 @@ impl Membership {
             ..Subscribed::default()
         };
         let mut topics = BTreeSet::new();
-        let check = |subscription: v1::Subscription| {
-            let wanted = Wanted::check(&self.member.principal, mode.clone(), subscription)?;
+        let check = |subscription: SubscriptionRequest| {
+            let wanted =
+                CheckedSubscription::check(&self.member.principal, mode.clone(), subscription)?;
             let topic = &wanted.terms.stored.topic;
+            let is_first = topics.insert(topic.clone());
             require!(
-                topics.insert(topic.clone()),
+                is_first,
                 "{topic} is subscribed twice; join the filters into one"
             );
             self.check_models_agree(topic)?;
             Ok(wanted)
         };
-        let checked: Vec<Result<Wanted>> = subscriptions.into_iter().map(check).collect();
+        let checked: Vec<Result<CheckedSubscription>> =
+            subscriptions.into_iter().map(check).collect();
         let added = delivery
             .add_subscriptions(checked.iter().flatten().collect())
             .await;
 
         let _membership = delivery.groups.membership.lock().await;
-        let agree = async |wanted: Result<Wanted>| {
+        let agree = async |wanted: Result<CheckedSubscription>| {
             let wanted = wanted?;
             let terms = &wanted.terms.stored;
             if delivery
@@ -164,7 +188,11 @@ impl Membership {
     ///
     /// A higher revision takes over, and a lower one stands by. At the same revision, the member gets its way only if no
     /// other reader is connected. Otherwise it is refused, because one filter would discard what the other wants.
-    fn must_replace_config(&self, asked: &Wanted, other_client: Option<&str>) -> Result<bool> {
+    fn must_replace_config(
+        &self,
+        asked: &CheckedSubscription,
+        other_client: Option<&str>,
+    ) -> Result<bool> {
         let wanted = &asked.terms;
         let Subscribed {
             topic, revision, ..
@@ -236,8 +264,11 @@ fn why_not_added(added: &Result<()>, topic: &str) -> Error {
 
 impl Delivery {
     /// Makes, on every master, those of one group's subscriptions that the cluster does not have.
-    pub(crate) async fn add_subscriptions(&self, mut wanted: Vec<&Wanted>) -> Result<()> {
-        let is_new = |wanted: &&Wanted| {
+    pub(crate) async fn add_subscriptions(
+        &self,
+        mut wanted: Vec<&CheckedSubscription>,
+    ) -> Result<()> {
+        let is_new = |wanted: &&CheckedSubscription| {
             let terms = &wanted.terms.stored;
             self.log
                 .state()
@@ -268,7 +299,7 @@ impl Delivery {
             )));
         }
         let now_ms = self.clock.wall_ms();
-        let entry = |wanted: &Wanted| {
+        let entry = |wanted: &CheckedSubscription| {
             let terms = wanted.terms.stored.clone();
             let stamp = state.catalog.first_stamp(&EntryName::of(&terms), now_ms);
             state.catalog.subscription_entry(Subscribed {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use mrmq_client::admin::{
-    ByBroker, Expression, GroupSettings, GroupStatus, GroupSummary, Mode, Move, ResetOptions,
-    ResetOutcome, ResetTo, RetryPolicy, Selection,
+    ByBroker, Expression, GroupSettings, GroupStatus, GroupSummary, MemberStatus, Mode, Move,
+    ResetOptions, ResetOutcome, ResetTo, RetryPolicy, Selection,
 };
 use mrmq_client::{Client, StartFrom, Subscription};
 use serde_json::{Value, json};
@@ -53,7 +53,7 @@ enum Action {
         #[arg(long)]
         topic: String,
         #[command(flatten)]
-        terms: Terms,
+        args: SubscriptionArgs,
     },
     /// Let go of a group's backlog, progress and retries on one topic, and keep the rest of the group
     Unsubscribe {
@@ -106,7 +106,7 @@ enum Action {
 
 /// How a group reads a topic.
 #[derive(Args)]
-pub(super) struct Terms {
+pub(super) struct SubscriptionArgs {
     /// Only messages with one of these tags, as 'a || b'
     #[arg(long, value_name = "TAGS")]
     tags: Option<String>,
@@ -124,7 +124,10 @@ pub(super) struct Terms {
     pub from: StartFrom,
 }
 
-impl Terms {
+/// The name under which `mrmq consume` takes these flags.
+pub(super) type Terms = SubscriptionArgs;
+
+impl SubscriptionArgs {
     pub(super) fn subscription(&self, topic: &str) -> Subscription {
         let mut subscription = Subscription::new(topic)
             .revision(self.revision)
@@ -193,10 +196,8 @@ impl From<Queues> for Selection {
 impl From<Settings> for GroupSettings {
     fn from(Settings { retry, ordered }: Settings) -> Self {
         let ms = |duration: Duration| duration.as_millis().try_into().unwrap_or(u64::MAX);
-        let (backoff_ms, consume_timeout_ms) = (
-            retry.backoff.into_iter().map(ms).collect(),
-            retry.consume_timeout.map(ms),
-        );
+        let backoff_ms = retry.backoff.into_iter().map(ms).collect();
+        let consume_timeout_ms = retry.consume_timeout.map(ms);
         Self {
             retry: Some(RetryPolicy {
                 max_retries: retry.max_retries,
@@ -240,12 +241,8 @@ impl Group {
                 .delete_group_with(&group, values::safety(force))
                 .await
                 .map(|()| (group, "deleted"))?,
-            Action::Subscribe {
-                group,
-                topic,
-                terms,
-            } => {
-                return subscribe(&mq, &group, &topic, &terms, output).await;
+            Action::Subscribe { group, topic, args } => {
+                return subscribe(&mq, &group, &topic, &args, output).await;
             }
             Action::Unsubscribe {
                 group,
@@ -321,17 +318,17 @@ async fn subscribe(
     mq: &Client,
     group: &str,
     topic: &str,
-    terms: &Terms,
+    args: &SubscriptionArgs,
     output: Output,
 ) -> Result<()> {
     let admin = mq.admin();
-    let mode = if terms.orderly {
+    let mode = if args.orderly {
         Mode::Orderly
     } else {
         Mode::Concurrent
     };
     let is_new = admin
-        .subscribe_group(group, terms.subscription(topic), terms.from, mode)
+        .subscribe_group(group, args.subscription(topic), args.from, mode)
         .await?;
     let sentence = if is_new {
         format!("{group} reads {topic}, and its backlog is kept")
@@ -404,34 +401,29 @@ fn summary(group: &GroupSummary) -> Value {
     })
 }
 
-/// One object for the whole group, over all brokers.
+/// Merges every broker's status of a group into one JSON object.
 fn describe(brokers: ByBroker<GroupStatus>) -> Value {
-    let (mut total, mut settings) = (GroupSummary::default(), GroupSettings::default());
-    let (mut subscriptions, mut members, mut queues) =
-        (BTreeMap::new(), BTreeMap::new(), Vec::new());
+    let mut total = GroupSummary::default();
+    let mut settings = GroupSettings::default();
+    let mut subscriptions = BTreeMap::new();
+    let mut members = BTreeMap::<String, MemberStatus>::new();
+    let mut queues = Vec::new();
     for (broker, status) in brokers {
         total.add(status.summary.unwrap_or_default());
         settings = status.settings.unwrap_or(settings);
-        subscriptions.extend(
-            status
-                .subscriptions
-                .into_iter()
-                .map(|terms| ((terms.group.clone(), terms.topic.clone()), terms)),
-        );
+        for subscription in status.subscriptions {
+            let key = (subscription.group.clone(), subscription.topic.clone());
+            subscriptions.insert(key, subscription);
+        }
         for mut member in status.members {
-            member.in_flight += members
-                .get(&member.member_id)
-                .map_or(0, |known: &mrmq_client::admin::MemberStatus| {
-                    known.in_flight
-                });
+            if let Some(known) = members.get(&member.member_id) {
+                member.in_flight += known.in_flight;
+            }
             members.insert(member.member_id.clone(), member);
         }
-        queues.extend(
-            status
-                .queues
-                .into_iter()
-                .map(|queue| (broker.clone(), queue)),
-        );
+        for queue in status.queues {
+            queues.push((broker.clone(), queue));
+        }
     }
     queues.sort_by_key(|(broker, queue)| {
         (
@@ -460,12 +452,15 @@ fn describe(brokers: ByBroker<GroupStatus>) -> Value {
     object["backoff_ms"] = json!(retry.backoff_ms);
     object["consume_timeout_ms"] = json!(retry.consume_timeout_ms);
     object["subscriptions"] = (subscriptions.into_values())
-        .map(|terms| {
-            let filter = match terms.filter.and_then(|filter| filter.expression) {
+        .map(|subscription| {
+            let filter = match subscription.filter.and_then(|filter| filter.expression) {
                 Some(Expression::Tags(text) | Expression::Sql(text)) => text,
                 None => "*".into(),
             };
-            json!({"group": terms.group, "topic": terms.topic, "filter": filter, "orderly": terms.orderly, "revision": terms.revision})
+            json!({
+                "group": subscription.group, "topic": subscription.topic, "filter": filter,
+                "orderly": subscription.orderly, "revision": subscription.revision,
+            })
         })
         .collect();
     object["members"] = (members.into_values())
@@ -505,7 +500,7 @@ fn show_status(output: Output, status: &Value) -> Result<()> {
     let first = usize::from(
         list("subscriptions")
             .iter()
-            .all(|terms| terms["group"] == status["group"]),
+            .all(|subscription| subscription["group"] == status["group"]),
     );
     let totals = [
         "group",
@@ -588,12 +583,16 @@ fn show_moves(
     if_none: &str,
 ) -> Result<()> {
     ensure!(moves.values().any(|moves| !moves.is_empty()), "{if_none}");
-    let rows = moves.iter().flat_map(|(broker, moves)| moves.iter().map(move |moved| (broker, moved))).map(|(broker, moved)| {
-        json!({
-            "group": moved.group, "topic": moved.topic, "broker": broker, "queue": queue_name(moved.queue),
-            "from_offset": moved.from_offset, "to_offset": moved.to_offset, "skipped": moved.skipped, "applied": applied,
-        })
-    });
+    let mut rows = Vec::new();
+    for (broker, moves) in moves {
+        for moved in moves {
+            rows.push(json!({
+                "group": moved.group, "topic": moved.topic, "broker": broker,
+                "queue": queue_name(moved.queue), "from_offset": moved.from_offset,
+                "to_offset": moved.to_offset, "skipped": moved.skipped, "applied": applied,
+            }));
+        }
+    }
     Ok(output.table(
         &[
             "group",

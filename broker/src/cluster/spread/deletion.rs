@@ -1,7 +1,8 @@
 //! Deleting a topic, a group or a subscription from the whole cluster.
 //!
-//! The master that is asked first has every master *prepare*: count what it would lose, and stop taking sends to the
-//! topic, so that the count stays true. If nothing is in the way, it then spreads a tombstone.
+//! The master that is asked first has every master *prepare*: count what it would lose, and stop
+//! taking sends to the topic, so that the count stays true. If nothing is in the way, it then
+//! spreads a tombstone.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -38,7 +39,8 @@ impl Safety {
     }
 }
 
-/// The deletions that this master has prepared for, by the name and its number of earlier deletions.
+/// The deletions that this master has prepared for, by the name and its number of earlier
+/// deletions.
 #[derive(Clone, Default)]
 pub(crate) struct PendingDeletions(Arc<Mutex<BTreeMap<(EntryName, u64), Instant>>>);
 
@@ -137,7 +139,8 @@ impl Spread {
             .await;
             return Err(refusal);
         }
-        // The writer logs any step that the clock has taken, so that this reading can be corrected later.
+        // The writer logs any step that the clock has taken, so that this reading can be corrected
+        // later.
         let clock = self.clock.clone();
         let now_ms = self
             .log
@@ -175,7 +178,8 @@ impl Spread {
         self.spread(&tombstones).await.map(drop)
     }
 
-    /// `None` if the master does not answer.
+    /// Has one master prepare, and returns what it would lose. `None` if the master does not
+    /// answer.
     async fn prepare_on(&self, master: &BrokerInfo, request: &DeletionRequest) -> Option<Unread> {
         if master.name == self.config.name {
             return self.prepare_deletion(request).await.ok();
@@ -183,15 +187,17 @@ impl Spread {
         answer_of(self.peer(master).ok()?.prepare_deletion(request.clone())).await
     }
 
-    /// A master that cannot be told lets its preparation run out.
+    /// Cancels one master's preparation. A master that cannot be told lets its preparation run out.
     async fn cancel_on(&self, master: &BrokerInfo, request: &DeletionRequest) {
         if master.name == self.config.name {
             self.cancel_deletion(request);
         } else if let Ok(mut peer) = self.peer(master) {
-            drop(timeout(PEER_TIMEOUT, peer.cancel_deletion(request.clone())).await);
+            _ = timeout(PEER_TIMEOUT, peer.cancel_deletion(request.clone())).await;
         }
     }
 
+    /// Counts what a deletion would lose on this master. Unless that rules the deletion out, the
+    /// topics among its targets take no sends until it comes, is cancelled or times out.
     pub(crate) async fn prepare_deletion(&self, request: &DeletionRequest) -> Result<Unread> {
         self.log.require_master()?;
         let targets = targets_of(request);
@@ -201,7 +207,8 @@ impl Spread {
             return Ok(unread);
         }
         self.pending_deletions.add(&targets);
-        // Once the writer has answered this, every send that got in before the preparation can be counted.
+        // Once the writer has answered this, every send that got in before the preparation can be
+        // counted.
         self.log.write(0, |_| Ok(())).await?;
         self.count_unread(&targets).await
     }

@@ -1,5 +1,5 @@
-//! Merging entries into this broker's log. What takes reading the log is surveyed first, and the writer then follows
-//! the `plan` for each entry.
+//! Merging entries into this broker's log. What takes reading the log is surveyed first, and the
+//! writer then follows the `plan` for each entry.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,8 +16,9 @@ use crate::model::event::Event;
 use crate::model::state::{Catalog, Entry, EntryName, State};
 
 impl Spread {
-    /// Stores whatever is new in some entries, and returns those that the broker then holds under the same names.
-    /// An entry that a limit keeps out is an error, but does not keep out the others.
+    /// Stores whatever is new in some entries, and returns those that the broker then holds under
+    /// the same names. An entry that a limit keeps out is an error, but does not keep out the
+    /// others.
     pub(crate) async fn merge(&self, mut entries: Vec<Entry>, adopt: Adopt) -> Result<Vec<Entry>> {
         let names: Vec<_> = entries.iter().map(Entry::name).collect();
         let state = self.log.state();
@@ -26,8 +27,8 @@ impl Spread {
             if self.log.is_master() {
                 return held.as_ref() != Some(entry);
             }
-            // A slave that stands in keeps in memory the groups and subscriptions that its consumers need. The rest
-            // waits for its master.
+            // A slave that stands in keeps in memory the groups and subscriptions that its
+            // consumers need. The rest waits for its master.
             matches!(entry, Entry::Group { .. } | Entry::Subscription { .. })
                 && !held.is_some_and(|held| held.is_live())
         });
@@ -42,7 +43,8 @@ impl Spread {
     }
 
     async fn store_entries(&self, entries: Vec<Entry>, adopt: Adopt) -> Result<()> {
-        // The plan depends on which members are connected, so none may come until it is carried out.
+        // The plan depends on which members are connected, so none may come until it is carried
+        // out.
         let _membership = self.members.membership().lock().await;
         if entries
             .iter()
@@ -118,7 +120,8 @@ impl Spread {
             .await
     }
 
-    /// Of the entry, or of the subscriptions to a topic that it deletes: those that have members connected.
+    /// The groups and subscriptions that an entry bears on, and that have members connected. An
+    /// entry bears on its own name and, if it deletes a topic, on every subscription to that topic.
     fn members_of(&self, entry: &Entry) -> BTreeSet<EntryName> {
         let catalog = &self.log.state().catalog;
         let name = entry.name();
@@ -147,7 +150,8 @@ impl Spread {
     }
 }
 
-/// Whether an entry deletes something here, or moves a subscription's start back. Both go by what members have done.
+/// Whether an entry deletes something here, or moves a subscription's start back. Both go by what
+/// members have done.
 fn needs_saved_progress(catalog: &Catalog, entry: &Entry) -> bool {
     match (entry, catalog.entry(&entry.name())) {
         (_, Some(held)) if held.is_live() && entry.deletions() > held.deletions() => true,
@@ -158,15 +162,19 @@ fn needs_saved_progress(catalog: &Catalog, entry: &Entry) -> bool {
     }
 }
 
-/// Where a time falls in each queue of a topic. A queue that is left out starts at its first message, which is what
-/// becomes of all of them if there is no time, and of one whose search meets a damaged record.
+/// Where a time falls in each queue of a topic. A queue that is left out starts at its first
+/// message, which is what becomes of all of them if there is no time, and of one whose search meets
+/// a damaged record.
 fn start_offsets(
     log: &Reader,
     state: &State,
     topic: &str,
     time_ms: Option<i64>,
 ) -> Vec<(QueueKey, Offset)> {
-    let (Some(time_ms), Some((topic, queues))) = (time_ms, state.catalog.readable(topic)) else {
+    let Some(time_ms) = time_ms else {
+        return Vec::new();
+    };
+    let Some((topic, queues)) = state.catalog.readable(topic) else {
         return Vec::new();
     };
     let keys: Vec<_> = (0..queues).map(|queue| QueueKey { topic, queue }).collect();
@@ -177,7 +185,12 @@ fn start_offsets(
         .collect()
 }
 
-/// Where a topic's deletion falls in this log. `None` if the entry deletes nothing here, or its time is unknown.
+/// Where a topic's deletion falls in this log. `None` if the entry deletes nothing here, or its
+/// time is unknown.
+///
+/// The cut's offsets come from a search by time in each queue. Its position is that of the first
+/// timer, half message or queued message of the topic that was stored after the deletion, or else
+/// `log_end`. Retry queues are then cut at that position.
 fn find_cut(log: &Reader, state: &State, entry: &Entry, log_end: Position) -> Option<Cut> {
     let Entry::Topic {
         layout,

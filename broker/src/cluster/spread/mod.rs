@@ -1,13 +1,14 @@
-//! How the catalog spreads: broker groups, topics, consumer groups and subscriptions belong to the whole cluster.
+//! How the catalog spreads: broker groups, topics, consumer groups and subscriptions belong to the
+//! whole cluster.
 //!
-//! Each of them is an [`Entry`], and every master holds every entry. There is one way for an entry to get into a
-//! master's log, [`Spread::merge`], which gives the same result in whatever order entries arrive. Entries reach it in
-//! two ways:
+//! Each of them is an [`Entry`], and every master holds every entry. There is one way for an entry
+//! to get into a master's log, [`Spread::merge`], which gives the same result in whatever order
+//! entries arrive. Entries reach it in two ways:
 //!
-//! - Each master `watch`es the catalog of every other broker group. That alone is enough to bring a master that is
-//!   new, or has been away, up to date.
-//! - A master that makes an entry also offers it to the others at once, in this file, so that the change holds on
-//!   every master that is up when its caller is answered.
+//! - Each master `watch`es the catalog of every other broker group. That alone is enough to bring a
+//!   master that is new, or has been away, up to date.
+//! - A master that makes an entry also offers it to the others at once, in this file, so that the
+//!   change holds on every master that is up when its caller is answered.
 //!
 //! `plan` has the rules of a merge. `deletion` makes tombstones, after counting what is `unread`.
 
@@ -46,7 +47,8 @@ use crate::model::state::Entry;
 pub(crate) enum Adopt {
     /// Whatever is newer in it.
     Always,
-    /// Only if the master has no live entry of that name, or has one that the offered entry says was deleted.
+    /// Only if the master has no live entry of that name, or has one that the offered entry says
+    /// was deleted.
     IfAbsent,
 }
 
@@ -80,10 +82,12 @@ impl Spread {
         }
     }
 
-    /// Makes new entries on every master that is up, and returns what the masters then hold under those names.
+    /// Makes new entries on every master that is up, and returns what the masters then hold under
+    /// those names.
     ///
-    /// The masters are asked in name order. Two brokers that make an entry of one name at the same time therefore
-    /// meet at the first master, and the later one goes on with the earlier one's entry.
+    /// The masters are asked in name order. Two brokers that make an entry of one name at the same
+    /// time therefore meet at the first master, and the later one goes on with the earlier one's
+    /// entry.
     pub(crate) async fn introduce(&self, entries: Vec<Entry>) -> Result<Vec<Entry>> {
         let mut entries = self.log.state().catalog.with_dependencies(entries);
         if !entries.iter().all(|entry| entry.name().is_shared()) {
@@ -97,8 +101,8 @@ impl Spread {
         Ok(entries)
     }
 
-    /// Stores changed entries on every master that is up, and returns all that those masters then hold under the
-    /// same names.
+    /// Stores changed entries on every master that is up, and returns all that those masters then
+    /// hold under the same names.
     pub(crate) async fn spread(&self, entries: &[Entry]) -> Result<Vec<Entry>> {
         let masters = self.peers.masters();
         let answers = join_all(
@@ -114,7 +118,8 @@ impl Spread {
         Ok(held)
     }
 
-    /// Returns what the master then holds, or `None` if it is away. It hears of the entries when it is back.
+    /// Returns what the master then holds, or `None` if it is away. It hears of the entries when it
+    /// is back.
     async fn offer(
         &self,
         master: &BrokerInfo,

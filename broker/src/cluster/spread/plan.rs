@@ -1,11 +1,13 @@
 //! The rules of a merge: which events bring the catalog up to date with one entry.
 //!
-//! An entry is merged in two steps. If it says that its name has been deleted more often than this broker knows,
-//! [`Planner::deletion`] carries that deletion out. [`Planner::update`] then takes whatever is newer in it.
+//! An entry is merged in two steps. If it says that its name has been deleted more often than this
+//! broker knows, [`Planner::deletion`] carries that deletion out. [`Planner::update`] then takes
+//! whatever is newer in it.
 //!
-//! **A deletion removes only what was stored before it.** A master that was away may have gone on using the topic,
-//! the group or the subscription. What has been used since *outlives* the deletion: it stays, as if it had been made
-//! anew at that moment, and spreads back to the other masters.
+//! **A deletion removes only what was stored before it.** A master that was away may have gone on
+//! using the topic, the group or the subscription. What has been used since *outlives* the
+//! deletion: it stays, as if it had been made anew at that moment, and spreads back to the other
+//! masters.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -29,19 +31,21 @@ use crate::model::state::{Catalog, Entry, EntryName, State, Subscription, Topic}
 pub(super) struct Survey {
     /// The groups and subscriptions that the entry bears on, and that have members connected.
     pub with_members: BTreeSet<EntryName>,
-    /// Of a subscription: where the entry's start falls in each queue, and where that of the one held here does.
+    /// For a subscription: where the offered entry's start falls in each queue.
     pub start: Vec<(QueueKey, Offset)>,
+    /// For a subscription: where the start that this broker holds falls in each queue.
     pub held_start: Vec<(QueueKey, Offset)>,
-    /// Of a topic that the entry deletes.
+    /// For a topic that the entry deletes: where the deletion falls in this log.
     pub cut: Option<Cut>,
 }
 
 /// The moment of a topic's deletion, in this log. The default comes before everything.
 #[derive(Clone, Default)]
 pub(super) struct Cut {
-    /// The first message after it in each of the topic's queues, and in each queue of its retries.
+    /// The first message after the deletion, in each of the topic's queues and retry queues.
     pub offsets: BTreeMap<QueueKey, Offset>,
-    /// The delayed messages, half messages and retries before this position came before it.
+    /// The delayed messages, half messages and retries before this position came before the
+    /// deletion.
     pub position: Position,
 }
 
@@ -55,12 +59,13 @@ pub(super) struct Planner {
 /// How much of what this broker holds a deletion covers.
 #[derive(Clone, Copy)]
 enum Reach {
-    /// This broker prepared for it, and has stored nothing since.
+    /// This broker prepared for the deletion, and has stored nothing since.
     Everything,
     Before {
         time_ms: i64,
     },
-    /// Its time is unknown, or it was not forced and there are unread messages here that nobody was told of.
+    /// The deletion's time is unknown, or it was not forced and there are unread messages here that
+    /// the operator was not told of.
     Nothing,
 }
 
@@ -83,7 +88,8 @@ fn last_use_ms(subscription: &Subscription) -> i64 {
 }
 
 impl Planner {
-    /// The events for a deletion that the entry tells of, and that this broker has yet to carry out.
+    /// The events for a deletion that the entry tells of, and that this broker has yet to carry
+    /// out.
     pub(super) fn deletion(&self, writer: &Writer, entry: &Entry, survey: &Survey) -> Vec<Event> {
         let state = writer.state();
         let catalog = &state.catalog;
@@ -170,6 +176,8 @@ impl Planner {
         }
     }
 
+    /// The events that delete a topic here. If the topic has messages that the deletion does not
+    /// cover, it lives on with only those. Otherwise it becomes a tombstone.
     fn topic_deletion(
         &self,
         writer: &Writer,
@@ -202,7 +210,8 @@ impl Planner {
                     "the topic {name} was deleted while this broker was away; it stays, with the {later_messages} \
                      messages here that the deletion does not cover"
                 );
-                // With `change` at 0, any layout that the topic has been made anew with replaces this one.
+                // With `change` at 0, any layout that the topic has been made anew with replaces
+                // this one.
                 let incarnation = entry.deletions().saturating_add(1);
                 let layout = TopicLayout::new(name, incarnation, 0, topic.layout.shards.clone());
                 let layout = TopicLayout {
@@ -229,7 +238,8 @@ impl Planner {
             last_deletion,
             ..TopicSet::default()
         })];
-        // The tombstone ends every subscription, so those that were made after the deletion are made again.
+        // The tombstone ends every subscription, so those that were made after the deletion are
+        // made again.
         for (_, subscription) in catalog.subscribers(name) {
             if !reach.covers(subscription.terms.stamp.change) {
                 let generation = catalog.next_generation();
@@ -242,7 +252,8 @@ impl Planner {
         events
     }
 
-    /// The events that store whatever is newer in the entry. Its deletions must have been carried out.
+    /// The events that store whatever is newer in the entry. [`Self::deletion`] must have been
+    /// applied first.
     pub(super) fn update(
         &self,
         catalog: &Catalog,
@@ -345,7 +356,8 @@ impl Planner {
         };
         let mut passed_over = BTreeMap::<Option<u32>, RangeSet<Offset>>::new();
         if let Some((topic, _)) = catalog.readable(&terms.topic) {
-            // The survey is of no use if the topic has been made anew since, and then has no messages to pass over.
+            // The survey is of no use if the topic has been made anew since, and then has no
+            // messages to pass over.
             let surveyed = survey.start.iter().filter(|(key, _)| key.topic == topic);
             let starts = surveyed.map(|(key, offset)| (Some(key.queue), *offset));
             // Retries that an earlier subscription has left are not this one's.
@@ -360,7 +372,8 @@ impl Planner {
                     .insert(Offset(0)..start);
             }
         }
-        // Dead letters that have been resent or purged stay only for the groups that were reading them by then.
+        // Dead letters that have been resent or purged stay only for the groups that were reading
+        // them by then.
         if let Some(owner) = catalog.dead_letter_owner(&terms.topic) {
             passed_over
                 .entry(Some(0))
@@ -394,7 +407,8 @@ impl Planner {
                 terms.filter.encode_to_vec(),
             )
         };
-        // Members that are connected here would silently get another filter. Only a higher revision displaces them.
+        // Members that are connected here would silently get another filter. Only a higher revision
+        // displaces them.
         let is_relied_on = survey.with_members.contains(&EntryName::of(offered))
             && offered.revision == held.terms.revision
             && (offered.orderly, &offered.filter) != (held.terms.orderly, &held.terms.filter);
@@ -420,7 +434,8 @@ impl Planner {
             moves = self.done_from_earlier_start(held, survey);
         }
         if !moves.is_empty() {
-            // As in a reset, the delivery engine rebuilds the subscription when its generation changes.
+            // As in a reset, the delivery engine rebuilds the subscription when its generation
+            // changes.
             terms.generation = next_generation;
         }
         let mut events = vec![Event::Subscribed(terms.clone())];
@@ -434,8 +449,9 @@ impl Planner {
         events
     }
 
-    /// Two masters that were apart have each given a group a start, and the other's was earlier. For each queue in
-    /// which this broker has passed over messages between the two, returns what is done without those.
+    /// Two masters that were apart have each given a group a start, and the other's was earlier.
+    /// For each queue in which this broker has passed over messages between the two, returns what
+    /// is done without those.
     fn done_from_earlier_start(
         &self,
         held: &Subscription,
@@ -445,11 +461,10 @@ impl Planner {
         let mut moves = Vec::new();
         for (key, held_start) in &survey.held_start {
             let between = earlier.get(key).copied().unwrap_or_default()..*held_start;
-            let Some(cursor) = held
-                .cursors
-                .get(&Some(key.queue))
-                .filter(|_| !between.is_empty())
-            else {
+            if between.is_empty() {
+                continue;
+            }
+            let Some(cursor) = held.cursors.get(&Some(key.queue)) else {
                 continue;
             };
             let gone: RangeSet<_> = self.log.trimmed_ranges(*key).into_iter().collect();
@@ -466,8 +481,8 @@ impl Planner {
     }
 }
 
-/// The events that keep a topic without what came before its deletion. The subscriptions that `has_ended` is true of
-/// go, and the others lose their earlier retries.
+/// The events that keep a topic without what came before its deletion. The subscriptions that
+/// `has_ended` is true of go, and the others lose their earlier retries.
 fn outliving_topic(
     catalog: &Catalog,
     mut set: TopicSet,
@@ -527,7 +542,8 @@ fn update_broker_group(catalog: &Catalog, offered: &v1::BrokerGroupEntry) -> Res
     }
 }
 
-/// Settings are merged one by one, so a change that was made while two masters were apart undoes no other setting.
+/// Settings are merged one by one, so a change that was made while two masters were apart undoes no
+/// other setting.
 fn update_group(
     catalog: &Catalog,
     name: &str,

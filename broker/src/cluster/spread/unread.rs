@@ -54,12 +54,12 @@ pub(crate) fn unread_of(state: &State, log: &Reader, name: &EntryName) -> Unread
     }
     unread
         .groups
-        .retain(|of| !GroupName(&of.group).is_unnamed_instance() && total(of) > 0);
+        .retain(|counts| !GroupName(&counts.group).is_unnamed_instance() && total(counts) > 0);
     unread
 }
 
-fn total(of: &GroupUnread) -> u64 {
-    of.messages + of.retries + of.dead_letters
+fn total(counts: &GroupUnread) -> u64 {
+    counts.messages + counts.retries + counts.dead_letters
 }
 
 fn add_group(unread: &mut Unread, state: &State, log: &Reader, name: &str, group: &Group) {
@@ -81,21 +81,22 @@ fn add_subscription(
     group: &Group,
     subscription: &Subscription,
 ) {
-    let mut of = GroupUnread {
+    let mut counts = GroupUnread {
         group: subscription.terms.group.clone(),
         ..GroupUnread::default()
     };
     for view in state.catalog.queues_of(group, subscription) {
         let queued = view.unread_below(log, log.end_offset(view.key));
         match view.queue {
-            Some(_) => of.messages += queued,
-            None => of.retries += queued + state.timers.count_for(view.key),
+            Some(_) => counts.messages += queued,
+            None => counts.retries += queued + state.timers.count_for(view.key),
         }
     }
-    unread.groups.push(of);
+    unread.groups.push(counts);
 }
 
-/// Adds the messages of a topic that are no group's yet: those that wait to enter it, and all if no group reads it.
+/// Adds the messages of a topic that are no group's yet: those that wait to enter it, and all if no
+/// group reads it.
 fn add_unclaimed(unread: &mut Unread, state: &State, log: &Reader, name: &str) {
     let Some((topic, id)) = state.catalog.live_topic(name) else {
         return;
@@ -140,20 +141,20 @@ pub(super) fn add_up(parts: impl IntoIterator<Item = Unread>) -> Unread {
     sum
 }
 
-/// A phrase that says how many messages are unread and whose, or `None` if none is. It names only the groups that
-/// `reader` may know of.
+/// A phrase that says how many messages are unread and whose, or `None` if none is. It names only
+/// the groups that `reader` may know of.
 pub(crate) fn describe_losses(unread: &Unread, reader: &Principal) -> Option<String> {
     let mut named = BTreeMap::<&str, GroupUnread>::new();
     let mut of_other_groups = 0;
-    for of in &unread.groups {
-        let has_room = named.len() < GROUPS_NAMED || named.contains_key(&*of.group);
-        if has_room && reader.may(Right::Consume, Resource::Group(&of.group)) {
-            let sum = named.entry(&of.group).or_default();
-            sum.messages += of.messages;
-            sum.retries += of.retries;
-            sum.dead_letters += of.dead_letters;
+    for counts in &unread.groups {
+        let has_room = named.len() < GROUPS_NAMED || named.contains_key(&*counts.group);
+        if has_room && reader.may(Right::Consume, Resource::Group(&counts.group)) {
+            let sum = named.entry(&counts.group).or_default();
+            sum.messages += counts.messages;
+            sum.retries += counts.retries;
+            sum.dead_letters += counts.dead_letters;
         } else {
-            of_other_groups += total(of);
+            of_other_groups += total(counts);
         }
     }
     let mut counts = Vec::new();

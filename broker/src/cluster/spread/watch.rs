@@ -1,8 +1,9 @@
 //! Watching the catalogs of the other broker groups, and letting them watch this one.
 //!
-//! A master has *heard* a broker group once it has merged the whole catalog of that group's master. Until then, the
-//! group may know of a subscriber that this master does not, so this master removes nothing of the topics that the
-//! two share. It must hear every group again after it has been away itself, but not after the other has been.
+//! A master has *heard* a broker group once it has merged the whole catalog of that group's master.
+//! Until then, the group may know of a subscriber that this master does not, so this master removes
+//! nothing of the topics that the two share. It must hear every group again after it has been away
+//! itself, but not after the other has been.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -27,7 +28,8 @@ use crate::model::state::{Catalog, Topic};
 
 /// Keeps one update well within a gRPC message.
 const ENTRIES_PER_UPDATE: usize = 256;
-/// A master has been away if, for this long, it was frozen or reached neither a name server nor another group.
+/// A master has been away if, for this long, it was frozen or reached neither a name server nor
+/// another group.
 const AWAY_AFTER: Duration = Duration::from_secs(10);
 const CONTACT_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The pause before a catalog that could not be merged is asked for again.
@@ -64,7 +66,7 @@ enum LinkState {
         is_from_master: bool,
     },
     Broken,
-    /// Some of its entries could not be merged.
+    /// Some of the other broker's entries could not be merged.
     Refused,
 }
 
@@ -83,7 +85,8 @@ impl Default for Hearing {
 }
 
 impl Hearing {
-    /// Returns whether that has made the master forget what it had heard, because it has been away.
+    /// Notes whether this master is in touch with the cluster. If it has been away, it forgets
+    /// which broker groups it had heard, and this returns true.
     fn note_contact(&self, has_nameserver: bool) -> bool {
         let has_peer = self
             .links
@@ -138,7 +141,8 @@ impl Hearing {
 }
 
 impl Spread {
-    /// For each topic that this master may remove nothing of, the broker groups that it has yet to hear.
+    /// For each topic that this master may remove nothing of, the broker groups that it has yet to
+    /// hear.
     pub(crate) fn unheard_by_topic<'a>(
         &self,
         catalog: &'a Catalog,
@@ -178,8 +182,9 @@ impl Spread {
         groups.into_iter().map(str::to_owned).collect()
     }
 
-    /// Waits a moment for this master to hear every master that is listed, so that what it decides next goes by the
-    /// cluster's catalog. It waits only just after it, or another master, has come up.
+    /// Waits a moment for this master to hear every master that is listed, so that what it decides
+    /// next goes by the cluster's catalog. It waits only just after it, or another master, has come
+    /// up.
     pub(crate) async fn catch_up(&self) {
         let state = self.log.store.state();
         let mut groups = state.catalog.broker_groups.values();
@@ -197,18 +202,14 @@ impl Spread {
                 && self.peers.masters().iter().all(has_tried)
         };
         if self.log.is_master() {
-            drop(
-                timeout(
-                    PEER_TIMEOUT,
-                    self.hearing.links.subscribe().wait_for(is_settled),
-                )
-                .await,
-            );
+            let mut links = self.hearing.links.subscribe();
+            _ = timeout(PEER_TIMEOUT, links.wait_for(is_settled)).await;
         }
     }
 
-    /// Like [`Self::catch_up`], but only once in the master's run. Sends, members and timers wait for this, since
-    /// anything that they did to a topic or a group that was deleted in this master's absence would keep it alive.
+    /// Like [`Self::catch_up`], but only once in the master's run. Sends, members and timers wait
+    /// for this, since anything that they did to a topic or a group that was deleted in this
+    /// master's absence would keep it alive.
     pub(crate) async fn catch_up_after_start(&self) {
         self.hearing
             .first_catch_up
@@ -216,7 +217,8 @@ impl Spread {
             .await;
     }
 
-    /// On a master: keeps a watch on each other broker group, through its master or the slave that stands in.
+    /// On a master: keeps a watch on each other broker group, through its master or the slave that
+    /// stands in.
     pub(crate) async fn watch_catalogs(self: Arc<Self>) {
         let mut listings = self.peers.listing_changes();
         let mut watches = StreamMap::new();
@@ -232,14 +234,16 @@ impl Spread {
                 _ = listings.changed() => {}
                 _ = checks.tick() => {}
             }
-            if self.hearing.note_contact(self.peers.has_nameserver()) {
-                // What is on its way through these may be as old as the absence.
+            let was_away = self.hearing.note_contact(self.peers.has_nameserver());
+            if was_away {
+                // Updates that wait in the open streams may be as old as the absence.
                 watches.clear();
             }
             self.follow_listing(&mut watches);
         }
     }
 
+    /// Starts and ends watches, so that there is one on each other broker group's serving broker.
     fn follow_listing(
         self: &Arc<Self>,
         watches: &mut StreamMap<String, BoxStream<'static, LinkState>>,
@@ -254,7 +258,8 @@ impl Spread {
                 let group = source.name.clone();
                 let is_same =
                     |link: &Link| link.address == source.address && link.role == source.role();
-                if let Some(link) = old_links.remove(&group).filter(is_same)
+                let old_link = old_links.remove(&group);
+                if let Some(link) = old_link.filter(is_same)
                     && watches.contains_key(&group)
                 {
                     links.insert(group, link);

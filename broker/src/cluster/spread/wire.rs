@@ -66,8 +66,8 @@ fn encode(mut entry: Entry, clock: &WallReading) -> Wire {
     }
 }
 
-/// Checks each entry, and puts the times of deletions and starts in terms of this broker's clock. An entry of a kind
-/// that this version does not know is left out.
+/// Checks each entry, and puts the times of deletions and starts in terms of this broker's clock.
+/// An entry of a kind that this version does not know is left out.
 pub(crate) fn decode_entries(entries: CatalogEntries, clock: &WallReading) -> Result<Vec<Entry>> {
     let clocks = Clocks {
         sender_ms: entries.sent_at_ms,
@@ -99,7 +99,9 @@ fn decode(entry: Wire, clocks: Clocks) -> Result<Entry, Invalid> {
             settings,
         }) => {
             let settings = settings.unwrap_or_default();
-            settings.retry.iter().try_for_each(check_retry_policy)?;
+            if let Some(retry) = &settings.retry {
+                check_retry_policy(retry)?;
+            }
             Entry::Group {
                 name,
                 stamp: clocks.correct_stamp(stamp),
@@ -165,13 +167,14 @@ struct Clocks<'a> {
 }
 
 impl Clocks<'_> {
-    /// A deletion or a start whose time is too late would lose what came after it, so every doubt is settled the other
-    /// way. The time is moved back if the sender's clock is ahead of this one. It is not moved forward if that clock
-    /// seems behind, since the entries may only have been long on their way.
+    /// A deletion or a start whose time is too late would lose what came after it, so every doubt
+    /// is settled the other way. The time is moved back if the sender's clock is ahead of this one.
+    /// It is not moved forward if that clock seems behind, since the entries may only have been
+    /// long on their way.
     fn correct_time(self, time_ms: Option<i64>) -> Option<i64> {
         let ahead_ms = self.sender_ms.saturating_sub(self.own.now_ms).max(0);
-        // A time in the sender's own future was read from a clock that has since been set back, and says nothing. Only
-        // a start at `last` is rightly ahead, by a millisecond.
+        // A time in the sender's own future was read from a clock that has since been set back, and
+        // says nothing. Only a start at `last` is rightly ahead, by a millisecond.
         let credible_ms = time_ms.filter(|time_ms| *time_ms <= self.sender_ms.saturating_add(1))?;
         Some(
             self.own

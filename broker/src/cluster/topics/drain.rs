@@ -1,4 +1,5 @@
-//! Keeping keys in order across a change of layout: keyed sends are held while orderly groups catch up.
+//! Keeping keys in order across a change of layout: keyed sends are held while orderly groups catch
+//! up.
 
 use std::time::Duration;
 
@@ -22,7 +23,13 @@ const HOLD_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The topics whose keyed sends are refused while their layout is changed.
 #[derive(Default)]
-pub(crate) struct KeyedHolds(DashMap<String, (Option<LayoutVersion>, Instant)>);
+pub(crate) struct KeyedHolds(DashMap<String, Hold>);
+
+/// A hold ends when the topic's layout is no longer at `version`, or else at `until`.
+struct Hold {
+    version: Option<LayoutVersion>,
+    until: Instant,
+}
 
 impl KeyedHolds {
     pub(crate) fn release(&self, topic: &str) {
@@ -32,12 +39,13 @@ impl KeyedHolds {
     pub(crate) fn is_held(&self, layout: &TopicLayout) -> bool {
         self.0
             .get(&layout.topic)
-            .is_some_and(|hold| hold.0 == layout.version && Instant::now() < hold.1)
+            .is_some_and(|hold| hold.version == layout.version && Instant::now() < hold.until)
     }
 }
 
 impl Topics {
-    /// On success, every master goes on holding keyed sends until it has the next layout.
+    /// Drains a topic on every master that has queues of it. On success, each of them goes on
+    /// holding keyed sends until it has the next layout.
     pub(super) async fn drain_everywhere(
         &self,
         layout: &TopicLayout,
@@ -103,8 +111,9 @@ impl Topics {
             return Ok(());
         };
         let holds = &self.keyed_holds.0;
-        holds.retain(|_, (_, until)| Instant::now() < *until);
-        holds.insert(topic.into(), (version, Instant::now() + HOLD_TIMEOUT));
+        holds.retain(|_, hold| Instant::now() < hold.until);
+        let until = Instant::now() + HOLD_TIMEOUT;
+        holds.insert(topic.into(), Hold { version, until });
         let drained = self.wait_for_orderly_groups(topic).await;
         if drained.is_err() {
             holds.remove(topic);
@@ -113,7 +122,8 @@ impl Topics {
     }
 
     async fn wait_for_orderly_groups(&self, topic: &str) -> Result<()> {
-        // Through the writer, so that the ends include every send that got in before the hold.
+        // The writer reads the queues' ends, so they include every send that got in before the
+        // hold.
         let name = topic.to_owned();
         let ends = self.log.write(0, move |writer| {
             let (topic, queues) = writer.state().catalog.readable(&name).unwrap_or_default();
@@ -121,7 +131,8 @@ impl Topics {
                 .map(|queue| writer.end_offset(QueueKey { topic, queue }))
                 .collect::<Vec<_>>())
         });
-        let (ends, deadline) = (ends.await?, Instant::now() + DRAIN_TIMEOUT);
+        let ends = ends.await?;
+        let deadline = Instant::now() + DRAIN_TIMEOUT;
         loop {
             self.members.save_progress().await?;
             let Some(group) = orderly_group_behind(
@@ -143,22 +154,19 @@ impl Topics {
     }
 }
 
-/// A master that cannot be told lets its hold run out.
+/// Ends one master's hold. A master that cannot be told lets its hold run out.
 async fn release_on(topics: &Topics, master: &BrokerInfo, topic: &str) {
     if let Ok(connection) = topics.peers.connection(&master.address) {
-        drop(
-            timeout(
-                PEER_TIMEOUT,
-                connection.peer().release_topic(TopicRequest {
-                    topic: topic.into(),
-                    force: false,
-                }),
-            )
-            .await,
-        );
+        let request = TopicRequest {
+            topic: topic.into(),
+            force: false,
+        };
+        _ = timeout(PEER_TIMEOUT, connection.peer().release_topic(request)).await;
     }
 }
 
+/// A group that reads the topic in order, and has yet to finish some queue up to its offset in
+/// `ends`.
 fn orderly_group_behind(
     log: &Reader,
     catalog: &Catalog,

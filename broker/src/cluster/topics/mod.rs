@@ -1,4 +1,5 @@
-//! Creating, changing and deleting topics. The master that is asked does it for all of them, through `spread`.
+//! Creating, changing and deleting topics. The master that is asked does it for all of them,
+//! through `spread`.
 
 mod drain;
 
@@ -61,7 +62,7 @@ impl Topics {
         }
     }
 
-    /// Returns the topic's layout, which is the one that it has if it exists anywhere.
+    /// Creates a topic unless some master has it already, and returns its layout either way.
     pub(crate) async fn create_topic(&self, topic: &str, creator: Creator) -> Result<TopicLayout> {
         let layout = match self.live_layout(topic).await {
             Err(Error::NotFound(_)) => self.first_layout(topic, creator)?,
@@ -85,7 +86,8 @@ impl Topics {
             .active_broker_groups()?
             .into_iter()
             .map(|broker| Shard { broker, queues });
-        // Only a deletion raises the incarnation, so two brokers that create one topic while apart agree on it.
+        // Only a deletion raises the incarnation, so two brokers that create one topic while apart
+        // agree on it.
         let deletions = self
             .log
             .store
@@ -111,8 +113,8 @@ impl Topics {
         }
     }
 
-    /// Sets the number of queues on each broker group, extends the topic to new groups, and takes it off those
-    /// that are not active.
+    /// Sets the number of queues on each broker group, extends the topic to new groups, and takes
+    /// it off those that are not active.
     pub(crate) async fn update_topic(
         &self,
         topic: &str,
@@ -130,7 +132,7 @@ impl Topics {
                 broker,
             }
         };
-        // A group that only the layout knows of stays in it.
+        // A broker group that is in the layout but not in the catalog stays in the layout.
         let catalog = &self.log.store.state().catalog;
         let unknown = old
             .shards
@@ -154,17 +156,16 @@ impl Topics {
         self.spread_layout(new).await
     }
 
-    /// Replaces the fields that are set. With 0, one goes back to the broker's setting.
+    /// Changes those of a topic's retention limits that are set in `change`. A limit of 0 goes back
+    /// to the broker's setting.
     pub(crate) async fn set_retention(
         &self,
         topic: &str,
         change: Retention,
     ) -> Result<TopicLayout> {
         let old = self.live_layout(topic).await?;
-        let (held, merge) = (
-            old.retention.unwrap_or_default(),
-            |new: Option<u64>, old| new.or(old).filter(|ms| *ms > 0),
-        );
+        let held = old.retention.unwrap_or_default();
+        let merge = |new: Option<u64>, old| new.or(old).filter(|ms| *ms > 0);
         let retention = Retention {
             keep_ms: merge(change.keep_ms, held.keep_ms),
             max_age_ms: merge(change.max_age_ms, held.max_age_ms),

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mrmq_proto::limits::MAX_CREDIT_MESSAGES;
-use mrmq_proto::v1::Subscription;
 use mrmq_store::Offset;
 use mrmq_transport::access::Principal;
 use tokio::sync::{mpsc, oneshot};
@@ -19,6 +18,7 @@ use crate::delivery::feed::{Feed, LeasedMessages};
 use crate::delivery::leases::Settlement;
 use crate::delivery::member::{LeaseId, Load, Member, MemberOptions, Order};
 use crate::delivery::membership::Membership;
+use crate::delivery::{StartAt, SubscriptionRequest};
 use crate::error::{Error, Result};
 use crate::limits::{MAX_SESSIONS, PAGE_BYTES};
 use crate::model::filter::Filter;
@@ -281,10 +281,10 @@ impl PopConsumer {
         {
             return Ok(());
         }
-        let subscription = Subscription {
+        let subscription = SubscriptionRequest {
             topic: self.topic.clone(),
-            filter: Some(poll.filter.clone()),
-            start: None,
+            filter: poll.filter.clone(),
+            start: StartAt::First,
             // Clients that poll have no revisions, so they go by the group's.
             revision: config.map_or(0, |config| config.stored.revision),
             keeps_stored_terms: false,

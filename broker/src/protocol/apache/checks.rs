@@ -1,4 +1,5 @@
-//! Asking their producers about transactions. They have no producer groups, so any producer of the topic may be asked.
+//! Sending transaction checks to Apache's producers. Those have no producer groups, so any producer
+//! of the topic may be asked.
 
 use futures_util::stream::{self, StreamExt};
 use mrmq_proto::apache::telemetry_command::Command;
@@ -33,7 +34,8 @@ impl SentTopic {
 }
 
 impl Adapter {
-    /// With `others`, it passes on the checks of every master.
+    /// Sends a producer this broker's checks for one topic, and with `others`, those of the other
+    /// masters too.
     pub(super) async fn pass_checks_on(
         self,
         by: Principal,
@@ -43,7 +45,8 @@ impl Adapter {
         outbound: Outbound,
     ) {
         let group = names::producers_of_topic(&watched.full_name);
-        // A slave, and a master that has too many checkers already, has no checks of its own to pass on.
+        // A slave, and a master that has too many checkers already, has no checks of its own to
+        // pass on.
         let own = self.api.watch_transactions(&by, group.clone(), kind).ok();
         let relayed = others.map(|relay| self.api.relay_checks(&by, group, relay));
         let mut checks = stream::select_all(own.into_iter().chain(relayed));
@@ -71,13 +74,8 @@ impl Adapter {
                     message: Some(message),
                     transaction_id: handle,
                 };
-                drop(
-                    outbound
-                        .send(Ok(command(Command::RecoverOrphanedTransactionCommand(
-                            check,
-                        ))))
-                        .await,
-                );
+                let check = command(Command::RecoverOrphanedTransactionCommand(check));
+                _ = outbound.send(Ok(check)).await;
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Their messages as ours, within their limits, and ours as theirs.
+//! Translates messages to and from Apache's protocol, and checks that protocol's limits.
 
 use std::io::Read;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -21,7 +21,7 @@ const MAX_PROPERTIES: usize = 128;
 const MAX_PROPERTY_BYTES: usize = 16 << 10;
 const MAX_MESSAGE_GROUP_BYTES: usize = 63;
 const MAX_FIRST_CHECK: Duration = Duration::from_secs(3600);
-/// The property that carries their `trace_context`, as in RocketMQ.
+/// The property that carries Apache's `trace_context`, as in RocketMQ.
 const TRACE_CONTEXT: &str = "TRACE_CONTEXT";
 /// RocketMQ's own property names, beyond those that no client of this broker may use.
 const RESERVED_PROPERTIES: &str = "ARRIVE_TIME BUYER_ID CHECK_IMMUNITY_TIME_IN_SECONDS CLUSTER CORRECTION_FLAG CORRELATION_ID \
@@ -30,7 +30,7 @@ const RESERVED_PROPERTIES: &str = "ARRIVE_TIME BUYER_ID CHECK_IMMUNITY_TIME_IN_S
     TIMER_DELIVER_MS TIMER_DEL_UNIQKEY TIMER_DEQUEUE_MS TIMER_ENQUEUE_MS TIMER_OUT_MS TIMER_ROLL_TIMES TRACE_ON TRANSFER_FLAG \
     TRAN_PREPARED_QUEUE_OFFSET TTL CONSUME_START_TIME __BORNHOST BORN_TIMESTAMP __CRC32#";
 
-/// A message that has passed their checks.
+/// A message that has passed the checks of Apache's protocol.
 pub(super) struct Incoming {
     pub publish: Publish,
     pub order_key: Option<String>,
@@ -44,14 +44,14 @@ pub(super) fn timestamp(time_ms: i64) -> Timestamp {
     }
 }
 
-/// Rounded up, so that nothing is early.
+/// A timestamp in milliseconds, rounded up so that no delayed message is early.
 fn time_ms(time: Timestamp) -> i64 {
     time.seconds
         .saturating_mul(1000)
         .saturating_add((i64::from(time.nanos) + 999_999) / 1_000_000)
 }
 
-/// `None` if it is negative.
+/// `None` if the duration is negative.
 pub(super) fn duration(time: prost_types::Duration) -> Option<Duration> {
     Duration::from_secs(time.seconds.try_into().ok()?)
         .checked_add(Duration::from_nanos(time.nanos.try_into().ok()?))
@@ -64,7 +64,7 @@ fn is_printable(text: &str) -> bool {
 /// Expands the bodies of one request, up to a limit for each and one for all.
 pub(super) struct Bodies {
     max_bytes: usize,
-    /// Those that were refused count too, so that a request's work is bounded.
+    /// Bodies that were refused count too, so that a request's work is bounded.
     expanded_bytes: AtomicUsize,
 }
 
@@ -163,7 +163,7 @@ fn check_labels(message: &v1::Message) -> Outcome<()> {
         Code::MessagePropertiesTooLarge,
         "there can be 128 properties, of 16 KiB together with the tag and keys",
     )?;
-    properties.iter().try_for_each(|(name, value)| {
+    for (name, value) in properties {
         check_property(name, value).map_err(with_code(Code::IllegalMessagePropertyKey))?;
         let is_allowed = !value.contains(char::is_control)
             && !RESERVED_PROPERTIES
@@ -173,8 +173,9 @@ fn check_labels(message: &v1::Message) -> Outcome<()> {
             is_allowed,
             Code::IllegalMessagePropertyKey,
             format_args!("the property {name:?} is reserved or has a control character"),
-        )
-    })
+        )?;
+    }
+    Ok(())
 }
 
 impl Incoming {
@@ -216,10 +217,8 @@ impl Incoming {
                 .map(|context| (TRACE_CONTEXT.into(), context)),
         );
 
-        let (is_transaction, due_ms) = (
-            kind == MessageType::Transaction,
-            system.delivery_timestamp.map(time_ms),
-        );
+        let is_transaction = kind == MessageType::Transaction;
+        let due_ms = system.delivery_timestamp.map(time_ms);
         let is_soon_enough = due_ms
             .is_none_or(|due_ms| due_ms.saturating_sub(now_ms) <= MAX_DELAY.as_millis() as i64);
         ensure(
@@ -256,7 +255,8 @@ impl Incoming {
     }
 }
 
-/// One of our encoded messages as theirs. `known` has the system properties that are not a part of it.
+/// Translates a stored message for Apache's SDKs. `known` has the system properties that the
+/// encoded message does not hold.
 pub(super) fn outgoing(
     topic: Option<Resource>,
     encoded: &[u8],

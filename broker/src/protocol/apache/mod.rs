@@ -1,4 +1,5 @@
-//! The adapter for the protocol of Apache RocketMQ's 5.x SDKs. It translates, and holds no delivery rules.
+//! The adapter for the protocol of Apache RocketMQ's 5.x SDKs. It translates, and holds no delivery
+//! rules.
 
 mod checks;
 mod message;
@@ -49,14 +50,15 @@ pub(crate) fn service(api: &Arc<Api>) -> MessagingServiceServer<Adapter> {
 /// Who is calling, and by what way.
 struct Caller {
     principal: Principal,
-    /// The headers that prove who it is.
-    proof: MetadataMap,
+    /// The headers that authenticate the client, for a call that is forwarded.
+    credentials: MetadataMap,
     client_id: String,
     scope: Scope,
     address: String,
     dialled_loopback: bool,
     is_forwarded: bool,
-    /// It has a lasting stream only to its access point.
+    /// The client keeps a telemetry stream only to the address that it was configured with, so
+    /// this broker must relay the other masters' transaction checks.
     stays_at_access_point: bool,
     is_rust: bool,
 }
@@ -70,21 +72,18 @@ impl Adapter {
                 .and_then(|value| value.to_str().ok())
         };
         let address = Peer::address_of(request);
-        let (relayed, is_rust) = (
-            header(RELAYED_HEADER),
-            header("x-mq-language").is_some_and(|language| language.eq_ignore_ascii_case("rust")),
-        );
-        let mut proof = MetadataMap::new();
+        let relayed = header(RELAYED_HEADER);
+        let is_rust =
+            header("x-mq-language").is_some_and(|language| language.eq_ignore_ascii_case("rust"));
+        let mut credentials = MetadataMap::new();
         for name in ["authorization", SIGNED_HEADER] {
-            request
-                .metadata()
-                .get(name)
-                .into_iter()
-                .for_each(|value| _ = proof.insert(name, value.clone()));
+            if let Some(value) = request.metadata().get(name) {
+                credentials.insert(name, value.clone());
+            }
         }
         Caller {
             principal: Principal::of(request),
-            proof,
+            credentials,
             client_id: header("x-mq-client-id").unwrap_or(&address).into(),
             scope: Scope::of(request.metadata(), self.api.config().ignore_namespaces),
             address,
@@ -240,7 +239,8 @@ impl MessagingService for Adapter {
         &self,
         request: Request<wire::ChangeInvisibleDurationRequest>,
     ) -> Reply<wire::ChangeInvisibleDurationResponse> {
-        // Python keeps the handle before it looks at the status.
+        // Apache's Python SDK stores the returned handle before it looks at the status, so even a
+        // refusal returns the handle.
         let status = status_of(&self.hide(&self.caller(&request), request.get_ref()).await);
         Ok(Response::new(wire::ChangeInvisibleDurationResponse {
             status,

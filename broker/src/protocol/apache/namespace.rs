@@ -1,8 +1,10 @@
-//! Namespaces. As with RocketMQ's classic clients, the topic or group `name` of a namespace is the ordinary one
-//! that is called `namespace%name`. Only this adapter knows of namespaces: the rest of the broker sees full names.
+//! Namespaces. As with RocketMQ's classic clients, the topic or group `name` of a namespace is the
+//! ordinary one that is called `namespace%name`. Only this adapter knows of namespaces: the rest of
+//! the broker sees full names.
 //!
-//! RocketMQ ignores namespaces on this protocol, so a client may have been using the plain names all along. Such a
-//! client is refused rather than moved to an empty topic or a new group behind its owner's back.
+//! RocketMQ ignores namespaces on this protocol, so a client may have been using the plain names
+//! all along. Such a client is refused rather than moved to an empty topic or a new group behind
+//! its owner's back.
 
 use std::borrow::Cow;
 use std::fmt::Display;
@@ -10,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use mrmq_proto::apache::{Code, Resource, Status};
 use mrmq_proto::names::{self, DEAD_LETTER_PREFIX, RETRY_PREFIX};
+use mrmq_transport::access::Principal;
 use parking_lot::Mutex;
 use tonic::metadata::MetadataMap;
 
@@ -25,7 +28,8 @@ const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// How the names in one call are read.
 pub(super) enum Scope {
     IgnoresNamespaces,
-    /// With the namespace in the call's header, for resources that name none: Node's SDK leaves it out of some.
+    /// With the namespace in the call's header, for resources that name none: Node's SDK leaves it
+    /// out of some.
     KeepsNamespaces(String),
 }
 
@@ -62,7 +66,8 @@ pub(super) struct Name<'a> {
 }
 
 impl<'a> Name<'a> {
-    /// The namespace goes after `%DLQ%` or `%RETRY%`, and is not added to a name that already has it.
+    /// The namespace goes after `%DLQ%` or `%RETRY%`, and is not added to a name that already has
+    /// it.
     fn new(namespace: &'a str, given: &'a str) -> Self {
         let prefix = [DEAD_LETTER_PREFIX, RETRY_PREFIX]
             .into_iter()
@@ -113,7 +118,8 @@ fn strip_namespace<'a>(namespace: &str, name: &'a str) -> Option<&'a str> {
     name.strip_prefix(namespace)?.strip_prefix(SEPARATOR)
 }
 
-/// Shows refusals to the operator too, because an SDK may not: Python's exception says only that it has no route.
+/// Shows refusals to the operator too, because an SDK may not: Python's exception says only that it
+/// has no route.
 #[derive(Default)]
 pub(super) struct RefusalLog {
     last_line_at: Mutex<Option<Instant>>,
@@ -131,8 +137,9 @@ impl RefusalLog {
 }
 
 impl Adapter {
-    /// Refuses a topic of a namespace that does not exist while the plain topic does. This comes before the check of
-    /// rights, because the key of a client that has been using the plain topic has rights only on that.
+    /// Refuses a topic of a namespace that does not exist while the plain topic does. This comes
+    /// before the check of rights, because the key of a client that has been using the plain topic
+    /// has rights only on that.
     pub(super) async fn check_topic_is_not_left_behind(
         &self,
         caller: &Caller,
@@ -143,7 +150,8 @@ impl Adapter {
         }
         let plain = topic.given;
         let full = topic.full();
-        let may_know = caller.principal.may_see(plain) || caller.principal.may_see(full);
+        let by = &caller.principal;
+        let may_know = by.may_see(plain) || by.may_see(full);
         if !may_know || names::check_readable_topic(plain).is_err() {
             return Ok(());
         }
@@ -151,7 +159,9 @@ impl Adapter {
             let why = format_args!("with the client's namespace, {cause}; or {WAY_TO_IGNORE}");
             return Err(self.namespace_log.refuse(Code::IllegalTopic, why));
         }
-        if self.api.topic_exists(full).await? || !self.api.topic_exists(plain).await? {
+        if self.api.topic_exists(by, full, plain).await?
+            || !self.api.topic_exists(by, plain, full).await?
+        {
             return Ok(());
         }
         let namespace = topic.namespace;
@@ -167,10 +177,12 @@ impl Adapter {
         Err(self.namespace_log.refuse(Code::TopicNotFound, why))
     }
 
-    /// Refuses to start a group of a namespace on a topic that the plain group has a place in. That is the state of a
-    /// consumer that has always spelled the namespace out in its topic's name, and not in its group's.
+    /// Refuses to start a group of a namespace on a topic that the plain group has a place in. That
+    /// is the state of a consumer that has always spelled the namespace out in its topic's name,
+    /// and not in its group's.
     pub(super) fn check_group_is_not_left_behind(
         &self,
+        by: &Principal,
         group: &Name<'_>,
         topic: &Name<'_>,
     ) -> Outcome<()> {
@@ -180,7 +192,9 @@ impl Adapter {
         let plain = group.given;
         let full = group.full();
         let topic = topic.full();
-        if self.api.has_subscription(full, topic) || !self.api.has_subscription(plain, topic) {
+        if self.api.has_subscription(by, full, plain, topic)
+            || !self.api.has_subscription(by, plain, full, topic)
+        {
             return Ok(());
         }
         let why = format_args!(
@@ -192,8 +206,9 @@ impl Adapter {
         Err(self.namespace_log.refuse(Code::ConsumerGroupNotFound, why))
     }
 
-    /// Tells the operator when a poll is about to create a group of a namespace beside the plain group.
-    pub(super) fn warn_if_group_starts_anew(&self, group: &Name<'_>) {
+    /// Tells the operator when a poll is about to create a group of a namespace beside the plain
+    /// group.
+    pub(super) fn warn_if_group_starts_anew(&self, by: &Principal, group: &Name<'_>) {
         if !group.is_changed_by_namespace()
             || !self.api.is_master()
             || !self.api.config().auto_create_groups
@@ -202,7 +217,7 @@ impl Adapter {
         }
         let plain = group.given;
         let full = group.full();
-        if self.api.has_group(plain) && !self.api.has_group(full) {
+        if self.api.has_group(by, plain, full) && !self.api.has_group(by, full, plain) {
             tracing::warn!(
                 "a client with a namespace starts the group {full}, which has neither the settings nor the backlog \
                  of {plain}; if it used to be {plain}, see `mrmq group describe {plain}`"

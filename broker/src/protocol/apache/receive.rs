@@ -27,7 +27,7 @@ use crate::model::filter::Filter;
 
 const SHORTEST_INVISIBLE: Duration = Duration::from_secs(10);
 pub(super) const USUAL_WAIT: Duration = Duration::from_secs(20);
-/// Left of a call's deadline for its answer to get back.
+/// A poll ends this long before its call's deadline, so that the answer arrives in time.
 const DEADLINE_MARGIN: Duration = Duration::from_millis(500);
 /// A SimpleConsumer polls one broker at a time, and gets round all the others in this long.
 const ROUND_OF_BROKERS: Duration = Duration::from_millis(800);
@@ -99,7 +99,8 @@ impl Adapter {
                 }
             });
         let status = status_of(&answer).map(Content::Status);
-        let ((messages, batch), now) = (answer.unwrap_or_default(), timestamp(self.api.now_ms()));
+        let (messages, batch) = answer.unwrap_or_default();
+        let now = timestamp(self.api.now_ms());
         // The batch counts as delivered only if the stream gets as far as its last frame.
         let last = std::iter::once_with(move || {
             batch.deliver();
@@ -128,7 +129,7 @@ impl Adapter {
         self.check_topic_is_not_left_behind(caller, topic).await?;
         require_consumer(&caller.principal, group.full(), topic.full())?;
         names::check_group(group.full()).map_err(with_code(Code::IllegalConsumerGroup))?;
-        self.check_group_is_not_left_behind(&group, topic)?;
+        self.check_group_is_not_left_behind(&caller.principal, &group, topic)?;
         let filter = filter_of(request.filter_expression.as_ref())?;
         let lease = (!request.auto_renew)
             .then(|| invisible(request.invisible_duration, SHORTEST_INVISIBLE..=MAX_LEASE))
@@ -138,20 +139,18 @@ impl Adapter {
             .await?
             .len()
             .saturating_sub(1) as u32;
-        let limits = [
-            request
-                .long_polling_timeout
-                .and_then(duration)
-                .or(Some(USUAL_WAIT)),
-            deadline.map(|deadline| deadline.saturating_sub(DEADLINE_MARGIN)),
-            ROUND_OF_BROKERS
-                .checked_div(other_brokers)
-                .filter(|_| !request.auto_renew),
-        ];
-        let (wait, max_messages) = (
-            limits.into_iter().flatten().min().unwrap_or_default(),
-            request.batch_size.max(0) as usize,
-        );
+        let mut wait = request
+            .long_polling_timeout
+            .and_then(duration)
+            .unwrap_or(USUAL_WAIT);
+        if let Some(deadline) = deadline {
+            wait = wait.min(deadline.saturating_sub(DEADLINE_MARGIN));
+        }
+        // A poll without `auto_renew` is a SimpleConsumer's.
+        if !request.auto_renew && other_brokers > 0 {
+            wait = wait.min(ROUND_OF_BROKERS / other_brokers);
+        }
+        let max_messages = request.batch_size.max(0) as usize;
         let attempt_id = request.attempt_id.clone().filter(|id| !id.is_empty());
         let poll = Poll {
             client: caller.client_id.clone(),
@@ -161,7 +160,7 @@ impl Adapter {
             lease,
             attempt_id,
         };
-        self.warn_if_group_starts_anew(&group);
+        self.warn_if_group_starts_anew(&caller.principal, &group);
         self.api
             .poll(&caller.principal, group.full(), topic.full(), poll)
             .await
@@ -181,10 +180,16 @@ impl Adapter {
             stored,
         } = polled;
         let is_dead_letter = name.full().starts_with(names::DEAD_LETTER_PREFIX);
-        let (origin, first_place) = (
-            stored.origin.as_ref().filter(|_| is_dead_letter),
-            stored.origin.as_ref().filter(|_| !is_dead_letter),
-        );
+        // A dead letter tells the client its original topic. A retry shows its original offset.
+        let dead_letter_origin = if is_dead_letter {
+            stored.origin.as_ref()
+        } else {
+            None
+        };
+        let offset = match &stored.origin {
+            Some(origin) if !is_dead_letter => origin.offset,
+            _ => stored.offset,
+        };
         let known = SystemProperties {
             message_type: if stored.transactional {
                 MessageType::Transaction
@@ -198,10 +203,10 @@ impl Adapter {
             delivery_timestamp: (stored.due_time_ms != 0).then(|| timestamp(stored.due_time_ms)),
             receipt_handle: Some(handle.clone()),
             queue_id: *queue as i32,
-            queue_offset: Some(first_place.map_or(stored.offset, |origin| origin.offset) as i64),
+            queue_offset: Some(offset as i64),
             invisible_duration: request.invisible_duration,
             delivery_attempt: Some(stored.attempt.min(i32::MAX as u32) as i32),
-            dead_letter_queue: origin.map(|origin| wire::DeadLetterQueue {
+            dead_letter_queue: dead_letter_origin.map(|origin| wire::DeadLetterQueue {
                 topic: name.shorten(&origin.topic).into(),
                 message_id: String::new(),
             }),
@@ -222,7 +227,8 @@ impl Adapter {
             .await;
     }
 
-    /// Their PushConsumers try again for ever on any code but INVALID_RECEIPT_HANDLE.
+    /// Settles one message. A stale handle must get INVALID_RECEIPT_HANDLE, because Apache's
+    /// PushConsumers retry for ever on any other error.
     async fn settle(
         &self,
         caller: &Caller,
@@ -310,7 +316,8 @@ impl Adapter {
         .await
     }
 
-    /// They try this again for ever on any code but OK, so a stale handle is no error.
+    /// Dead-letters one message. Apache's SDKs retry this call for ever on any code but OK, so a
+    /// stale handle is no error.
     pub(super) async fn dead_letter(
         &self,
         caller: &Caller,

@@ -1,4 +1,5 @@
-//! Routes. Their clients choose only a broker, never a queue, so each broker group is listed as one queue.
+//! Routes. Apache's SDKs choose only a broker, never a queue, so each broker group is listed as one
+//! queue.
 
 use std::net::IpAddr;
 
@@ -54,7 +55,7 @@ impl Adapter {
             .principal
             .require_sight(name.full())
             .map_err(with_code(Code::Unauthorized))?;
-        // Java names the host that it dialled only here.
+        // Apache's Java SDK names the host that it dialled only in the request's body.
         let named = dialled
             .iter()
             .flat_map(|endpoints| &endpoints.addresses)
@@ -96,7 +97,7 @@ impl Adapter {
         Ok(hosts.into_iter().map(queue).collect())
     }
 
-    /// Every member polls every broker.
+    /// Assigns the whole route to the caller: every member polls every broker.
     pub(super) async fn assignments(
         &self,
         caller: &Caller,

@@ -1,8 +1,8 @@
-//! Sending, and ending what was sent. A client may call any broker, so a call is passed on to the one that it is for.
+//! Sending messages, ending transactions and recalling delayed messages. A client may call any
+//! broker, so a call is forwarded to the master that it concerns.
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use mrmq_proto::Handle;
 use mrmq_proto::apache::messaging_service_client::MessagingServiceClient;
 use mrmq_proto::apache::{self as wire, Code, SendResultEntry, TransactionResolution};
@@ -20,8 +20,38 @@ use super::status::{
 use super::{Adapter, Caller, FORWARDED_HEADER};
 use crate::api;
 
-/// Under the 3 s that their clients allow.
+/// Shorter than the 3 s that Apache's SDKs allow a call.
 const FORWARD_TIMEOUT: Duration = Duration::from_millis(2500);
+
+fn message_id(message: &wire::Message) -> String {
+    let system = message.system_properties.as_ref();
+    system
+        .map(|system| system.message_id.clone())
+        .unwrap_or_default()
+}
+
+/// Apache's protocol calls an order key a message group.
+fn has_order_key(message: &wire::Message) -> bool {
+    let system = message.system_properties.as_ref();
+    system.is_some_and(|system| !system.message_group().is_empty())
+}
+
+fn result_entry(
+    caller: &Caller,
+    message_id: String,
+    outcome: Outcome<SendResultEntry>,
+) -> SendResultEntry {
+    let outcome = outcome.map_err(|status| match status.code() {
+        // Apache's Rust SDK panics on this code.
+        Code::MessageBodyEmpty if caller.is_rust => refusal(Code::BadRequest, status.message),
+        _ => status,
+    });
+    SendResultEntry {
+        status: status_of(&outcome),
+        message_id,
+        ..outcome.unwrap_or_default()
+    }
+}
 
 impl Adapter {
     pub(super) async fn send(
@@ -42,70 +72,24 @@ impl Adapter {
                 entries: Vec::new(),
             };
         }
-        let has_group = |message: &wire::Message| {
-            message
-                .system_properties
-                .as_ref()
-                .is_some_and(|system| !system.message_group().is_empty())
-        };
-        let (mut entries, bodies) = (Vec::new(), Bodies::new(self.api.config().max_body_bytes));
-        if messages.iter().any(has_group) {
-            for message in messages {
-                // One that went ahead of a failure would be out of order when the batch is sent again.
-                let failed = entries
-                    .last()
-                    .filter(|last: &&SendResultEntry| outcome_of(last.status.clone()).is_err())
-                    .cloned();
-                entries.push(match failed {
-                    Some(failed) => SendResultEntry {
-                        message_id: message.system_properties.unwrap_or_default().message_id,
-                        ..failed
-                    },
-                    None => self.send_entry(caller, message, &bodies).await,
-                });
-            }
-        } else {
-            entries = join_all(
-                messages
-                    .into_iter()
-                    .map(|message| self.send_entry(caller, message, &bodies)),
-            )
-            .await;
-        }
+        let message_ids: Vec<_> = messages.iter().map(message_id).collect();
+        let bodies = Bodies::new(self.api.config().max_body_bytes);
+        let outcomes = api::send_batch(messages, has_order_key, |message| {
+            self.send_one(caller, message, &bodies)
+        })
+        .await;
+        let entries: Vec<_> = message_ids
+            .into_iter()
+            .zip(outcomes)
+            .map(|(id, outcome)| result_entry(caller, id, outcome))
+            .collect();
         wire::SendMessageResponse {
             status: overall(entries.iter().map(|entry| &entry.status)),
             entries,
         }
     }
 
-    async fn send_entry(
-        &self,
-        caller: &Caller,
-        message: wire::Message,
-        bodies: &Bodies,
-    ) -> SendResultEntry {
-        let message_id = message
-            .system_properties
-            .as_ref()
-            .map(|system| system.message_id.clone())
-            .unwrap_or_default();
-        let outcome = self
-            .send_one(caller, message, bodies)
-            .await
-            .map_err(|status| match status.code() {
-                // The Rust SDK panics on this code.
-                Code::MessageBodyEmpty if caller.is_rust => {
-                    refusal(Code::BadRequest, status.message)
-                }
-                _ => status,
-            });
-        SendResultEntry {
-            status: status_of(&outcome),
-            message_id,
-            ..outcome.unwrap_or_default()
-        }
-    }
-
+    /// Stores one message, or forwards it to the master that must store it.
     async fn send_one(
         &self,
         caller: &Caller,
@@ -170,6 +154,7 @@ impl Adapter {
         })
     }
 
+    /// Repeats a client's call on the master of the broker group `owner`, and returns its answer.
     async fn forward<T, R, F>(
         &self,
         caller: &Caller,
@@ -193,8 +178,10 @@ impl Adapter {
             self.api.connection_to_master(owner)?
         };
         let master = master.ok_or_else(|| unreachable(&"it is down"))?;
-        // In the client's own name, so that the other broker judges its rights.
-        let mut request = Request::from_parts(caller.proof.clone(), Default::default(), message);
+        // The call carries the client's credentials, so the other broker checks the client's
+        // rights.
+        let mut request =
+            Request::from_parts(caller.credentials.clone(), Default::default(), message);
         request
             .metadata_mut()
             .insert(FORWARDED_HEADER, MetadataValue::from_static("1"));
@@ -242,7 +229,7 @@ impl Adapter {
         }
     }
 
-    /// Returns the id of the message.
+    /// Cancels a delayed message, and returns its id.
     pub(super) async fn recall(
         &self,
         caller: &Caller,

@@ -1,4 +1,4 @@
-//! Outcomes as these SDKs expect them: a code in the response.
+//! Outcomes as Apache's SDKs expect them: a code in the response.
 
 use std::fmt::Display;
 
@@ -24,12 +24,12 @@ pub(super) fn ensure(holds: bool, code: Code, why: impl Display) -> Outcome<()> 
     }
 }
 
-/// For `map_err`.
+/// For `map_err`: turns any error into a refusal with this code.
 pub(super) fn with_code<E: Display>(code: Code) -> impl FnOnce(E) -> Status {
     move |error| refusal(code, error)
 }
 
-/// For `map_err`: gives what was not found the code that says what it was.
+/// For `map_err`: gives `NotFound` this code, in place of TOPIC_NOT_FOUND.
 pub(super) fn not_found_as(code: Code) -> impl FnOnce(Error) -> Status {
     move |error| {
         if matches!(error, Error::NotFound(_)) {
@@ -48,14 +48,18 @@ pub(super) fn status_of<T>(outcome: &Outcome<T>) -> Option<Status> {
     )
 }
 
-/// Another broker's answer.
+/// Reads the status with which another broker answered a forwarded call.
 pub(super) fn outcome_of(status: Option<Status>) -> Outcome<()> {
-    Some(status.unwrap_or_default())
-        .filter(|status| status.code() != Code::Ok)
-        .map_or(Ok(()), Err)
+    let status = status.unwrap_or_default();
+    if status.code() == Code::Ok {
+        Ok(())
+    } else {
+        Err(status)
+    }
 }
 
-/// The status of a whole request. Python reads no other, so a code that all entries share must be here.
+/// The status of a whole request. Apache's Python SDK ignores the entries' statuses, so a code
+/// that all entries share must be repeated here.
 pub(super) fn overall<'a>(mut entries: impl Iterator<Item = &'a Option<Status>>) -> Option<Status> {
     let first = entries
         .next()

@@ -1,5 +1,6 @@
-//! A client's lasting stream: it is told its settings there, and a producer is asked about its transactions.
-//! No other call depends on it, since several SDKs do not open it again when it breaks.
+//! A client's lasting stream: it is told its settings there, and a producer is asked about its
+//! transactions. No other call depends on it, since several SDKs do not open it again when it
+//! breaks.
 
 use std::collections::BTreeSet;
 
@@ -36,9 +37,9 @@ pub(super) struct Producers(DashMap<String, mpsc::Sender<SentTopic>>);
 
 impl Producers {
     pub(super) fn note_topic(&self, client_id: &str, topic: SentTopic) {
-        // If there is no room, its next transaction says so again.
+        // If the channel is full, the producer's next transaction notes the topic again.
         if let Some(stream) = self.0.get(client_id) {
-            drop(stream.try_send(topic));
+            _ = stream.try_send(topic);
         }
     }
 }
@@ -63,22 +64,29 @@ impl Adapter {
         caller: Caller,
         inbound: Streaming<TelemetryCommand>,
     ) -> BoxStream<'static, Result<TelemetryCommand, Status>> {
-        let ((outbound, commands), adapter) = (mpsc::channel(1), self.clone());
+        let (outbound, commands) = mpsc::channel(1);
+        let adapter = self.clone();
         self.api.lifecycle().spawn_until_stop(async move {
             let (noted, topics) = mpsc::channel(8);
-            adapter.producers.0.insert(caller.client_id.clone(), noted.clone());
-            tokio::select! {
-                outcome = adapter.answer(&caller, inbound, topics, &outbound) => if let Err(refusal) = outcome {
-                    drop(outbound.send(Err(Status::invalid_argument(refusal.message))).await);
-                },
-                () = outbound.closed() => {}
+            let streams = &adapter.producers.0;
+            streams.insert(caller.client_id.clone(), noted.clone());
+            let outcome = tokio::select! {
+                outcome = adapter.answer(&caller, inbound, topics, &outbound) => outcome,
+                () = outbound.closed() => Ok(()),
+            };
+            if let Err(refusal) = outcome {
+                _ = outbound
+                    .send(Err(Status::invalid_argument(refusal.message)))
+                    .await;
             }
-            adapter.producers.0.remove_if(&caller.client_id, |_, stream| stream.same_channel(&noted));
+            streams.remove_if(&caller.client_id, |_, stream| stream.same_channel(&noted));
         });
         ReceiverStream::new(commands).boxed()
     }
 
-    /// Ends when the client has no more to say, because Java's `close` waits for that, or with bad settings.
+    /// Answers a client's settings, and watches its topics for transaction checks. Fails on bad
+    /// settings. Ends when the client closes its side, because the Java SDK's `close` waits for
+    /// that.
     async fn answer(
         &self,
         caller: &Caller,
@@ -86,7 +94,8 @@ impl Adapter {
         mut noted: mpsc::Receiver<SentTopic>,
         outbound: &Outbound,
     ) -> Outcome<()> {
-        let (mut watched, mut watchers) = (BTreeSet::new(), JoinSet::new());
+        let mut watched = BTreeSet::new();
+        let mut watchers = JoinSet::new();
         let others = caller
             .stays_at_access_point
             .then(|| self.api.new_check_relay());
@@ -140,11 +149,9 @@ impl Adapter {
                 .collect(),
             _ => Vec::new(),
         };
-        drop(
-            outbound
-                .send(Ok(command(Command::Settings(settings))))
-                .await,
-        );
+        _ = outbound
+            .send(Ok(command(Command::Settings(settings))))
+            .await;
         Ok(topics)
     }
 
@@ -153,15 +160,12 @@ impl Adapter {
         settings.metric = Some(wire::Metric { on: false });
         match &mut settings.pub_sub {
             Some(PubSub::Publishing(publishing)) => {
-                publishing
-                    .topics
-                    .iter()
-                    .try_for_each(|topic| {
-                        names::check_topic(caller.scope.resolve(Some(topic)).full())
-                    })
-                    .map_err(with_code(Code::IllegalTopic))?;
-                (publishing.max_body_size, publishing.validate_message_type) =
-                    (self.api.config().max_body_bytes as i32, true);
+                for topic in &publishing.topics {
+                    names::check_topic(caller.scope.resolve(Some(topic)).full())
+                        .map_err(with_code(Code::IllegalTopic))?;
+                }
+                publishing.max_body_size = self.api.config().max_body_bytes as i32;
+                publishing.validate_message_type = true;
                 let backoff = wire::ExponentialBackoff {
                     initial: Some(wire_duration(10)),
                     max: Some(wire_duration(1000)),
@@ -185,13 +189,13 @@ impl Adapter {
                         .map_err(with_code(Code::IllegalTopic))?;
                     filter_of(entry.expression.as_ref())?;
                 }
-                (subscription.fifo, subscription.receive_batch_size) =
-                    (Some(group.ordered()), Some(BATCH_MESSAGES));
+                subscription.fifo = Some(group.ordered());
+                subscription.receive_batch_size = Some(BATCH_MESSAGES);
                 subscription.long_polling_timeout =
                     Some(wire_duration(USUAL_WAIT.as_millis() as u64));
                 let (attempts, waits_ms) =
                     Policy(group.retry.unwrap_or_default()).schedule_ms(self.api.config());
-                // Their clients cannot ask for a message to be hidden for longer.
+                // Apache's SDKs cannot ask for a message to be hidden for longer.
                 let next = waits_ms
                     .into_iter()
                     .map(|ms| wire_duration(ms.min(MAX_LEASE.as_millis() as u64)))

@@ -1,7 +1,7 @@
 //! The `Admin` service.
 
 use mrmq_proto::v1::admin_server::Admin;
-use mrmq_proto::v1::find_messages_request::Wanted as Asked;
+use mrmq_proto::v1::find_messages_request::Wanted;
 use mrmq_proto::v1::reset_group_request::To;
 use mrmq_proto::v1::start_position::Position;
 use mrmq_proto::v1::{self, TopicLayout};
@@ -9,8 +9,9 @@ use mrmq_store::Offset;
 use mrmq_transport::access::Principal;
 use tonic::{Request, Status};
 
+use super::consume::subscription_request;
 use super::{Reply, Service, given, reply};
-use crate::api::{Reset, ResetTo, Search, Selection, Wanted};
+use crate::api::{Reset, ResetTo, Search, SearchBy, Selection};
 use crate::cluster::spread::Safety;
 use crate::cluster::topics::Creator;
 use crate::model::state::EVERY_OFFSET;
@@ -84,12 +85,12 @@ impl Admin for Service {
             until_ms,
             limit,
         } = request.into_inner();
-        let wanted = match wanted
+        let search_by = match wanted
             .ok_or_else(|| Status::invalid_argument("give an id, a key or a place to look for"))?
         {
-            Asked::Id(id) => Wanted::Id(id),
-            Asked::Key(key) => Wanted::Key(key),
-            Asked::Place(v1::Place { queue, offset }) => Wanted::Place {
+            Wanted::Id(id) => SearchBy::Id(id),
+            Wanted::Key(key) => SearchBy::Key(key),
+            Wanted::Place(v1::Place { queue, offset }) => SearchBy::Place {
                 queue,
                 offset: Offset(offset),
             },
@@ -100,7 +101,7 @@ impl Admin for Service {
                 .find(
                     &by,
                     Search {
-                        wanted,
+                        by: search_by,
                         topic: given(topic),
                         times_ms,
                         limit,
@@ -212,9 +213,10 @@ impl Admin for Service {
             subscription,
             orderly,
         } = request.into_inner();
+        let subscription = subscription_request(subscription.unwrap_or_default());
         let is_new = self
             .0
-            .subscribe_group(&by, &group, subscription.unwrap_or_default(), orderly)
+            .subscribe_group(&by, &group, subscription, orderly)
             .await?;
         reply(Ok(v1::SubscribeGroupResponse { is_new }))
     }

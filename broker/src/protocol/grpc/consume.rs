@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use mrmq_proto::v1::settle_request::Outcome;
+use mrmq_proto::v1::start_position::Position;
 use mrmq_proto::{Invalid, MessageView, require, v1};
 use mrmq_store::{Offset, QueueKey, TopicId};
 use mrmq_transport::access::Principal;
@@ -18,7 +19,7 @@ use super::{Replies, Reply, Service, given};
 use crate::api::{Api, Caller};
 use crate::delivery::{
     Failure, Issuer, LeaseId, LeasedMessages, Load, MemberOptions, Order, Poll, PollOutcome,
-    Polled, Retry, Settlement, Sharing, StreamRequest, StreamUpdate,
+    Polled, Retry, Settlement, Sharing, StartAt, StreamRequest, StreamUpdate, SubscriptionRequest,
 };
 use crate::error::Result;
 use crate::model::event::offset_ranges;
@@ -178,9 +179,24 @@ fn stream_request(request: v1::ConsumeRequest) -> Result<StreamRequest> {
         }),
         settlements: reports.into_iter().map(settlement).collect::<Result<_>>()?,
         unsubscribe,
-        subscribe,
+        subscribe: subscribe.into_iter().map(subscription_request).collect(),
         leave,
     })
+}
+
+pub(super) fn subscription_request(subscription: v1::Subscription) -> SubscriptionRequest {
+    let start = match subscription.start.and_then(|start| start.position) {
+        None | Some(Position::Last(false)) => StartAt::First,
+        Some(Position::Last(true)) => StartAt::Last,
+        Some(Position::TimeMs(time_ms)) => StartAt::TimeMs(time_ms),
+    };
+    SubscriptionRequest {
+        topic: subscription.topic,
+        filter: subscription.filter.unwrap_or_default(),
+        start,
+        revision: subscription.revision,
+        keeps_stored_terms: subscription.keeps_stored_terms,
+    }
 }
 
 fn settlement(report: v1::Report) -> Result<(LeaseId, Settlement)> {

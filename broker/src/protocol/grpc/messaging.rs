@@ -81,8 +81,8 @@ fn frame(frame: SendFrame) -> Result<Frame> {
     })
 }
 
-/// A frame that was certainly not stored, and may be sent again, is answered with an interruption. Any other failure
-/// ends the stream with an error.
+/// A frame that was certainly not stored, and may be sent again, is answered with an interruption.
+/// Any other failure ends the stream with an error.
 fn send_reply(FrameOutcome { sequence, results }: FrameOutcome) -> Result<SendReply, Status> {
     match results {
         Ok(results) => Ok(SendReply {

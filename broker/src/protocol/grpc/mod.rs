@@ -36,8 +36,8 @@ type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 impl Service {
-    /// What a task sends, and then its error if it has one. Replies point into the log, which may be cut once the
-    /// store has closed, so none is sent after that.
+    /// What a task sends, and then its error if it has one. Replies point into the log, which may
+    /// be cut once the store has closed, so none is sent after that.
     fn stream_of<T: Send + 'static>(
         &self,
         sent: mpsc::Receiver<T>,
