@@ -63,8 +63,8 @@ impl Lifecycle {
         }
     }
 
-    /// Ends this run, for the broker to go on in another way. If several reasons are given, the first one counts.
-    pub(crate) fn restart(&self, next: Next) {
+    /// Ends this run, and says what follows it. If this is called several times, the first call counts.
+    pub(crate) fn end_run(&self, next: Next) {
         self.next.lock().get_or_insert(next);
         self.stop.cancel();
     }
@@ -72,13 +72,14 @@ impl Lifecycle {
     /// Ends a master's run, for the broker to go on as a follower.
     pub(crate) fn step_down(&self, why: &str) {
         tracing::warn!("this broker is no longer the master: {why}");
-        self.restart(Next::Follow {
+        self.end_run(Next::Follow {
             hold_off: STEP_DOWN_HOLD_OFF,
         });
     }
 
+    /// Whether another run is to follow this one.
     pub(crate) fn is_restarting(&self) -> bool {
-        self.next.lock().is_some()
+        !matches!(*self.next.lock(), None | Some(Next::Exit(_))) && !self.panicked.is_cancelled()
     }
 
     pub(crate) fn take_next(&self) -> Option<Next> {

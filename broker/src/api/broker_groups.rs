@@ -1,18 +1,28 @@
 //! Promoting a broker, and draining, retiring and admitting a broker group.
 
+use std::time::Duration;
+
+use futures_util::future::join_all;
 use mrmq_proto::names;
 use mrmq_proto::v1::Standing;
-use mrmq_proto::v1::{BrokerGroupEntry, BrokerInfo, PromoteRequest};
+use mrmq_proto::v1::{
+    BrokerGroupEntry, BrokerInfo, CheckRetirementRequest, GetStatusRequest, PromoteRequest,
+};
 use mrmq_transport::access::{EVERY_TOPIC, Right};
+use tokio::time::timeout;
 
 use super::Api;
 use super::Caller;
 use super::caller::by_force;
+use crate::cluster::answer_of;
 use crate::cluster::spread::Safety;
 use crate::cluster::spread::{describe_losses, unread_of};
 use crate::error::{Error, Result};
 use crate::model::state::EntryName;
 use crate::model::state::{Entry, next_change};
+
+/// Another master first saves its progress, which may take a flush.
+const RETIREMENT_CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Api {
     /// Returns the term at which this broker is, or is about to be, the master.
@@ -46,31 +56,26 @@ impl Api {
         self.parts.spread.catch_up().await;
         let state = self.parts.log.store.state();
         let catalog = &state.catalog;
-        let masters = self.parts.peers.masters();
-        let is_up = masters.iter().any(|master| master.name == name);
+        let masters = self.answering_masters().await;
+        let own_master = masters.iter().find(|master| master.name == name);
         let is_in_a_layout = catalog
             .topics
             .values()
             .any(|topic| topic.layout.queues_on(name) > 0);
         let known = catalog.broker_groups.get(name);
-        if known.is_none() && !is_up && !is_in_a_layout {
+        if known.is_none() && own_master.is_none() && !is_in_a_layout {
             return Err(Error::NotFound(format!(
                 "there is no broker group {name:?}; see `mrmq cluster status`"
             )));
         }
-        if standing == Standing::Retired && safety == Safety::Checked {
-            // Only the group's own master can count what the group holds.
-            if name == self.parts.config.name {
-                self.check_retirement(by).await?;
-            } else if is_up {
-                return Err(Error::Conflict(format!(
-                    "only the master of {name} can tell that it holds nothing; ask it"
-                )));
-            } else {
+        let is_retiring = standing == Standing::Retired && catalog.standing_of(name) != standing;
+        if is_retiring && safety == Safety::Checked {
+            let Some(master) = own_master else {
                 return Err(Error::Conflict(format!(
                     "{name} is down; bring it back, or pass --force to give up what it holds"
                 )));
-            }
+            };
+            self.check_retirement_on(by, master).await?;
         }
         let can_take_sends = |master: &BrokerInfo| {
             master.name != name && catalog.standing_of(&master.name) == Standing::Active
@@ -103,6 +108,37 @@ impl Api {
             by_force(safety)
         ));
         Ok(())
+    }
+
+    /// The listed masters that answer now. A name server lists a frozen broker for two minutes.
+    async fn answering_masters(&self) -> Vec<BrokerInfo> {
+        let if_answering = async |master: BrokerInfo| {
+            if master.name != self.parts.config.name {
+                let connection = self.parts.peers.dialer().connect(&master.address).ok()?;
+                answer_of(connection.admin().get_status(GetStatusRequest {})).await?;
+            }
+            Some(master)
+        };
+        let answers = join_all(self.parts.peers.masters().into_iter().map(if_answering)).await;
+        answers.into_iter().flatten().collect()
+    }
+
+    /// Only a broker group's own master can count what the group holds.
+    async fn check_retirement_on(&self, by: &Caller, master: &BrokerInfo) -> Result<()> {
+        let name = &master.name;
+        if *name == self.parts.config.name {
+            return self.check_retirement(by).await;
+        }
+        let mut admin = self.parts.peers.connection(&master.address)?.admin();
+        let checking = admin.check_retirement(CheckRetirementRequest {});
+        match timeout(RETIREMENT_CHECK_TIMEOUT, checking).await {
+            Ok(Ok(_)) => Ok(()),
+            // The other master's reason may name groups that this broker may see and the caller may not.
+            Ok(Err(_)) | Err(_) => Err(Error::Conflict(format!(
+                "{name} may still take sends or hold unread messages; CheckRetirement on its master says which, \
+                 and --force gives them up"
+            ))),
+        }
     }
 
     /// Whether this broker group can leave the cluster without loss. The error says what is in the

@@ -91,29 +91,17 @@ impl Api {
             .unwrap_or_default())
     }
 
-    /// Whether a group exists. The answer is no unless the caller may consume as `group` or as
-    /// `alias`, which is the same group's name with or without the client's namespace.
-    pub(crate) fn has_group(&self, by: &Principal, group: &str, alias: &str) -> bool {
-        may_consume_as_either(by, group, alias)
+    /// Whether a group exists. The answer is no unless the caller may consume as that group.
+    pub(crate) fn has_group(&self, by: &Principal, group: &str) -> bool {
+        by.may(Right::Consume, Resource::Group(group))
             && self.parts.log.state().catalog.groups.contains_key(group)
     }
 
-    /// Whether a group is subscribed to a topic. The answer is no unless the caller may read the
-    /// topic, and has the right that [`Self::has_group`] needs.
-    pub(crate) fn has_subscription(
-        &self,
-        by: &Principal,
-        group: &str,
-        alias: &str,
-        topic: &str,
-    ) -> bool {
+    /// Whether a group is subscribed to a topic. The answer is no unless the caller has the rights to both.
+    pub(crate) fn has_subscription(&self, by: &Principal, group: &str, topic: &str) -> bool {
         let state = self.parts.log.state();
-        may_consume_as_either(by, group, alias)
+        self.has_group(by, group)
             && by.may_read(topic)
             && state.catalog.subscription(group, topic).is_some()
     }
-}
-
-fn may_consume_as_either(by: &Principal, group: &str, alias: &str) -> bool {
-    by.may(Right::Consume, Resource::Group(group)) || by.may(Right::Consume, Resource::Group(alias))
 }

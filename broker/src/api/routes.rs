@@ -105,15 +105,9 @@ impl Api {
     /// Whether any master that answers has the topic. A slave, and any broker for dead letters,
     /// goes by its own log.
     ///
-    /// The answer is no unless the caller may see `topic` or `alias`, which is the same topic's
-    /// name with or without the client's namespace.
-    pub(crate) async fn topic_exists(
-        &self,
-        by: &Principal,
-        topic: &str,
-        alias: &str,
-    ) -> Result<bool> {
-        if !by.may_see(topic) && !by.may_see(alias) {
+    /// The answer is no unless the caller may see the topic.
+    pub(crate) async fn topic_exists(&self, by: &Principal, topic: &str) -> Result<bool> {
+        if !by.may_see(topic) {
             return Ok(false);
         }
         if self.parts.log.state().catalog.readable(topic).is_some() {

@@ -86,6 +86,12 @@ impl Peers {
         Ok(self.pool.connection(address)?)
     }
 
+    /// Has the next calls dial anew. A connection to a broker that lost power looks open until it is used, and would
+    /// fail the first call after that broker is back.
+    pub(super) fn forget_connections(&self) {
+        self.pool.retain(|_| false);
+    }
+
     /// Makes connections that are not shared, for streams that last.
     pub(crate) fn dialer(&self) -> &Dialer {
         self.pool.dialer()
@@ -144,6 +150,7 @@ impl Peers {
         listings.remove("");
         listings.insert(nameserver.into(), listing);
         drop(listings);
+        self.forget_connections();
         self.changes.send_replace(());
     }
 

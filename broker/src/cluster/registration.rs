@@ -140,7 +140,7 @@ impl Registrar {
             {
                 return self
                     .lifecycle
-                    .restart(Next::Exit(Error::Conflict(status.message().into())));
+                    .end_run(Next::Exit(Error::Conflict(status.message().into())));
             }
             if is_news {
                 tracing::warn!(

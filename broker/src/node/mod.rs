@@ -85,7 +85,7 @@ impl Broker {
             Err(error) => return blocking(move || store.close()).await.and(Err(error)),
         };
         let (unlisted, mut all_listed) = mpsc::channel(1);
-        let running = tokio::spawn(node.run(first, unlisted));
+        let running = tokio::spawn(node.run_until_stopped(first, unlisted));
         // Nothing is sent on the channel. It closes once the first attempt at every name server is over.
         _ = tokio::time::timeout(REGISTRATION_TIMEOUT, all_listed.recv()).await;
         stop_if_dropped.disarm();
@@ -150,23 +150,34 @@ impl Node {
     }
 
     /// Serves one run after another, until the broker stops or fails.
-    async fn run(self, mut run: Arc<Run>, unlisted: mpsc::Sender<()>) -> Result<()> {
+    /// Once the broker is to stop, all that is left to do must be done within the shutdown timeout.
+    async fn run_until_stopped(self, first: Arc<Run>, unlisted: mpsc::Sender<()>) -> Result<()> {
+        let timeout = self.config.shutdown_timeout;
+        let overdue = async {
+            self.stop.cancelled().await;
+            tokio::time::sleep(timeout).await;
+        };
+        tokio::select! {
+            outcome = self.run(first, unlisted) => outcome,
+            () = overdue => Err(Error::ShutdownTimeout(timeout)),
+        }
+    }
+
+    async fn run(&self, mut run: Arc<Run>, unlisted: mpsc::Sender<()>) -> Result<()> {
         let mut unlisted = Some(unlisted);
         loop {
             run.register(unlisted.take());
-            run.serve(&self, TcpListener::from_std(self.listener.try_clone()?)?)
+            run.serve(self, TcpListener::from_std(self.listener.try_clone()?)?)
                 .await?;
-            if self.stop.is_cancelled() {
-                return Ok(());
-            }
             let next = match run.parts.lifecycle.take_next() {
-                None => return Ok(()),
                 Some(Next::Exit(error)) => return Err(error),
+                None => return Ok(()),
+                Some(_) if self.stop.is_cancelled() => return Ok(()),
                 Some(next) => next,
             };
             self.cut_log(&run.parts.log.store.state(), &next).await?;
             let (store, signals) = self.open_store().await?;
-            run = Run::begin(&self, store, signals, next).await?;
+            run = Run::begin(self, store, signals, next).await?;
         }
     }
 

@@ -262,15 +262,9 @@ impl Run {
         }
     }
 
-    /// Serves until the run stops, and closes the store. If the broker is to exit, that must be done within the
-    /// shutdown timeout.
+    /// Serves until the run stops, and closes the store.
     pub(super) async fn serve(&self, node: &Node, listener: TcpListener) -> Result<()> {
-        let Parts {
-            config,
-            lifecycle,
-            log,
-            ..
-        } = &self.parts;
+        let Parts { lifecycle, log, .. } = &self.parts;
         let serving = async {
             let served = protocol::serve(&self.api, &node.security, listener).await;
             lifecycle.stop.cancel();
@@ -280,19 +274,23 @@ impl Run {
             let (served, saved) = tokio::join!(serving, self.wind_down());
             self.close_store().await.and(saved).and(served)
         };
-        let overdue = async {
+        // A run that ends with no other to follow stops the whole broker, which starts the shutdown timeout.
+        let stopping_broker = async {
             tokio::select! {
-                () = node.stop.cancelled() => {}
-                () = lifecycle.panicked.cancelled() => {}
+                () = lifecycle.stop.cancelled() => {}
                 () = log.store.panicked() => lifecycle.note_panic(),
             }
-            tokio::time::sleep(config.shutdown_timeout).await;
+            if !lifecycle.is_restarting() {
+                node.stop.cancel();
+            }
+            std::future::pending().await
         };
+        // The connections are closed even if this future is dropped at the timeout.
+        let _close = lifecycle.closed.clone().drop_guard();
         let outcome = tokio::select! {
             outcome = serving_and_closing => outcome,
-            () = overdue => Err(Error::ShutdownTimeout(config.shutdown_timeout)),
+            never = stopping_broker => never,
         };
-        lifecycle.closed.cancel();
         if lifecycle.panicked.is_cancelled() || log.store.has_panicked() {
             return Err(Error::Panicked);
         }

@@ -296,7 +296,7 @@ impl Follower {
         }
         if Instant::now() >= leads_from && (has_answered || Instant::now() >= waits_for_slave_until)
         {
-            self.lifecycle.restart(Next::Lead {
+            self.lifecycle.end_run(Next::Lead {
                 progress: self.stand_down().await?,
                 expects_slave: has_answered,
             });
@@ -368,14 +368,14 @@ impl Follower {
         match mine.plan(source) {
             // With `Keep`, the request shows the master that its own log must change, and it steps down.
             Plan::Copy | Plan::Keep => return self.follow(source, mine.clone()).await,
-            Plan::SetAside(fork) => self.lifecycle.restart(Next::SetAside(fork)),
+            Plan::SetAside(fork) => self.lifecycle.end_run(Next::SetAside(fork)),
             Plan::Adopt => {
                 let store_id = source
                     .store_id
                     .parse()
                     .map_err(|_| Invalid("the other broker's store id is malformed".into()))?;
                 let start = Position(source.start);
-                self.lifecycle.restart(Next::Adopt {
+                self.lifecycle.end_run(Next::Adopt {
                     store_id,
                     first_segment: start..start + source.first_segment_bytes,
                 });

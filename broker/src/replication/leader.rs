@@ -433,7 +433,7 @@ impl Leader {
         let link_id = fastrand::u64(..);
         mrmq_transport::check_address(slave.address())?;
         self.change_listed_slaves(|slaves| {
-            if slaves.linked.len() >= MAX_SLAVES {
+            if slaves.linked.len() >= MAX_SLAVES && !slaves.linked.contains_key(&slave_id) {
                 return Err(Error::Limit(format!(
                     "a master feeds at most {MAX_SLAVES} slaves"
                 )));

@@ -119,7 +119,7 @@ impl Follower {
             .await?
             .wait()
             .await??;
-        self.lifecycle.restart(Next::Lead {
+        self.lifecycle.end_run(Next::Lead {
             progress,
             expects_slave: false,
         });

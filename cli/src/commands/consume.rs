@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio_util::sync::CancellationToken;
 
-use super::group::{RetrySettings, Terms};
+use super::group::{RetrySettings, SubscriptionArgs};
 use super::{exec, stop_on_signal};
 use crate::output::{Output, is_stdout_closed, printable, progress, show_time, with_message};
 use crate::values;
@@ -35,7 +35,7 @@ pub(super) struct Consume {
     #[arg(long, short, value_name = "G")]
     group: Option<String>,
     #[command(flatten)]
-    terms: Terms,
+    terms: SubscriptionArgs,
     /// Get every message, instead of sharing them with the group
     #[arg(long)]
     broadcast: bool,

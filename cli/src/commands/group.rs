@@ -124,9 +124,6 @@ pub(super) struct SubscriptionArgs {
     pub from: StartFrom,
 }
 
-/// The name under which `mrmq consume` takes these flags.
-pub(super) type Terms = SubscriptionArgs;
-
 impl SubscriptionArgs {
     pub(super) fn subscription(&self, topic: &str) -> Subscription {
         let mut subscription = Subscription::new(topic)

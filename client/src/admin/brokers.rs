@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use mrmq_proto::v1::{self, BrokerGroup, BrokerInfo, BrokerStatus, Role, Standing};
 use tokio::time::timeout;
 
+use super::asking::Scope;
 use super::{Admin, ByBroker, Safety, route_deadline};
 use crate::routes::Broker;
 use crate::{Error, Result};
@@ -208,6 +209,9 @@ impl Admin {
     /// Makes the cluster forget a broker group. Unless it is forced, it must be up and read-only, and hold
     /// nothing that is unread.
     pub async fn retire_broker(&self, name: &str, safety: Safety) -> Result<()> {
+        if safety == Safety::Checked {
+            self.check_retirement(name).await?;
+        }
         self.take_out(name, Standing::Retired, safety).await
     }
 
@@ -217,22 +221,27 @@ impl Admin {
             .await
     }
 
-    /// The master that is asked judges the change, and spreads it to the others. The group's own master is asked if
-    /// it is up, since only that one can tell what the group holds.
+    /// Asks the broker group's own master, if that is up, because only its refusal says what the group holds.
+    async fn check_retirement(&self, name: &str) -> Result<()> {
+        let masters = self.cluster_status().await?.brokers;
+        if masters.get(name).is_some_and(Result::is_ok) {
+            let master = self.cluster.broker(name, route_deadline()).await?;
+            let mut admin = master.connection.admin();
+            master
+                .answer(admin.check_retirement(v1::CheckRetirementRequest {}))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Tells every master that is up, even those that cannot reach each other. Each judges the change for itself.
     async fn set_standing(&self, name: &str, standing: Standing, safety: Safety) -> Result<()> {
-        let mut masters = self.cluster_status().await?.brokers;
-        masters.retain(|_, status| status.is_ok());
-        let asked = masters.get_key_value(name).or(masters.first_key_value());
-        let (asked, _) = asked
-            .ok_or_else(|| Error::unavailable("no master is up; see `mrmq cluster status`"))?;
-        let master = self.cluster.broker(asked, route_deadline()).await?;
         let request = BrokerGroup {
             name: name.into(),
             standing: standing.into(),
             force: safety == Safety::Forced,
         };
-        master
-            .answer(master.connection.admin().set_standing(request))
+        self.ask(Scope::Cluster, call!(set_standing, request.clone()))
             .await?;
         Ok(())
     }

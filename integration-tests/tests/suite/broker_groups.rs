@@ -165,7 +165,7 @@ async fn a_plain_grpc_caller_meets_the_rules_for_draining_and_retiring() {
         set(0, "broker-b", Standing::Retired, false)
             .await
             .unwrap_err(),
-        &["only the master of broker-b"],
+        &["broker-b may still take sends"],
     );
 
     set(0, "broker-b", Standing::ReadOnly, false).await.unwrap();
@@ -189,7 +189,8 @@ async fn a_plain_grpc_caller_meets_the_rules_for_draining_and_retiring() {
             &["no other broker group"],
         );
     }
-    set(0, "broker-b", Standing::Retired, true).await.unwrap();
+    cluster.drain("g", "t").await;
+    eventually!(set(0, "broker-b", Standing::Retired, false).await.is_ok());
     assert_eq!(
         cluster.nodes[1].status().await.broker.unwrap().standing(),
         Standing::Retired

@@ -359,6 +359,7 @@ impl Watch {
         let mut refusal = None;
         let is_from_master = loop {
             let Some(update) = self.next_update().await else {
+                self.spread.peers.forget_connections();
                 self.pause = self.backoff.next_pause();
                 return if refusal.is_some() {
                     LinkState::Refused

@@ -151,17 +151,15 @@ impl Adapter {
         let plain = topic.given;
         let full = topic.full();
         let by = &caller.principal;
-        let may_know = by.may_see(plain) || by.may_see(full);
-        if !may_know || names::check_readable_topic(plain).is_err() {
+        // The answer must not depend on a topic that the caller may not see. `topic_exists` sees to that below.
+        if !by.may_see(plain) || names::check_readable_topic(plain).is_err() {
             return Ok(());
         }
         if let Err(cause) = names::check_readable_topic(full) {
             let why = format_args!("with the client's namespace, {cause}; or {WAY_TO_IGNORE}");
             return Err(self.namespace_log.refuse(Code::IllegalTopic, why));
         }
-        if self.api.topic_exists(by, full, plain).await?
-            || !self.api.topic_exists(by, plain, full).await?
-        {
+        if self.api.topic_exists(by, full).await? || !self.api.topic_exists(by, plain).await? {
             return Ok(());
         }
         let namespace = topic.namespace;
@@ -192,8 +190,8 @@ impl Adapter {
         let plain = group.given;
         let full = group.full();
         let topic = topic.full();
-        if self.api.has_subscription(by, full, plain, topic)
-            || !self.api.has_subscription(by, plain, full, topic)
+        if self.api.has_subscription(by, full, topic)
+            || !self.api.has_subscription(by, plain, topic)
         {
             return Ok(());
         }
@@ -217,7 +215,7 @@ impl Adapter {
         }
         let plain = group.given;
         let full = group.full();
-        if self.api.has_group(by, plain, full) && !self.api.has_group(by, full, plain) {
+        if self.api.has_group(by, plain) && !self.api.has_group(by, full) {
             tracing::warn!(
                 "a client with a namespace starts the group {full}, which has neither the settings nor the backlog \
                  of {plain}; if it used to be {plain}, see `mrmq group describe {plain}`"

@@ -121,13 +121,14 @@ impl Adapter {
                 let is_new = watched.insert((topic.full_name.clone(), kind));
                 if is_new {
                     let others = others.clone();
-                    watchers.spawn(self.clone().pass_checks_on(
+                    let passing_on = self.clone().pass_checks_on(
                         caller.principal.clone(),
                         topic,
                         kind,
                         others,
                         outbound.clone(),
-                    ));
+                    );
+                    watchers.spawn(self.api.lifecycle().watch_for_panic(passing_on));
                 }
             }
         }

@@ -431,4 +431,20 @@ async fn rights_are_checked_on_the_full_name() {
         code(&tester.within("live").route("t").await.status),
         Code::Unauthorized
     );
+
+    // No answer depends on a topic that the key may not see: `staging%t` exists, and `live%t` does not.
+    let plain_key = peer_with("plain");
+    assert_eq!(
+        code(&plain_key.within("staging").route("t").await.status),
+        code(&plain_key.within("live").route("t").await.status)
+    );
+    cluster
+        .mq
+        .admin()
+        .create_topic("secret", None)
+        .await
+        .unwrap();
+    for topic in ["secret", "no-such-topic"] {
+        assert_eq!(code(&tester.route(topic).await.status), Code::Ok);
+    }
 }

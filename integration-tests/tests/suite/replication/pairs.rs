@@ -114,7 +114,7 @@ async fn a_power_cut_master_waits_for_its_slave_and_restores_itself() {
 }
 
 #[tokio::test]
-async fn a_sync_master_put_back_from_an_old_backup_gives_way_to_its_slave() {
+async fn a_sync_master_put_back_from_an_old_backup_steps_down_to_its_slave() {
     let mut cluster = pair("SYNC_MASTER", &[]).await;
     let (dir, backup) = (
         cluster.nodes[MASTER].config.store.dir.join("commitlog"),
