@@ -295,7 +295,7 @@ impl Api {
         summary.topics.sort();
         summary.topics.dedup();
         summary.member_ids.extend(live.members.keys().cloned());
-        summary.missed += group.attendance.missed;
+        summary.missed += group.group_loss.missed;
         summary.dead += group.dead_letter_count(self.parts.log.store.reader());
         for leases in live.queues.values() {
             let lag = leases.lag(self.parts.log.store.reader().end_offset(leases.key));

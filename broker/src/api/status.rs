@@ -54,8 +54,8 @@ impl Api {
                 .cause()
                 .or_else(|| self.parts.replication.problem())
                 .unwrap_or_default(),
-            sync_replication: state.lineage.pairing.sync,
-            alone: state.lineage.pairing.alone,
+            sync_replication: state.epoch_history.pairing.sync,
+            alone: state.epoch_history.pairing.alone,
             slaves,
             broker_groups: state.catalog.listed_broker_groups().collect(),
             unheard_groups: if self.parts.log.is_master() {

@@ -182,7 +182,7 @@ impl Peers {
             published_address: config.published_address.clone().unwrap_or_default(),
             max_body_bytes: config.max_body_bytes as u32,
             role: role.into(),
-            term: state.lineage.term(),
+            term: state.epoch_history.term(),
             standing: state.catalog.standing_of(&config.name).into(),
             stands_in: self.log.stands_in(),
             slaves,

@@ -197,7 +197,7 @@ impl Registrar {
     /// On a master: steps down if a successor is listed, and otherwise adds any new broker groups to the catalog.
     async fn learn_from_listing(&self) {
         let state = self.log.store.state();
-        let term = state.lineage.term();
+        let term = state.epoch_history.term();
         let id = self.config.id();
         let is_successor = |peer: &&BrokerInfo| {
             peer.term > term || peer.term == term && peer.role() == Role::Master && peer.id < id

@@ -144,7 +144,7 @@ impl LiveGroup {
         self.catalog_version = Some(catalog.version);
         if is_outdated {
             self.issuer = Issuer {
-                log_epoch: state.lineage.started.epoch.id,
+                log_epoch: state.epoch_history.started.epoch.id,
                 is_slave: !groups.log.is_master(),
             };
             self.is_suspended = groups.is_held.load(Ordering::SeqCst);
@@ -163,8 +163,8 @@ impl LiveGroup {
         let Some(group) = catalog.groups.get(&self.name) else {
             return;
         };
-        let missed = group.attendance.missed;
-        let unreported = group.attendance.untold;
+        let missed = group.group_loss.missed;
+        let unreported = group.group_loss.unreported;
         if unreported == 0 || self.members.is_empty() || self.reported_missed == missed {
             return;
         }

@@ -68,11 +68,11 @@ impl Membership {
         &self,
         acknowledged: Vec<(LeaseId, RangeSet<Offset>)>,
     ) -> Result<()> {
-        let lineage = Arc::clone(&self.delivery.log.state().lineage);
+        let epoch_history = Arc::clone(&self.delivery.log.state().epoch_history);
         let with_ends = self.delivery.log.read(move |log| {
             let mut with_ends = Vec::new();
             for (id, offsets) in acknowledged {
-                if let Some(fork) = lineage.end_of_epoch(id.issuer.log_epoch) {
+                if let Some(fork) = epoch_history.end_of_epoch(id.issuer.log_epoch) {
                     with_ends.push((id, offsets, log.offset_at_position(id.queue, fork)));
                 }
             }

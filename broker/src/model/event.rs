@@ -6,8 +6,8 @@ use prost::Message;
 
 pub use generated::Uptime;
 pub(crate) use generated::{
-    Attendance, ClockPeriod, Counters, CursorRef, DeadLettersCleared, Envelope, FailedInPlace,
-    FrameStored, GroupSet, HalfChecked, HalfDecided, HalfStored, Held, Pairing, Progress, QueueRef,
+    ClockPeriod, Counters, CursorRef, DeadLettersCleared, Envelope, FailedInPlace, FrameStored,
+    GroupLoss, GroupSet, HalfChecked, HalfDecided, HalfStored, Held, Pairing, Progress, QueueRef,
     Started, Subscribed, TimerEnded, TimerSet, TopicSet, WaitingDropped,
 };
 
@@ -80,7 +80,7 @@ pub(crate) enum Event {
     #[prost(uint64, tag = 21)]
     Trimmed(u64),
     #[prost(message, tag = 22)]
-    Attended(Attendance),
+    GroupLossSet(GroupLoss),
     #[prost(message, tag = 23)]
     ClockSet(ClockPeriod),
     /// A group or a subscription is deleted from the cluster.

@@ -121,8 +121,8 @@ impl Node {
     /// as a follower, since another may hold more of the log than it does.
     async fn first_role(&self, store: &Store<State>) -> Result<Next> {
         let config = &self.config;
-        let lineage = Arc::clone(&store.state().lineage);
-        let stored_name = &lineage.started.broker_name;
+        let epoch_history = Arc::clone(&store.state().epoch_history);
+        let stored_name = &epoch_history.started.broker_name;
         // Layouts and handles name the broker, so under another name it would not recognise its queues.
         require!(
             stored_name.is_empty() || *stored_name == config.name,
@@ -134,10 +134,11 @@ impl Node {
                 GroupPeers::Known => true,
                 GroupPeers::None => false,
                 // A store that has been emptied has no other way to learn that it had a slave.
-                GroupPeers::NoAnswer => lineage.epochs.is_empty(),
+                GroupPeers::NoAnswer => epoch_history.epochs.is_empty(),
             };
-        let has_been_paired =
-            lineage.term() > 0 || lineage.pairing.slave_id.is_some() || store.is_partial();
+        let has_been_paired = epoch_history.term() > 0
+            || epoch_history.pairing.slave_id.is_some()
+            || store.is_partial();
         Ok(match config.role() {
             Role::AsyncMaster if !may_have_peer && !has_been_paired => Next::Lead {
                 progress: SlaveProgress::default(),

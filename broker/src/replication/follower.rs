@@ -168,11 +168,11 @@ impl Follower {
     }
 
     pub(super) async fn probe_peers(&self) -> Result<GroupLogs> {
-        let lineage = Arc::clone(&self.log.store.state().lineage);
+        let epoch_history = Arc::clone(&self.log.store.state().epoch_history);
         // The addresses in the log serve when no name server does.
         let remembered = [
-            lineage.started.address.clone(),
-            lineage.pairing.slave_address.clone(),
+            epoch_history.started.address.clone(),
+            epoch_history.pairing.slave_address.clone(),
         ];
         let mut addresses: BTreeSet<_> = self
             .peers
@@ -277,7 +277,7 @@ impl Follower {
         leads_from: Instant,
         waits_for_slave_until: Instant,
     ) -> Result<()> {
-        let slave_id = self.log.store.state().lineage.pairing.slave_id;
+        let slave_id = self.log.store.state().epoch_history.pairing.slave_id;
         let has_answered = logs
             .peers
             .iter()
@@ -356,11 +356,11 @@ impl Follower {
 
     /// Whether this broker, as the group's last master, may have acknowledged messages that only its slave now holds.
     pub(super) fn may_lack_acknowledged(&self) -> bool {
-        let lineage = &self.log.store.state().lineage;
+        let epoch_history = &self.log.store.state().epoch_history;
         self.log.store.is_partial()
             || replicates_synchronously(&self.config, &self.log)
-                && !lineage.pairing.alone
-                && !lineage.is_whole()
+                && !epoch_history.pairing.alone
+                && !epoch_history.is_whole()
     }
 
     /// Takes one step towards holding what `source` does.

@@ -18,7 +18,7 @@ impl Leader {
     pub(crate) async fn accept_progress(&self, progress: SlaveProgress) -> Result<()> {
         let _membership = self.groups.membership.lock().await;
         let state = self.log.store.state();
-        let Some(agreed_end) = state.lineage.end_of_epoch(progress.epoch) else {
+        let Some(agreed_end) = state.epoch_history.end_of_epoch(progress.epoch) else {
             return Ok(());
         };
         let accept = async |forwarded: SubscriptionProgress| {

@@ -171,7 +171,7 @@ impl Drop for Link<'_> {
 
 /// The event that stores a pairing, unless the log has it already.
 fn pairing_event(writer: &Writer, pairing: Pairing) -> Option<Event> {
-    let old = &writer.state().lineage.pairing;
+    let old = &writer.state().epoch_history.pairing;
     let is_same =
         (old.sync, old.alone, old.slave_id) == (pairing.sync, pairing.alone, pairing.slave_id);
     let pairing = Pairing {
@@ -285,16 +285,16 @@ impl Leader {
         let sync = replicates_synchronously(&self.config, &self.log);
         self.log
             .write(0, move |writer| {
-                let lineage = Arc::clone(&writer.state().lineage);
+                let epoch_history = Arc::clone(&writer.state().epoch_history);
                 begin_epoch(
                     &leader.config,
                     &leader.peers.address,
                     writer,
-                    lineage.term(),
+                    epoch_history.term(),
                     Pairing {
                         sync,
-                        alone: sync && lineage.pairing.alone,
-                        ..lineage.pairing.clone()
+                        alone: sync && epoch_history.pairing.alone,
+                        ..epoch_history.pairing.clone()
                     },
                 )?;
                 store_time_ms(&leader.clock, writer)
@@ -302,21 +302,23 @@ impl Leader {
             .await?;
         self.accept_progress(progress).await?;
 
-        let lineage = Arc::clone(&self.log.store.state().lineage);
-        if lineage.pairing.waits_for_slave() {
+        let epoch_history = Arc::clone(&self.log.store.state().epoch_history);
+        if epoch_history.pairing.waits_for_slave() {
             let leader = Arc::clone(self);
-            let held = lineage.replicated.max(Position(lineage.pairing.since));
+            let held = epoch_history
+                .replicated
+                .max(Position(epoch_history.pairing.since));
             tokio::task::spawn_blocking(move || leader.log.store.await_replica_from(held))
                 .await
                 .map_err(std::io::Error::from)?;
         }
-        self.slaves.lock().pairing = lineage.pairing.clone();
+        self.slaves.lock().pairing = epoch_history.pairing.clone();
         // The empty change passes the pairing on to the name servers.
         self.change_listed_slaves(|_| ());
         if self.config.role() == Role::Slave {
             tracing::info!(
                 "this broker was promoted at term {}, and its log overrides brokerRole=SLAVE",
-                lineage.term()
+                epoch_history.term()
             );
         }
         self.groups.set_held(expects_slave);
@@ -343,19 +345,19 @@ impl Leader {
     /// Brings the log up to date with which slave is waited for, and with how far it has confirmed. A master
     /// that has a slave, or needs one, also logs `stopped`.
     async fn save_pairing(&self, stopped: Option<Event>) -> Result<()> {
-        let (pairing, visible_end, lineage) = {
+        let (pairing, visible_end, epoch_history) = {
             let slaves = self.slaves.lock();
             let visible_end = self.log.store.visible_end();
-            let lineage = Arc::clone(&self.log.store.state().lineage);
-            (slaves.pairing.clone(), visible_end, lineage)
+            let epoch_history = Arc::clone(&self.log.store.state().epoch_history);
+            (slaves.pairing.clone(), visible_end, epoch_history)
         };
-        let replicated = (pairing.waits_for_slave() && visible_end > lineage.replicated)
+        let replicated = (pairing.waits_for_slave() && visible_end > epoch_history.replicated)
             .then_some(Event::Replicated(visible_end.0));
         let has_or_needs_slave = pairing.sync || pairing.slave_id.is_some();
         let stopped = if has_or_needs_slave { stopped } else { None };
-        let is_pairing_logged = lineage.pairing
+        let is_pairing_logged = epoch_history.pairing
             == Pairing {
-                since: lineage.pairing.since,
+                since: epoch_history.pairing.since,
                 ..pairing
             };
         if replicated.is_none() && stopped.is_none() && is_pairing_logged {
@@ -396,7 +398,7 @@ impl Leader {
             )));
         }
         self.run_alone().await?;
-        Ok(self.log.store.state().lineage.term())
+        Ok(self.log.store.state().epoch_history.term())
     }
 
     /// Takes sends without a slave, until one has caught up.
@@ -468,7 +470,7 @@ impl Leader {
     /// The end of the shortest copy of the log among the linked slaves. The slave that sends wait for counts while it
     /// is away too, so that it does not have to start its copy again when it returns.
     pub(crate) fn least_held_by_slaves(&self) -> Option<Position> {
-        let lineage = Arc::clone(&self.log.store.state().lineage);
+        let epoch_history = Arc::clone(&self.log.store.state().epoch_history);
         let slaves = self.slaves.lock();
         let is_away =
             matches!(slaves.gate(), Replica::Away(_)) && slaves.pairing.slave_id.is_some();
@@ -476,7 +478,7 @@ impl Leader {
             .linked
             .values()
             .map(|slave| slave.held)
-            .chain(is_away.then_some(lineage.replicated))
+            .chain(is_away.then_some(epoch_history.replicated))
             .min()
     }
 

@@ -94,7 +94,7 @@ impl Replication {
 /// A slave's own settings do not say how its group replicates, so a promoted slave goes on as its master did.
 fn replicates_synchronously(config: &Config, log: &Log) -> bool {
     match config.role() {
-        config::Role::Slave => log.store.state().lineage.pairing.sync,
+        config::Role::Slave => log.store.state().epoch_history.pairing.sync,
         role => role == config::Role::SyncMaster,
     }
 }
@@ -108,7 +108,7 @@ fn summarise(
     end: Position,
     source_epochs: &[Epoch],
 ) -> LogSummary {
-    let lineage = &state.lineage;
+    let epoch_history = &state.epoch_history;
     let reader = log.store.reader();
     let first_segment = reader.segments().into_iter().next().unwrap_or_default();
     let headless = reader.is_awaiting_snapshot();
@@ -119,7 +119,7 @@ fn summarise(
             .copied()
             .collect()
     } else {
-        lineage.epochs.clone()
+        epoch_history.epochs.clone()
     };
     LogSummary {
         broker: Some(peers.info()),
@@ -132,14 +132,14 @@ fn summarise(
         has_messages: reader.has_messages()
             || state.timers.len() > 0
             || !state.transactions.undecided.is_empty(),
-        master_id: lineage.started.broker_id,
-        confirming_slave: if lineage.pairing.waits_for_slave() {
-            lineage.pairing.slave_id
+        master_id: epoch_history.started.broker_id,
+        confirming_slave: if epoch_history.pairing.waits_for_slave() {
+            epoch_history.pairing.slave_id
         } else {
             None
         },
-        confirming_since: lineage.pairing.since,
-        confirmed: lineage.replicated.0,
+        confirming_since: epoch_history.pairing.since,
+        confirmed: epoch_history.replicated.0,
         partial: log.store.is_partial(),
     }
 }

@@ -95,10 +95,13 @@ impl Follower {
             ..Pairing::default()
         };
         if !alone {
-            let lineage = Arc::clone(&self.log.store.state().lineage);
-            pairing.expected = lineage.pairing.expected.clone();
-            if !lineage.epochs.is_empty() {
-                pairing.expect(lineage.started.broker_id, lineage.started.address.clone());
+            let epoch_history = Arc::clone(&self.log.store.state().epoch_history);
+            pairing.expected = epoch_history.pairing.expected.clone();
+            if !epoch_history.epochs.is_empty() {
+                pairing.expect(
+                    epoch_history.started.broker_id,
+                    epoch_history.started.address.clone(),
+                );
             }
             pairing
                 .expected
@@ -176,25 +179,25 @@ impl Follower {
     /// slave that is this broker or has answered. Both hold only if the master has not gone on alone since this broker
     /// last copied from it, which is what `is_informed` rules out.
     fn promotion_risk(&self, logs: &GroupLogs) -> Option<&'static str> {
-        let lineage = Arc::clone(&self.log.store.state().lineage);
-        let pairing = &lineage.pairing;
+        let epoch_history = Arc::clone(&self.log.store.state().epoch_history);
+        let pairing = &epoch_history.pairing;
         let has_answered = |id: u32| logs.related().any(|peer| peer.id() == id);
-        if lineage.epochs.is_empty() {
+        if epoch_history.epochs.is_empty() {
             return Some("this broker has nothing of its group's log, and another may");
         }
         if logs.mine.partial {
             return Some("this broker has not finished copying its group's log");
         }
         let has_paired_slave_answered = pairing.slave_id.is_some_and(has_answered);
-        if lineage.started.broker_id == self.config.id() {
+        if epoch_history.started.broker_id == self.config.id() {
             let may_lack = !has_paired_slave_answered && self.may_lack_acknowledged();
             return may_lack.then_some("this master may have lost what its slave holds");
         }
-        if has_answered(lineage.started.broker_id) {
+        if has_answered(epoch_history.started.broker_id) {
             return None;
         }
         // The master is away.
-        if lineage.has_stopped && self.is_informed() {
+        if epoch_history.has_stopped && self.is_informed() {
             return None;
         }
         if !pairing.sync {

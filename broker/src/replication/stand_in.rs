@@ -43,7 +43,7 @@ impl Follower {
         let logged = self.log.store.state();
         let overlay = self.log.state();
         Ok(SlaveProgress {
-            epoch: overlay.lineage.started.epoch.id,
+            epoch: overlay.epoch_history.started.epoch.id,
             subscriptions: progress_beyond(&logged.catalog, &overlay.catalog),
         })
     }

@@ -23,7 +23,7 @@ use crate::config::Config;
 use crate::delivery::Groups;
 use crate::error::Result;
 use crate::log::Log;
-use crate::model::event::{Attendance, Event};
+use crate::model::event::{Event, GroupLoss};
 use crate::model::state::GroupName;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
@@ -149,7 +149,7 @@ impl Retention {
                 continue;
             }
             let is_away = !self.groups.has_members(name);
-            let was_away = group.attendance.away_since_ms.is_some();
+            let was_away = group.group_loss.away_since_ms.is_some();
             if is_away != was_away {
                 changes.push((name.clone(), is_away));
             }
@@ -160,8 +160,8 @@ impl Retention {
         self.log
             .write_events(move |state| {
                 let event = |(name, is_away): (String, bool)| {
-                    let known = state.catalog.groups.get(&name)?.attendance.clone();
-                    Some(Event::Attended(Attendance {
+                    let known = state.catalog.groups.get(&name)?.group_loss.clone();
+                    Some(Event::GroupLossSet(GroupLoss {
                         group: name,
                         away_since_ms: is_away.then_some(now_ms),
                         ..known
@@ -288,7 +288,7 @@ impl Trimmer {
         });
         for loss in finish.await? {
             tracing::warn!(
-                group = loss.attendance.group,
+                group = loss.group_loss.group,
                 messages = loss.messages,
                 "messages were removed before their group had them"
             );

@@ -10,7 +10,7 @@ use rangemap::RangeSet;
 use super::Retention;
 use crate::clock::SteadyMs;
 use crate::error::Result;
-use crate::model::event::{Attendance, DeadLettersCleared, Event, stored_range};
+use crate::model::event::{DeadLettersCleared, Event, GroupLoss, stored_range};
 use crate::model::state::{Catalog, EVERY_OFFSET, Group, GroupName, State, Topic};
 
 /// Where the times that matter fall in one queue.
@@ -42,14 +42,14 @@ pub(super) struct Needs(BTreeMap<QueueKey, Cutoffs>);
 /// What a trim takes from one group.
 pub(super) struct Loss {
     /// The group's counts of missed messages, with this loss added.
-    pub attendance: Attendance,
+    pub group_loss: GroupLoss,
     pub messages: u64,
     dead_letters: Vec<Range<Offset>>,
 }
 
 impl Loss {
     pub(super) fn events(&self) -> [Event; 2] {
-        let group = self.attendance.group.clone();
+        let group = self.group_loss.group.clone();
         let offsets = self
             .dead_letters
             .iter()
@@ -57,7 +57,7 @@ impl Loss {
             .map(stored_range)
             .collect();
         [
-            Event::Attended(self.attendance.clone()),
+            Event::GroupLossSet(self.group_loss.clone()),
             Event::DeadLettersCleared(DeadLettersCleared { group, offsets }),
         ]
     }
@@ -188,7 +188,7 @@ impl Needs {
             for (key, wanted) in wanted_by(log, catalog, group) {
                 let is_holding = |cutoffs: &Cutoffs| {
                     group
-                        .attendance
+                        .group_loss
                         .away_since_ms
                         .is_none_or(|since| since >= cutoffs.oldest_absence.0)
                 };
@@ -240,20 +240,20 @@ impl Needs {
                     dead_letters.extend(taken);
                 }
             }
-            let Attendance {
+            let GroupLoss {
                 missed,
-                untold,
+                unreported,
                 away_since_ms,
                 ..
-            } = group.attendance;
-            let attendance = Attendance {
+            } = group.group_loss;
+            let group_loss = GroupLoss {
                 group: name.clone(),
                 missed: missed + messages,
-                untold: untold + messages,
+                unreported: unreported + messages,
                 away_since_ms,
             };
             (messages > 0).then_some(Loss {
-                attendance,
+                group_loss,
                 messages,
                 dead_letters,
             })

@@ -5,7 +5,7 @@
 
 mod catalog;
 mod entries;
-mod lineage;
+mod epoch_history;
 mod producers;
 mod runs;
 mod timeline;
@@ -21,7 +21,7 @@ pub(crate) use catalog::{
     Catalog, ChangeScope, EVERY_OFFSET, Failing, Group, GroupName, QueueView, Subscription, Topic,
 };
 pub(crate) use entries::{Entry, EntryName, ensure_group, next_change};
-pub(crate) use lineage::EpochHistory;
+pub(crate) use epoch_history::EpochHistory;
 pub(crate) use producers::FrameId;
 pub(crate) use timeline::Timeline;
 pub(crate) use timers::{Due, TimerId};
@@ -31,7 +31,7 @@ use crate::model::event::{Event, WaitingDropped};
 
 #[derive(Clone, Default)]
 pub(crate) struct State {
-    pub lineage: Arc<EpochHistory>,
+    pub epoch_history: Arc<EpochHistory>,
     pub timeline: Arc<Timeline>,
     pub catalog: Catalog,
     pub timers: timers::Timers,
@@ -104,20 +104,20 @@ impl StateMachine for State {
     ) -> Result<(), String> {
         match Event::decode(event)? {
             Event::Started(started) => {
-                self.lineage.start(started);
+                self.epoch_history.start(started);
                 self.catalog.note_change(ChangeScope::Everything);
             }
-            Event::Paired(pairing) => Arc::make_mut(&mut self.lineage).pairing = pairing,
+            Event::Paired(pairing) => Arc::make_mut(&mut self.epoch_history).pairing = pairing,
             Event::Replicated(position) => {
-                Arc::make_mut(&mut self.lineage).replicated = Position(position)
+                Arc::make_mut(&mut self.epoch_history).replicated = Position(position)
             }
-            Event::Stopped(()) => Arc::make_mut(&mut self.lineage).has_stopped = true,
+            Event::Stopped(()) => Arc::make_mut(&mut self.epoch_history).has_stopped = true,
             Event::BrokerGroupSet(group) => self.catalog.set_broker_group(group),
             Event::Trimmed(start) => {
                 self.producers.forget_before(Position(start));
                 self.catalog.note_change(ChangeScope::Everything);
             }
-            Event::Attended(attendance) => self.catalog.note_attendance(attendance),
+            Event::GroupLossSet(group_loss) => self.catalog.note_group_loss(group_loss),
             Event::ClockStepped(skew_ms) => self.timeline.set_first_skew(skew_ms),
             Event::ClockSet(period) => {
                 self.timeline.begin_period(period);
@@ -156,7 +156,7 @@ impl StateMachine for State {
 
     fn snapshot(&self, emit: &mut dyn FnMut(&[u8])) {
         let events = self
-            .lineage
+            .epoch_history
             .snapshot()
             .chain(self.timeline.snapshot())
             .chain(self.catalog.snapshot())

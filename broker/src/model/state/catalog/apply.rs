@@ -12,7 +12,7 @@ use mrmq_store::{Offset, QueueKey, TopicId};
 use super::{Catalog, ChangeScope, Cursor, Failing, Group, GroupName, Subscription, Topic};
 use crate::clock::SteadyMs;
 use crate::model::event::{
-    Attendance, Counters, CursorRef, DeadLettersCleared, FailedInPlace, GroupSet, Progress,
+    Counters, CursorRef, DeadLettersCleared, FailedInPlace, GroupLoss, GroupSet, Progress,
     Subscribed, TopicSet, offset_ranges,
 };
 use crate::model::state::EntryName;
@@ -157,7 +157,7 @@ impl Catalog {
                 dead_letter_topic: TopicId(set.dead_letter_topic),
                 cleared_dead_letters: Arc::default(),
                 subscriptions: OrdMap::new(),
-                attendance: Attendance::default(),
+                group_loss: GroupLoss::default(),
             })
         });
         let group = Arc::make_mut(group);
@@ -246,13 +246,13 @@ impl Catalog {
         if let Some(group) = group
             && !progress.is_external
         {
-            let attendance = &mut group.attendance;
-            attendance.away_since_ms = None;
-            attendance.missed = attendance.missed.saturating_add(progress.missed);
+            let group_loss = &mut group.group_loss;
+            group_loss.away_since_ms = None;
+            group_loss.missed = group_loss.missed.saturating_add(progress.missed);
             // Members make progress only after they have been told of earlier losses.
-            attendance.untold = match progress.missed {
+            group_loss.unreported = match progress.missed {
                 0 => 0,
-                missed => attendance.untold.saturating_add(missed),
+                missed => group_loss.unreported.saturating_add(missed),
             };
         }
         if let Some(subscription) = self.subscription_mut(&progress.cursor) {
@@ -283,9 +283,9 @@ impl Catalog {
             .retain(|offset, _| !cursor.done.contains(offset));
     }
 
-    pub(in crate::model::state) fn note_attendance(&mut self, attendance: Attendance) {
-        if let Some(group) = self.group_mut(&attendance.group) {
-            group.attendance = attendance;
+    pub(in crate::model::state) fn note_group_loss(&mut self, group_loss: GroupLoss) {
+        if let Some(group) = self.group_mut(&group_loss.group) {
+            group.group_loss = group_loss;
         }
     }
 

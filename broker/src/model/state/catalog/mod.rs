@@ -18,7 +18,7 @@ use rangemap::RangeSet;
 
 use super::entries::{ChangeLog, Tombstones};
 use crate::clock::SteadyMs;
-use crate::model::event::{Attendance, Counters, GroupSet, Subscribed, TopicSet};
+use crate::model::event::{Counters, GroupLoss, GroupSet, Subscribed, TopicSet};
 
 pub(crate) const EVERY_OFFSET: Range<Offset> = Offset(0)..Offset(u64::MAX);
 
@@ -97,7 +97,7 @@ pub(crate) struct Group {
     pub dead_letter_topic: TopicId,
     pub cleared_dead_letters: Arc<RangeSet<Offset>>,
     pub subscriptions: OrdMap<String, Arc<Subscription>>,
-    pub attendance: Attendance,
+    pub group_loss: GroupLoss,
 }
 
 #[derive(Clone)]

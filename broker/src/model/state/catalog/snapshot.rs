@@ -4,7 +4,7 @@ use mrmq_store::Offset;
 
 use super::{Catalog, Failing, Group};
 use crate::model::event::{
-    Attendance, CursorRef, DeadLettersCleared, Event, FailedInPlace, Progress, stored_range,
+    CursorRef, DeadLettersCleared, Event, FailedInPlace, GroupLoss, Progress, stored_range,
 };
 
 impl Catalog {
@@ -31,7 +31,7 @@ impl Catalog {
 }
 
 /// The events that rebuild a group. Their order matters: what was passed over comes before the rest
-/// of what is done, and `Attended` comes last, because applying progress changes it.
+/// of what is done, and `GroupLossSet` comes last, because applying progress changes it.
 fn snapshot_group(name: &str, group: &Group) -> Vec<Event> {
     let cleared = group
         .cleared_dead_letters
@@ -69,9 +69,9 @@ fn snapshot_group(name: &str, group: &Group) -> Vec<Event> {
             );
         }
     }
-    events.push(Event::Attended(Attendance {
+    events.push(Event::GroupLossSet(GroupLoss {
         group: name.into(),
-        ..group.attendance.clone()
+        ..group.group_loss.clone()
     }));
     events
 }
