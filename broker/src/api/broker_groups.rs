@@ -18,8 +18,7 @@ use crate::cluster::answer_of;
 use crate::cluster::spread::Safety;
 use crate::cluster::spread::{describe_losses, unread_of};
 use crate::error::{Error, Result};
-use crate::model::state::EntryName;
-use crate::model::state::{Entry, next_change};
+use crate::model::state::{Catalog, Entry, EntryName, next_change};
 
 /// Another master first saves its progress, which may take a flush.
 const RETIREMENT_CHECK_TIMEOUT: Duration = Duration::from_secs(3);
@@ -58,12 +57,8 @@ impl Api {
         let catalog = &state.catalog;
         let masters = self.answering_masters().await;
         let own_master = masters.iter().find(|master| master.name == name);
-        let is_in_a_layout = catalog
-            .topics
-            .values()
-            .any(|topic| topic.layout.queues_on(name) > 0);
         let known = catalog.broker_groups.get(name);
-        if known.is_none() && own_master.is_none() && !is_in_a_layout {
+        if known.is_none() && own_master.is_none() && !is_in_a_layout(catalog, name) {
             return Err(Error::NotFound(format!(
                 "there is no broker group {name:?}; see `mrmq cluster status`"
             )));
@@ -156,12 +151,9 @@ impl Api {
             )))
         };
 
-        let is_in_a_layout = state
-            .catalog
-            .topics
-            .values()
-            .any(|topic| topic.layout.queues_on(name) > 0);
-        if is_in_a_layout || state.catalog.standing_of(name) == Standing::Active {
+        if is_in_a_layout(&state.catalog, name)
+            || state.catalog.standing_of(name) == Standing::Active
+        {
             return refuse("still takes sends; run `mrmq cluster drain` first");
         }
         let unheard = self.parts.spread.unheard_groups();
@@ -181,4 +173,12 @@ impl Api {
             None => Ok(()),
         }
     }
+}
+
+/// Whether any topic has queues on a broker group.
+fn is_in_a_layout(catalog: &Catalog, broker_group: &str) -> bool {
+    catalog
+        .topics
+        .values()
+        .any(|topic| topic.layout.queues_on(broker_group) > 0)
 }

@@ -123,15 +123,7 @@ async fn a_step_forward_expires_nothing_early_whether_or_not_the_broker_is_runni
             cluster.nodes[0].start().await;
             cluster.reconnected().await;
         }
-        // When the segments of a deleted topic have gone, retention has had its look at the rest.
-        let segments = cluster.nodes[0].segments();
-        cluster
-            .mq
-            .admin()
-            .delete_topic_with("junk", Safety::Forced)
-            .await
-            .unwrap();
-        eventually!(cluster.nodes[0].segments() < segments);
+        delete_and_wait_for_a_trim(&cluster, "junk").await;
         assert_eq!(cluster.drain("g", "t").await.numbers(), upto(600));
         assert_eq!(cluster.stored_and_delayed("t").await, (600, 1));
     }

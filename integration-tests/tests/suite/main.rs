@@ -81,6 +81,18 @@ mod prelude {
         })
     }
 
+    /// Deletes a topic that fills some segments of the first broker's log, and waits for a segment
+    /// to go. Retention has then looked at the other topics too.
+    pub async fn delete_and_wait_for_a_trim(cluster: &TestCluster, topic: &str) {
+        let segments = cluster.nodes[0].segments();
+        let admin = cluster.mq.admin();
+        admin
+            .delete_topic_with(topic, Safety::Forced)
+            .await
+            .unwrap();
+        eventually!(cluster.nodes[0].segments() < segments);
+    }
+
     /// Sees a send through where the test has set a timeout so short that a busy machine can run into it.
     pub async fn stored_at_last(mut outcome: Result<Receipt, SendError>) -> Receipt {
         soon(async {

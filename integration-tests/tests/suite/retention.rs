@@ -23,15 +23,7 @@ async fn messages_stay_for_72_hours_and_then_until_every_group_has_had_them() {
     cluster.send_bulk("t", 0..BULK).await;
     cluster.drain("quick", "t").await;
     cluster.clock.advance(HOUR * 71);
-    // When the segments of a deleted topic have gone, retention has had its look at the rest.
-    let segments = cluster.nodes[0].segments();
-    cluster
-        .mq
-        .admin()
-        .delete_topic_with("junk", Safety::Forced)
-        .await
-        .unwrap();
-    eventually!(cluster.nodes[0].segments() < segments);
+    delete_and_wait_for_a_trim(&cluster, "junk").await;
     assert_eq!(cluster.stored("unread").await, BULK);
 
     cluster.clock.advance(HOUR * 2);
